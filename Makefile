@@ -1,0 +1,38 @@
+# Needs only Python 3.11 or later, and make. Each target sets up the environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCE := actors facade policies transport
+
+.PHONY: demo test lint install
+
+demo: $(VENV)/.base
+	$(BIN)/unknot demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(VENV)/.dev
+
+$(BIN)/uv:
+	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'unknot needs Python 3.11+: try make PYTHON=python3.11')"
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+
+# The install is a tree of links to the source files, so a new file needs a new install.
+INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package unknot
+LAYOUT := pyproject.toml $(shell find $(SOURCE) -type d -not -name __pycache__)
+
+$(VENV)/.base: $(LAYOUT) | $(BIN)/uv
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.dev: $(LAYOUT) | $(BIN)/uv
+	$(INSTALL) --editable . --group dev
+	@touch $@ $(VENV)/.base

@@ -1,0 +1,1 @@
+"""Addresses, messages and the links that carry them between domains."""

@@ -1,0 +1,41 @@
+"""Names of domains and actors, and the `"domain/name"` addresses made of them."""
+
+import re
+
+from unknot.transport.checks import require_type
+
+MAX_ACTOR_NAME = 200
+
+# A domain's name becomes one token of a NATS subject, so it holds no dot or wildcard.
+DOMAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+
+
+def check_domain_name(name: str) -> None:
+    require_type("a domain's name", name, str)
+    if not DOMAIN_NAME.fullmatch(name):
+        raise ValueError(
+            f"{name[:80]!r} cannot name a domain: use 1 to 64 ASCII letters, digits, '-' and '_', "
+            "starting with a letter or digit"
+        )
+
+
+def check_actor_name(name: str) -> None:
+    require_type("an actor's name", name, str)
+    if not 0 < len(name) <= MAX_ACTOR_NAME or "/" in name or " " in name or not name.isprintable():
+        raise ValueError(
+            f"{name[:80]!r} cannot name an actor: use 1 to {MAX_ACTOR_NAME} printable characters, "
+            "with no '/' or space"
+        )
+
+
+def domain_of(address: str) -> str:
+    """Check an address and return the name of its domain."""
+    require_type("an address", address, str)
+    domain, slash, name = address.partition("/")
+    if not slash:
+        raise ValueError(
+            f"{address[:80]!r} is not an address: write 'domain/name', such as 'alpha/planner'"
+        )
+    check_domain_name(domain)
+    check_actor_name(name)
+    return domain

@@ -1,0 +1,77 @@
+"""The errors that a call can end in. They live here because they cross links."""
+
+from collections.abc import Iterable
+
+
+class UnknotError(RuntimeError):
+    """The root of unknot's errors.
+
+    `started` is False when the call just made never began, so it is safe to send again; True when
+    it ran; and None when that is unknown.
+    """
+
+    def __init__(self, message: str = "", *, started: bool | None = False) -> None:
+        super().__init__(message)
+        self.started = started
+
+
+class DeadlockError(UnknotError):
+    """This call gave way so that others could finish.
+
+    `cycle` holds the addresses in the order in which they waited, from the actor that this call
+    was for. `retryable` is False when one chain made the whole knot, and so would make it again.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        cycle: Iterable[str] = (),
+        retryable: bool = True,
+        started: bool | None = False,
+    ) -> None:
+        super().__init__(message, started=started)
+        self.cycle = tuple(cycle)
+        self.retryable = retryable
+
+
+class DeadlineExceeded(UnknotError, TimeoutError):
+    """The chain's time ran out."""
+
+
+class HopLimitExceeded(UnknotError):
+    """The chain grew longer than `max_hops`."""
+
+
+class ActorNotFound(UnknotError):
+    """There is no such actor or domain."""
+
+
+class ActorStopped(UnknotError):
+    """The actor has stopped, or is stopping."""
+
+
+class DomainUnreachable(UnknotError):
+    """The link to the domain, or the domain itself, is lost."""
+
+
+class CallDenied(UnknotError):
+    """The callee's domain does not take this call from the caller's domain."""
+
+
+class InvalidCall(UnknotError):
+    """There is no such handler, or a value is of the wrong type, too large or too deep."""
+
+
+class RemoteError(UnknotError):
+    """A handler raised an exception that cannot arrive as itself; `type_name` names its class."""
+
+    def __init__(
+        self, message: str = "", *, type_name: str = "", started: bool | None = True
+    ) -> None:
+        super().__init__(message, started=started)
+        self.type_name = type_name
+
+
+class RecoveryInterlockError(UnknotError):
+    """A recovery, or a setting for it, could leave recoveries waiting on each other."""

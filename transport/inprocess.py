@@ -1,0 +1,76 @@
+"""The default transport: domains on one event loop, sharing nothing but encoded frames."""
+
+import asyncio
+import contextvars
+import itertools
+from collections.abc import Hashable
+
+from unknot.transport.errors import ActorNotFound
+from unknot.transport.link import MAX_CONTROL_BACKLOG, Receiver
+
+
+class InProcessTransport:
+    def __init__(self) -> None:
+        self._links: dict[str, InProcessLink] = {}
+        self._incarnations = itertools.count(1)
+
+    async def attach(self, domain: str, receiver: Receiver) -> "InProcessLink":
+        if domain in self._links:
+            raise ValueError(f"a domain named {domain!r} is already running: choose another name")
+        link = InProcessLink(self._links, domain, str(next(self._incarnations)), receiver)
+        self._links[domain] = link
+        return link
+
+
+class InProcessLink:
+    round_trip = 0.0
+
+    def __init__(
+        self, links: dict[str, "InProcessLink"], domain: str, incarnation: str, receiver: Receiver
+    ) -> None:
+        self.incarnation = incarnation
+        self._links = links
+        self._domain = domain
+        self._receiver = receiver
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.Context()
+        # Emptied at every pass of the loop, and fed only by calls that their callers hold open.
+        self._work: list[tuple[str, bytes]] = []
+        self._control: dict[tuple[str, Hashable], bytes] = {}
+        self._scheduled = False
+
+    def send_work(self, peer: str, frame: bytes) -> None:
+        link = self._links.get(peer)
+        if link is None:
+            known = ", ".join(itertools.islice(self._links, 10))
+            raise ActorNotFound(f"there is no domain named {peer!r}; the domains are: {known}")
+        link._work.append((self._domain, frame))
+        if not link._scheduled:
+            link._schedule()
+
+    def send_control(self, peer: str, frame: bytes, topic: Hashable) -> None:
+        link = self._links.get(peer)
+        if link is not None and len(link._control) < MAX_CONTROL_BACKLOG:
+            link._control[self._domain, topic] = frame
+            if not link._scheduled:
+                link._schedule()
+
+    async def close(self) -> None:
+        if self._links.pop(self._domain, None) is not None:
+            for link in list(self._links.values()):
+                link._deliver()
+                link._receiver.on_peer_lost(self._domain, "it has shut down", reached=True)
+
+    def _schedule(self) -> None:
+        self._scheduled = True
+        self._loop.call_soon(self._deliver, context=self._context)
+
+    def _deliver(self) -> None:
+        self._scheduled = False
+        if self._control:
+            control, self._control = self._control, {}
+            for (sender, _), frame in control.items():
+                self._receiver.on_control(sender, frame)
+        work, self._work = self._work, []
+        for sender, frame in work:
+            self._receiver.on_work(sender, frame)

@@ -1,0 +1,49 @@
+"""What a transport must do: carry frames between named domains, on two lanes."""
+
+from collections.abc import Hashable
+from typing import Protocol, runtime_checkable
+
+MAX_MESSAGE_BYTES = 16 * 1024 * 1024
+"""The most that the values in one message may come to."""
+MAX_FRAME_BYTES = MAX_MESSAGE_BYTES + 64 * 1024
+MAX_CONTROL_BACKLOG = 16_384
+
+
+class Receiver(Protocol):
+    """A domain, as its link sees it. No method blocks or raises."""
+
+    def on_work(self, sender: str, frame: bytes) -> None: ...
+
+    def on_control(self, sender: str, frame: bytes) -> None: ...
+
+    def on_peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
+        """Nothing sent to `peer` so far will be answered. If not `reached`, none of it arrived."""
+
+    def on_refused(self, sender: str, reason: str) -> None:
+        """The link dropped something that it could not accept."""
+
+
+class Link(Protocol):
+    """One domain's attachment to a transport. Sending never blocks and never calls back."""
+
+    incarnation: str
+    """Differs each time that a domain of this name is attached."""
+    round_trip: float
+    """The longest round trip that the link is known to take; 0 if unknown."""
+
+    def send_work(self, peer: str, frame: bytes) -> None:
+        """Deliver once and in order, or report the peer lost.
+
+        Raises an `UnknotError` if the frame cannot be taken at all.
+        """
+
+    def send_control(self, peer: str, frame: bytes, topic: Hashable) -> None:
+        """Try to deliver, never behind workload. A frame replaces an unsent one of its topic."""
+
+    async def close(self) -> None: ...
+
+
+@runtime_checkable
+class Transport(Protocol):
+    async def attach(self, domain: str, receiver: Receiver) -> Link:
+        """Raises `ValueError` if a live domain has this name."""

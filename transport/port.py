@@ -1,0 +1,109 @@
+"""A domain's end of a link: typed lanes, versioned frames and the Lamport clock."""
+
+from typing import Generic, Protocol, TypeVar, get_args
+
+from msgspec import DecodeError, Struct, msgpack
+
+from unknot.transport.clock import MAX_TIME, LamportClock
+from unknot.transport.link import MAX_FRAME_BYTES, Link, Transport
+from unknot.transport.recovery import Control, Fragment, Probe
+from unknot.transport.workload import Workload
+
+WIRE_VERSION = 1
+
+Body = TypeVar("Body")
+
+
+class Frame(Struct, Generic[Body], array_like=True, gc=False):
+    version: int
+    time: int
+    body: Body
+
+
+class _Header(Struct, array_like=True):
+    version: int
+
+
+_encode = msgpack.Encoder().encode
+_WORK_DECODER = msgpack.Decoder(Frame[Workload])
+_CONTROL_DECODER = msgpack.Decoder(Frame[Control])
+_WORK_TYPES = frozenset(get_args(Workload))
+_CONTROL_TYPES = frozenset(get_args(Control))
+UNDECODABLE = (DecodeError, RecursionError, ValueError, OverflowError)
+
+
+class Listener(Protocol):
+    def on_workload(self, sender: str, message: Workload) -> None: ...
+
+    def on_recovery(self, sender: str, message: Control) -> None: ...
+
+    def on_peer_lost(self, peer: str, reason: str, *, reached: bool) -> None: ...
+
+    def on_refused(self, sender: str, reason: str) -> None: ...
+
+
+class Port:
+    link: Link
+
+    def __init__(self, listener: Listener) -> None:
+        self.clock = LamportClock()
+        self._listener = listener
+        self.on_peer_lost = listener.on_peer_lost
+        self.on_refused = listener.on_refused
+
+    async def attach(self, transport: Transport, domain: str) -> None:
+        self.link = await transport.attach(domain, self)
+
+    def send_work(self, peer: str, message: Workload) -> int:
+        """Returns the size of the frame."""
+        if type(message) not in _WORK_TYPES:
+            raise TypeError(f"{type(message).__name__} is not workload: use the control lane")
+        frame = _encode((WIRE_VERSION, self.clock.time, message))
+        self.link.send_work(peer, frame)
+        return len(frame)
+
+    def send_control(self, peer: str, message: Control) -> int:
+        """Returns the size of the frame."""
+        if type(message) not in _CONTROL_TYPES:
+            raise TypeError(f"{type(message).__name__} is not recovery: use the work lane")
+        frame = _encode((WIRE_VERSION, self.clock.time, message))
+        part = message.round if isinstance(message, Probe | Fragment) else 0
+        self.link.send_control(peer, frame, (type(message), message.id, part))
+        return len(frame)
+
+    def on_work(self, sender: str, frame: bytes) -> None:
+        if (message := self._open(sender, frame, _WORK_DECODER, "work")) is not None:
+            self._listener.on_workload(sender, message)
+
+    def on_control(self, sender: str, frame: bytes) -> None:
+        if (message := self._open(sender, frame, _CONTROL_DECODER, "control")) is not None:
+            self._listener.on_recovery(sender, message)
+
+    def _open(
+        self, sender: str, data: bytes, decoder: "msgpack.Decoder[Frame[Body]]", lane: str
+    ) -> Body | None:
+        if len(data) > MAX_FRAME_BYTES:
+            self.on_refused(sender, f"a frame of {len(data):,} bytes is over the 16 MiB limit")
+            return None
+        try:
+            frame = decoder.decode(data)
+        except UNDECODABLE as error:
+            malformed = f"malformed frame on the {lane} lane: {str(error)[:200]}"
+            self.on_refused(sender, _version_problem(data) or malformed)
+            return None
+        if frame.version != WIRE_VERSION or not 0 <= frame.time <= MAX_TIME:
+            self.on_refused(sender, _version_problem(data) or f"absurd Lamport time {frame.time}")
+            return None
+        if frame.time > self.clock.time:
+            self.clock.observe(frame.time)
+        return frame.body
+
+
+def _version_problem(data: bytes) -> str | None:
+    try:
+        version = msgpack.decode(data, type=_Header).version
+    except UNDECODABLE:
+        return None
+    if version == WIRE_VERSION:
+        return None
+    return f"wire version {version} is not the known version {WIRE_VERSION}: upgrade the older side"

@@ -1,0 +1,85 @@
+"""Workload messages: calls between domains and what answers them."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from unknot.transport.recovery import Control, Seconds
+
+Name = Annotated[str, Meta(max_length=300)]
+Count = Annotated[int, Meta(ge=0)]
+
+CallKind = Literal["ask", "tell", "stream", "stop"]
+
+STREAM_WINDOW = 16
+"""How many items a stream's writer may be ahead of its reader."""
+
+
+class _Message(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Request(_Message):
+    """Each argument is encoded alone, so the callee can check it against its own annotation."""
+
+    id: Name
+    kind: CallKind
+    address: Name
+    method: Name
+    args: list[bytes]
+    kwargs: dict[str, bytes]
+    from_turn: bool
+    """Whether the caller holds a slot or lock. If not, the call cannot be on a cycle."""
+    chain: int
+    origin: Name
+    chain_age: Seconds
+    priority: int
+    timeout: Seconds | None
+    max_hops: Count | None
+    hops: Count
+    trail: Annotated[tuple[str, ...], Meta(max_length=64)]
+
+
+class Reply(_Message):
+    """A call's result. It is empty for a tell that was taken, a stop, or the end of a stream."""
+
+    id: str
+    value: bytes
+
+
+class ErrorInfo(Struct, array_like=True):
+    family: Literal["unknot", "builtin", "group", "other"]
+    type_name: str
+    message: str
+    fields: dict[str, Any] = {}
+    children: tuple["ErrorInfo", ...] = ()
+
+
+class Failure(_Message):
+    id: str
+    error: ErrorInfo
+
+
+class Cancel(_Message):
+    id: str
+
+
+class Item(_Message):
+    id: str
+    value: bytes
+
+
+class Credit(_Message):
+    """The reader has taken `taken` items of the stream in all."""
+
+    id: str
+    taken: Count
+
+
+class InBand(_Message):
+    """The one way in which a recovery message may travel with the workload."""
+
+    message: Control
+
+
+Workload = Request | Reply | Failure | Cancel | Item | Credit | InBand
