@@ -1,0 +1,100 @@
+"""What a federation tells its subscribers. No event holds an argument or a result."""
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+from unknot.transport.recovery import Ticket
+
+
+class Event(Struct, frozen=True, kw_only=True, tag_field="kind"):
+    """`time` is the event loop's clock, and `domain` the domain that saw it happen."""
+
+    time: float
+    domain: str
+
+    noteworthy: ClassVar[bool] = False
+    """Whether the event is also logged as a warning."""
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class DeadlockDetected(Event, frozen=True, tag="deadlock.detected"):
+    cycle: tuple[str, ...]
+    methods: tuple[str, ...]
+    certain: bool
+
+
+class DeadlockBroken(Event, frozen=True, tag="deadlock.broken"):
+    """Emitted once for each victim, by the domain that withdrew it at the word of `by`."""
+
+    cycle: tuple[str, ...]
+    methods: tuple[str, ...]
+    ticket: Ticket
+    by: str
+    call_id: str
+    victim: str
+    """The `address.method` that was called."""
+    retryable: bool
+    waiting: float
+    probing: float
+    claiming: float
+
+
+class RecoveryEscalated(Event, frozen=True, tag="recovery.escalated"):
+    cycle: tuple[str, ...]
+    reason: str
+
+    noteworthy = True
+
+
+class RecoverySlow(Event, frozen=True, tag="recovery.slow"):
+    """A round trip came near the recovery timeout, which is now `timeout`."""
+
+    peer: str
+    round_trip: float
+    timeout: float
+
+    noteworthy = True
+
+
+class TurnStalled(Event, frozen=True, tag="turn.stalled"):
+    """Calls have queued for `seconds` behind a turn whose wait cannot be seen into."""
+
+    address: str
+    method: str
+    seconds: float
+
+    noteworthy = True
+
+
+class CallLost(Event, frozen=True, tag="call.lost"):
+    """An error that nobody awaited. The log has its traceback."""
+
+    address: str
+    method: str
+    error_type: str
+    error: str
+
+
+class ActorRestarted(Event, frozen=True, tag="actor.restarted"):
+    address: str
+    error_type: str
+
+
+class ActorFailed(Event, frozen=True, tag="actor.failed"):
+    """The actor passed its restart limit and has stopped."""
+
+    address: str
+    error_type: str
+
+    noteworthy = True
+
+
+class MessageRefused(Event, frozen=True, tag="message.refused"):
+    sender: str
+    reason: str
+
+    noteworthy = True

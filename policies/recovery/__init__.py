@@ -1,0 +1,1 @@
+"""Finding deadlocks and breaking them."""

@@ -1,0 +1,92 @@
+"""What the parts of one domain's detector share: the time, the agenda and the outgoing effects."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from unknot.policies.agenda import Agenda, Appointment
+from unknot.policies.events import Event, RecoverySlow
+from unknot.policies.recovery.effects import Effect, Send, WaitView
+from unknot.policies.recovery.settings import (
+    MAX_TIMEOUT_STRETCH,
+    ROUND_TRIPS_PER_TIMEOUT,
+    Recovery,
+)
+from unknot.transport.clock import LamportClock
+from unknot.transport.recovery import Control
+
+_LEAST_RESEND_GAP = 0.02
+
+
+class Desk:
+    def __init__(
+        self, domain: str, settings: Recovery, view: WaitView, clock: LamportClock, first_id: int
+    ) -> None:
+        self.domain = domain
+        self.settings = settings
+        self.view = view
+        self.clock = clock
+        self.now = 0.0
+        self.agenda = Agenda()
+        self.effects: list[Effect] = []
+        self.ids = itertools.count(first_id)
+        self._round_trip = 0.0
+
+    @property
+    def timeout(self) -> float:
+        """The configured timeout, lengthened while round trips are slow."""
+        least = self.settings.timeout
+        wanted = ROUND_TRIPS_PER_TIMEOUT * self._round_trip
+        return min(max(least, wanted), MAX_TIMEOUT_STRETCH * least)
+
+    @property
+    def resend_gap(self) -> float:
+        return min(max(_LEAST_RESEND_GAP, 2 * self._round_trip), self.timeout / 4)
+
+    def measure(self, peer: str, round_trip: float) -> None:
+        if not 0 <= round_trip < float("inf"):
+            return
+        was_slow = self.timeout > self.settings.timeout
+        self._round_trip = max(round_trip, 0.75 * self._round_trip + 0.25 * round_trip)
+        if self.timeout > self.settings.timeout and not was_slow:
+            self.emit(RecoverySlow, peer=peer, round_trip=round_trip, timeout=self.timeout)
+
+    def send(self, peer: str, message: Control) -> None:
+        self.effects.append(Send(peer, message))
+
+    def emit(self, event: type[Event], **fields: Any) -> None:
+        self.effects.append(event(time=self.now, domain=self.domain, **fields))
+
+    def after(self, delay: float, action: Callable[[], object]) -> Appointment:
+        return self.agenda.at(self.now + delay, action)
+
+
+class Resender:
+    """Calls `resend` with back-off until it is stopped, or `give_up` after `timeout`."""
+
+    def __init__(
+        self,
+        desk: Desk,
+        timeout: float,
+        resend: Callable[[], object],
+        give_up: Callable[[], object],
+    ) -> None:
+        self._desk = desk
+        self._resend = resend
+        self._give_up = give_up
+        self._deadline = desk.now + timeout
+        self._gap = desk.resend_gap
+        self._longest_gap = max(self._gap, timeout / 8)
+        self._next = desk.after(self._gap, self._ring)
+
+    def stop(self) -> None:
+        self._desk.agenda.cancel(self._next)
+
+    def _ring(self) -> None:
+        desk = self._desk
+        if desk.now >= self._deadline:
+            self._give_up()
+            return
+        self._gap = min(2 * self._gap, self._longest_gap)
+        self._next = desk.agenda.at(min(desk.now + self._gap, self._deadline), self._ring)
+        self._resend()

@@ -1,0 +1,151 @@
+"""One domain's detector: give it what happened and the time, and it says what to do."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from unknot.policies.events import RecoveryEscalated, TurnStalled
+from unknot.policies.recovery.cases import Case, Casebook
+from unknot.policies.recovery.desk import Desk
+from unknot.policies.recovery.effects import Effect, Send, WaitView
+from unknot.policies.recovery.graph import find_knots, reachable
+from unknot.policies.recovery.mode import Detect, Mode, Off
+from unknot.policies.recovery.probe import Prober, Survey
+from unknot.policies.recovery.settings import ModeName, Recovery
+from unknot.policies.recovery.ticketed import Ticketed
+from unknot.policies.recovery.trigger import Suspect, Trigger
+from unknot.transport.clock import LamportClock
+from unknot.transport.recovery import Control, Fragment, Probe
+
+_MODES: dict[ModeName, type[Mode]] = {"ticketed": Ticketed, "detect": Detect, "off": Off}
+
+_MAX_SILENT_PEERS = 1024
+
+
+class Detector:
+    """Each input returns an iterator of effects, to be applied one by one as they are yielded.
+
+    So the detector reads the view again only after the domain has acted on what it said.
+    """
+
+    def __init__(
+        self,
+        domain: str,
+        settings: Recovery,
+        view: WaitView,
+        clock: LamportClock,
+        first_id: int = 1,
+    ) -> None:
+        self._desk = desk = Desk(domain, settings, view, clock, first_id)
+        self._prober = Prober(desk, self._review)
+        self._trigger = Trigger(desk, self._prober.request, self._on_free)
+        self._casebook = Casebook(desk, self._trigger.suspects, lambda case: None)
+        self.mode = _MODES[settings.mode](desk, self._casebook, self._trigger)
+        self._silent: set[str] = set()
+
+    def notice(self, key: str, now: float, *, from_turn: bool) -> Iterator[Effect]:
+        """Something has begun to wait at `key`."""
+        self._desk.now = now
+        self._trigger.notice(key, from_turn=from_turn)
+        return self._effects()
+
+    def forget(self, key: str, now: float) -> Iterator[Effect]:
+        """Nothing waits at `key` any more."""
+        self._desk.now = now
+        self._trigger.forget(key)
+        return self._effects()
+
+    def receive(self, sender: str, message: Control, now: float) -> Iterator[Effect]:
+        self._desk.now = now
+        self._silent.discard(sender)
+        self._dispatch(sender, message)
+        return self._effects(run_due=True)
+
+    def tick(self, now: float) -> Iterator[Effect]:
+        self._desk.now = now
+        return self._effects(run_due=True)
+
+    def reset(self, now: float) -> Iterator[Effect]:
+        """Abandon every recovery."""
+        self._desk.now = now
+        self.mode.reset()
+        for case in list(self._casebook.cases.values()):
+            self._casebook.close(case)
+        return self._effects(run_due=True)
+
+    def next_tick(self) -> float | None:
+        return self._desk.agenda.next_time()
+
+    def recoveries(self) -> list[Case]:
+        """The knots being recovered or escalated, and aborts that are not yet acknowledged."""
+        return [
+            case
+            for case in self._casebook.cases.values()
+            if case.phase == "aborting" or self._casebook.still_stands(case)
+        ]
+
+    def _effects(self, *, run_due: bool = False) -> Iterator[Effect]:
+        desk = self._desk
+        to_self: deque[Control] = deque()
+        while True:
+            effects, desk.effects = desk.effects, []
+            for effect in effects:
+                if isinstance(effect, Send) and effect.peer == desk.domain:
+                    to_self.append(effect.message)
+                else:
+                    yield effect
+            if to_self:
+                self._dispatch(desk.domain, to_self.popleft())
+            elif run_due and (due := self.next_tick()) is not None and due <= desk.now:
+                desk.agenda.run_due(desk.now)
+            else:
+                return
+
+    def _dispatch(self, sender: str, message: Control) -> None:
+        if isinstance(message, Probe):
+            self._prober.answer(sender, message)
+        elif isinstance(message, Fragment):
+            self._prober.collect(sender, message)
+        else:
+            self.mode.receive(sender, message)
+
+    def _review(self, survey: Survey, final: bool) -> None:
+        for knot in find_knots(survey.graph):
+            survey.found_knot |= knot.certain
+            if (case := self._casebook.record(knot, survey)) is not None:
+                if case.confirmed:
+                    self._casebook.report(case)
+                self.mode.pursue(case)
+                if not case.phase and case.opened == self._desk.now:
+                    self._trigger.hurry(case.roots[0])  # to confirm it
+        if not final:
+            return
+        self._escalate_silence(survey)
+        for suspect in survey.roots:
+            for case in self._casebook.rooted_at(suspect.key):
+                unseen = case.last_seen < survey.began and not survey.unanswered
+                if not case.phase and (unseen or not self._casebook.still_stands(case)):
+                    self._casebook.close(case)
+            if suspect.overdue:
+                self._report_stalls(suspect, survey)
+            wasted = survey.round > 0 and not survey.found_knot
+            self._trigger.probed(suspect, wasted_messages=wasted)
+
+    def _on_free(self, key: str) -> None:
+        for case in self._casebook.rooted_at(key):
+            if not case.phase:
+                self._casebook.close(case)
+
+    def _escalate_silence(self, survey: Survey) -> None:
+        for peer in survey.silent():
+            if peer not in self._silent and len(self._silent) < _MAX_SILENT_PEERS:
+                self._silent.add(peer)
+                reason = f"no answer from {peer}, so a knot through it cannot be seen or broken"
+                self._desk.emit(RecoveryEscalated, cycle=(), reason=reason)
+
+    def _report_stalls(self, suspect: Suspect, survey: Survey) -> None:
+        desk = self._desk
+        suspect.overdue, suspect.stall_reported = False, True
+        for node in reachable(survey.graph, (desk.domain, suspect.key)):
+            if node.kind in ("turn", "task") and not node.edges:
+                seconds = desk.now - suspect.standing_since
+                desk.emit(TurnStalled, address=node.address, method=node.method, seconds=seconds)

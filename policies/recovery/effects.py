@@ -1,0 +1,49 @@
+"""What a detector may read from its domain, and what it may ask the domain to do."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from msgspec import Struct
+
+from unknot.policies.events import Event
+from unknot.transport.recovery import Control, Node, NodeId, Verdict
+
+
+class WaitView(Protocol):
+    """One domain's own waits, as they are now."""
+
+    def node(self, key: str) -> Node | None:
+        """None if the key is unknown or what it names has ended."""
+
+    def progress(self, key: str) -> int | None:
+        """For a watched key, a count that moves when its blockers change; None once it is free."""
+
+    def outbound(self) -> Iterable[NodeId]:
+        """What this domain's turns wait for in other domains."""
+
+
+class Send(Struct, frozen=True):
+    peer: str
+    message: Control
+
+
+class Withdraw(Struct, frozen=True):
+    """Fail the victim, which waits in this domain and has not started."""
+
+    verdict: Verdict
+
+
+class GiveWay(Struct, frozen=True):
+    """Hand the error to the victim's caller, which is in this domain."""
+
+    verdict: Verdict
+
+
+class Looked(Struct, frozen=True):
+    """Report the next arrival at this key again; and, if still `watched`, when it becomes free."""
+
+    key: str
+    watched: bool
+
+
+Effect = Send | Withdraw | GiveWay | Looked | Event

@@ -1,0 +1,155 @@
+"""The wait graph: which waits can never finish, and which of them form knots.
+
+A `slots` node waits for any one of its edges, and every other node for all of them. So a cycle
+alone proves nothing. What is deadlocked is what stands after striking out whatever can finish.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from unknot.transport.recovery import PRESUMED, Node, NodeId, Step
+
+Graph = Mapping[NodeId, Node]
+
+
+class Knot(Struct, frozen=True):
+    """Deadlocked waits that all reach each other, with only the edges among them."""
+
+    nodes: dict[NodeId, Node]
+    certain: bool
+
+    def domains(self) -> list[str]:
+        return list(dict.fromkeys(domain for domain, _ in self.nodes))
+
+
+def successors(node: Node) -> Iterator[NodeId]:
+    return ((edge.domain, edge.key) for edge in node.edges)
+
+
+def reduce(graph: Graph, *, presumed: bool) -> dict[NodeId, Node]:
+    """What can never finish. A node that is not in the graph counts as able to finish."""
+    missing: dict[NodeId, int] = {}
+    waiters: dict[NodeId, list[NodeId]] = {}
+    finished = []
+    for node_id, node in graph.items():
+        blockers = _blockers(node, graph, presumed)
+        if not blockers or (node.kind == "slots" and len(blockers) < len(node.edges)):
+            finished.append(node_id)
+            continue
+        missing[node_id] = 1 if node.kind == "slots" else len(blockers)
+        for blocker in blockers:
+            waiters.setdefault(blocker, []).append(node_id)
+    while finished:
+        for waiter in waiters.get(finished.pop(), ()):
+            missing[waiter] -= 1
+            if missing[waiter] == 0:
+                finished.append(waiter)
+    standing = {node_id: graph[node_id] for node_id, count in missing.items() if count > 0}
+    return _induced(standing, presumed)
+
+
+def find_knots(graph: Graph) -> list[Knot]:
+    """First the knots of certain waits, then those among the rest that need a presumed one."""
+    knots = [Knot(nodes, certain=True) for nodes in _sinks(reduce(graph, presumed=False))]
+    if any(edge.epoch == PRESUMED for node in graph.values() for edge in node.edges):
+        taken = {node_id for knot in knots for node_id in knot.nodes}
+        rest = {node_id: node for node_id, node in graph.items() if node_id not in taken}
+        for nodes in _sinks(reduce(rest, presumed=True)):
+            # With no presumed edge it is a certain cycle, waiting its turn behind a knot above.
+            if any(edge.epoch == PRESUMED for node in nodes.values() for edge in node.edges):
+                knots.append(Knot(nodes, certain=False))
+    return knots
+
+
+def reachable(graph: Graph, root: NodeId) -> Iterator[Node]:
+    seen, frontier = {root}, [root]
+    while frontier:
+        if (node := graph.get(frontier.pop())) is not None:
+            yield node
+            fresh = [target for target in successors(node) if target not in seen]
+            seen.update(fresh)
+            frontier += fresh
+
+
+def cycle_through(knot: Knot, start: NodeId) -> tuple[Step, ...]:
+    """The turns on the shortest way from `start` back to itself."""
+    came_from: dict[NodeId, NodeId] = {}
+    frontier = deque([start])
+    while start not in came_from:
+        current = frontier.popleft()
+        for target in successors(knot.nodes[current]):
+            if target not in came_from:
+                came_from[target] = current
+                frontier.append(target)
+    path = [came_from[start]]
+    while path[-1] != start:
+        path.append(came_from[path[-1]])
+    nodes = (knot.nodes[node_id] for node_id in reversed(path))
+    return tuple(Step(node.address, node.method) for node in nodes if node.kind in ("turn", "task"))
+
+
+def _blockers(node: Node, graph: Graph, presumed: bool) -> list[NodeId]:
+    return [
+        target
+        for edge in node.edges
+        if (target := (edge.domain, edge.key)) in graph and (presumed or edge.epoch != PRESUMED)
+    ]
+
+
+def _induced(graph: Graph, presumed: bool) -> dict[NodeId, Node]:
+    """The same nodes, without the edges that leave them."""
+    induced = {}
+    for node_id, node in graph.items():
+        edges = tuple(
+            edge
+            for edge in node.edges
+            if (edge.domain, edge.key) in graph and (presumed or edge.epoch != PRESUMED)
+        )
+        induced[node_id] = node if len(edges) == len(node.edges) else replace(node, edges=edges)
+    return induced
+
+
+def _sinks(graph: Graph) -> Iterator[dict[NodeId, Node]]:
+    for component in _components(graph):
+        nodes = {node_id: graph[node_id] for node_id in component}
+        if all(target in nodes for node in nodes.values() for target in successors(node)):
+            yield nodes
+
+
+def _components(graph: Graph) -> Iterator[list[NodeId]]:
+    """Tarjan's strongly connected components, without recursion: a ring may be long."""
+    order: dict[NodeId, int] = {}
+    low: dict[NodeId, int] = {}  # holds only the nodes that are on the stack
+    stack: list[NodeId] = []
+    walk: list[tuple[NodeId, Iterator[NodeId], int]] = []
+
+    def enter(node_id: NodeId) -> None:
+        order[node_id] = low[node_id] = len(order)
+        walk.append((node_id, successors(graph[node_id]), len(stack)))
+        stack.append(node_id)
+
+    for root in graph:
+        if root not in order:
+            enter(root)
+        while walk:
+            current, targets, depth = walk[-1]
+            for target in targets:
+                if target not in order:
+                    enter(target)
+                    break
+                if target in low:
+                    low[current] = min(low[current], order[target])
+            else:
+                walk.pop()
+                if low[current] < order[current]:
+                    parent = walk[-1][0]
+                    low[parent] = min(low[parent], low[current])
+                    continue
+                component = stack[depth:]
+                del stack[depth:]
+                for member in component:
+                    del low[member]
+                yield component

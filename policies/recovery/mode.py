@@ -1,0 +1,83 @@
+"""The interface of a recovery mode, and the two modes that never abort."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from unknot.policies.recovery.cases import Case, Casebook
+from unknot.policies.recovery.desk import Desk
+from unknot.policies.recovery.trigger import Trigger
+from unknot.policies.recovery.victim import choose_victim
+from unknot.transport.recovery import Claim, Control, Declined, Verdict
+
+
+class Mode(ABC):
+    """What a domain does about the knots that it finds, and about other domains' recoveries."""
+
+    detects: ClassVar[bool] = True
+    in_band: ClassVar[bool] = False
+    """Whether recovery messages travel on the work lane."""
+
+    def __init__(self, desk: Desk, casebook: Casebook, trigger: Trigger) -> None:
+        self.desk = desk
+        self.casebook = casebook
+        self.trigger = trigger
+
+    @abstractmethod
+    def pursue(self, case: Case) -> None:
+        """A probe has found this knot, and no attempt on it is running."""
+
+    @abstractmethod
+    def receive(self, sender: str, message: Control) -> None: ...
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Abandon every recovery."""
+
+    def pin_count(self) -> int:
+        return 0
+
+    def is_past_grace(self, case: Case) -> bool:
+        grace = self.desk.settings.grace
+        return grace is not None and self.desk.now - case.opened >= grace
+
+    def judge(self, case: Case) -> Verdict | None:
+        """Who gives way, or None if nobody can or should yet."""
+        if not case.knot.certain and not self.is_past_grace(case):
+            return None
+        choice = choose_victim(case.knot)
+        if choice is None:
+            if case.confirmed:
+                self.casebook.escalate(
+                    case, "every call in the knot has started: abort one by hand"
+                )
+            return None
+        if choice.futile:
+            self.casebook.escalate(case, "its members call again after each DeadlockError")
+            if self.desk.now - case.opened < self.desk.settings.scan_interval:
+                return None
+        return choice.verdict
+
+    def conclude(self, case: Case) -> None:
+        """The knot is broken. Probe again: an overlapping cycle may need a victim of its own."""
+        self.casebook.close(case)
+        for key in case.roots:
+            self.trigger.hurry(key)
+
+
+class Detect(Mode):
+    def pursue(self, case: Case) -> None:
+        if case.confirmed and (case.knot.certain or self.is_past_grace(case)):
+            self.casebook.escalate(case, "recovery is in detect mode: abort one call by hand")
+
+    def receive(self, sender: str, message: Control) -> None:
+        if isinstance(message, Claim):
+            self.desk.send(sender, Declined(message.id, "refused"))
+
+    def reset(self) -> None:
+        """There is never anything to abandon."""
+
+
+class Off(Detect):
+    """Starts no probe, but answers those of domains that do."""
+
+    detects = False

@@ -1,0 +1,181 @@
+"""A domain's side of another's recovery: it checks claims, pins waits, and withdraws victims.
+
+A pin reserves waits for one ticket, and delays no work. A claim waits only for younger tickets and
+yields to older ones, so claims cannot wait for each other in a circle.
+"""
+
+from functools import partial
+
+from unknot.policies.agenda import Appointment
+from unknot.policies.events import DeadlockBroken
+from unknot.policies.recovery.desk import Desk
+from unknot.policies.recovery.effects import GiveWay, WaitView, Withdraw
+from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS, MAX_TIMEOUT_STRETCH
+from unknot.transport.recovery import (
+    PRESUMED,
+    Abort,
+    Aborted,
+    Claim,
+    Declined,
+    Granted,
+    Node,
+    Release,
+)
+
+MAX_CLAIMS = 65_536
+
+
+def stands(view: WaitView, quoted: Node, *, epochs: bool = True) -> bool:
+    """Whether the quoted waits have held without a break since they were read.
+
+    Only the quoted edges count: a turn in a knot may be busy with other calls all the while.
+    """
+    current = view.node(quoted.key)
+    if current is None or current.kind != quoted.kind:
+        return False
+    if quoted.kind == "slots" and len(current.edges) != len(quoted.edges):
+        return False
+    found = {(edge.domain, edge.key): edge.epoch for edge in current.edges}
+    return all(
+        (epoch := found.get((edge.domain, edge.key))) is not None
+        and (epoch == edge.epoch or edge.epoch == PRESUMED or not epochs)
+        for edge in quoted.edges
+    )
+
+
+def withdraw(desk: Desk, sender: str, abort: Abort) -> bool:
+    """Fail the victim if it has not started. The effect is applied before any other step."""
+    verdict, phases = abort.verdict, abort.phases
+    domain, key = verdict.victim
+    if domain != desk.domain or not is_unstarted(desk.view.node(key)):
+        return False
+    desk.emit(
+        DeadlockBroken,
+        cycle=tuple(step.address for step in verdict.cycle),
+        methods=tuple(step.method for step in verdict.cycle),
+        ticket=abort.ticket,
+        by=sender,
+        call_id=key.partition("#")[0],
+        victim=str(verdict.target),
+        retryable=verdict.retryable,
+        waiting=phases.waiting,
+        probing=phases.probing,
+        claiming=phases.claiming,
+    )
+    desk.effects.append(Withdraw(verdict))
+    return True
+
+
+def is_unstarted(node: Node | None) -> bool:
+    return node is not None and node.kind in ("queued", "lock")
+
+
+class Pin:
+    """A claim on this domain's waits: granted once it has an `id`, and waiting until then."""
+
+    def __init__(self, owner: str, claim: Claim) -> None:
+        self.owner = owner
+        self.claim = claim
+        self.rank = (claim.ticket, claim.id)
+        self.id = ""
+        self.abort_by = 0.0
+        self.withdrawn: bool | None = None
+        self.waiters: list[Pin] = []
+        self.expiry: Appointment | None = None
+
+
+class PinTable:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self.pins: dict[tuple[str, int], Pin] = {}
+        self._holder: dict[str, Pin] = {}
+
+    def claim(self, sender: str, claim: Claim) -> None:
+        desk = self._desk
+        pin = self.pins.get((sender, claim.id))
+        if pin is not None:
+            desk.send(
+                sender, Granted(claim.id, pin.id) if pin.id else Declined(claim.id, "waiting")
+            )
+        elif claim.ticket[1] != sender or len(self.pins) >= MAX_CLAIMS:
+            desk.send(sender, Declined(claim.id, "refused"))
+        else:
+            pin = self.pins[sender, claim.id] = Pin(sender, claim)
+            pin.expiry = desk.after(self._timeout(claim), partial(self._drop, pin))
+            self._decide(pin)
+
+    def abort(self, sender: str, abort: Abort) -> None:
+        pin = self._granted(sender, abort.id, abort.pin)
+        if pin is not None and pin.withdrawn is None:
+            # Past `abort_by`, pins in other domains could lapse before the error gets there.
+            pin.withdrawn = (
+                self._desk.now <= pin.abort_by
+                and self._holder.get(abort.verdict.victim[1]) is pin
+                and withdraw(self._desk, sender, abort)
+            )
+        self._desk.send(sender, Aborted(abort.id, pin is not None and pin.withdrawn is True))
+
+    def release(self, sender: str, release: Release) -> None:
+        pin = self._granted(sender, release.id, release.pin)
+        if pin is None:
+            return
+        if (verdict := release.verdict) is not None and verdict.victim[0] != self._desk.domain:
+            edges = (edge for node in pin.claim.nodes for edge in node.edges)
+            if any((edge.domain, edge.key) == verdict.victim for edge in edges):
+                self._desk.effects.append(GiveWay(verdict))
+        # Claims that waited are judged afresh, so only after the caller has its error.
+        self._desk.after(0, partial(self._drop, pin))
+
+    def clear(self) -> None:
+        for pin in self.pins.values():
+            self._desk.agenda.cancel(pin.expiry)
+        self.pins.clear()
+        self._holder.clear()
+
+    def _granted(self, owner: str, attempt: int, pin_id: str) -> Pin | None:
+        pin = self.pins.get((owner, attempt))
+        return pin if pin is not None and pin.id and pin.id == pin_id else None
+
+    def _timeout(self, claim: Claim) -> float:
+        return min(claim.timeout, MAX_TIMEOUT_STRETCH * self._desk.settings.timeout)
+
+    def _rivals(self, claim: Claim) -> list[Pin]:
+        return [self._holder[node.key] for node in claim.nodes if node.key in self._holder]
+
+    def _decide(self, pin: Pin) -> None:
+        desk, claim = self._desk, pin.claim
+        rivals = self._rivals(claim)
+        if not all(stands(desk.view, node) for node in claim.nodes):
+            self._drop(pin)
+            desk.send(pin.owner, Declined(claim.id, "stale"))
+        elif any(rival.rank < pin.rank for rival in rivals):
+            self._drop(pin)
+            desk.send(pin.owner, Declined(claim.id, "outranked"))
+        elif rivals:
+            rivals[0].waiters.append(pin)
+        else:
+            self._grant(pin)
+
+    def _grant(self, pin: Pin) -> None:
+        desk, timeout = self._desk, self._timeout(pin.claim)
+        pin.id = str(next(desk.ids))
+        pin.abort_by = desk.now + timeout
+        desk.agenda.cancel(pin.expiry)
+        pin.expiry = desk.after(LEASE_IN_TIMEOUTS * timeout, partial(self._drop, pin))
+        self._holder.update((node.key, pin) for node in pin.claim.nodes)
+        desk.send(pin.owner, Granted(pin.claim.id, pin.id))
+
+    def _is_live(self, pin: Pin) -> bool:
+        return self.pins.get((pin.owner, pin.claim.id)) is pin
+
+    def _drop(self, pin: Pin) -> None:
+        if not self._is_live(pin):
+            return
+        del self.pins[pin.owner, pin.claim.id]
+        self._desk.agenda.cancel(pin.expiry)
+        for node in pin.claim.nodes:
+            if self._holder.get(node.key) is pin:
+                del self._holder[node.key]
+        for waiter in sorted(pin.waiters, key=lambda waiter: waiter.rank):
+            if self._is_live(waiter):
+                self._decide(waiter)

@@ -1,0 +1,60 @@
+"""The settings of detection and recovery."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from unknot.transport.checks import require_positive, require_type
+from unknot.transport.errors import RecoveryInterlockError
+
+ModeName = Literal["ticketed", "detect", "off"]
+
+LEASE_IN_TIMEOUTS = 2.5
+ROUND_TRIPS_PER_TIMEOUT = 4
+"""A claim may wait for a younger one to finish: two round trips each, for claim and abort."""
+MAX_TIMEOUT_STRETCH = 8
+DEFAULT_GRACE = 30.0
+
+
+class _Mode(Struct, frozen=True):
+    mode: ModeName = "ticketed"
+
+
+class Recovery(_Mode, frozen=True, kw_only=True):
+    """How a federation looks for deadlocks and what it does about them. Times are seconds."""
+
+    probe_after: float = 0.002
+    scan_interval: float = 0.5
+    timeout: float = 2.0
+    grace: float | None = DEFAULT_GRACE
+    unsafe: bool = False
+
+    def __post_init__(self) -> None:
+        if self.mode not in get_args(ModeName):
+            modes = ", ".join(map(repr, get_args(ModeName)))
+            raise ValueError(f"{self.mode!r} is not a recovery mode: use one of {modes}")
+        require_positive("probe_after", self.probe_after)
+        require_positive("scan_interval", self.scan_interval)
+        require_positive("timeout", self.timeout)
+        if self.grace is not None:
+            require_positive("grace", self.grace, or_zero=True)
+        require_type("unsafe", self.unsafe, bool)
+        if self.scan_interval < self.probe_after:
+            raise ValueError(
+                f"scan_interval ({self.scan_interval}) is the longest gap between probes, so it "
+                f"cannot be below probe_after ({self.probe_after}): raise it"
+            )
+        if self.timeout <= self.probe_after:
+            raise RecoveryInterlockError(
+                f"timeout ({self.timeout}) must exceed probe_after ({self.probe_after}), or "
+                "recoveries time out before they can take turns: raise timeout"
+            )
+
+
+def check_round_trip(settings: Recovery, round_trip: float) -> None:
+    needed = ROUND_TRIPS_PER_TIMEOUT * round_trip
+    if settings.timeout < needed and not settings.unsafe and settings.mode != "off":
+        raise RecoveryInterlockError(
+            f"timeout ({settings.timeout}) is too short for a link whose round trip takes up to "
+            f"{round_trip:g} s: recoveries would time out taking turns. Use {needed:g} or more"
+        )

@@ -1,0 +1,148 @@
+"""When a wait has stood long enough to be worth a probe."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from unknot.policies.agenda import Appointment
+from unknot.policies.recovery.desk import Desk
+from unknot.policies.recovery.effects import Looked
+from unknot.policies.recovery.settings import DEFAULT_GRACE
+
+# A busy, healthy actor would cost a probe for every call. So probes that send messages and find
+# nothing draw on an allowance, refilled by one each `scan_interval`. Repeats for the same wait
+# leave a reserve, so that the call that closes a knot is still probed at once.
+_ALLOWANCE = 12
+_RESERVE = 4
+_MAX_REMEMBERED_ALLOWANCES = 4096
+
+
+class Suspect:
+    """An actor with calls queued, or a wait for a lock or for a stop."""
+
+    def __init__(self, key: str, progress: int | None, now: float) -> None:
+        self.key = key
+        self.progress = progress
+        self.standing_since = now
+        self.changed_at = now
+        """When something last happened here that could have closed a knot."""
+        self.fresh = True
+        self.from_turn = False
+        """Only a waiter that holds a slot or a lock can be on a cycle."""
+        self.gap = 0.0
+        self.probing = False
+        self.overdue = False
+        self.stall_reported = False
+        self.next_look: Appointment | None = None
+
+
+class Trigger:
+    def __init__(
+        self, desk: Desk, probe: Callable[[Suspect], None], on_free: Callable[[str], None]
+    ) -> None:
+        self._desk = desk
+        self._probe = probe
+        self._on_free = on_free
+        self.suspects: dict[str, Suspect] = {}
+        self._refilled_at: dict[str, float] = {}
+
+    def notice(self, key: str, *, from_turn: bool) -> None:
+        """Something has begun to wait at `key`."""
+        desk = self._desk
+        progress = desk.view.progress(key)
+        suspect = self.suspects.get(key)
+        if suspect is None:
+            suspect = self.suspects[key] = Suspect(key, progress, desk.now)
+        elif progress != suspect.progress:
+            self._start_over(suspect, progress)
+        suspect.from_turn |= from_turn
+        suspect.changed_at = desk.now
+        suspect.fresh = True
+        self._look_soon(suspect)
+
+    def forget(self, key: str) -> None:
+        if (suspect := self.suspects.pop(key, None)) is not None:
+            self._desk.agenda.cancel(suspect.next_look)
+            self._desk.effects.append(Looked(key, watched=False))
+            self._on_free(key)
+
+    def hurry(self, key: str) -> None:
+        """A knot here has changed, so look again without the back-off."""
+        if (suspect := self.suspects.get(key)) is not None:
+            suspect.fresh = True
+            self._look_soon(suspect)
+
+    def probed(self, suspect: Suspect, *, wasted_messages: bool) -> None:
+        suspect.probing = False
+        if wasted_messages and not self._is_scanning(suspect):
+            self._charge(suspect.key)
+        if self.suspects.get(suspect.key) is suspect:
+            self._back_off(suspect)
+
+    def _look(self, suspect: Suspect) -> None:
+        desk = self._desk
+        suspect.next_look = None
+        progress = desk.view.progress(suspect.key)
+        if progress is None:
+            self.forget(suspect.key)
+            return
+        desk.effects.append(Looked(suspect.key, watched=True))
+        if progress != suspect.progress:
+            self._start_over(suspect, progress)
+            self._look_soon(suspect)
+            return
+        if suspect.probing and not suspect.fresh:
+            return
+        stood = desk.now - suspect.standing_since
+        suspect.overdue = not suspect.stall_reported and stood >= self._stall_after()
+        if suspect.overdue or (suspect.from_turn and self._may_probe(suspect)):
+            suspect.fresh = False
+            suspect.probing = True
+            self._probe(suspect)
+        else:
+            self._back_off(suspect)
+
+    def _stall_after(self) -> float:
+        return self._desk.settings.grace or DEFAULT_GRACE
+
+    def _start_over(self, suspect: Suspect, progress: int | None) -> None:
+        suspect.progress = progress
+        suspect.standing_since = suspect.changed_at = self._desk.now
+        suspect.fresh = True
+        suspect.stall_reported = False
+
+    def _look_soon(self, suspect: Suspect) -> None:
+        suspect.gap = self._desk.settings.probe_after
+        self._look_by(suspect, self._desk.now + suspect.gap)
+
+    def _back_off(self, suspect: Suspect) -> None:
+        now, scan = self._desk.now, self._desk.settings.scan_interval
+        suspect.gap = min(2 * suspect.gap, scan)
+        if suspect.gap < scan:
+            self._look_by(suspect, now + suspect.gap)
+        else:  # long waits share the beat of one scan, and so one probe
+            self._look_by(suspect, (math.floor(now / scan + 0.001) + 1) * scan)
+
+    def _look_by(self, suspect: Suspect, when: float) -> None:
+        if suspect.next_look is None or when < suspect.next_look.when:
+            self._desk.agenda.cancel(suspect.next_look)
+            suspect.next_look = self._desk.agenda.at(when, partial(self._look, suspect))
+
+    def _spent(self, key: str) -> float:
+        now = self._desk.now
+        return max(0.0, self._refilled_at.get(key, now) - now) / self._desk.settings.scan_interval
+
+    def _may_probe(self, suspect: Suspect) -> bool:
+        if self._is_scanning(suspect):
+            return True
+        return self._spent(suspect.key) <= _ALLOWANCE - (1 if suspect.fresh else _RESERVE)
+
+    def _is_scanning(self, suspect: Suspect) -> bool:
+        """Probes at the slowest pace are always allowed, and free."""
+        return suspect.gap >= self._desk.settings.scan_interval
+
+    def _charge(self, key: str) -> None:
+        spent = min(self._spent(key) + 1, _ALLOWANCE)
+        if len(self._refilled_at) >= _MAX_REMEMBERED_ALLOWANCES:
+            self._refilled_at.clear()
+        self._refilled_at[key] = self._desk.now + spent * self._desk.settings.scan_interval

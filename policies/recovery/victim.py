@@ -1,0 +1,48 @@
+"""Which wait gives way."""
+
+from itertools import islice
+
+from msgspec import Struct
+
+from unknot.policies.recovery.graph import Knot, cycle_through, reduce
+from unknot.transport.recovery import NodeId, Step, Verdict
+
+ROUNDS_BEFORE_ANOTHER = 3
+"""A chain that has given way this often, and rebuilt the knot each time, is passed over."""
+
+_MAX_TRIALS = 32
+"""Each trial reduces the whole knot, so trying every wait of a large one would be quadratic."""
+
+
+class Choice(Struct, frozen=True):
+    verdict: Verdict
+    futile: bool
+    """Every candidate has given way again and again, and called straight back."""
+
+
+def choose_victim(knot: Knot) -> Choice | None:
+    """Prefer a wait whose removal dissolves the knot, then low priority, then a young chain."""
+    nodes = knot.nodes
+    candidates = [node_id for node_id, node in nodes.items() if node.kind in ("queued", "lock")]
+    if not candidates:
+        return None
+    stubborn = {node.chain for node in nodes.values() if node.gave_way >= ROUNDS_BEFORE_ANOTHER}
+    willing = [node_id for node_id in candidates if nodes[node_id].chain not in stubborn]
+    ranked = sorted(
+        willing or candidates,
+        key=lambda node_id: (nodes[node_id].priority, nodes[node_id].chain_age, node_id),
+    )
+    trials = islice(ranked, _MAX_TRIALS)
+    victim = next((node_id for node_id in trials if _dissolves(knot, node_id)), ranked[0])
+    verdict = Verdict(
+        victim=victim,
+        target=Step(nodes[victim].address, nodes[victim].method),
+        cycle=cycle_through(knot, victim),
+        retryable=len({node.chain for node in nodes.values() if node.chain}) > 1,
+    )
+    return Choice(verdict, futile=not willing)
+
+
+def _dissolves(knot: Knot, victim: NodeId) -> bool:
+    rest = {node_id: node for node_id, node in knot.nodes.items() if node_id != victim}
+    return not reduce(rest, presumed=True)
