@@ -1,0 +1,1 @@
+"""The running system: actors, refs, mailboxes, turns, domains and federations."""

@@ -1,0 +1,1 @@
+"""Where calls leave a domain and enter one."""

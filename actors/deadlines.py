@@ -1,0 +1,59 @@
+"""Many deadlines under one loop timer. A timer for each call would halve the throughput."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from unknot.actors.call import DONE, Call, Wait
+from unknot.policies.agenda import Agenda
+
+if TYPE_CHECKING:
+    from unknot.actors.border.outbound import RemoteCall
+
+
+class Timer:
+    """Calls `ring(now)` no later than the earliest time that it has been set to."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, ring: Callable[[float], None]) -> None:
+        self._loop = loop
+        self._ring = ring
+        self._context = contextvars.Context()
+        self._handle: asyncio.Handle | None = None
+        self._when = 0.0
+
+    def set(self, when: float | None) -> None:
+        if self._handle is not None:
+            if when is not None and self._when <= when:
+                return
+            self._handle.cancel()
+            self._handle = None
+        if when is not None:
+            self._when = when
+            self._handle = self._loop.call_at(when, self._fire, context=self._context)
+
+    def _fire(self) -> None:
+        self._handle = None
+        # uvloop rounds to a millisecond, and so may ring just before the time.
+        self._ring(max(self._when, self._loop.time()))
+
+
+class Deadlines:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._agenda = Agenda()
+        self._timer = Timer(loop, self._ring)
+
+    def watch(self, call: "Call | RemoteCall", deadline: float) -> None:
+        if call.state != DONE:
+            call.expiry = self._agenda.at(deadline, call.expire)
+            self._timer.set(deadline)
+
+    def forget(self, call: Wait) -> None:
+        if call.expiry is not None:
+            self._agenda.cancel(call.expiry)
+            call.expiry = None
+            self._timer.set(self._agenda.next_time())
+
+    def _ring(self, now: float) -> None:
+        self._agenda.run_due(now)
+        self._timer.set(self._agenda.next_time())

@@ -1,0 +1,36 @@
+"""What the domains of one federation have in common: settings, subscribers and shutdown."""
+
+import itertools
+import logging
+from collections.abc import Callable
+
+from unknot.actors.chain import Chain
+from unknot.policies.events import Event
+from unknot.policies.recovery.settings import Recovery
+
+log = logging.getLogger("unknot")
+
+
+class Hub:
+    def __init__(self, recovery: Recovery, shutdown: float) -> None:
+        self.recovery = recovery
+        self.shutdown = shutdown
+        self.closing = False
+        self.closing_since = 0.0
+        self.stopping_actors = False
+        self.local_domains: set[str] = set()
+        self.spawn_order = itertools.count()
+        self.subscribers: dict[object, Callable[[Event], object]] = {}
+
+    def is_finishing(self, chain: Chain) -> bool:
+        """Whether a chain is work that a closing federation has accepted, or began itself."""
+        return chain.origin in self.local_domains or chain.born <= self.closing_since
+
+    def publish(self, event: Event) -> None:
+        if event.noteworthy:
+            log.warning("%s: %r", event.kind, event)
+        for subscriber in list(self.subscribers.values()):
+            try:
+                subscriber(event)
+            except Exception:
+                log.exception("a subscriber raised on %s", event.kind)

@@ -1,0 +1,100 @@
+"""The tasks that run a domain's turns.
+
+A task costs more than the rest of a call together, so one task runs turn after turn for as long as
+none of them leaves a trace on it.
+"""
+
+import asyncio
+import contextvars
+from collections import deque
+from sys import getrefcount
+from typing import TYPE_CHECKING
+
+from unknot.actors.call import READY, RUNNING, Call, Task, current_turn
+from unknot.actors.outcome import turn_failed
+
+if TYPE_CHECKING:
+    from unknot.actors.core import Core
+
+_TURNS_PER_PASS = range(64)
+"""After this many turns a task yields, so that timers and I/O get their share of the loop."""
+_IDLE_PASSES = 4
+"""The last task waits this many passes of the loop for the next call, which saves making one."""
+
+
+class Runner:
+    def __init__(self, domain: "Core") -> None:
+        self._loop = domain.loop
+        self.ready: deque[Call] = deque()
+        """Calls that hold a slot. They start in this order, whichever task takes them."""
+        self.tasks: dict[Task, None] = {}
+        self._available: set[Task] = set()
+        """Tasks that will look at `ready` on the loop's next pass: one for each call in it."""
+
+    def start(self, call: Call) -> None:
+        self.ready.append(call)
+        if len(self.ready) > len(self._available):
+            self.staff()
+
+    def staff(self) -> None:
+        while len(self.ready) > len(self._available):
+            context = contextvars.Context()
+            # Not `create_task`: an eager task factory would run the turn inside its caller.
+            task = asyncio.Task(self._work(context), loop=self._loop, context=context)
+            task.add_done_callback(self._retire, context=context)
+            self.tasks[task] = None
+            self._available.add(task)
+
+    def _retire(self, task: Task) -> None:
+        del self.tasks[task]
+        self._available.discard(task)
+        self.staff()
+
+    async def _work(self, context: contextvars.Context) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        ready, available = self.ready, self._available
+        idle_passes = 0
+        while True:
+            available.remove(task)
+            references = getrefcount(task)
+            for _ in _TURNS_PER_PASS:
+                if not ready:
+                    break
+                call = ready.popleft()
+                if call.state != READY:
+                    continue
+                reply = call.reply
+                if reply is not None and reply.done():  # the caller was cancelled this very pass
+                    call.cancel()
+                    continue
+                idle_passes = 0
+                cell = call.cell
+                call.state = RUNNING
+                call.runner = task
+                current_turn.set(call)
+                try:
+                    body = call.body or getattr(cell.actor, call.method)
+                    result = await body(*call.args, **call.kwargs)
+                except BaseException as error:
+                    call.runner = None
+                    turn_failed(call, error)
+                    if isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
+                        raise
+                    # It may have been the task that was cancelled, so it serves no other turn.
+                    self.staff()
+                    return
+                call.runner = None
+                if reply is not None and not reply.done():
+                    reply.set_result(result)
+                cell.release(call)
+                # A context variable, a cancellation, or a reference through which one could come.
+                if len(context) != 1 or task.cancelling() or getrefcount(task) > references:
+                    self.staff()
+                    return
+            if len(ready) <= len(available):
+                idle_passes += 1
+                if available or idle_passes > _IDLE_PASSES:
+                    return
+            available.add(task)
+            await asyncio.sleep(0)

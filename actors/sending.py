@@ -1,0 +1,87 @@
+"""The one path by which every call is made."""
+
+from asyncio import current_task
+from typing import TYPE_CHECKING, Any
+
+from unknot.actors.call import AT_DOOR, Call, Reply, Turn, current_turn, deadline_error
+from unknot.actors.chain import TRAIL_LENGTH, Chain, check_hops, current_options
+from unknot.actors.handlers import Handler
+from unknot.transport.errors import ActorStopped
+from unknot.transport.workload import CallKind
+
+if TYPE_CHECKING:
+    from unknot.actors.border.outbound import RemoteCall
+    from unknot.actors.core import Core
+    from unknot.actors.ref import Ref
+
+
+def send(
+    ref: "Ref",
+    handler: Handler,
+    kind: CallKind,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    reply: Reply | None,
+) -> "Call | RemoteCall":
+    """Send a call, or raise why it cannot start. A tell gets a `reply` only if it has to wait."""
+    domain = ref._home
+    address = ref.address
+    turn = current_turn.get()
+    options = current_options.get()
+
+    chain = None
+    if turn is not None and (home := turn.domain) is not None and home.hub is domain.hub:
+        domain = home
+        if options is None or not options.new_chain:
+            chain, hops = turn.chain, turn.hops + 1
+    elif domain.hub.closing:
+        raise ActorStopped(f"{address} takes no more calls: its federation has shut down")
+    if chain is None:
+        chain, hops = Chain(next(domain.ids), domain.name, domain.time()), 1
+    if options is not None:
+        chain = options.applied_to(chain, domain.time())
+
+    trail: tuple[str, ...] = ()
+    if hops + TRAIL_LENGTH > chain.max_hops or chain.deadline is not None:
+        trail = _check_limits(domain, turn, chain, hops, f"{address}.{handler.name}")
+
+    call: Call | RemoteCall
+    cell = domain.cells.get(address)
+    if cell is None:
+        call = domain.outbound.send(
+            address, handler, kind, args, kwargs, reply, turn, chain, hops, trail
+        )
+    else:
+        call = Call(reply, turn, None, domain, chain, hops, cell, kind, handler.name, args, kwargs)
+        if trail:
+            call.trail = trail
+        cell.accept(call, turn is not None)
+        if reply is None and call.state == AT_DOOR:
+            call.reply = domain.create_future()
+
+    if chain.deadline is not None:
+        domain.deadlines.watch(call, chain.deadline)
+    if turn is not None:
+        if call.reply is None:
+            call.owner = None
+        else:  # `enlist`, inlined: it is on the path of every nested call
+            call.task = current_task(domain.loop)
+            if turn.waits is None:
+                turn.waits = {}
+            turn.waits[call] = None
+            if options is not None:
+                call.joined = options.joined
+    return call
+
+
+def _check_limits(
+    domain: "Core", turn: Turn | None, chain: Chain, hops: int, label: str
+) -> tuple[str, ...]:
+    """Returns the chain's trail, if it is near enough to its hop limit to keep one."""
+    if chain.deadline is not None and chain.deadline <= domain.time():
+        raise deadline_error(label, started=False)
+    if hops + TRAIL_LENGTH <= chain.max_hops:
+        return ()
+    trail = (*turn.trail[1 - TRAIL_LENGTH :], label) if turn is not None and hops > 1 else (label,)
+    check_hops(chain, hops, trail)
+    return trail

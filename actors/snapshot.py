@@ -1,0 +1,160 @@
+"""A picture of this process's domains at one instant."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from unknot.actors.border.outbound import RemoteCall
+from unknot.actors.call import AT_DOOR, AWAITING_STOP, QUEUED, Call, Turn, Wait
+from unknot.actors.core import Core
+from unknot.actors.lock import LockWait
+from unknot.transport.recovery import PRESUMED, Ticket
+
+WaitState = Literal["queued", "no room", "running", "stopping", "sent", "lock"]
+
+
+class WaitInfo(Struct, frozen=True):
+    """`caller` waits for `callee`. A caller in no actor, or in another process, is a domain."""
+
+    call_id: str
+    caller: str
+    callee: str
+    method: str
+    state: WaitState
+    certain: bool
+
+
+class RecoveryInfo(Struct, frozen=True):
+    domain: str
+    cycle: tuple[str, ...]
+    ticket: Ticket | None
+    phase: str
+    waiting_for: tuple[str, ...]
+    since: float
+
+
+class Counters(Struct, frozen=True):
+    actors: int
+    completed: int
+    queued: int
+    pins: int
+    deadlocks_broken: int
+    escalations: int
+    calls_lost: int
+    messages_refused: int
+    control_messages: int
+    control_bytes: int
+
+
+class Snapshot(Struct, frozen=True):
+    waits: list[WaitInfo]
+    recoveries: list[RecoveryInfo]
+    counters: Counters
+
+    def to_mermaid(self) -> str:
+        """The waits as a Mermaid flowchart, grouped by domain. Presumed waits are dotted."""
+        ids: dict[str, str] = {}
+        domains: dict[str, list[str]] = {}
+        for name in (name for wait in self.waits for name in (wait.caller, wait.callee)):
+            if name not in ids:
+                ids[name] = f"n{len(ids)}"
+                domains.setdefault(name.partition("/")[0], []).append(name)
+        lines = ["flowchart LR"]
+        for index, (domain, names) in enumerate(domains.items()):
+            lines.append(f'  subgraph d{index}["{_escape(domain)}"]')
+            lines += [f'    {ids[name]}["{_escape(name)}"]' for name in names]
+            lines.append("  end")
+        for wait in self.waits:
+            arrow = "-->" if wait.certain else "-.->"
+            label = _escape(f"{wait.method} ({wait.state})")
+            lines.append(f'  {ids[wait.caller]} {arrow}|"{label}"| {ids[wait.callee]}')
+        return "\n".join(lines)
+
+
+def _escape(text: str) -> str:
+    return "".join(char if char.isalnum() or char in " /.-" else f"#{ord(char)};" for char in text)
+
+
+def take_snapshot(domains: list[Core]) -> Snapshot:
+    waits: dict[str, WaitInfo] = {}
+    by_name = {domain.name: domain for domain in domains}
+    for domain in domains:
+        waits.update((info.call_id, info) for info in _local_waits(domain))
+    for domain in domains:  # the caller's side knows who waits, so it has the last word
+        for call in domain.outbound.calls.values():
+            callee = by_name.get(call.peer)
+            arrived = callee.inbound.find(call.key) if callee is not None else None
+            if call.is_open():
+                waits[call.key] = _info(domain, call, _state(arrived) if arrived else "sent")
+    recoveries = [
+        RecoveryInfo(
+            domain.name,
+            tuple(step.address for step in case.cycle()),
+            case.ticket,
+            case.phase or ("escalated" if case.escalation else "detected"),
+            case.waiting_for,
+            case.opened,
+        )
+        for domain in domains
+        for case in domain.watcher.detector.recoveries()
+    ]
+    return Snapshot(list(waits.values()), recoveries, count(domains))
+
+
+def count(domains: list[Core]) -> Counters:
+    tally = sum((domain.tally for domain in domains), Counter[str]())
+    cells = [cell for domain in domains for cell in domain.cells.values()]
+    return Counters(
+        actors=len(cells),
+        completed=sum(counter.completed for group in (domains, cells) for counter in group),
+        queued=sum(cell.queued for cell in cells),
+        pins=sum(domain.watcher.detector.mode.pin_count() for domain in domains),
+        deadlocks_broken=tally["deadlock.broken"],
+        escalations=tally["recovery.escalated"],
+        calls_lost=tally["call.lost"],
+        messages_refused=tally["messages_refused"],
+        control_messages=tally["control_messages"],
+        control_bytes=tally["control_bytes"],
+    )
+
+
+def _local_waits(domain: Core) -> Iterator[WaitInfo]:
+    for cell in domain.cells.values():
+        if not cell.running:
+            continue
+        stops = cell.life().stop_waits if cell.has_life() else ()
+        for call in (*cell.turns(), *cell.waiting(), *stops):
+            if call.is_open():
+                yield _info(domain, call, _state(call))
+            for wait in call.waits or ():
+                if isinstance(wait, LockWait) and wait.is_open():
+                    yield _lock_info(domain, call, wait)
+
+
+def _state(call: Call) -> WaitState:
+    states: dict[int, WaitState] = {QUEUED: "queued", AT_DOOR: "no room", AWAITING_STOP: "stopping"}
+    return states.get(call.state, "running")
+
+
+def _info(domain: Core, call: Call | RemoteCall, state: WaitState) -> WaitInfo:
+    key = domain.view.key_of(call)
+    caller = (call.owner and call.owner.address) or key.partition(":")[0]
+    return WaitInfo(key, caller, call.address, call.method, state, _is_certain(domain, call))
+
+
+def _lock_info(domain: Core, turn: Turn, wait: LockWait) -> WaitInfo:
+    holders = (hold.owner.address for hold in wait.lock._holds if hold.owner is not None)
+    method = "lock.write" if wait.writes else "lock.read"
+    holder = next(holders, "") or domain.name
+    key = domain.view.key_of(wait)
+    return WaitInfo(key, turn.address, holder, method, "lock", _is_certain(domain, wait))
+
+
+def _is_certain(domain: Core, wait: Wait) -> bool:
+    turn = wait.owner
+    if not isinstance(turn, Call):
+        return True
+    edge = domain.view.edge(wait, turn.runner, turn, whole_turn=True)
+    return edge is None or edge.epoch != PRESUMED

@@ -1,0 +1,1 @@
+"""A domain's own waits, and the detector that watches them."""

@@ -1,0 +1,1 @@
+"""Run the real runtime in virtual time."""

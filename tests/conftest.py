@@ -1,0 +1,29 @@
+"""Async tests run on asyncio and on uvloop. Those marked `virtual` run in virtual time instead."""
+
+import asyncio
+import sys
+
+import pytest
+
+from tests.world import World
+from unknot.testing.loop import VirtualLoop
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "virtual: runs on the virtual-time loop")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    if item.get_closest_marker("virtual"):
+        return {"virtual": VirtualLoop}
+    if sys.platform == "win32":
+        return {"asyncio": asyncio.new_event_loop}
+    import uvloop
+
+    return {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(params=["one-domain", "across-domains"])
+def open_world(request):
+    """`async with open_world(**federation_settings) as world`, in one domain and across several."""
+    return lambda **settings: World(across=request.param == "across-domains", **settings)
