@@ -8,7 +8,7 @@ from unknot.actors.call import DONE
 from unknot.actors.cell import Cell, Plan
 from unknot.actors.core import Core
 from unknot.actors.lifecycle import Restart, construct, has_hook
-from unknot.actors.ref import make_ref, ref_class
+from unknot.actors.ref import make_ref, ref_class, stop
 from unknot.transport.address import check_actor_name
 from unknot.transport.checks import require_count, require_type
 from unknot.transport.errors import ActorStopped
@@ -59,6 +59,8 @@ class Domain:
         if restart is not None:
             require_type("restart", restart, Restart)
         address = f"{core.name}/{name}"
+        if (old := core.cells.get(address)) and old.has_life() and old.life().stopping:
+            await stop(old.actor)  # such as a spawn that timed out, and is still unwinding
         if core.halted or core.hub.stopping_actors:
             raise ActorStopped(f"{address} cannot be spawned: its federation has shut down")
         if address in core.cells:

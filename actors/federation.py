@@ -72,6 +72,8 @@ class Federation:
         check_domain_name(name)
         if isinstance(allow, str):
             raise TypeError(f"allow takes a list of domain names: write allow=[{allow!r}]")
+        if allow is not None and not isinstance(allow, Iterable):
+            raise TypeError(f"allow takes a list of domain names, or None for all, not {allow!r}")
         allowed = None if allow is None else frozenset(allow)
         for caller in allowed or ():
             check_domain_name(caller)

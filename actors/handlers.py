@@ -130,6 +130,8 @@ def require_async(user: str, function: object) -> None:
     if not callable(function):
         raise TypeError(f"{user} takes an `async def` function, not {function!r}")
     inner = inspect.unwrap(function, stop=_is_async)
+    if inspect.isasyncgenfunction(inner):
+        raise TypeError(f"{user} needs a coroutine function, and {inner.__name__} yields")
     plain = inspect.isfunction(inner) or inspect.ismethod(inner)
     if plain and not inspect.iscoroutinefunction(inner) and inner.__name__ != "<lambda>":
         raise TypeError(f"{user} needs a coroutine function: make {inner.__name__} `async def`")

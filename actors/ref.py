@@ -10,7 +10,7 @@ from unknot.actors.call import DONE, Call, current_turn, turn_or_errand
 from unknot.actors.handlers import Handler, Handlers, handlers_of
 from unknot.actors.sending import send
 from unknot.actors.streams import Inlet
-from unknot.transport.address import domain_of
+from unknot.transport.address import MAX_ACTOR_NAME, domain_of
 from unknot.transport.errors import ActorStopped, InvalidCall
 
 if TYPE_CHECKING:
@@ -78,8 +78,8 @@ class UntypedRef(Ref):
         self._streams = streams
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            return super().__getattr__(name)
+        if name.startswith("_") or not name.isidentifier() or len(name) > MAX_ACTOR_NAME:
+            raise _NoSuchHandler(f"{self.address} has no handler {name[:80]!r}: check the name")
         return MethodType(_untyped_stub(name, name in self._streams), self)
 
     def _stream_names(self) -> list[str]:

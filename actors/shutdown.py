@@ -21,6 +21,7 @@ def open_calls(domains: list[Core]) -> Iterator[Call | RemoteCall]:
     cells = [cell for domain in domains for cell in domain.cells.values() if cell.running]
     for cell in cells:
         yield from reversed(list(cell.waiting()))
+        yield from list(cell.life().stop_waits) if cell.has_life() else ()
     for cell in cells:
         yield from cell.turns()
     for domain in domains:
@@ -30,9 +31,11 @@ def open_calls(domains: list[Core]) -> Iterator[Call | RemoteCall]:
 def fail_open_calls(
     domains: list[Core], error: Callable[[Call | RemoteCall], UnknotError], *, hooks: bool
 ) -> None:
+    # The callee's side of a call comes first, and knows whether the call has started.
+    by_callee: dict[str, UnknotError] = {}
     for call in open_calls(domains):
         if call.kind != "hook" or (hooks and call.reply is not None):
-            call.fail(error(call))
+            call.fail(by_callee.setdefault(call.key, error(call)) if call.key else error(call))
         elif hooks:
             call.cancel()
 

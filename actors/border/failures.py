@@ -11,8 +11,10 @@ from unknot.transport.errors import RemoteError, UnknotError
 from unknot.transport.workload import ErrorInfo
 
 _MAX_TEXT = 16_384
+_MAX_MEMBER_TEXT = 2048  # so that the widest and deepest group fits in a message
 _MAX_GROUP_WIDTH = 8
 _MAX_GROUP_DEPTH = 3
+_MAX_FIELD_BYTES = 1024**2
 
 _OURS: dict[str, type[UnknotError]] = {
     name: cls
@@ -35,16 +37,22 @@ _BUILT_IN: dict[str, type[Exception]] = {
 
 def describe(error: BaseException, depth: int = 0) -> ErrorInfo:
     cls = type(error)
+    limit = _MAX_MEMBER_TEXT if depth else _MAX_TEXT
+    text = text_of(error)[:limit]
     if isinstance(error, UnknotError):
         name = next(base.__name__ for base in cls.__mro__ if _OURS.get(base.__name__) is base)
-        fields = {key: value for key, value in vars(error).items() if key in _FIELD_TYPES}
-        return ErrorInfo("unknot", name, text_of(error), fields)
+        fields = {
+            key: value
+            for key, value in vars(error).items()
+            if key in _FIELD_TYPES and _fits(value, limit if depth else _MAX_FIELD_BYTES)
+        }
+        return ErrorInfo("unknot", name, text, fields)
     if isinstance(error, ExceptionGroup) and depth < _MAX_GROUP_DEPTH:
         members = tuple(describe(each, depth + 1) for each in error.exceptions[:_MAX_GROUP_WIDTH])
-        return ErrorInfo("group", cls.__name__, text_of(error.message), children=members)
+        return ErrorInfo("group", cls.__name__, text_of(error.message)[:limit], children=members)
     if _BUILT_IN.get(cls.__name__) is cls:
-        return ErrorInfo("builtin", cls.__name__, text_of(error), {"args": _plain_args(error)})
-    return ErrorInfo("other", cls.__name__, text_of(error))
+        return ErrorInfo("builtin", cls.__name__, text, {"args": _plain_args(error, limit)})
+    return ErrorInfo("other", cls.__name__, text)
 
 
 def revive(info: ErrorInfo, label: str, depth: int = 0) -> Exception:
@@ -65,15 +73,19 @@ def revive(info: ErrorInfo, label: str, depth: int = 0) -> Exception:
     return RemoteError(f"{label} raised {info.type_name}: {info.message}", type_name=info.type_name)
 
 
-def _plain_args(error: BaseException) -> list[Any]:
+def _plain_args(error: BaseException, limit: int) -> list[Any]:
     args = list(error.args)
     if isinstance(error, OSError) and error.filename is not None:
         args.append(error.filename)
-    if all(isinstance(arg, str | bytes | int | float | None) for arg in args):
-        with suppress(OverflowError, UnicodeError):
-            if len(msgspec.msgpack.encode(args)) <= _MAX_TEXT:
-                return args
-    return [text_of(error)]
+    plain = all(isinstance(arg, str | bytes | int | float | None) for arg in args)
+    return args if plain and _fits(args, limit) else [text_of(error)[:limit]]
+
+
+def _fits(value: object, limit: int) -> bool:
+    try:
+        return len(msgspec.msgpack.encode(value)) <= limit
+    except (TypeError, OverflowError, UnicodeError, RecursionError):
+        return False
 
 
 def text_of(thing: object) -> str:

@@ -76,7 +76,7 @@ class RemoteReply:
     def _encode(self, value: Any) -> bytes:
         try:
             return values.encode(value)
-        except Exception as error:  # a user's serialiser may raise anything
+        except ValueError as error:
             label = self.call.label if self.call is not None else "the call"
             raise InvalidCall(f"the reply of {label} was not sent: {error}", started=True) from None
 

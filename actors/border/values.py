@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Any, get_args, get_origin
 
-from msgspec import EncodeError, msgpack
+from msgspec import msgpack
 
 from unknot.actors.actor import Actor
+from unknot.actors.border.failures import text_of
 from unknot.actors.handlers import Handler, is_protocol
 from unknot.actors.ref import Ref, UntypedRef, as_ref, ref_class
 from unknot.transport.address import domain_of
@@ -53,8 +54,8 @@ def encode(value: object) -> bytes:
         data = _encode(value)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    except (TypeError, OverflowError, EncodeError) as error:
-        raise ValueError(str(error)) from None
+    except Exception as error:  # a user's serialiser may raise anything
+        raise ValueError(text_of(error)[:1000]) from None
     if len(data) > MAX_MESSAGE_BYTES:
         raise ValueError(too_large(len(data)))
     return data
@@ -107,7 +108,7 @@ class Decoders:
         except RecursionError:
             raise ValueError(_TOO_DEEP) from None
         except Exception as error:  # a user's validator may raise anything
-            raise ValueError(str(error)[:1000]) from None
+            raise ValueError(text_of(error)[:1000]) from None
 
     def _build(self, handler: Handler, name: str) -> Decode:
         try:
@@ -123,11 +124,13 @@ class Decoders:
         return decode
 
     def _decoder(self, annotation: Any) -> Decode:
-        if any(_is_model(part) for part in _parts(annotation)):
+        parts = list(_parts(annotation))
+        if any(map(_is_model, parts)) and not any(map(_is_actor_type, parts)):
             from pydantic import TypeAdapter
 
             adapter = TypeAdapter(annotation)
-            return lambda data: adapter.validate_python(msgpack.decode(data), strict=False)
+            plain = msgpack.Decoder(ext_hook=self._read_ref).decode
+            return lambda data: adapter.validate_python(plain(data), strict=False)
         return msgpack.Decoder(
             _with_refs(annotation), dec_hook=self._convert, ext_hook=self._read_ref
         ).decode
@@ -145,6 +148,9 @@ class Decoders:
             return value
         if _is_model(wanted):
             return wanted.model_validate(value, strict=False)
+        if is_protocol(wanted) and not getattr(wanted, "_is_runtime_protocol", False):
+            # msgspec checks a field's value with `isinstance`.
+            raise TypeError(f"to use {wanted.__name__} in a field, mark it @runtime_checkable")
         if isinstance(value, Ref) and (issubclass(wanted, Ref) or _is_actor_type(wanted)):
             cls = wanted if issubclass(wanted, Ref) else ref_class(wanted)
             return cls(value.address, self._domain)
