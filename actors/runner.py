@@ -54,10 +54,11 @@ class Runner:
         task = asyncio.current_task()
         assert task is not None
         ready, available = self.ready, self._available
+        held = (task,)  # 3.14 borrows a local at some places and not others, which skews its count
         idle_passes = 0
         while True:
             available.remove(task)
-            references = getrefcount(task)
+            references = getrefcount(held[0])
             for _ in _TURNS_PER_PASS:
                 if not ready:
                     break
@@ -89,7 +90,7 @@ class Runner:
                     reply.set_result(result)
                 cell.release(call)
                 # A context variable, a cancellation, or a reference through which one could come.
-                if len(context) != 1 or task.cancelling() or getrefcount(task) > references:
+                if len(context) != 1 or task.cancelling() or getrefcount(held[0]) > references:
                     self.staff()
                     return
             if len(ready) <= len(available):
