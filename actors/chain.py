@@ -66,8 +66,9 @@ def call_options(
 ) -> AbstractContextManager[None]:
     """Set the terms of each call made in the block. They travel down the call's chain.
 
-    `timeout` never extends a deadline that the chain already has. A higher `priority` is spared in
-    a deadlock. `max_hops=None` lifts the hop limit. With `new_chain`, a call inherits nothing.
+    `timeout` never extends the chain's deadline or an outer block's timeout. A higher `priority`
+    is spared in a deadlock. `max_hops=None` lifts the hop limit. With `new_chain`, a call inherits
+    nothing.
     """
     changes: dict[str, Any] = {}
     if timeout is not None:
@@ -89,7 +90,10 @@ def call_options(
 
 @contextmanager
 def changed_options(**changes: Any) -> Iterator[None]:
-    token = current_options.set(replace(current_options.get() or Options(), **changes))
+    outer = current_options.get() or Options()
+    if "timeout" in changes and outer.timeout is not None and not changes.get("new_chain"):
+        changes["timeout"] = min(changes["timeout"], outer.timeout)
+    token = current_options.set(replace(outer, **changes))
     try:
         yield
     finally:

@@ -38,7 +38,8 @@ def _encode_unknown(value: object) -> object:
     if (ref := as_ref(value)) is not None:
         return msgpack.Ext(_REF_CODE, msgpack.encode((ref.address, ref._stream_names())))
     if _is_model(type(value)):
-        return value.model_dump(mode="json", by_alias=True, round_trip=True)  # type: ignore[attr-defined]
+        # By name, since a field's alias for writing need not be one that it is read by.
+        return value.model_dump(mode="json", by_alias=False, round_trip=True)  # type: ignore[attr-defined]
     raise TypeError(
         f"a {type(value).__name__} cannot be encoded: "
         "send plain data, a dataclass, a msgspec Struct, a pydantic model or a ref"
@@ -130,7 +131,7 @@ class Decoders:
 
             adapter = TypeAdapter(annotation)
             plain = msgpack.Decoder(ext_hook=self._read_ref).decode
-            return lambda data: adapter.validate_python(plain(data), strict=False)
+            return lambda data: adapter.validate_python(plain(data), strict=False, by_name=True)
         return msgpack.Decoder(
             _with_refs(annotation), dec_hook=self._convert, ext_hook=self._read_ref
         ).decode
@@ -147,7 +148,7 @@ class Decoders:
         if wanted is object:
             return value
         if _is_model(wanted):
-            return wanted.model_validate(value, strict=False)
+            return wanted.model_validate(value, strict=False, by_name=True)
         if is_protocol(wanted) and not getattr(wanted, "_is_runtime_protocol", False):
             # msgspec checks a field's value with `isinstance`.
             raise TypeError(f"to use {wanted.__name__} in a field, mark it @runtime_checkable")

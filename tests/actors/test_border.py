@@ -29,6 +29,8 @@ class Adds(Protocol):
 class Model(pydantic.BaseModel):
     when: datetime.date
     blob: bytes = b""
+    written: int = pydantic.Field(0, serialization_alias="out")
+    read: int = pydantic.Field(0, validation_alias="given")
 
 
 class Point(msgspec.Struct):
@@ -112,10 +114,10 @@ async def serve(world, name="service"):
 async def test_values_arrive_as_their_annotations(open_world):
     async with open_world() as world:
         service = await serve(world)
-        order = Order([Point(1)], Model(when=DAY))
+        order = Order([Point(1)], Model(when=DAY, written=1, given=2))
         returned = await service.order(order)
         assert (returned == order, returned is order) == (True, not world.across)
-        models = {"a": Model(when=DAY, blob=b"text")}
+        models = {"a": Model(when=DAY, blob=b"text", written=1, given=2)}
         assert await service.models(value=models) == models
         assert await world.ref(Adds, "service").add(1, 2, scale=2, terms=3) == 12
         for value in (bytes(2**24 - 5), nested(90)):

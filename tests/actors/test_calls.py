@@ -158,6 +158,15 @@ async def test_a_deadline_that_escapes_a_handler_keeps_its_type(open_world):
         assert (caught.value.started, stage.log) == (True, ["hurry"])
 
 
+@pytest.mark.virtual
+async def test_an_inner_timeout_extends_no_outer_one(open_world):
+    async with open_world() as world:
+        a = await Stage(world).spawn("a")
+        with call_options(timeout=1), call_options(timeout=9), pytest.raises(DeadlineExceeded):
+            await a.run("hold")
+        assert asyncio.get_running_loop().time() == 1
+
+
 @pytest.mark.parametrize("ending", ["fail", "return"])
 async def test_open_calls_are_cancelled_only_if_their_turn_fails(open_world, ending):
     async with open_world() as world:
@@ -214,6 +223,18 @@ async def test_a_turn_leaves_nothing_to_the_next(open_world):
         variable.set("the caller's")
         for script in ("soil", "keep_task", "cancel_own"):
             assert await asyncio.gather(a.run(script), a.run("look")) == [None, "clean"]
+
+
+async def test_turns_that_leave_no_trace_share_a_task(open_world):
+    async with open_world() as world:
+        stage = Stage(world)
+        a = await stage.spawn("a")
+
+        @stage.script
+        async def name_task(actor):
+            return asyncio.current_task().get_name()
+
+        assert len(set(await asyncio.gather(*(a.run("name_task") for _ in range(50))))) == 1
 
 
 async def test_a_handlers_own_cancellation_does_not_cancel_the_caller(open_world):
