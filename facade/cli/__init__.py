@@ -1,1 +1,27 @@
-"""The command line."""
+"""The command line. Each command has a module; `output` holds what they share."""
+
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError
+
+from unknot.cli.demo import demo
+from unknot.cli.output import BadInput
+
+app = App(
+    name="unknot",
+    help="Actors across trust domains, with deadlocks broken.",
+    version=lambda: f"unknot {version('unknot')}",
+    result_action="return_value",
+)
+app.command(demo)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command. Bad input gets one line on stderr, and exit status 2."""
+    try:
+        app(arguments, print_error=False, exit_on_error=False)
+    except (CycloptsError, BadInput) as error:
+        print("unknot:", *str(error).split(), file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,35 @@
+"""What every command shares: `--json`, progress, and the error for bad input."""
+
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+import msgspec
+from cyclopts import Parameter
+from rich.console import Console, RenderableType
+from rich.progress import Progress
+
+R = TypeVar("R", bound=msgspec.Struct)
+
+JsonFlag = Annotated[bool, Parameter(negative=(), help="Print the report as JSON.")]
+
+
+class BadInput(Exception):
+    """The user's mistake. Its message names the cause and the fix."""
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Reports hold names that users chose, so no string is read as markup."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def show(report: R, render: Callable[[R], RenderableType], *, json: bool) -> None:
+    if json:
+        print(msgspec.json.format(msgspec.json.encode(report)).decode())
+    else:
+        console().print(render(report))
+
+
+def progress() -> Progress:
+    """A bar on stderr, shown only on a terminal. Its descriptions are markup: keep them ours."""
+    stderr = console(stderr=True)
+    return Progress(console=stderr, transient=True, disable=not stderr.is_terminal)

@@ -1,0 +1,87 @@
+import json
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+from rich.table import Table
+
+from unknot.cli import main
+from unknot.cli.output import show
+
+
+def test_version(capsys):
+    main(["--version"])
+    assert capsys.readouterr().out == f"unknot {version('unknot')}\n"
+
+
+def test_no_command_shows_help(capsys):
+    main([])
+    assert "demo" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["dmeo"], "dmeo"),
+        (["demo", "--jsno"], "--jsno"),
+        (["demo", "extra"], "extra"),
+        (["demo", "--json=maybe"], "maybe"),
+        (["[/bold]"], "[/bold]"),
+        (["two\nlines"], "two"),
+    ],
+)
+def test_bad_input_gets_one_line_and_exit_2(arguments, cause, capsys):
+    with pytest.raises(SystemExit) as exit_:
+        main(arguments)
+    out, err = capsys.readouterr()
+    assert (exit_.value.code, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+def test_text_in_a_report_is_not_markup(capsys):
+    def render(name):
+        table = Table.grid()
+        table.add_row(name)
+        return table
+
+    show("[/red]:smile:", render, json=False)
+    assert capsys.readouterr().out == "[/red]:smile:\n"
+
+
+def test_the_demo_breaks_each_knot_with_one_victim_and_finishes_the_work(capsys):
+    main(["demo", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert report["version"] == 1
+    ring, pool, pair = scenes = report["knots"]["scenes"]
+    assert [sorted(sorted(set(knot["cycle"])) for knot in scene["knots"]) for scene in scenes] == [
+        [["alpha/planner", "beta/analyst", "gamma/critic"]],
+        [["alpha/coder", "gamma/tester"]],
+        [["alpha/buyer", "beta/seller"], ["beta/writer", "gamma/editor"]],
+    ]
+    assert pool["knots"][0]["victim"] == "gamma/tester.advise"  # the urgent job is spared
+    assert pair["knots"][0]["ticket"] != pair["knots"][1]["ticket"]
+    assert len(ring["finished"]) == 3
+    for scene in scenes:
+        assert scene["waits_left"] == 0
+        assert sum(done["attempts"] - 1 for done in scene["finished"]) == len(scene["knots"])
+        for done in scene["finished"]:
+            assert done["result"] == f"advised by {done['job']['adviser']}"
+        for knot in scene["knots"]:
+            assert knot["victim"].removesuffix(".advise") in knot["cycle"]
+            assert knot["seconds_to_break"] > 0
+
+
+@pytest.mark.parametrize(
+    "command",
+    [[sys.executable, "-m", "unknot"], [Path(sys.executable).with_name("unknot")]],
+    ids=["module", "script"],
+)
+def test_the_demo_runs_beside_a_users_own_actors_module(command, tmp_path):
+    (tmp_path / "actors.py").write_text("raise SystemExit('imported the wrong actors')")
+    done = subprocess.run([*command, "demo"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    for label in ["cycle", "ticket", "victim", "broken in", "finished"]:
+        assert f"  {label}  " in done.stdout
+    assert "4 deadlocks broken, 10 jobs finished, 0 waits left." in done.stdout
