@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCE := actors facade policies transport
 
-.PHONY: demo test lint install
+.PHONY: demo test lint bench install
 
 demo: $(VENV)/.base
 	$(BIN)/unknot demo
@@ -17,6 +17,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.base
+	$(BIN)/python benchmarks/calls.py
 
 install: $(VENV)/.dev
 
