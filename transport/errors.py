@@ -1,6 +1,7 @@
 """The errors that a call can end in. They live here because they cross links."""
 
 from collections.abc import Iterable
+from typing import Self
 
 
 class UnknotError(RuntimeError):
@@ -37,6 +38,10 @@ class DeadlockError(UnknotError):
 
 class DeadlineExceeded(UnknotError, TimeoutError):
     """The chain's time ran out."""
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        # An instance is laid out as an OSError, which the inherited `__new__` refuses to make.
+        return TimeoutError.__new__(cls)
 
 
 class HopLimitExceeded(UnknotError):

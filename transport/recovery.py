@@ -12,6 +12,9 @@ Ticket = tuple[int, str]
 NodeId = tuple[str, str]
 """A domain and a key in it."""
 
+ChainId = tuple[str, int]
+"""The domain in which a chain began, and its number there."""
+
 PRESUMED = 0
 """The epoch of an edge whose waiter may never look at the result."""
 FIXED = 1
@@ -39,7 +42,7 @@ class Node(Struct, frozen=True, array_like=True, gc=False):
     edges: tuple[Edge, ...]
     address: str = ""
     method: str = ""
-    chain: str = ""
+    chain: ChainId | None = None
     priority: int = 0
     chain_age: Seconds = 0.0
     gave_way: int = 0

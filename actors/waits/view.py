@@ -206,7 +206,7 @@ class View:
         if (chain := turn.chain) is None:
             return Node(key, kind, edges, address, method, gave_way=turn.gave_way)
         age = max(0.0, self._domain.time() - chain.born)
-        name = f"{chain.origin}:{chain.id}"
+        name = (chain.origin, chain.id)
         return Node(key, kind, edges, address, method, name, chain.priority, age, turn.gave_way)
 
 

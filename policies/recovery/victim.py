@@ -1,11 +1,12 @@
 """Which wait gives way."""
 
+from collections.abc import Iterable
 from itertools import islice
 
 from msgspec import Struct
 
 from unknot.policies.recovery.graph import Knot, cycle_through, reduce
-from unknot.transport.recovery import NodeId, Step, Verdict
+from unknot.transport.recovery import ChainId, Node, NodeId, Step, Verdict
 
 ROUNDS_BEFORE_ANOTHER = 3
 """A chain that has given way this often, and rebuilt the knot each time, is passed over."""
@@ -28,9 +29,10 @@ def choose_victim(knot: Knot) -> Choice | None:
         return None
     stubborn = {node.chain for node in nodes.values() if node.gave_way >= ROUNDS_BEFORE_ANOTHER}
     willing = [node_id for node_id in candidates if nodes[node_id].chain not in stubborn]
+    ages = _chain_ages(nodes.values())
     ranked = sorted(
         willing or candidates,
-        key=lambda node_id: (nodes[node_id].priority, nodes[node_id].chain_age, node_id),
+        key=lambda node_id: (nodes[node_id].priority, ages[nodes[node_id].chain], node_id),
     )
     trials = islice(ranked, _MAX_TRIALS)
     victim = next((node_id for node_id in trials if _dissolves(knot, node_id)), ranked[0])
@@ -41,6 +43,17 @@ def choose_victim(knot: Knot) -> Choice | None:
         retryable=len({node.chain for node in nodes.values() if node.chain}) > 1,
     )
     return Choice(verdict, futile=not willing)
+
+
+def _chain_ages(nodes: Iterable[Node]) -> dict[ChainId | None, tuple[float, int]]:
+    """Ages are read at different times, so where one domain began two chains, its order decides."""
+    read = {node.chain: node.chain_age for node in nodes if node.chain is not None}
+    ages: dict[ChainId | None, tuple[float, int]] = {None: (0.0, 0)}
+    at_least: dict[str, float] = {}
+    for origin, number in sorted(read, reverse=True):
+        at_least[origin] = max(at_least.get(origin, 0.0), read[origin, number])
+        ages[origin, number] = (at_least[origin], -number)
+    return ages
 
 
 def _dissolves(knot: Knot, victim: NodeId) -> bool:

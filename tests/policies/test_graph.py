@@ -1,0 +1,94 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.policies.rig import node, ring
+from unknot.policies.recovery.graph import find_knots, reduce
+from unknot.policies.recovery.victim import choose_victim
+from unknot.transport.recovery import PRESUMED
+
+
+def graph_of(*nodes):
+    return {("a", each.key): each for each in nodes}
+
+
+def keys(knot):
+    return {key for _, key in knot.nodes}
+
+
+def test_a_cycle_through_a_pool_with_a_way_out_is_no_knot():
+    graph = graph_of(
+        node("pool", "slots", "a/stuck", "a/busy"),
+        node("stuck", "turn", "a/call"),
+        node("busy", "turn"),
+        node("call", "queued", "a/pool"),
+    )
+    assert find_knots(graph) == []
+
+
+def test_an_unknown_call_counts_as_able_to_finish():
+    graph = ring("ab", 2)
+    del graph["b", "call1"]
+    assert find_knots(graph) == []
+
+
+def test_what_waits_behind_a_knot_stands_but_is_not_in_it():
+    graph = ring("a", 2) | graph_of(node("behind", "queued", "a/actor0"))
+    (knot,) = find_knots(graph)
+    assert ("a", "behind") in reduce(graph, presumed=False)
+    assert "behind" not in keys(knot)
+
+
+def test_certain_waits_are_reduced_first():
+    """A presumed wait that leads out of a certain knot must not hide it."""
+    graph = ring("a", 2) | ring("a", 2, prefix="p")
+    graph["a", "pturn0"] = node("pturn0", "turn", "a/pcall1", epoch=PRESUMED)
+    edges = (*graph["a", "turn0"].edges, node("", "turn", "a/pcall0", epoch=PRESUMED).edges[0])
+    graph["a", "turn0"] = type(graph["a", "turn0"])("turn0", "turn", edges)
+    assert [(knot.certain, min(keys(knot))) for knot in find_knots(graph)] == [
+        (True, "actor0"),
+        (False, "pactor0"),
+    ]
+
+
+def test_a_long_ring_needs_no_recursion():
+    (knot,) = find_knots(ring("abc", 5000))
+    assert len(choose_victim(knot).verdict.cycle) == 5000
+
+
+def test_a_victim_that_dissolves_the_knot_beats_a_lower_priority():
+    graph = graph_of(
+        node("A", "slots", "a/turnA"),
+        node("turnA", "turn", "a/left", "a/right"),
+        node("left", "queued", "a/B", priority=-5),
+        node("right", "queued", "a/B", priority=-5),
+        node("B", "slots", "a/turnB"),
+        node("turnB", "turn", "a/back"),
+        node("back", "queued", "a/A", priority=5),
+    )
+    (knot,) = find_knots(graph)
+    assert choose_victim(knot).verdict.victim == ("a", "back")
+
+
+def test_of_two_chains_from_one_domain_the_later_is_younger_whatever_was_read():
+    graph = ring("a", 2)
+    graph["a", "call0"] = node("call0", "queued", "a/actor0", chain=("x", 1), chain_age=0.001)
+    graph["a", "call1"] = node("call1", "queued", "a/actor1", chain=("x", 2), chain_age=0.004)
+    assert choose_victim(find_knots(graph)[0]).verdict.victim == ("a", "call1")
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.lists(st.tuples(st.booleans(), st.sets(st.integers(0, 8), max_size=3)), max_size=8))
+def test_reduction_agrees_with_striking_out_one_at_a_time(rows):
+    graph = graph_of(
+        *(
+            node(str(index), "slots" if any_of else "turn", *(f"a/{target}" for target in targets))
+            for index, (any_of, targets) in enumerate(rows)
+        )
+    )
+    stuck = set(range(len(rows)))
+    for _ in rows:
+        for index, (any_of, targets) in enumerate(rows):
+            if not targets & stuck or (any_of and targets - stuck):
+                stuck.discard(index)
+    assert {int(key) for _, key in reduce(graph, presumed=False)} == stuck
+    assert bool(find_knots(graph)) == bool(stuck)
