@@ -155,6 +155,8 @@ class Cell:
             self._start_next()
         else:
             self.free += 1
+            if not self.running:
+                self.running.clear()  # gives back its table: 160 bytes of an idle actor
 
     def withdraw(self, call: Call) -> None:
         """Take back a call that has not run."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from unknot.actors.border.failures import text_of
 from unknot.actors.border.inbound import Inbound
+from unknot.actors.border.mailbox import DomainMailbox
 from unknot.actors.border.outbound import Outbound
 from unknot.actors.border.values import Decoders
 from unknot.actors.call import Call, Errand, Task, current_turn
@@ -24,10 +25,10 @@ from unknot.actors.waits.view import View
 from unknot.actors.waits.watcher import Watcher
 from unknot.policies.events import CallLost, Event, MessageRefused
 from unknot.policies.recovery.settings import check_round_trip
-from unknot.transport.errors import ActorNotFound, ActorStopped, UnknotError
+from unknot.transport.errors import ActorNotFound, ActorStopped, DomainUnreachable, UnknotError
 from unknot.transport.link import Transport
 from unknot.transport.port import Port
-from unknot.transport.recovery import Control
+from unknot.transport.recovery import Abort, Control
 from unknot.transport.workload import Cancel, Credit, InBand, Request, Workload
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ _MAX_REFUSALS_PER_SECOND = 10
 
 class Core:
     public: "Domain"
+    port: Port
+    mailbox: DomainMailbox
     watcher: Watcher
 
     def __init__(self, hub: Hub, name: str, allow: frozenset[str] | None) -> None:
@@ -51,10 +54,10 @@ class Core:
         self.completed = 0
         """Turns that no live cell counts."""
         self.tally: Counter[str] = Counter()
-        self.halted = False
+        self.halted = True
+        """Not yet attached, or no longer."""
         self.errands: dict[Task, None] = {}
         self.compensations: dict[Task, None] = {}
-        self.port = Port(self)
         self.runner = Runner(self)
         self.deadlines = Deadlines(self.loop)
         self.decoders = Decoders(self)
@@ -65,6 +68,9 @@ class Core:
         self._refusals = (0, 0)
 
     async def attach(self, transport: Transport) -> None:
+        """Begin an incarnation. Nothing that the last one knew of recovery carries over."""
+        self.port = Port(self)
+        self.mailbox = DomainMailbox(self)
         await self.port.attach(transport, self.name)
         link = self.port.link
         # Chains, probes and pins of an earlier incarnation must not pass for this one's.
@@ -72,6 +78,7 @@ class Core:
         self.ids = itertools.count(self.first_id + 1)
         self._call_ids = map(f"{self.name}:{link.incarnation}:{{}}".format, itertools.count(1))
         self.watcher = Watcher(self)
+        self.halted = False
         try:
             check_round_trip(self.hub.recovery, link.round_trip)
         except UnknotError:
@@ -98,13 +105,15 @@ class Core:
                     self._stopped.popitem(last=False)
 
     def no_such_actor(self, address: str) -> UnknotError:
-        if address in self._stopped or self.hub.closing or self.halted:
+        if self.halted and not self.hub.closing:
+            return DomainUnreachable(f"domain {self.name} is down, so {address} was not called")
+        if address in self._stopped or self.hub.closing:
             return ActorStopped(f"{address} has stopped. Spawn it again, or call another actor")
         return ActorNotFound(f"there is no actor at {address}: check the name, or spawn it first")
 
     def start_errand(self, address: str, name: str, work: Callable[[], Awaitable[object]]) -> Task:
         errand = Errand(None, None, None, self, self.new_chain(), 0, address, name)
-        task = asyncio.Task(
+        task = self.hub.new_task(
             self._run_errand(errand, work), loop=self.loop, context=contextvars.Context()
         )
         self.errands[task] = None
@@ -152,24 +161,35 @@ class Core:
             pass
 
     def on_workload(self, sender: str, message: Workload) -> None:
-        """Only requests enter the mailbox: replies, cancels and credit never need room."""
+        """Only requests and in-band aborts need a turn. The rest never waits for the mailbox."""
         if self.halted:
             return
         if isinstance(message, Request):
-            self.inbound.receive(sender, message)
+            self.mailbox.put(sender, message)
         elif isinstance(message, Cancel):
             self.inbound.cancel(sender, message.id)
         elif isinstance(message, Credit):
             self.inbound.credit(sender, message.id, message.taken)
         elif isinstance(message, InBand):
-            self.watcher.receive(sender, message.message)
+            if isinstance(message.message, Abort):
+                self.mailbox.put(sender, message.message)
+            else:
+                self.watcher.receive(sender, message.message)
         else:
             self.outbound.receive(sender, message)
 
     def on_recovery(self, sender: str, message: Control) -> None:
-        self.watcher.receive(sender, message)
+        if not self.halted:
+            self.watcher.receive(sender, message)
+
+    def on_repeat(self, sender: str) -> None:
+        self.tally["repeats_dropped"] += 1
+
+    def is_engaged(self, peer: str) -> bool:
+        return self.inbound.has_calls_from(peer) or self.outbound.has_calls_to(peer)
 
     def on_peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
+        self.mailbox.peer_lost(peer)
         self.inbound.peer_lost(peer)
         self.outbound.peer_lost(peer, reason, reached=reached)
 

@@ -54,6 +54,9 @@ class Deadlines:
             call.expiry = None
             self._timer.set(self._agenda.next_time())
 
+    def pending(self) -> bool:
+        return self._agenda.next_time() is not None
+
     def _ring(self, now: float) -> None:
         self._agenda.run_due(now)
         self._timer.set(self._agenda.next_time())

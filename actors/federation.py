@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import sys
 from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 import anyio
@@ -19,7 +20,7 @@ from unknot.actors.shutdown import fail_open_calls, shut_down
 from unknot.actors.snapshot import Snapshot, take_snapshot
 from unknot.actors.verdicts import operator_error
 from unknot.policies.events import Event
-from unknot.policies.recovery.settings import Recovery
+from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery
 from unknot.transport.address import check_domain_name
 from unknot.transport.checks import require_positive, require_type
 from unknot.transport.inprocess import InProcessTransport
@@ -37,6 +38,8 @@ class Federation:
     Leaving it lets accepted work finish for up to `shutdown` seconds, cancels the rest, and stops
     the actors, newest first.
     """
+
+    _domain_class = Domain
 
     def __init__(
         self,
@@ -79,11 +82,20 @@ class Federation:
             check_domain_name(caller)
         if name in self._domains:
             raise ValueError(f"a domain named {name!r} is already running: choose another name")
-        core = Core(self._hub, name, allowed)
+        recovery = self._hub.recovery
+        hosts_coordinator = recovery.mode == "coordinated" and recovery.coordinator is None
+        if hosts_coordinator and not self._domains and name != DEFAULT_COORDINATOR:
+            with suppress(ValueError):  # another process got there first, and will serve
+                await self._start_domain(DEFAULT_COORDINATOR, frozenset())
+        return await self._start_domain(name, allowed)
+
+    async def _start_domain(self, name: str, allow: frozenset[str] | None) -> Domain:
+        core = Core(self._hub, name, allow)
+        domain = self._domain_class(core)
         await core.attach(self._transport)
         self._domains[name] = core
         self._hub.local_domains.add(name)
-        return Domain(core)
+        return domain
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call `callback(event)` on the loop for each event. Returns what unsubscribes it."""
@@ -124,6 +136,7 @@ class Federation:
             domains, lambda call: operator_error(call.label, "drain", call.started), hooks=False
         )
         for domain in domains:
+            domain.mailbox.clear(lambda label: operator_error(label, "drain", started=False))
             domain.watcher.reset()
         await asyncio.sleep(0)
 

@@ -1,8 +1,10 @@
 """What the domains of one federation have in common: settings, subscribers and shutdown."""
 
+import asyncio
 import itertools
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from unknot.actors.chain import Chain
 from unknot.policies.events import Event
@@ -15,6 +17,8 @@ class Hub:
     def __init__(self, recovery: Recovery, shutdown: float) -> None:
         self.recovery = recovery
         self.shutdown = shutdown
+        self.new_task: Callable[..., asyncio.Task[Any]] = asyncio.Task
+        """Not `create_task`: an eager task factory would run a turn inside its caller."""
         self.closing = False
         self.closing_since = 0.0
         self.stopping_actors = False

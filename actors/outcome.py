@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from unknot.actors.border.failures import text_of
 from unknot.actors.call import Call, Turn
@@ -49,18 +49,10 @@ def _is_fault(error: BaseException) -> bool:
     return isinstance(error, Exception) and not isinstance(error, UnknotError)
 
 
-def _blank(cls: type[BaseException]) -> BaseException:
-    """Python lets only the base that fixes the layout make one: for a deadline, `OSError`."""
-    base: Any = cls
-    while base.__module__ != "builtins":
-        base = base.__base__
-    return cast(BaseException, base.__new__(cls))
-
-
 def _as_reply(call: Call, error: BaseException) -> BaseException:
     if isinstance(error, UnknotError) and error.started is not True:
         # A copy, since the handler may have kept the original, which speaks of its own call.
-        escaped = _blank(type(error))
+        escaped = type(error).__new__(type(error))
         escaped.args = error.args
         vars(escaped).update(vars(error), started=True)
         escaped.__cause__ = error.__cause__

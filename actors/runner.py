@@ -25,6 +25,7 @@ _IDLE_PASSES = 4
 class Runner:
     def __init__(self, domain: "Core") -> None:
         self._loop = domain.loop
+        self._new_task = domain.hub.new_task
         self.ready: deque[Call] = deque()
         """Calls that hold a slot. They start in this order, whichever task takes them."""
         self.tasks: dict[Task, None] = {}
@@ -39,8 +40,7 @@ class Runner:
     def staff(self) -> None:
         while len(self.ready) > len(self._available):
             context = contextvars.Context()
-            # Not `create_task`: an eager task factory would run the turn inside its caller.
-            task = asyncio.Task(self._work(context), loop=self._loop, context=context)
+            task = self._new_task(self._work(context), loop=self._loop, context=context)
             task.add_done_callback(self._retire, context=context)
             self.tasks[task] = None
             self._available.add(task)

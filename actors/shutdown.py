@@ -62,6 +62,7 @@ async def halt(domains: list[Core]) -> None:
     for domain in domains:
         domain.halted = True
         domain.watcher.close()
+        domain.mailbox.clear(lambda label: ActorStopped(f"{label} never ran: its domain shut down"))
     for cell in _cells(domains):
         if cell.has_life() or cell.running:
             cell.life().abandon("has stopped")

@@ -44,6 +44,7 @@ class Counters(Struct, frozen=True):
     escalations: int
     calls_lost: int
     messages_refused: int
+    repeats_dropped: int
     control_messages: int
     control_bytes: int
 
@@ -98,6 +99,7 @@ def take_snapshot(domains: list[Core]) -> Snapshot:
             case.opened,
         )
         for domain in domains
+        if not domain.halted
         for case in domain.watcher.detector.recoveries()
     ]
     return Snapshot(list(waits.values()), recoveries, count(domains))
@@ -106,15 +108,17 @@ def take_snapshot(domains: list[Core]) -> Snapshot:
 def count(domains: list[Core]) -> Counters:
     tally = sum((domain.tally for domain in domains), Counter[str]())
     cells = [cell for domain in domains for cell in domain.cells.values()]
+    live = [domain for domain in domains if not domain.halted]
     return Counters(
         actors=len(cells),
         completed=sum(counter.completed for group in (domains, cells) for counter in group),
         queued=sum(cell.queued for cell in cells),
-        pins=sum(domain.watcher.detector.mode.pin_count() for domain in domains),
+        pins=sum(domain.watcher.detector.mode.pin_count() for domain in live),
         deadlocks_broken=tally["deadlock.broken"],
         escalations=tally["recovery.escalated"],
         calls_lost=tally["call.lost"],
         messages_refused=tally["messages_refused"],
+        repeats_dropped=tally["repeats_dropped"],
         control_messages=tally["control_messages"],
         control_bytes=tally["control_bytes"],
     )

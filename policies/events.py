@@ -50,6 +50,23 @@ class RecoveryEscalated(Event, frozen=True, tag="recovery.escalated"):
     noteworthy = True
 
 
+class RecoveryStalled(Event, frozen=True, tag="recovery.stalled"):
+    """For `seconds` no recovery here has ended, and the actors concerned have finished nothing."""
+
+    in_progress: int
+    seconds: float
+
+    noteworthy = True
+
+
+class RecoveryInterlocked(Event, frozen=True, tag="recovery.interlocked"):
+    """Follows `recovery.stalled`: each of these domains' recoveries waits for the next's."""
+
+    domains: tuple[str, ...]
+
+    noteworthy = True
+
+
 class RecoverySlow(Event, frozen=True, tag="recovery.slow"):
     """A round trip came near the recovery timeout, which is now `timeout`."""
 

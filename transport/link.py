@@ -22,6 +22,12 @@ class Receiver(Protocol):
     def on_refused(self, sender: str, reason: str) -> None:
         """The link dropped something that it could not accept."""
 
+    def on_repeat(self, sender: str) -> None:
+        """The link dropped a packet that it had seen, or one from an earlier session."""
+
+    def is_engaged(self, peer: str) -> bool:
+        """Whether a call to or from `peer` is open, so that its death must be noticed."""
+
 
 class Link(Protocol):
     """One domain's attachment to a transport. Sending never blocks and never calls back."""

@@ -41,6 +41,10 @@ class Listener(Protocol):
 
     def on_refused(self, sender: str, reason: str) -> None: ...
 
+    def on_repeat(self, sender: str) -> None: ...
+
+    def is_engaged(self, peer: str) -> bool: ...
+
 
 class Port:
     link: Link
@@ -50,6 +54,8 @@ class Port:
         self._listener = listener
         self.on_peer_lost = listener.on_peer_lost
         self.on_refused = listener.on_refused
+        self.on_repeat = listener.on_repeat
+        self.is_engaged = listener.is_engaged
 
     async def attach(self, transport: Transport, domain: str) -> None:
         self.link = await transport.attach(domain, self)
@@ -89,21 +95,23 @@ class Port:
             frame = decoder.decode(data)
         except UNDECODABLE as error:
             malformed = f"malformed frame on the {lane} lane: {str(error)[:200]}"
-            self.on_refused(sender, _version_problem(data) or malformed)
+            self.on_refused(sender, version_problem(data, WIRE_VERSION) or malformed)
             return None
         if frame.version != WIRE_VERSION or not 0 <= frame.time <= MAX_TIME:
-            self.on_refused(sender, _version_problem(data) or f"absurd Lamport time {frame.time}")
+            self.on_refused(
+                sender, version_problem(data, WIRE_VERSION) or f"absurd Lamport time {frame.time}"
+            )
             return None
         if frame.time > self.clock.time:
             self.clock.observe(frame.time)
         return frame.body
 
 
-def _version_problem(data: bytes) -> str | None:
+def version_problem(data: bytes, known: int) -> str | None:
     try:
         version = msgpack.decode(data, type=_Header).version
     except UNDECODABLE:
         return None
-    if version == WIRE_VERSION:
+    if version == known:
         return None
-    return f"wire version {version} is not the known version {WIRE_VERSION}: upgrade the older side"
+    return f"wire version {version} is not the known version {known}: upgrade the older side"

@@ -124,4 +124,37 @@ class Release(_Message, frozen=True):
     verdict: Verdict | None
 
 
-Control = Probe | Fragment | Claim | Granted | Declined | Abort | Aborted | Release
+class TokenRequest(_Message, frozen=True):
+    domains: tuple[str, ...]
+    callee: str
+    timeout: Seconds
+
+
+class TokenAnswer(_Message, frozen=True):
+    granted: bool
+
+
+class TokenRelease(_Message, frozen=True):
+    pass
+
+
+class Trace(_Message, frozen=True):
+    """Each domain actor in `path` holds its turn for an acknowledgement from the next."""
+
+    path: tuple[str, ...]
+
+
+Control = (
+    Probe
+    | Fragment
+    | Claim
+    | Granted
+    | Declined
+    | Abort
+    | Aborted
+    | Release
+    | TokenRequest
+    | TokenAnswer
+    | TokenRelease
+    | Trace
+)

@@ -16,6 +16,11 @@ MAX_OPEN_BYTES = 1024**3
 """What one peer may have open here at once. A call past either is refused."""
 
 
+def size_of(request: Request) -> int:
+    size = sum(map(len, request.args))
+    return size + sum(map(len, request.kwargs.values())) if request.kwargs else size
+
+
 class Visitor:
     """One peer's open calls."""
 
@@ -95,9 +100,7 @@ class Inbound:
         domain = self._domain
         try:
             visitor = self._visitors.get(sender) or self._welcome(sender)
-            size = sum(map(len, request.args))
-            if request.kwargs:
-                size += sum(map(len, request.kwargs.values()))
+            size = size_of(request)
             if len(visitor.calls) >= MAX_OPEN_CALLS or visitor.bytes + size > MAX_OPEN_BYTES:
                 raise CallDenied(
                     f"domain {sender} has {len(visitor.calls):,} calls ({visitor.bytes:,} bytes) "
@@ -114,11 +117,16 @@ class Inbound:
     def cancel(self, sender: str, call_id: str) -> None:
         if (reply := self._reply(sender, call_id)) is not None:
             (reply.call or reply).cancel()
+        else:
+            self._domain.mailbox.withdraw(sender, call_id)
 
     def credit(self, sender: str, call_id: str, taken: int) -> None:
         reply = self._reply(sender, call_id)
         if reply is not None and reply.call is not None and reply.call.outlet is not None:
             reply.call.outlet.credit(taken)
+
+    def has_calls_from(self, peer: str) -> bool:
+        return peer in self._visitors and bool(self._visitors[peer].calls)
 
     def peer_lost(self, peer: str) -> None:
         if (visitor := self._visitors.pop(peer, None)) is not None:

@@ -135,6 +135,9 @@ class Outbound:
                 problem = f"the reply of {call.label} was refused: {error}. The ref says {declared}"
                 call.fail(InvalidCall(problem, started=True))
 
+    def has_calls_to(self, peer: str) -> bool:
+        return any(call.peer == peer for call in self.calls.values())
+
     def peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
         for call in [call for call in self.calls.values() if call.peer == peer]:
             started = call.started if reached else False

@@ -73,6 +73,10 @@ class View:
                 return 0
         return None
 
+    def completed(self, address: str) -> int:
+        cell = self._domain.cells.get(address)
+        return cell.completed if cell is not None else 0
+
     def outbound(self) -> Iterator[NodeId]:
         for call in self._domain.outbound.calls.values():
             if call.owner is not None:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,9 +12,19 @@ from unknot.actors.cell import UNWATCHED, WATCHED, Cell
 from unknot.actors.deadlines import Timer
 from unknot.actors.verdicts import deadlock_error
 from unknot.policies.recovery.detector import Detector
-from unknot.policies.recovery.effects import Effect, GiveWay, Looked, Send, Withdraw
+from unknot.policies.recovery.effects import (
+    AskTurn,
+    Effect,
+    EndTurn,
+    GiveWay,
+    Looked,
+    Send,
+    Withdraw,
+)
 from unknot.transport.address import DOMAIN_NAME
+from unknot.transport.errors import UnknotError
 from unknot.transport.recovery import Control
+from unknot.transport.workload import InBand
 
 if TYPE_CHECKING:
     from unknot.actors.core import Core
@@ -44,6 +55,9 @@ class Watcher:
 
     def receive(self, sender: str, message: Control) -> None:
         self._feed(partial(self.detector.receive, sender, message))
+
+    def take_turn(self) -> None:
+        self._feed(self.detector.take_turn)
 
     def reset(self) -> None:
         self._feed(self.detector.reset)
@@ -87,11 +101,21 @@ class Watcher:
             case GiveWay(verdict):
                 if isinstance(call := domain.view.find(verdict.victim[1]), RemoteCall):
                     call.answer_with(deadlock_error(verdict))
+            case AskTurn():
+                domain.mailbox.ask_turn()
+            case EndTurn():
+                domain.mailbox.end_turn()
             case _:
                 domain.publish(effect)
 
     def _send(self, peer: str, message: Control) -> None:
         domain = self._domain
-        if DOMAIN_NAME.fullmatch(peer):  # the name may come from another domain's fragment
-            domain.tally["control_bytes"] += domain.port.send_control(peer, message)
+        if not DOMAIN_NAME.fullmatch(peer):  # the name may come from another domain's fragment
+            return
+        with suppress(UnknotError):  # silence is what the detector expects of a peer that is gone
+            if self.detector.mode.in_band:
+                size = domain.port.send_work(peer, InBand(message))
+            else:
+                size = domain.port.send_control(peer, message)
+            domain.tally["control_bytes"] += size
             domain.tally["control_messages"] += 1

@@ -1,40 +1,49 @@
-"""An asyncio loop whose clock jumps to the next timer instead of waiting for it."""
+"""Event loops whose clock jumps to the next timer instead of waiting for it."""
 
 import asyncio
+import contextvars
+import heapq
+import itertools
+import random
 import selectors
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _PASSES_BETWEEN_POLLS = 256
+_MAX_PASSES_AT_ONE_INSTANT = 2_000_000
+_LATE_WAKE_UP_SHARE = 0.2
 
 
-class _JumpingSelector(selectors.DefaultSelector):
+class _JumpingSelector(selectors.SelectSelector):
     def __init__(self) -> None:
         super().__init__()
         self.now = 0.0
         self.threads = 0
-        self.on_idle: Callable[[], object] | None = None
+        self.on_spin: Callable[[], object] = lambda: None
         self._passes = 0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        self._passes += 1
         if timeout == 0:
-            return [] if self._passes % _PASSES_BETWEEN_POLLS else super().select(0)
-        if self.threads:  # work in a thread takes no virtual time
+            self._passes += 1
+            if self._passes % _PASSES_BETWEEN_POLLS:
+                return []
+            if self._passes >= _MAX_PASSES_AT_ONE_INSTANT:
+                self._passes = 0
+                self.on_spin()
+            return super().select(0)
+        if self.threads or timeout is None:  # work in a thread takes no virtual time
             return super().select(None)
-        if timeout is not None:
-            self.now += timeout
-        elif self.on_idle is not None:
-            self.on_idle()
-        else:
-            return super().select(None)
+        self._passes = 0
+        self.now += timeout
         return []
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
+    _scheduled: list[Any]
+
     def __init__(self) -> None:
         self._jumper = _JumpingSelector()
         super().__init__(self._jumper)
@@ -43,9 +52,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def time(self) -> float:
         return self._jumper.now
 
-    def when_idle(self, callback: Callable[[], object] | None) -> None:
-        """Call this when nothing can ever run again. It must make something runnable."""
-        self._jumper.on_idle = callback
+    def when_spinning(self, callback: Callable[[], object]) -> None:
+        """Call this when the loop goes round and round without letting time pass."""
+        self._jumper.on_spin = callback
+
+    def timer_callbacks(self) -> Iterator[object]:
+        return (timer._callback for timer in self._scheduled if not timer.cancelled())
 
     def run_in_executor(
         self, executor: Any, func: Callable[[*Ts], T], *args: *Ts
@@ -57,3 +69,66 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def _thread_finished(self, _: object) -> None:
         self._jumper.threads -= 1
+
+    async def shutdown_default_executor(self, timeout: float | None = None) -> None:
+        await super().shutdown_default_executor()  # a timeout would pass in no time
+
+
+class _RankedTimer(asyncio.TimerHandle):
+    __slots__ = ("rank",)
+    rank: tuple[float, float]
+
+    def __lt__(self, other: Any) -> bool:
+        return bool(self.rank < other.rank)
+
+
+class SeededLoop(VirtualLoop):
+    """The seed decides what asyncio leaves open: which of two timers for one instant rings first,
+    how soon a woken task runs, and the order of a set of tasks."""
+
+    def __init__(self, rng: random.Random) -> None:
+        super().__init__()
+        self._random = rng.random
+        self._serials = itertools.count(rng.getrandbits(16))
+        self.set_task_factory(
+            lambda loop, coro, **options: self.new_task(coro, loop=loop, **options)
+        )
+
+    def new_task(self, coro: Any, **options: Any) -> "asyncio.Task[Any]":
+        task = _NumberedTask.__new__(_NumberedTask)
+        task.serial = next(self._serials)
+        asyncio.Task.__init__(task, coro, **options)
+        return task
+
+    def call_at(
+        self,
+        when: float,
+        callback: Callable[[*Ts], object],
+        *args: *Ts,
+        context: contextvars.Context | None = None,
+    ) -> asyncio.TimerHandle:
+        timer: Any = _RankedTimer(when, callback, args, self, context)
+        timer.rank = (when, self._random())
+        timer._scheduled = True
+        heapq.heappush(self._scheduled, timer)
+        return timer  # type: ignore[no-any-return]
+
+    def call_soon(
+        self,
+        callback: Callable[[*Ts], object],
+        *args: *Ts,
+        context: contextvars.Context | None = None,
+    ) -> asyncio.Handle:
+        wakes_task = args and isinstance(getattr(callback, "__self__", None), asyncio.Task)
+        if wakes_task and self._random() < _LATE_WAKE_UP_SHARE:
+            return super().call_soon(lambda: self.call_soon(callback, *args, context=context))
+        return super().call_soon(callback, *args, context=context)
+
+
+class _NumberedTask(asyncio.Task[Any]):
+    """Task groups keep their children in sets, which would otherwise be ordered by address."""
+
+    serial: int
+
+    def __hash__(self) -> int:
+        return self.serial

@@ -1,7 +1,5 @@
 """The knots that a domain is part of, from first sight until they are gone."""
 
-from collections.abc import Callable
-
 from unknot.policies.events import DeadlockDetected, RecoveryEscalated
 from unknot.policies.recovery.desk import Desk
 from unknot.policies.recovery.graph import Knot, cycle_through
@@ -47,12 +45,10 @@ _ANCHOR_KINDS = ("queued", "lock", "stop")
 
 
 class Casebook:
-    def __init__(
-        self, desk: Desk, suspects: dict[str, Suspect], on_close: Callable[[Case], None]
-    ) -> None:
+    def __init__(self, desk: Desk, suspects: dict[str, Suspect]) -> None:
         self._desk = desk
         self._suspects = suspects
-        self._on_close = on_close
+        self.closed = 0
         self.cases: dict[int, Case] = {}
         self._by_anchor: dict[str, Case] = {}
         self._by_root: dict[str, dict[Case, None]] = {}
@@ -97,10 +93,15 @@ class Casebook:
             if domain == desk.domain
         )
 
+    def standing(self) -> list[Case]:
+        """The knots that still stand, and those whose abort is not yet acknowledged."""
+        cases = self.cases.values()
+        return [case for case in cases if case.phase == "aborting" or self.still_stands(case)]
+
     def close(self, case: Case) -> None:
         if self.cases.pop(case.id, None) is not None:
             self._unindex(case)
-            self._on_close(case)
+            self.closed += 1
 
     def report(self, case: Case) -> None:
         if not case.reported:

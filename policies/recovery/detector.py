@@ -4,7 +4,10 @@ from collections import deque
 from collections.abc import Iterator
 
 from unknot.policies.events import RecoveryEscalated, TurnStalled
+from unknot.policies.recovery.alarm import Alarm
+from unknot.policies.recovery.autonomous import Autonomous
 from unknot.policies.recovery.cases import Case, Casebook
+from unknot.policies.recovery.coordinated import Coordinated
 from unknot.policies.recovery.desk import Desk
 from unknot.policies.recovery.effects import Effect, Send, WaitView
 from unknot.policies.recovery.graph import find_knots, reachable
@@ -14,9 +17,15 @@ from unknot.policies.recovery.settings import ModeName, Recovery
 from unknot.policies.recovery.ticketed import Ticketed
 from unknot.policies.recovery.trigger import Suspect, Trigger
 from unknot.transport.clock import LamportClock
-from unknot.transport.recovery import Control, Fragment, Probe
+from unknot.transport.recovery import Control, Fragment, Probe, Trace
 
-_MODES: dict[ModeName, type[Mode]] = {"ticketed": Ticketed, "detect": Detect, "off": Off}
+_MODES: dict[ModeName, type[Mode]] = {
+    "ticketed": Ticketed,
+    "coordinated": Coordinated,
+    "detect": Detect,
+    "off": Off,
+    "autonomous": Autonomous,
+}
 
 _MAX_SILENT_PEERS = 1024
 
@@ -38,8 +47,9 @@ class Detector:
         self._desk = desk = Desk(domain, settings, view, clock, first_id)
         self._prober = Prober(desk, self._review)
         self._trigger = Trigger(desk, self._prober.request, self._on_free)
-        self._casebook = Casebook(desk, self._trigger.suspects, lambda case: None)
+        self._casebook = Casebook(desk, self._trigger.suspects)
         self.mode = _MODES[settings.mode](desk, self._casebook, self._trigger)
+        self._alarm = Alarm(desk, self._casebook, self.mode)
         self._silent: set[str] = set()
 
     def notice(self, key: str, now: float, *, from_turn: bool) -> Iterator[Effect]:
@@ -60,6 +70,12 @@ class Detector:
         self._dispatch(sender, message)
         return self._effects(run_due=True)
 
+    def take_turn(self, now: float) -> Iterator[Effect]:
+        """The domain actor's turn that `AskTurn` asked for has come."""
+        self._desk.now = now
+        self.mode.take_turn()
+        return self._effects(run_due=True)
+
     def tick(self, now: float) -> Iterator[Effect]:
         self._desk.now = now
         return self._effects(run_due=True)
@@ -76,12 +92,7 @@ class Detector:
         return self._desk.agenda.next_time()
 
     def recoveries(self) -> list[Case]:
-        """The knots being recovered or escalated, and aborts that are not yet acknowledged."""
-        return [
-            case
-            for case in self._casebook.cases.values()
-            if case.phase == "aborting" or self._casebook.still_stands(case)
-        ]
+        return self._casebook.standing()
 
     def _effects(self, *, run_due: bool = False) -> Iterator[Effect]:
         desk = self._desk
@@ -98,6 +109,7 @@ class Detector:
             elif run_due and (due := self.next_tick()) is not None and due <= desk.now:
                 desk.agenda.run_due(desk.now)
             else:
+                self._alarm.watch()
                 return
 
     def _dispatch(self, sender: str, message: Control) -> None:
@@ -105,6 +117,8 @@ class Detector:
             self._prober.answer(sender, message)
         elif isinstance(message, Fragment):
             self._prober.collect(sender, message)
+        elif isinstance(message, Trace):
+            self._alarm.trace(message)
         else:
             self.mode.receive(sender, message)
 

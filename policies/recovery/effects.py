@@ -18,6 +18,9 @@ class WaitView(Protocol):
     def progress(self, key: str) -> int | None:
         """For a watched key, a count that moves when its blockers change; None once it is free."""
 
+    def completed(self, address: str) -> int:
+        """How many turns this actor has finished; 0 if it is not in this domain."""
+
     def outbound(self) -> Iterable[NodeId]:
         """What this domain's turns wait for in other domains."""
 
@@ -46,4 +49,12 @@ class Looked(Struct, frozen=True):
     watched: bool
 
 
-Effect = Send | Withdraw | GiveWay | Looked | Event
+class AskTurn(Struct, frozen=True):
+    """Queue for a turn of the domain actor. While it is held, the domain's mailbox stands still."""
+
+
+class EndTurn(Struct, frozen=True):
+    pass
+
+
+Effect = Send | Withdraw | GiveWay | Looked | AskTurn | EndTurn | Event

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from unknot.policies.recovery.cases import Case, Casebook
 from unknot.policies.recovery.desk import Desk
+from unknot.policies.recovery.effects import EndTurn
 from unknot.policies.recovery.trigger import Trigger
 from unknot.policies.recovery.victim import choose_victim
 from unknot.transport.recovery import Claim, Control, Declined, Verdict
@@ -35,6 +36,14 @@ class Mode(ABC):
 
     def pin_count(self) -> int:
         return 0
+
+    def take_turn(self) -> None:
+        """The turn that `AskTurn` asked for has come."""
+        self.desk.effects.append(EndTurn())
+
+    def holding_for(self) -> str | None:
+        """The domain whose acknowledgement this domain's actor holds its turn for."""
+        return None
 
     def is_past_grace(self, case: Case) -> bool:
         grace = self.desk.settings.grace

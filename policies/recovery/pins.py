@@ -126,6 +126,9 @@ class PinTable:
         # Claims that waited are judged afresh, so only after the caller has its error.
         self._desk.after(0, partial(self._drop, pin))
 
+    def has_foreign_pin(self) -> bool:
+        return any(pin.id and pin.owner != self._desk.domain for pin in self.pins.values())
+
     def clear(self) -> None:
         for pin in self.pins.values():
             self._desk.agenda.cancel(pin.expiry)

@@ -4,16 +4,18 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
+from unknot.transport.address import check_domain_name
 from unknot.transport.checks import require_positive, require_type
 from unknot.transport.errors import RecoveryInterlockError
 
-ModeName = Literal["ticketed", "detect", "off"]
+ModeName = Literal["ticketed", "coordinated", "detect", "off", "autonomous"]
 
 LEASE_IN_TIMEOUTS = 2.5
 ROUND_TRIPS_PER_TIMEOUT = 4
 """A claim may wait for a younger one to finish: two round trips each, for claim and abort."""
 MAX_TIMEOUT_STRETCH = 8
 DEFAULT_GRACE = 30.0
+DEFAULT_COORDINATOR = "coordinator"
 
 
 class _Mode(Struct, frozen=True):
@@ -28,6 +30,9 @@ class Recovery(_Mode, frozen=True, kw_only=True):
     timeout: float = 2.0
     grace: float | None = DEFAULT_GRACE
     unsafe: bool = False
+    coordinator: str | None = None
+    """The domain that gives out tokens in the coordinated mode. By default the federation starts
+    one for the purpose, named "coordinator"."""
 
     def __post_init__(self) -> None:
         if self.mode not in get_args(ModeName):
@@ -39,12 +44,19 @@ class Recovery(_Mode, frozen=True, kw_only=True):
         if self.grace is not None:
             require_positive("grace", self.grace, or_zero=True)
         require_type("unsafe", self.unsafe, bool)
+        if self.coordinator is not None:
+            check_domain_name(self.coordinator)
+        if self.mode == "autonomous" and not self.unsafe:
+            raise RecoveryInterlockError(
+                "in the autonomous mode domains' recoveries can wait on each other for ever: use "
+                "'ticketed' or 'coordinated', or pass unsafe=True to reproduce the interlock"
+            )
         if self.scan_interval < self.probe_after:
             raise ValueError(
                 f"scan_interval ({self.scan_interval}) is the longest gap between probes, so it "
                 f"cannot be below probe_after ({self.probe_after}): raise it"
             )
-        if self.timeout <= self.probe_after:
+        if self.timeout <= self.probe_after and not self.unsafe:
             raise RecoveryInterlockError(
                 f"timeout ({self.timeout}) must exceed probe_after ({self.probe_after}), or "
                 "recoveries time out before they can take turns: raise timeout"

@@ -1,9 +1,12 @@
 """Holds a run to the promises of recovery. It looks inside the runtime, but never acts on it."""
 
+import asyncio
 import math
 from dataclasses import dataclass
+from unittest import mock
 
 from unknot.actors.lock import LockWait
+from unknot.actors.waits.watcher import Watcher
 
 
 class Violation(AssertionError):
@@ -24,6 +27,7 @@ class Checker:
         self.run, self.oracle, self.federation, self.lease = run, run.oracle, federation, lease
         self.victims = []
         self.events = []
+        self.interlock = None
         federation.subscribe(self._on_event)
 
     def _on_event(self, event):
@@ -37,6 +41,8 @@ class Checker:
             self.victims.append(Victim(wait, self.oracle.moment, event.time))
 
     def check_safety(self):
+        if self.interlock:
+            raise Violation("no interlock", self.interlock)
         for invocation in self.run.invocations:
             if invocation.runs > 1:
                 raise Violation("at most once", f"a call to {invocation.target} ran twice")
@@ -65,6 +71,55 @@ class Checker:
             }
         if not oracle.was_ever_knotted(wait, victim.moment, without=gone):
             raise Violation("no second victim", f"the knot at {victim.time:.4f} had had its victim")
+
+    def watch_recoveries(self):
+        """After every step of every detector, look for recoveries that wait in a circle."""
+        feed = Watcher._feed
+
+        def feed_and_check(watcher, step):
+            feed(watcher, step)
+            self._check_no_interlock()
+
+        return mock.patch.object(Watcher, "_feed", feed_and_check)
+
+    def _check_no_interlock(self):
+        waits = {}
+        for core in self.federation._domains.values():
+            mode = core.watcher.detector.mode
+            if core.halted:
+                continue
+            if (awaited := mode.holding_for()) is not None:
+                waits[core.name] = {awaited}
+            for pin in mode.pins.pins.values() if hasattr(mode, "pins") else ():
+                for waiter in pin.waiters:
+                    waits.setdefault(waiter.rank, set()).add(pin.rank)
+        while ends := [waiter for waiter, awaited in waits.items() if not awaited & waits.keys()]:
+            for waiter in ends:
+                del waits[waiter]
+        self.interlock = self.interlock or waits
+
+    async def watch_progress(self, healed_at, bound):
+        """Once messages flow, no wait may stay knotted for `bound` with no victim chosen."""
+        await asyncio.sleep(healed_at - self.oracle.time())
+        before, victims = set(), 0
+        while True:
+            knotted = self.oracle.knotted_now()
+            if knotted & before and victims == len(self.victims):
+                raise Violation("no silence", f"a knot stood for {bound} s after the faults")
+            before, victims = knotted, len(self.victims)
+            await asyncio.sleep(bound)
+
+    def check_nobody_was_given_up(self):
+        for event in self.events:
+            if event.kind == "recovery.escalated" and "answer" in event.reason:
+                raise Violation("no silence", f"gave up on a domain in reach: {event.reason}")
+
+    def check_nothing_is_due(self, tasks):
+        for core in self.federation._domains.values():
+            if not core.halted and core.watcher.detector.next_tick() is not None:
+                raise Violation("no residue", f"the detector of {core.name} still has work")
+        if tasks:
+            raise Violation("no residue", f"tasks are left: {tasks}")
 
     def check_no_residue(self):
         snapshot = self.federation.snapshot()

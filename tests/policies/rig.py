@@ -41,6 +41,9 @@ class View:
     def progress(self, key):
         return 0 if (self.domain, key) in self.graph else None
 
+    def completed(self, address):
+        return 0
+
     def outbound(self):
         return [
             (edge.domain, edge.key)

@@ -1,0 +1,104 @@
+"""Many seeded runs of one scenario, in search of its deadlocks and hangs."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec import Struct
+
+from unknot.actors.hub import log
+from unknot.policies.events import DeadlockBroken, DeadlockDetected, Event
+from unknot.policies.recovery.settings import Recovery, check_round_trip
+from unknot.testing.faults import Faults
+from unknot.testing.simulation import (
+    DEFAULT_LIMIT,
+    DEFAULT_RECOVERY,
+    Scenario,
+    Simulation,
+    SimulationFailed,
+)
+from unknot.transport.checks import require_count
+
+SLOW_LINKS = Faults(delay=(0.0, 0.005))
+
+_MAX_CYCLES_PER_RUN = 100
+
+
+class Finding(Struct, frozen=True):
+    """`simulate(scenario, seed=seed, faults=...)`, with the same faults, repeats it."""
+
+    seed: int
+    message: str
+    cycle: tuple[str, ...] = ()
+
+
+class Exploration(Struct, frozen=True):
+    runs: int
+    faults: Faults
+    failures: list[Finding]
+    """Runs that hung, lost an error or raised."""
+    deadlocks: list[Finding]
+    """Each distinct cycle of each run, whether or not recovery broke it."""
+
+
+def explore(
+    scenario: Scenario[Any],
+    *,
+    seeds: int | Iterable[int] = 1000,
+    faults: Faults = SLOW_LINKS,
+    recovery: Recovery = DEFAULT_RECOVERY,
+    limit: float = DEFAULT_LIMIT,
+    progress: Callable[[], object] | None = None,
+) -> Exploration:
+    """Simulate `scenario` for each seed: a count, or the seeds. `progress` is called after each."""
+    if not isinstance(seeds, Iterable):
+        require_count("seeds", seeds)
+        seeds = range(seeds)
+    runs, failures, deadlocks = 0, list[Finding](), list[Finding]()
+    with _quiet_log():
+        for seed in seeds:
+            simulation = Simulation(scenario, seed, faults, recovery, limit)
+            check_round_trip(recovery, 2 * faults.delay[1])
+            cycles = _Cycles(seed)
+            simulation.observers.append(cycles.note)
+            try:
+                simulation.run()
+            except SimulationFailed as failure:
+                failures.append(Finding(seed, str(failure).partition(": ")[2], cycles.last))
+            except Exception as error:
+                failures.append(Finding(seed, f"{type(error).__name__}: {error}", cycles.last))
+            deadlocks += cycles.found.values()
+            runs += 1
+            if progress is not None:
+                progress()
+    return Exploration(runs, faults, failures, deadlocks)
+
+
+class _Cycles:
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self.found: dict[str, Finding] = {}
+        self.last: tuple[str, ...] = ()
+
+    def note(self, event: Event) -> None:
+        if not isinstance(event, DeadlockDetected | DeadlockBroken) or not event.cycle:
+            return
+        steps = list(zip(event.cycle, event.methods, strict=True))
+        first = steps.index(min(steps))  # one cycle reads the same wherever it was found
+        steps = steps[first:] + steps[:first]
+        self.last = tuple(address for address, _ in steps)
+        message = " -> ".join(f"{address}.{method}" for address, method in (*steps, steps[0]))
+        if len(self.found) < _MAX_CYCLES_PER_RUN:
+            self.found[message] = Finding(self._seed, message, self.last)
+
+
+@contextmanager
+def _quiet_log() -> Iterator[None]:
+    """The findings say it all once. The log would say it again for every seed."""
+    level = log.level
+    log.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

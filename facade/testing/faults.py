@@ -1,0 +1,83 @@
+"""What may go wrong in a simulation. Times are virtual seconds from its start."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from unknot.transport.address import check_domain_name
+from unknot.transport.checks import require_positive, require_type
+
+
+class Partition(Struct, frozen=True):
+    """From `start` until `end`, nothing passes between `domains` and the other domains."""
+
+    domains: Sequence[str]
+    start: float = 0.0
+    end: float | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.domains, str):
+            raise TypeError(f"a Partition takes a list of domains: write [{self.domains!r}]")
+        for name in self.domains:
+            check_domain_name(name)
+        require_positive("start", self.start, or_zero=True)
+        if self.end is not None:
+            require_positive("end - start", self.end - self.start)
+
+    def separates(self, one: str, other: str, now: float) -> bool:
+        active = self.start <= now and (self.end is None or now < self.end)
+        return active and (one in self.domains) != (other in self.domains)
+
+
+class Crash(Struct, frozen=True):
+    """`domain` dies `at` this time, with no hook and no goodbye.
+
+    With `restart_after` it comes back with new instances of the actors that the scenario spawned.
+    """
+
+    domain: str
+    at: float
+    restart_after: float | None = None
+
+    def __post_init__(self) -> None:
+        check_domain_name(self.domain)
+        require_positive("at", self.at, or_zero=True)
+        if self.restart_after is not None:
+            require_positive("restart_after", self.restart_after, or_zero=True)
+
+
+class Faults(Struct, frozen=True):
+    """Each packet, on either lane, takes a `delay` from this range, and may be lost or repeated."""
+
+    delay: tuple[float, float] = (0.0, 0.0)
+    loss: float = 0.0
+    duplicate: float = 0.0
+    partitions: Sequence[Partition] = ()
+    crashes: Sequence[Crash] = ()
+    until: float | None = None
+    """When loss and duplication stop."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.delay, tuple | list) or len(self.delay) != 2:
+            raise TypeError(f"delay is a range, such as (0.001, 0.005), not {self.delay!r}")
+        require_positive("the least delay", self.delay[0], or_zero=True)
+        require_positive("the greatest delay", self.delay[1], or_zero=True)
+        if self.delay[0] > self.delay[1]:
+            raise ValueError(f"delay is (least, greatest), not {self.delay!r}")
+        for name, share in (("loss", self.loss), ("duplicate", self.duplicate)):
+            require_positive(name, share, or_zero=True)
+            if share > 1:
+                raise ValueError(f"{name} is a share from 0 to 1, not {share!r}")
+        for partition in self.partitions:
+            require_type("each of partitions", partition, Partition)
+        for crash in self.crashes:
+            require_type("each of crashes", crash, Crash)
+        if self.until is not None:
+            require_positive("until", self.until, or_zero=True)
+
+    def last_change(self) -> float:
+        """After this time the network stays as it is."""
+        times = [self.until or 0.0]
+        times += [partition.end or partition.start for partition in self.partitions]
+        times += [crash.at + (crash.restart_after or 0.0) for crash in self.crashes]
+        return max(times)

@@ -1,0 +1,171 @@
+"""One seeded run of a scenario in virtual time."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+from unknot.actors.deadlines import Timer
+from unknot.actors.federation import Federation
+from unknot.actors.handlers import require_async
+from unknot.actors.snapshot import Snapshot
+from unknot.policies.events import CallLost, Event
+from unknot.policies.recovery.settings import DEFAULT_GRACE, Recovery
+from unknot.testing.faults import Faults
+from unknot.testing.federation import SimulatedFederation
+from unknot.testing.loop import SeededLoop
+from unknot.testing.network import SimulatedNetwork
+from unknot.transport.checks import require_count, require_positive, require_type
+from unknot.transport.reliable.session import Session
+
+T = TypeVar("T")
+Scenario = Callable[[Federation], Awaitable[T]]
+
+NO_FAULTS = Faults()
+DEFAULT_RECOVERY = Recovery()
+DEFAULT_LIMIT = 2 * 86_400.0
+
+_MAX_WAITS_SHOWN = 40
+
+
+class SimulationFailed(AssertionError):
+    """The scenario hung, or lost an error. `snapshot` shows who waited for whom."""
+
+    def __init__(self, problem: str, seed: int, snapshot: Snapshot) -> None:
+        waits = snapshot.waits
+        lines = [
+            f"  {wait.caller} -> {wait.callee}.{wait.method} ({wait.state})"
+            for wait in waits[:_MAX_WAITS_SHOWN]
+        ]
+        if len(waits) > _MAX_WAITS_SHOWN:
+            lines.append(f"  and {len(waits) - _MAX_WAITS_SHOWN} more")
+        graph = "\n".join(["The wait graph:", *lines]) if waits else "No call was waiting."
+        super().__init__(f"seed {seed}: {problem}\n{graph}")
+        self.problem, self.seed, self.snapshot = problem, seed, snapshot
+
+
+def simulate(
+    scenario: Scenario[T],
+    *,
+    seed: int = 0,
+    faults: Faults = NO_FAULTS,
+    recovery: Recovery = DEFAULT_RECOVERY,
+    limit: float = DEFAULT_LIMIT,
+) -> T:
+    """Run `await scenario(federation)` in virtual time, and return its result.
+
+    One seed gives one run. Raises `SimulationFailed` if the scenario hangs, is still running after
+    `limit` virtual seconds, or causes a `call.lost` event.
+    """
+    return Simulation(scenario, seed, faults, recovery, limit).run()
+
+
+class Simulation(Generic[T]):
+    def __init__(
+        self, scenario: Scenario[T], seed: int, faults: Faults, recovery: Recovery, limit: float
+    ) -> None:
+        require_async("simulate", scenario)
+        require_count("seed", seed, least=0)
+        require_type("faults", faults, Faults)
+        require_type("recovery", recovery, Recovery)
+        require_positive("limit", limit)
+        self.observers: list[Callable[[Event], object]] = []
+        self.allow_lost_calls = False
+        self._scenario = scenario
+        self._seed = seed
+        self._faults = faults
+        self._recovery = recovery
+        self._limit = limit
+        self._rng = random.Random(seed)
+        self._failure: BaseException | None = None
+        self._main: asyncio.Future[T] | None = None
+
+    def run(self) -> T:
+        if asyncio._get_running_loop() is not None:
+            raise RuntimeError("simulate runs a loop of its own: call it from a plain `def` test")
+        with _seeded_random(self._seed), asyncio.Runner(loop_factory=self._new_loop) as runner:
+            try:
+                result = runner.get_loop().run_until_complete(self._run())
+            except (Exception, asyncio.CancelledError) as error:
+                if self._failure is None:
+                    error.add_note(f"in the simulation with seed {self._seed}")
+                    raise
+        if self._failure is not None:
+            raise self._failure
+        return result
+
+    def _new_loop(self) -> SeededLoop:
+        self._loop = SeededLoop(self._rng)
+        return self._loop
+
+    async def _run(self) -> T:
+        network = SimulatedNetwork(self._faults, self._rng)
+        self._federation = federation = SimulatedFederation(self._recovery, network, self._loop)
+        for observer in (*self.observers, self._on_event):
+            federation.subscribe(observer)
+        self._loop.when_spinning(lambda: self._fail("it spins without letting any time pass"))
+        async with federation:
+            self._main = asyncio.ensure_future(self._scenario(federation))
+            helpers = [self._watch(), *map(federation.suffer, self._faults.crashes)]
+            tasks = [asyncio.ensure_future(helper) for helper in helpers]
+            for task in tasks:
+                task.add_done_callback(self._on_helper_done)
+            try:
+                return await self._main
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+
+    def _on_event(self, event: Event) -> None:
+        if isinstance(event, CallLost) and not self.allow_lost_calls:
+            where = f"{event.address}.{event.method}"
+            self._fail(f"nobody awaited the {event.error_type} from {where}: {event.error}")
+
+    def _on_helper_done(self, task: asyncio.Future[Any]) -> None:
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self._stop(error)
+
+    def _fail(self, problem: str) -> None:
+        self._stop(SimulationFailed(problem, self._seed, self._federation.snapshot()))
+
+    def _stop(self, failure: BaseException) -> None:
+        self._failure = self._failure or failure
+        if self._main is not None:
+            self._main.cancel()
+
+    async def _watch(self) -> None:
+        """A hang is a long stretch in which nothing finishes, and only the runtime has timers."""
+        recovery, loop = self._recovery, self._loop
+        patience = (recovery.grace or DEFAULT_GRACE) + 15 * (
+            recovery.timeout + recovery.scan_interval
+        )
+        quiet_before: object = None
+        while loop.time() < self._limit:
+            await asyncio.sleep(min(patience, self._limit - loop.time()))
+            counters = self._federation.snapshot().counters
+            expecting = loop.time() < self._faults.last_change() or self._has_own_timers()
+            quiet = None if expecting else (counters.completed, counters.deadlocks_broken)
+            if quiet is not None and quiet == quiet_before:
+                self._fail("it hangs: nothing has finished, and nothing is due to happen")
+                return
+            quiet_before = quiet
+        self._fail(f"it is still running after {self._limit:g} virtual seconds (see `limit`)")
+
+    def _has_own_timers(self) -> bool:
+        owners = (getattr(callback, "__self__", None) for callback in self._loop.timer_callbacks())
+        return self._federation.has_deadlines() or not all(
+            isinstance(owner, Timer | Session | SimulatedNetwork) for owner in owners
+        )
+
+
+@contextmanager
+def _seeded_random(seed: int) -> Iterator[None]:
+    """So that a scenario which uses the `random` module repeats too."""
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)

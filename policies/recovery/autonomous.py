@@ -1,0 +1,79 @@
+"""Recovery with no guard. It exists to show the interlock, and is refused unless `unsafe=True`.
+
+Each step is reasonable. The domain actor takes a turn, sends an abort to the victim's domain, waits
+for the acknowledgement, and tries again at each timeout. But the abort needs a turn of that
+domain's actor, which may be doing the same.
+"""
+
+from collections import deque
+from functools import partial
+
+from unknot.policies.agenda import Appointment
+from unknot.policies.recovery.cases import Case, Casebook
+from unknot.policies.recovery.desk import Desk
+from unknot.policies.recovery.effects import AskTurn, EndTurn
+from unknot.policies.recovery.mode import Mode
+from unknot.policies.recovery.pins import withdraw
+from unknot.policies.recovery.trigger import Trigger
+from unknot.transport.recovery import Abort, Aborted, Claim, Control, Declined, Verdict
+
+
+class Autonomous(Mode):
+    in_band = True
+
+    def __init__(self, desk: Desk, casebook: Casebook, trigger: Trigger) -> None:
+        super().__init__(desk, casebook, trigger)
+        self._jobs: deque[tuple[Case, Verdict]] = deque()
+        self._in_turn: tuple[Case, Abort] | None = None
+        self._retry: Appointment | None = None
+
+    def pursue(self, case: Case) -> None:
+        if (verdict := self.judge(case)) is not None:
+            self.casebook.report(case)
+            case.phase = "queued"
+            self._jobs.append((case, verdict))
+            self.desk.effects.append(AskTurn())
+
+    def take_turn(self) -> None:
+        desk = self.desk
+        if not self._jobs:
+            desk.effects.append(EndTurn())
+            return
+        case, verdict = self._jobs.popleft()
+        if not self.casebook.still_stands(case):
+            self._finish(case)
+            return
+        ticket = (desk.clock.tick(), desk.domain)
+        abort = Abort(next(desk.ids), "", ticket, verdict, case.phases(desk.now))
+        case.phase, case.waiting_for = "aborting", (verdict.victim[0],)
+        self._in_turn = (case, abort)
+        self._send(abort)
+
+    def receive(self, sender: str, message: Control) -> None:
+        desk = self.desk
+        match message:
+            case Abort():
+                desk.send(sender, Aborted(message.id, withdraw(desk, sender, message)))
+            case Aborted() if self._in_turn is not None and self._in_turn[1].id == message.id:
+                self._finish(self._in_turn[0])
+            case Claim():
+                desk.send(sender, Declined(message.id, "refused"))
+
+    def reset(self) -> None:
+        self._jobs.clear()
+        if self._in_turn is not None:
+            self._finish(self._in_turn[0])
+
+    def holding_for(self) -> str | None:
+        return self._in_turn[1].verdict.victim[0] if self._in_turn is not None else None
+
+    def _send(self, abort: Abort) -> None:
+        self.desk.send(abort.verdict.victim[0], abort)
+        self._retry = self.desk.after(self.desk.settings.timeout, partial(self._send, abort))
+
+    def _finish(self, case: Case) -> None:
+        self.desk.agenda.cancel(self._retry)
+        self._in_turn = None
+        case.phase, case.waiting_for = "", ()
+        self.conclude(case)
+        self.desk.effects.append(EndTurn())

@@ -1,0 +1,121 @@
+"""The coordinator: it shows that recoveries cannot wait in a circle before any abort is sent."""
+
+from collections.abc import Iterable
+from functools import partial
+from graphlib import CycleError, TopologicalSorter
+
+from msgspec import Struct
+
+from unknot.policies.agenda import Appointment
+from unknot.policies.recovery.desk import Desk
+from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS, MAX_TIMEOUT_STRETCH
+from unknot.transport.errors import RecoveryInterlockError
+from unknot.transport.recovery import TokenAnswer, TokenRequest
+
+RecoveryEdge = tuple[str, str]
+"""The first domain's actor will wait for the second's to acknowledge an abort."""
+
+
+class RecoveryCoordinator:
+    """Keeps the recovery edges in flight free of cycles. It grants or refuses at once."""
+
+    def __init__(self, domain_id: str, serialized: bool) -> None:
+        self.domain_id = domain_id
+        self.serialized = serialized
+        self._in_flight: dict[RecoveryEdge, None] = {}
+
+    @property
+    def in_flight(self) -> frozenset[RecoveryEdge]:
+        return frozenset(self._in_flight)
+
+    def propose_recovery(self, edges: Iterable[RecoveryEdge]) -> None:
+        """Take all of `edges` into flight, or raise `RecoveryInterlockError` and take none."""
+        proposed = _checked(edges)
+        if not self.serialized:
+            raise RecoveryInterlockError(
+                f"{self.domain_id} would recover without serialising, so its aborts could wait on "
+                "other domains' for ever: pass serialized=True"
+            )
+        for waiter, awaited in proposed:
+            if (waiter, awaited) in self._in_flight:
+                raise RecoveryInterlockError(
+                    f"a recovery {waiter} -> {awaited} is already in flight: wait for its release"
+                )
+        order: TopologicalSorter[str] = TopologicalSorter()
+        for waiter, awaited in self._in_flight | proposed:
+            order.add(awaited, waiter)
+        try:
+            order.prepare()
+        except CycleError as error:
+            raise RecoveryInterlockError(
+                f"recoveries would wait on each other ({' -> '.join(map(str, error.args[1]))}): "
+                "wait for one in flight to be released"
+            ) from None
+        self._in_flight |= proposed
+
+    def release(self, edges: Iterable[RecoveryEdge]) -> None:
+        """Take `edges` out of flight. One that is not in flight is ignored."""
+        for edge in _checked(edges):
+            self._in_flight.pop(edge, None)
+
+
+def _checked(edges: Iterable[RecoveryEdge]) -> dict[RecoveryEdge, None]:
+    checked: dict[RecoveryEdge, None] = {}
+    for edge in edges:
+        if not isinstance(edge, tuple | list) or len(edge) != 2:
+            raise TypeError(f"an edge is a pair of domains, like ('alpha', 'beta'), not {edge!r}")
+        checked[edge[0], edge[1]] = None
+    return checked
+
+
+class _Token(Struct):
+    request: TokenRequest
+    edges: list[RecoveryEdge]
+    expiry: Appointment
+
+
+class TokenOffice:
+    """Gives out one token at a time for each connected set of domains, on a lease."""
+
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._coordinator = RecoveryCoordinator(desk.domain, serialized=True)
+        self.tokens: dict[str, _Token] = {}
+        self._taken: set[str] = set()
+
+    def request(self, sender: str, request: TokenRequest) -> None:
+        held = self.tokens.get(sender)
+        if held is not None and held.request.id < request.id:
+            self._revoke(sender)  # a domain asks for one at a time, so its release was lost
+            held = None
+        granted = held.request.id == request.id if held else self._grant(sender, request)
+        self._desk.send(sender, TokenAnswer(request.id, granted))
+
+    def release(self, sender: str, request_id: int) -> None:
+        if (held := self.tokens.get(sender)) is not None and held.request.id == request_id:
+            self._revoke(sender)
+
+    def clear(self) -> None:
+        for owner in list(self.tokens):
+            self._revoke(owner)
+
+    def _grant(self, owner: str, request: TokenRequest) -> bool:
+        desk = self._desk
+        edges = [] if request.callee == owner else [(owner, request.callee)]
+        if not self._taken.isdisjoint(request.domains):
+            return False
+        try:
+            self._coordinator.propose_recovery(edges)
+        except RecoveryInterlockError:
+            return False
+        timeout = min(request.timeout, MAX_TIMEOUT_STRETCH * desk.settings.timeout)
+        expiry = desk.after(LEASE_IN_TIMEOUTS * timeout, partial(self._revoke, owner))
+        self.tokens[owner] = _Token(request, edges, expiry)
+        self._taken.update(request.domains)
+        return True
+
+    def _revoke(self, owner: str) -> None:
+        token = self.tokens.pop(owner)
+        self._desk.agenda.cancel(token.expiry)
+        self._coordinator.release(token.edges)
+        self._taken.difference_update(token.request.domains)

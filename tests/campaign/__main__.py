@@ -1,0 +1,60 @@
+"""The fault campaign: `python -m tests.campaign --seeds 100000`."""
+
+import argparse
+import logging
+import os
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+
+from rich.progress import track
+
+from tests.campaign.checker import Violation
+from tests.campaign.mutations import MUTATIONS
+from tests.campaign.trial import run_trial
+
+BATCH = 100
+
+
+def run_batch(seeds, without):
+    logging.getLogger("unknot").setLevel(logging.CRITICAL)
+    totals, violations = Counter(), []
+    with MUTATIONS[without]() if without else nullcontext():
+        for seed in seeds:
+            try:
+                totals.update(run_trial(seed))
+            except Exception as error:
+                violations.append(
+                    (seed, str(error) if isinstance(error, Violation) else repr(error))
+                )
+    return totals, violations
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.campaign", description=__doc__)
+    parser.add_argument("--seeds", type=int, default=100_000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--without", choices=MUTATIONS, help="take one safeguard out")
+    options = parser.parse_args()
+    seeds = range(options.first, options.first + options.seeds)
+    batches = [seeds[start : start + BATCH] for start in range(0, len(seeds), BATCH)]
+    totals, violations, began = Counter(), 0, time.monotonic()
+    with ProcessPoolExecutor(options.jobs) as pool:
+        results = pool.map(partial(run_batch, without=options.without), batches)
+        for counts, found in track(results, "seeds", len(batches), transient=True):
+            totals += counts
+            violations += len(found)
+            for seed, problem in found:
+                print(f"seed {seed}: {problem}", flush=True)
+    summary = ", ".join(f"{count:,} {name}" for name, count in totals.items())
+    seconds = time.monotonic() - began
+    print(f"{len(seeds):,} seeds, {violations} violations ({summary}) in {seconds:.0f} s")
+    return 1 if violations else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

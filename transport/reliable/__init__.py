@@ -1,0 +1,1 @@
+"""Delivery once and in order, or a named failure, over any wire that loses packets."""

@@ -1,0 +1,188 @@
+"""A `Link` over any `Wire`. It batches what each pass of the loop sends."""
+
+import asyncio
+import contextvars
+import itertools
+from collections.abc import Callable, Hashable
+
+from unknot.transport.errors import DomainUnreachable
+from unknot.transport.link import MAX_CONTROL_BACKLOG, MAX_FRAME_BYTES, Receiver
+from unknot.transport.port import UNDECODABLE, version_problem
+from unknot.transport.reliable import packets
+from unknot.transport.reliable.packets import PACKET_VERSION, Data, NotePart, Notes, Packet
+from unknot.transport.reliable.session import Session
+from unknot.transport.reliable.wire import Lane, Patience, Wire
+
+MAX_PEERS = 4096
+
+_MAX_UNFINISHED_NOTES = 8
+_OVERHEAD = 128
+_GOODBYE_SECONDS = 1.0
+_GOODBYE_POLL_SECONDS = 0.005
+
+
+class ReliableLink:
+    def __init__(
+        self, wire: Wire, incarnation: str, receiver: Receiver, patience: Patience
+    ) -> None:
+        self.wire = wire
+        self.incarnation = incarnation
+        self.receiver = receiver
+        self.patience = patience
+        self.round_trip = wire.round_trip
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.Context()
+        self._numbers = itertools.count(1)
+        self._sessions: dict[str, Session] = {}
+        self._dirty: dict[Session, None] = {}
+        self._notes: dict[tuple[str, Hashable], bytes] = {}
+        self._unfinished: dict[tuple[str, int], _LongNote] = {}
+        self._flush_scheduled = False
+        self._closed = False
+
+    def send_work(self, peer: str, frame: bytes) -> None:
+        session = self._sessions.get(peer) or self._open(peer)
+        if session is None:
+            why = (
+                "this domain's link is closed"
+                if self._closed
+                else f"it would be peer {MAX_PEERS + 1}"
+            )
+            raise DomainUnreachable(f"domain {peer} is unreachable: {why}")
+        session.queue(frame)
+        self.flush_soon(session)
+
+    def send_control(self, peer: str, frame: bytes, topic: Hashable) -> None:
+        if len(self._notes) < MAX_CONTROL_BACKLOG and not self._closed:
+            self._notes[peer, topic] = frame
+            self._schedule_flush()
+
+    async def close(self) -> None:
+        """Give what has been sent a moment to arrive, and tell the peers."""
+        deadline = self._loop.time() + _GOODBYE_SECONDS
+        try:
+            while self._loop.time() < deadline and self._is_sending():  # noqa: ASYNC110
+                await asyncio.sleep(_GOODBYE_POLL_SECONDS)
+        finally:
+            self.sever(tell_peers=True)
+            await self.wire.close()
+
+    def sever(self, *, tell_peers: bool) -> None:
+        self._closed = True
+        self._notes.clear()
+        for session in list(self._sessions.values()):
+            session.close(tell_peer=tell_peers)
+
+    def lose(self, peer: str, reason: str) -> None:
+        """The wire knows that the peer is gone."""
+        if (session := self._sessions.get(peer)) is not None:
+            session.lose(reason)
+
+    def on_packet(self, sender: str, lane: Lane, data: bytes) -> None:
+        if self._closed:
+            return
+        try:
+            envelope = packets.decode(data)
+            if envelope.version != PACKET_VERSION:
+                raise ValueError("wrong version")
+        except UNDECODABLE as error:
+            malformed = f"malformed packet on the {lane} lane: {str(error)[:200]}"
+            self.receiver.on_refused(sender, version_problem(data, PACKET_VERSION) or malformed)
+            return
+        packet = envelope.packet
+        if isinstance(packet, Data if lane == "control" else Notes | NotePart):
+            self.receiver.on_refused(sender, f"a packet on the {lane} lane belongs on the other")
+        elif isinstance(packet, Notes):
+            for frame in packet.frames:
+                self.receiver.on_control(sender, frame)
+        elif isinstance(packet, NotePart):
+            self._assemble(sender, packet)
+        elif (session := self._sessions.get(sender) or self._open(sender)) is not None:
+            session.receive(packet)
+
+    def send(self, peer: str, lane: Lane, packet: Packet) -> None:
+        self.wire.send(peer, lane, packets.encode(packet))
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
+        return self._loop.call_later(delay, callback, context=self._context)
+
+    def flush_soon(self, session: Session) -> None:
+        self._dirty[session] = None
+        if not self._flush_scheduled:
+            self._schedule_flush()
+
+    def drop(self, session: Session) -> None:
+        del self._sessions[session.peer]
+        self._dirty.pop(session, None)
+
+    def _is_sending(self) -> bool:
+        return any(not session.is_flushed() for session in self._sessions.values())
+
+    def _open(self, peer: str) -> Session | None:
+        if len(self._sessions) >= MAX_PEERS:
+            for idle in [session for session in self._sessions.values() if session.is_idle()]:
+                if idle.is_flushed():
+                    idle.close(tell_peer=False)
+        if self._closed or len(self._sessions) >= MAX_PEERS:
+            return None
+        session = Session(self, peer, (self.incarnation, next(self._numbers)))
+        self._sessions[peer] = session
+        return session
+
+    def _schedule_flush(self) -> None:
+        if not self._flush_scheduled:
+            self._flush_scheduled = True
+            self._loop.call_soon(self._flush, context=self._context)
+
+    def _flush(self) -> None:
+        self._flush_scheduled = False
+        if self._notes:
+            self._flush_notes()
+        while self._dirty:
+            session = next(iter(self._dirty))
+            del self._dirty[session]
+            session.flush()
+
+    def _flush_notes(self) -> None:
+        notes, self._notes = self._notes, {}
+        capacity = self.wire.max_packet - _OVERHEAD
+        batches: dict[str, tuple[list[bytes], int]] = {}
+        for (peer, _), frame in notes.items():
+            if len(frame) > capacity:
+                self._send_long_note(peer, frame, capacity)
+                continue
+            frames, size = batches.get(peer) or ([], 0)
+            if frames and size + len(frame) > capacity:
+                self.send(peer, "control", Notes(frames))
+                frames, size = [], 0
+            frames.append(frame)
+            batches[peer] = (frames, size + len(frame) + 5)
+        for peer, (frames, _) in batches.items():
+            self.send(peer, "control", Notes(frames))
+
+    def _send_long_note(self, peer: str, frame: bytes, capacity: int) -> None:
+        note, starts = next(self._numbers), range(0, len(frame), capacity)
+        for index, start in enumerate(starts):
+            part = NotePart(note, index, len(starts), frame[start : start + capacity])
+            self.send(peer, "control", part)
+
+    def _assemble(self, sender: str, part: NotePart) -> None:
+        note = self._unfinished.pop((sender, part.note), None) or _LongNote()
+        note.parts[part.index] = part.data
+        note.size += len(part.data) + _OVERHEAD
+        if part.index >= part.count or note.size > 2 * MAX_FRAME_BYTES:
+            self.receiver.on_refused(sender, "a control frame is misnumbered, or over 16 MiB")
+        elif len(note.parts) >= part.count:
+            self.receiver.on_control(
+                sender, b"".join(data for _, data in sorted(note.parts.items()))
+            )
+        else:
+            self._unfinished[sender, part.note] = note
+            if len(self._unfinished) > _MAX_UNFINISHED_NOTES:
+                del self._unfinished[next(iter(self._unfinished))]
+
+
+class _LongNote:
+    def __init__(self) -> None:
+        self.parts: dict[int, bytes] = {}
+        self.size = 0

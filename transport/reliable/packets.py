@@ -1,0 +1,69 @@
+"""What travels on a wire. Frames are opaque here."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, msgpack
+
+PACKET_VERSION = 1
+
+Number = Annotated[int, Meta(ge=0, le=2**62)]
+Token = tuple[Annotated[str, Meta(max_length=64)], Number]
+"""One side of a session: an incarnation, and a number that it never uses twice."""
+
+
+class _Packet(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class InSession(_Packet):
+    """It counts only if `yours` is the receiver's present token, so an old packet does nothing."""
+
+    mine: Token
+    yours: Token | None
+    ack: Number
+
+
+class Data(InSession):
+    seq: Number
+    frames: list[bytes]
+    unfinished: bool
+    """The last frame goes on in the next packet."""
+
+
+class Beat(InSession):
+    """A greeting, a heartbeat, or a bare acknowledgement."""
+
+    wants_answer: bool
+
+
+class Bye(InSession):
+    pass
+
+
+class Notes(_Packet):
+    """Control frames. They need no session, since recovery resends and expects repeats."""
+
+    frames: list[bytes]
+
+
+class NotePart(_Packet):
+    note: Number
+    index: Number
+    count: Number
+    data: bytes
+
+
+Packet = Data | Beat | Bye | Notes | NotePart
+
+
+class Envelope(Struct, array_like=True, gc=False):
+    version: int
+    packet: Packet
+
+
+_encode = msgpack.Encoder().encode
+decode = msgpack.Decoder(Envelope).decode
+
+
+def encode(packet: Packet) -> bytes:
+    return _encode((PACKET_VERSION, packet))

@@ -1,0 +1,268 @@
+"""The conversation between two domains: numbering, acknowledgement, resends and heartbeats.
+
+A session is a pair of tokens. When either side restarts, or gives the other up, it takes a new
+token, and whatever was open under the old pair fails on both sides. So a frame is delivered once
+or its loss is reported, and it is never delivered in a later session.
+"""
+
+import asyncio
+from collections import deque
+from typing import TYPE_CHECKING
+
+from unknot.transport.link import MAX_FRAME_BYTES
+from unknot.transport.reliable.packets import Beat, Bye, Data, InSession, Token
+from unknot.transport.reliable.wire import BEATS
+
+if TYPE_CHECKING:
+    from unknot.transport.reliable.link import ReliableLink
+
+WINDOW_BYTES = 4 * 1024 * 1024
+WINDOW_PACKETS = 512
+"""The most that may be unacknowledged. The rest waits here, so a slow peer is never swamped."""
+MAX_BACKLOG_BYTES = 1024**3
+
+_OVERHEAD = 512
+_FRAME_OVERHEAD = 5
+_ACK_DELAY = 0.01
+_LEAST_RESEND_GAP = 0.05
+_STUCK_BEATS = 5 * BEATS
+_MAX_RETIRED = 16
+
+
+class Session:
+    def __init__(self, link: "ReliableLink", peer: str, mine: Token) -> None:
+        self._link = link
+        self.peer = peer
+        self.mine = mine
+        self._theirs: Token | None = None
+        self._retired: deque[Token] = deque(maxlen=_MAX_RETIRED)
+        self._backlog: deque[bytes | memoryview] = deque()
+        self._backlog_bytes = 0
+        self.in_touch = False
+        """The peer has answered since the session was last idle. Until then nothing is sent, so
+        that a call to a peer that died or restarted long ago is known not to have started."""
+        self._silent_beats = 0
+        self._stuck_beats = 0
+        self._beat: asyncio.TimerHandle | None = None
+        self._resend: asyncio.TimerHandle | None = None
+        self._ack: asyncio.TimerHandle | None = None
+        self._resend_gap = _LEAST_RESEND_GAP
+        self._begin_numbering()
+
+    def _begin_numbering(self) -> None:
+        self._sent = 0
+        self._unacked: deque[tuple[Data, int]] = deque()
+        self._unacked_bytes = 0
+        self._oldest_at_last_look = 0
+        self._received = 0
+        self._owed_bytes = self._owed_packets = 0
+        self._early: dict[int, Data] = {}
+        self._early_bytes = 0
+        self._pieces: list[bytes] = []
+        self._pieces_bytes = 0
+
+    def is_idle(self) -> bool:
+        return self._beat is None
+
+    def is_flushed(self) -> bool:
+        return not (self._backlog or self._unacked)
+
+    def queue(self, frame: bytes) -> None:
+        self._backlog.append(frame)
+        self._backlog_bytes += len(frame)
+
+    def flush(self) -> None:
+        if self._backlog_bytes > MAX_BACKLOG_BYTES:
+            self.lose("over 1 GiB of messages is waiting for it to keep up")
+            return
+        if self._beat is None:
+            self._wake()
+            self._send_beat(wants_answer=True)
+        while self.in_touch and self._backlog and self._has_room():
+            self._send_data(self._pack())
+        if self._resend is None and not self.is_flushed():
+            self._arm_resend()
+
+    def receive(self, packet: InSession) -> None:
+        if packet.yours != self.mine:
+            if isinstance(packet, Data):
+                self._link.receiver.on_repeat(self.peer)
+            if not isinstance(packet, Bye):  # show it the present token, and change nothing
+                self._link.send(self.peer, "control", Beat(self.mine, packet.mine, 0, False))
+            return
+        if packet.mine != self._theirs and not self._adopt(packet.mine):
+            self._link.receiver.on_repeat(self.peer)
+            return
+        if isinstance(packet, Bye):
+            self.lose("it has shut down", tell_peer=False)
+            return
+        self._silent_beats = 0
+        self._acknowledged(packet.ack)
+        if isinstance(packet, Data):
+            self.in_touch = True
+            if self._beat is None:
+                self._wake()
+            self._take(packet)
+        elif isinstance(packet, Beat):
+            self.in_touch = self._beat is not None
+            if packet.wants_answer:
+                self._send_beat(wants_answer=False)
+        if self._backlog:
+            self._link.flush_soon(self)
+
+    def lose(self, reason: str, *, tell_peer: bool = True) -> None:
+        self.close(tell_peer=tell_peer)
+        self._link.receiver.on_peer_lost(self.peer, reason, reached=self.in_touch)
+
+    def close(self, *, tell_peer: bool) -> None:
+        if tell_peer and self._theirs is not None:
+            self._link.send(self.peer, "work", Bye(self.mine, self._theirs, self._received))
+        for timer in (self._beat, self._resend, self._ack):
+            if timer is not None:
+                timer.cancel()
+        self._backlog.clear()
+        self._link.drop(self)
+
+    def _adopt(self, token: Token) -> bool:
+        """The peer has a new token. False if it is really an old one."""
+        old = self._theirs
+        if token in self._retired or (old is not None and old[0] == token[0] and token < old):
+            return False
+        self._theirs = token
+        if old is not None:
+            self._retired.append(old)
+            self._begin_numbering()
+            if self.in_touch:
+                self._backlog.clear()
+                self._backlog_bytes = 0
+                reason = "it restarted" if old[0] != token[0] else "it lost touch with this domain"
+                self._link.receiver.on_peer_lost(self.peer, reason, reached=True)
+        return True
+
+    def _has_room(self) -> bool:
+        return self._unacked_bytes < WINDOW_BYTES and len(self._unacked) < WINDOW_PACKETS
+
+    def _pack(self) -> Data:
+        """Take one packet's worth from the backlog, cutting a frame that does not fit."""
+        backlog = self._backlog
+        capacity = room = self._link.wire.max_packet - _OVERHEAD
+        frames: list[bytes] = []
+        unfinished = False
+        while backlog and room > _FRAME_OVERHEAD:
+            frame = backlog.popleft()
+            room -= _FRAME_OVERHEAD
+            if len(frame) > room:
+                backlog.appendleft(memoryview(frame)[room:])
+                frame, unfinished = frame[:room], True
+            frames.append(bytes(frame))
+            room -= len(frame)
+            self._backlog_bytes -= len(frame)
+        self._sent += 1
+        packet = Data(self.mine, self._theirs, 0, self._sent, frames, unfinished)
+        self._unacked.append((packet, capacity - room))
+        self._unacked_bytes += capacity - room
+        return packet
+
+    def _send_data(self, packet: Data) -> None:
+        packet.ack = self._received
+        self._owed_bytes = self._owed_packets = 0
+        self._link.send(self.peer, "work", packet)
+
+    def _send_beat(self, *, wants_answer: bool) -> None:
+        self._owed_bytes = self._owed_packets = 0
+        beat = Beat(self.mine, self._theirs, self._received, wants_answer)
+        self._link.send(self.peer, "control", beat)
+
+    def _acknowledged(self, ack: int) -> None:
+        unacked = self._unacked
+        while unacked and unacked[0][0].seq <= ack:
+            self._unacked_bytes -= unacked.popleft()[1]
+            self._stuck_beats = 0
+            self._resend_gap = _LEAST_RESEND_GAP
+
+    def _take(self, packet: Data) -> None:
+        size = sum(map(len, packet.frames))
+        self._owed_bytes += size
+        self._owed_packets += 1
+        if packet.seq == self._received + 1:
+            self._deliver(packet)
+            while self._early and (next_packet := self._early.pop(self._received + 1, None)):
+                self._early_bytes -= sum(map(len, next_packet.frames))
+                self._deliver(next_packet)
+        elif packet.seq <= self._received or packet.seq in self._early:
+            self._link.receiver.on_repeat(self.peer)
+        elif packet.seq - self._received > WINDOW_PACKETS or self._early_bytes > 2 * WINDOW_BYTES:
+            self._link.receiver.on_refused(self.peer, "it sent more than its window allows")
+        else:
+            self._early[packet.seq] = packet
+            self._early_bytes += size
+        if self._owed_bytes > WINDOW_BYTES // 4 or self._owed_packets > WINDOW_PACKETS // 4:
+            self._send_beat(wants_answer=False)
+        elif self._ack is None:  # most acknowledgements ride on a reply before this rings
+            self._ack = self._link.call_later(_ACK_DELAY, self._on_ack_due)
+
+    def _deliver(self, packet: Data) -> None:
+        self._received += 1
+        on_work, last = self._link.receiver.on_work, len(packet.frames) - 1
+        for index, frame in enumerate(packet.frames):
+            if index == last and packet.unfinished:
+                self._pieces_bytes += len(frame) + 1
+                if self._pieces_bytes <= MAX_FRAME_BYTES:
+                    self._pieces.append(frame)
+            elif not self._pieces_bytes:
+                on_work(self.peer, frame)
+            else:
+                pieces, size = self._pieces, self._pieces_bytes
+                self._pieces, self._pieces_bytes = [], 0
+                if size <= MAX_FRAME_BYTES:
+                    on_work(self.peer, b"".join([*pieces, frame]))
+                else:
+                    self._link.receiver.on_refused(self.peer, "a frame is over the 16 MiB limit")
+
+    def _on_ack_due(self) -> None:
+        self._ack = None
+        if self._owed_packets:
+            self._send_beat(wants_answer=False)
+
+    def _arm_resend(self) -> None:
+        self._oldest_at_last_look = self._unacked[0][0].seq if self._unacked else 0
+        gap = self._resend_gap + self._link.wire.round_trip
+        self._resend = self._link.call_later(gap, self._on_resend_due)
+
+    def _on_resend_due(self) -> None:
+        self._resend = None
+        if self.is_flushed():
+            return
+        if not self.in_touch:
+            self._send_beat(wants_answer=True)
+        elif self._unacked and self._unacked[0][0].seq == self._oldest_at_last_look:
+            # A peer that is merely slow gets one packet again, and a whole window only if it is
+            # still stuck after that.
+            first_try = self._resend_gap == _LEAST_RESEND_GAP
+            for packet, _ in [self._unacked[0]] if first_try else self._unacked:
+                self._send_data(packet)
+        else:
+            self._arm_resend()
+            return
+        self._resend_gap = min(2 * self._resend_gap, max(self._link.patience.beat, 0.1))
+        self._arm_resend()
+
+    def _wake(self) -> None:
+        self._silent_beats = self._stuck_beats = 0
+        self._beat = self._link.call_later(self._link.patience.beat, self._on_beat_due)
+
+    def _on_beat_due(self) -> None:
+        """Silence is counted in beats and not in seconds, so a stall here blames no peer."""
+        link = self._link
+        self._silent_beats += 1
+        self._stuck_beats = self._stuck_beats + 1 if self._unacked else 0
+        if self._silent_beats > 1 and self.is_flushed() and not link.receiver.is_engaged(self.peer):
+            self._beat, self.in_touch = None, False
+        elif self._silent_beats > BEATS:
+            self.lose(f"it has not answered for {link.patience.dead_after:g} s")
+        elif self._stuck_beats > _STUCK_BEATS:
+            self.lose("it answers heartbeats, but no workload reaches it")
+        else:
+            self._beat = link.call_later(link.patience.beat, self._on_beat_due)
+            if self._silent_beats > 1:
+                self._send_beat(wants_answer=True)

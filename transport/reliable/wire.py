@@ -1,0 +1,31 @@
+"""What a reliable link needs from the network under it."""
+
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+Lane = Literal["work", "control"]
+
+
+class Wire(Protocol):
+    """It may lose, repeat, delay and reorder packets, but it knows who sent each."""
+
+    max_packet: int
+    round_trip: float
+
+    def send(self, peer: str, lane: Lane, packet: bytes) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class Patience(Struct, frozen=True):
+    """A peer is lost after `dead_after` seconds of silence, counted in `BEATS` heartbeats."""
+
+    dead_after: float = 4.0
+
+    @property
+    def beat(self) -> float:
+        return self.dead_after / BEATS
+
+
+BEATS = 10
