@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCE := actors facade policies transport
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint bench campaign install
 
 demo: $(VENV)/.base
 	$(BIN)/unknot demo
@@ -20,6 +20,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.base
 	$(BIN)/python benchmarks/calls.py
+
+campaign: $(VENV)/.dev
+	$(BIN)/python -m tests.campaign $(ARGS)
 
 install: $(VENV)/.dev
 

@@ -122,7 +122,7 @@ class Cell:
             call.state = READY
             self.domain.runner.start(call)
             return
-        if (not self.ordinary or from_turn) and self._admit_specially(call):
+        if (from_turn or not self.ordinary) and self._admit_specially(call):
             return
         if self.queued < self.plan.mailbox:
             if self.queue is None:
@@ -151,7 +151,14 @@ class Cell:
             return
         del self.running[call]
         self.completed += 1
-        if self.queued:
+        queue = self.queue
+        if queue is not None and self.queued > 1 and queue[0].state == QUEUED and not self.door:
+            heir = queue.popleft()  # `_start_next`, inlined for the middle of a busy mailbox
+            self.queued -= 1
+            self.running[heir] = None
+            heir.state = READY
+            self.domain.runner.ready.append(heir)
+        elif self.queued:
             self._start_next()
         else:
             self.free += 1
@@ -202,13 +209,8 @@ class Cell:
         call = queue.popleft()
         while call.state != QUEUED:
             call = queue.popleft()
-        self.running[call] = None
-        call.state = READY
-        self.domain.runner.ready.append(call)
-        if self.queued > 1 and not self.door:
-            self.queued -= 1
-        else:
-            self._made_room()
+        self.occupy(call)
+        self._made_room()
 
     def _made_room(self) -> None:
         self.queued -= 1

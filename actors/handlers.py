@@ -25,6 +25,8 @@ class Handler:
         self.name = name
         self.function = function
         self.streams = streams
+        self.table: dict[str, Handler] | None = None
+        """The table of its class in which it stands."""
         signature = _signature(function)
         parameters = list(signature.parameters.values())
         if bound and parameters and parameters[0].kind in _POSITIONAL:
@@ -93,6 +95,7 @@ class Handlers:
             bound = not isinstance(member, staticmethod)
             table = self.streams if streams else self.calls
             table[name] = Handler(self.cls, name, function, bound=bound, streams=streams)
+            table[name].table = table
 
     def _declares_stream(self, function: Callable[..., Any]) -> bool:
         """A protocol has no bodies, so only the annotation shows that a method yields."""

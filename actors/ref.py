@@ -1,6 +1,7 @@
 """Refs, and the ways to use one: call, tell, stream and stop."""
 
-import asyncio
+import inspect
+from asyncio import Future
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import lru_cache
 from types import MethodType
@@ -93,7 +94,7 @@ def _untyped_stub(name: str, streams: bool) -> Callable[..., Any]:
 
 def _stub(handler: Handler) -> Callable[..., Any]:
     async def call(self: Ref, /, *args: Any, **kwargs: Any) -> Any:
-        reply = self._home.create_future()
+        reply: Future[Any] = Future()  # a third cheaper than `create_future`
         wait = send(self, handler, "ask", args, kwargs, reply)
         try:
             return await reply
@@ -158,7 +159,7 @@ def target_of(method: Any, user: str) -> tuple[Ref, Handler]:
     """Take `ref.method` apart. It must be a handler that replies once."""
     ref = as_ref(getattr(method, "__self__", None))
     if ref is None:
-        if asyncio.iscoroutine(method):
+        if inspect.iscoroutine(method):
             method.close()
         raise TypeError(
             f"{user} takes a ref's method, not yet called, as in {user}(ref.method, ...); "
@@ -172,7 +173,10 @@ def target_of(method: Any, user: str) -> tuple[Ref, Handler]:
 
 async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: P.kwargs) -> None:
     """Send a one-way message. Returns once the mailbox has taken it."""
-    ref, handler = target_of(method, "tell")
+    try:  # `target_of` takes a quarter of a tell's time, and is needed only to explain a mistake
+        ref, handler = method.__self__, method.handler  # type: ignore[attr-defined]
+    except AttributeError:
+        ref, handler = target_of(method, "tell")
     wait = send(ref, handler, "tell", args, kwargs, None)
     if (room := wait.reply) is None:
         return

@@ -6,7 +6,9 @@ none of them leaves a trace on it.
 
 import asyncio
 import contextvars
+import types
 from collections import deque
+from collections.abc import Generator
 from sys import getrefcount
 from typing import TYPE_CHECKING
 
@@ -63,10 +65,9 @@ class Runner:
                 if not ready:
                     break
                 call = ready.popleft()
-                if call.state != READY:
-                    continue
                 reply = call.reply
-                if reply is not None and reply.done():  # the caller was cancelled this very pass
+                # Withdrawn, or its caller was cancelled this very pass.
+                if call.state != READY or (reply is not None and reply.done()):
                     call.cancel()
                     continue
                 idle_passes = 0
@@ -76,7 +77,11 @@ class Runner:
                 current_turn.set(call)
                 try:
                     body = call.body or getattr(cell.actor, call.method)
-                    result = await body(*call.args, **call.kwargs)
+                    args = call.args
+                    if call.kwargs or len(args) > 1:
+                        result = await body(*args, **call.kwargs)
+                    else:  # unpacking costs as much as a short handler
+                        result = await (body(args[0]) if args else body())
                 except BaseException as error:
                     call.runner = None
                     turn_failed(call, error)
@@ -98,4 +103,10 @@ class Runner:
                 if available or idle_passes > _IDLE_PASSES:
                     return
             available.add(task)
-            await asyncio.sleep(0)
+            await _next_pass()
+
+
+@types.coroutine
+def _next_pass() -> Generator[None, None, None]:
+    """`asyncio.sleep(0)`, less one coroutine."""
+    yield

@@ -4,7 +4,7 @@ from asyncio import current_task
 from typing import TYPE_CHECKING, Any
 
 from unknot.actors.call import AT_DOOR, Call, Reply, Turn, current_turn, deadline_error
-from unknot.actors.chain import TRAIL_LENGTH, Chain, check_hops, current_options
+from unknot.actors.chain import TRAIL_LENGTH, Chain, Options, check_hops, current_options
 from unknot.actors.handlers import Handler
 from unknot.transport.errors import ActorStopped
 from unknot.transport.workload import CallKind
@@ -25,37 +25,38 @@ def send(
 ) -> "Call | RemoteCall":
     """Send a call, or raise why it cannot start. A tell gets a `reply` only if it has to wait."""
     domain = ref._home
-    address = ref.address
     turn = current_turn.get()
     options = current_options.get()
-
-    chain = None
-    if turn is not None and (home := turn.domain) is not None and home.hub is domain.hub:
-        domain = home
-        if options is None or not options.new_chain:
-            chain, hops = turn.chain, turn.hops + 1
-    elif domain.hub.closing:
-        raise ActorStopped(f"{address} takes no more calls: its federation has shut down")
-    if chain is None:
-        chain, hops = Chain(next(domain.ids), domain.name, domain.time()), 1
-    if options is not None:
-        chain = options.applied_to(chain, domain.time())
-
     trail: tuple[str, ...] = ()
-    if hops + TRAIL_LENGTH > chain.max_hops or chain.deadline is not None:
-        trail = _check_limits(domain, turn, chain, hops, f"{address}.{handler.name}")
+    # The first two cases are the third with nothing to check, which saves a tenth of a call.
+    if turn is None and options is None and not domain.hub.closing:
+        chain, hops = Chain(next(domain.ids), domain.name, domain.time()), 1
+    elif (
+        turn is not None
+        and options is None
+        and turn.domain is domain
+        and (inherited := turn.chain) is not None
+        and inherited.deadline is None
+        and turn.hops + TRAIL_LENGTH < inherited.max_hops
+    ):
+        chain, hops = inherited, turn.hops + 1
+    else:
+        domain, chain, hops, trail = _terms(domain, turn, options, f"{ref.address}.{handler.name}")
 
     call: Call | RemoteCall
-    cell = domain.cells.get(address)
+    cell = domain.cells.get(ref.address)
     if cell is None:
         call = domain.outbound.send(
-            address, handler, kind, args, kwargs, reply, turn, chain, hops, trail
+            ref.address, handler, kind, args, kwargs, reply, turn, chain, hops, trail
         )
     else:
         call = Call(reply, turn, None, domain, chain, hops, cell, kind, handler.name, args, kwargs)
         if trail:
             call.trail = trail
-        cell.accept(call, turn is not None)
+        if handler.table is cell.handlers.calls and not kwargs and len(args) in handler.arities:
+            cell.post(call, turn is not None)  # `accept` has passed a call just like this one
+        else:
+            cell.accept(call, turn is not None)
         if reply is None and call.state == AT_DOOR:
             call.reply = domain.create_future()
 
@@ -74,14 +75,25 @@ def send(
     return call
 
 
-def _check_limits(
-    domain: "Core", turn: Turn | None, chain: Chain, hops: int, label: str
-) -> tuple[str, ...]:
-    """Returns the chain's trail, if it is near enough to its hop limit to keep one."""
+def _terms(
+    domain: "Core", turn: Turn | None, options: Options | None, label: str
+) -> tuple["Core", Chain, int, tuple[str, ...]]:
+    """The domain that a call is made as, its chain, its hop count and its trail."""
+    chain = None
+    if turn is not None and (home := turn.domain) is not None and home.hub is domain.hub:
+        domain = home
+        if options is None or not options.new_chain:
+            chain, hops = turn.chain, turn.hops + 1
+    elif domain.hub.closing:
+        raise ActorStopped(f"{label} takes no more calls: its federation has shut down")
+    if chain is None:
+        chain, hops = domain.new_chain(), 1
+    if options is not None:
+        chain = options.applied_to(chain, domain.time())
     if chain.deadline is not None and chain.deadline <= domain.time():
         raise deadline_error(label, started=False)
     if hops + TRAIL_LENGTH <= chain.max_hops:
-        return ()
+        return domain, chain, hops, ()
     trail = (*turn.trail[1 - TRAIL_LENGTH :], label) if turn is not None and hops > 1 else (label,)
     check_hops(chain, hops, trail)
-    return trail
+    return domain, chain, hops, trail

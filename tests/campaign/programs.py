@@ -46,7 +46,7 @@ class Generator:
         self.features = {feature for feature in FEATURES if rng.random() < 0.4}
         count = rng.randint(max(2, len(domains)), 6)
         self.actors = [self.spec(f"{domains[i % len(domains)]}/a{i}") for i in range(count)]
-        self.budget = 0
+        self.budget, self.caller = 0, None
         for spec in self.actors:
             if "hook" in self.features and rng.random() < 0.4:
                 self.budget = 2
@@ -65,8 +65,8 @@ class Generator:
         rng, requests = self.rng, []
         if "poll" in self.features and rng.random() < 0.5:
             requests += self.pollers_in_turn()
-        for _ in range(rng.randint(0 if requests else 2, 5)):
-            self.budget = rng.randint(2, 6)
+        for _ in range(rng.randint(0 if requests else 3, 7)):
+            self.budget = rng.randint(3, 7)
             domain = rng.choice(self.actors).address.partition("/")[0]
             requests.append((domain, [self.sleep(), self.call("call", 3)]))
         return Program(self.actors, requests, self.features)
@@ -94,8 +94,12 @@ class Generator:
 
     def call(self, kind, depth, **fields):
         self.budget -= 1
-        target = self.rng.choice(self.actors).address
+        # A call to oneself fails at once, and so tells little.
+        others = [spec.address for spec in self.actors if spec.address != self.caller]
+        target = self.rng.choice(others) if self.rng.random() < 0.9 else self.caller or others[0]
+        caller, self.caller = self.caller, target
         script = self.script(depth - 1)
+        self.caller = caller
         return self.step(
             kind, target=target, script=script, catch=self.rng.random() < 0.6, **fields
         )

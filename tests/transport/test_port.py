@@ -24,6 +24,7 @@ class Peer:
     def on_peer_lost(self, *args, **kwargs): ...
 
     on_recovery = on_refused = on_workload
+    on_repeat = is_engaged = on_peer_lost
 
 
 def frame(body, version=WIRE_VERSION, time=0):

@@ -1,0 +1,46 @@
+import logging
+
+import pytest
+
+from tests.campaign.checker import Violation
+from tests.campaign.mutations import MUTATIONS
+from tests.campaign.trial import run_trial
+
+
+@pytest.fixture(autouse=True)
+def _quiet(caplog):
+    caplog.set_level(logging.CRITICAL, "unknot")
+
+
+def test_the_promises_hold_under_random_faults():
+    results = [run_trial(seed) for seed in range(400)]
+    assert sum(result["victims"] for result in results) > 200
+    assert sum(result["escalations"] for result in results) > 10
+
+
+def run_until_violated(mode=None):
+    for seed in range(5000):
+        try:
+            run_trial(seed, mode)
+        except Violation as violation:
+            return violation.promise
+    return None
+
+
+@pytest.mark.parametrize(
+    ("safeguard", "broken"),
+    [
+        ("pins", {"no second victim"}),
+        ("epochs", {"no phantom"}),
+        ("still-queued", {"the victim never ran"}),
+        ("recovery-resends", {"no silence"}),
+        ("link-resends", {"no silence", "every run ends"}),
+    ],
+)
+def test_the_campaign_finds_a_missing_safeguard(safeguard, broken):
+    with MUTATIONS[safeguard]():
+        assert run_until_violated() in broken
+
+
+def test_the_campaign_finds_fault_with_unguarded_recovery():
+    assert run_until_violated("autonomous") is not None
