@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from unknot.actors.chain import Chain
 from unknot.policies.agenda import Appointment
+from unknot.transport.admission import Terms
 from unknot.transport.errors import DeadlineExceeded, DeadlockError, UnknotError
 from unknot.transport.workload import CallKind
 
@@ -23,9 +24,10 @@ Task = asyncio.Task[Any]
 QUEUED: Final = 0
 AT_DOOR: Final = 1  # the mailbox is full
 AWAITING_STOP: Final = 2
-READY: Final = 3  # holds a slot, and is about to run
-RUNNING: Final = 4
-DONE: Final = 5
+FOLLOWING: Final = 3  # it shares the run of `leader`, which has the same key
+READY: Final = 4  # holds a slot, and is about to run
+RUNNING: Final = 5
+DONE: Final = 6
 
 
 class Reply(Protocol):
@@ -126,6 +128,9 @@ class Call(_TurnNotes):
     cancelled: bool = False
     compensations: list[Callable[[], Awaitable[Any]]] | None = None
     outlet: "Outlet | None" = None
+    terms: Terms | None = None
+    leader: "Call | None" = None
+    expired: bool = False
 
     @property
     def address(self) -> str:
@@ -137,7 +142,11 @@ class Call(_TurnNotes):
 
     @property
     def started(self) -> bool:
-        return self.state in (RUNNING, AWAITING_STOP)
+        return self.leader.started if self.leader else self.state in (RUNNING, AWAITING_STOP)
+
+    def caller_domain(self) -> str:
+        """Valid as the call arrives, when only one from another domain has a key."""
+        return self.key.partition(":")[0] or self.domain.name
 
     def cancel(self) -> None:
         if self.reply is not None:
@@ -147,6 +156,7 @@ class Call(_TurnNotes):
                 self.cancelled = True
                 self.runner.cancel()
         elif self.state != DONE:
+            self.cancelled = True
             self.cell.withdraw(self)
 
     def fail(self, error: BaseException) -> None:
@@ -155,6 +165,7 @@ class Call(_TurnNotes):
         self.cancel()
 
     def expire(self) -> None:
+        self.expired = True
         self.fail(deadline_error(self.label, self.started))
 
 

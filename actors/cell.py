@@ -3,7 +3,7 @@
 import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, ClassVar, Final
 
 from msgspec import Struct
 
@@ -60,6 +60,7 @@ class Cell:
 
     actor: "Actor"
     handlers: Handlers
+    admits: ClassVar[bool] = False
 
     def __init__(self, domain: "Core", address: str, plan: Plan) -> None:
         self.domain = domain
@@ -92,6 +93,12 @@ class Cell:
     def has_life(self) -> bool:
         return self._life is not None
 
+    def has_waiting(self) -> bool:
+        return self.queued > 0
+
+    def followers(self) -> list[Call]:
+        return []
+
     def waiting(self) -> Iterator[Call]:
         yield from (call for call in self.queue or () if call.state == QUEUED)
         yield from self.door or ()
@@ -103,9 +110,14 @@ class Cell:
         """Check a call against the handlers and take it in, or raise why not."""
         if call.kind == "ask" or call.kind == "tell":
             handler = self.handlers.calls.get(call.method)
+            if call.terms is not None and not self.admits:
+                raise not_an_executor(self.address)
         elif call.kind == "stream":
             handler = self.handlers.streams.get(call.method)
             open_outlet(call)
+        elif call.kind == "admission":
+            self.domain.admission.answer(call)
+            return
         else:
             self.life().await_stop(call, from_turn)
             return
@@ -195,15 +207,18 @@ class Cell:
         """Start whatever may start, and work out again whether the fast paths apply."""
         life = self._life
         if life is None or not life.paused:
-            while self.queued and len(self.running) < self.plan.concurrency:
-                self._start_next()
+            self._fill_slots()
         if life is not None:
             life.advance()
         self.ordinary = not self.guests and (life is None or life.is_ordinary())
         self.free = self.plan.concurrency - len(self.running) if self.ordinary else 0
         self.domain.runner.staff()
 
-    def _start_next(self) -> None:
+    def _fill_slots(self) -> None:
+        while self.queued and len(self.running) < self.plan.concurrency:
+            self._start_next()
+
+    def _start_next(self) -> Call:
         queue = self.queue
         assert queue is not None
         call = queue.popleft()
@@ -211,6 +226,7 @@ class Cell:
             call = queue.popleft()
         self.occupy(call)
         self._made_room()
+        return call
 
     def _made_room(self) -> None:
         self.queued -= 1
@@ -226,7 +242,7 @@ class Cell:
             return
         if not self.queued:
             self.queue = self.door = None
-            if self.looked_at:
+            if self.looked_at and not self.has_waiting():
                 self.domain.watcher.forget(self)
 
     def _admit_specially(self, call: Call) -> bool:
@@ -272,6 +288,10 @@ class Cell:
         if self._life is not None:
             self._life.turn_ended(call)
         self.settle()
+
+
+def not_an_executor(address: str) -> InvalidCall:
+    return InvalidCall(f"{address} makes no promises: spawn it with admission=Admission()")
 
 
 def _mark_taken(tell: Call) -> bool:

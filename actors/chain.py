@@ -9,6 +9,7 @@ from typing import Any, Final
 from msgspec import Struct
 from msgspec.structs import replace
 
+from unknot.transport.admission import Terms
 from unknot.transport.checks import require_count, require_positive, require_type
 from unknot.transport.errors import HopLimitExceeded
 
@@ -37,6 +38,7 @@ class Options(Struct, frozen=True):
     new_chain: bool = False
     joined: bool = False
     """The turn is known to wait for the call, by a way that cannot be read from its tasks."""
+    terms: Terms | None = None
 
     def applied_to(self, chain: Chain, now: float) -> Chain:
         deadline = chain.deadline

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from unknot.actors.admission.office import AdmissionActor
 from unknot.actors.border.failures import text_of
 from unknot.actors.border.inbound import Inbound
 from unknot.actors.border.mailbox import DomainMailbox
@@ -64,6 +65,7 @@ class Core:
         self.inbound = Inbound(self, allow)
         self.outbound = Outbound(self)
         self.view = View(self)
+        self.admission = AdmissionActor(self)
         self._stopped: OrderedDict[str, None] = OrderedDict()
         self._refusals = (0, 0)
 
@@ -98,6 +100,7 @@ class Core:
     def remove(self, cell: Cell) -> None:
         if self.cells.get(cell.address) is cell:
             del self.cells[cell.address]
+            self.admission.remove(cell)
             self.completed += cell.completed
             if not self.hub.closing:
                 self._stopped[cell.address] = None
@@ -186,11 +189,16 @@ class Core:
         self.tally["repeats_dropped"] += 1
 
     def is_engaged(self, peer: str) -> bool:
-        return self.inbound.has_calls_from(peer) or self.outbound.has_calls_to(peer)
+        return (
+            self.inbound.has_calls_from(peer)
+            or self.outbound.has_calls_to(peer)
+            or self.admission.has_contract_with(peer)
+        )
 
     def on_peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
         self.mailbox.peer_lost(peer)
         self.inbound.peer_lost(peer)
+        self.admission.peer_lost(peer)
         self.outbound.peer_lost(peer, reason, reached=reached)
 
     def on_refused(self, sender: str, reason: str) -> None:

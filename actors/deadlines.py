@@ -44,7 +44,9 @@ class Deadlines:
         self._timer = Timer(loop, self._ring)
 
     def watch(self, call: "Call | RemoteCall", deadline: float) -> None:
-        if call.state != DONE:
+        """The earlier of two deadlines stands."""
+        if call.state != DONE and (call.expiry is None or deadline < call.expiry.when):
+            self._agenda.cancel(call.expiry)
             call.expiry = self._agenda.at(deadline, call.expire)
             self._timer.set(deadline)
 

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from unknot.actors.actor import Actor
+from unknot.actors.admission.gate import Gate
 from unknot.actors.call import DONE
 from unknot.actors.cell import Cell, Plan
 from unknot.actors.core import Core
 from unknot.actors.lifecycle import Restart, construct, has_hook
 from unknot.actors.ref import make_ref, ref_class, stop
+from unknot.policies.admission.settings import Admission
 from unknot.transport.address import check_actor_name
 from unknot.transport.checks import require_count, require_type
 from unknot.transport.errors import ActorStopped
@@ -44,6 +46,7 @@ class Domain:
         mailbox: int = 1024,
         reentrant: bool = False,
         restart: Restart | None = None,
+        admission: Admission | None = None,
     ) -> A:
         """Start `factory()` at `"domain/name"`, wait for its `on_start`, and return a ref."""
         core = self._core
@@ -58,6 +61,8 @@ class Domain:
         require_type("reentrant", reentrant, bool)
         if restart is not None:
             require_type("restart", restart, Restart)
+        if admission is not None:
+            require_type("admission", admission, Admission)
         address = f"{core.name}/{name}"
         if (old := core.cells.get(address)) and old.has_life() and old.life().stopping:
             await stop(old.actor)  # such as a spawn that timed out, and is still unwinding
@@ -66,9 +71,14 @@ class Domain:
         if address in core.cells:
             raise ValueError(f"{address} is already running: choose another name, or stop it first")
 
-        cell = Cell(core, address, Plan(factory, concurrency, mailbox, reentrant, restart))
+        plan = Plan(factory, concurrency, mailbox, reentrant, restart)
+        cell = (
+            Cell(core, address, plan) if admission is None else Gate(core, address, plan, admission)
+        )
         try:
             construct(cell)
+            if isinstance(cell, Gate):
+                core.admission.register(cell)
         except BaseException:
             cell.life().chores.cancel()
             raise

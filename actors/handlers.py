@@ -125,6 +125,11 @@ def _is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 
+def require_plain(name: str, function: object) -> None:
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise TypeError(f"{name} takes a plain function, which answers at once, not {function!r}")
+
+
 def require_async(user: str, function: object) -> None:
     """Refuse what is plainly a `def`. A lambda or callable object may well return a coroutine."""
     if inspect.iscoroutine(function):

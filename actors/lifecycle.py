@@ -158,7 +158,7 @@ class Life:
         if self._restart_due:
             self._restart_due = False
             self._run_hook("restart", self._restart)
-        elif self.stopping and not cell.queued:
+        elif self.stopping and not cell.has_waiting():
             busy = self.chores.tasks or has_hook(cell.actor, "on_stop")
             if self._owes_on_stop and busy:
                 self._owes_on_stop = False

@@ -41,19 +41,22 @@ def send(
     ):
         chain, hops = inherited, turn.hops + 1
     else:
-        domain, chain, hops, trail = _terms(domain, turn, options, f"{ref.address}.{handler.name}")
+        domain, chain, hops, trail = _lineage(
+            domain, turn, options, f"{ref.address}.{handler.name}"
+        )
 
     call: Call | RemoteCall
     cell = domain.cells.get(ref.address)
     if cell is None:
         call = domain.outbound.send(
-            ref.address, handler, kind, args, kwargs, reply, turn, chain, hops, trail
+            ref.address, handler, kind, args, kwargs, reply, turn, chain, hops, trail, options
         )
     else:
         call = Call(reply, turn, None, domain, chain, hops, cell, kind, handler.name, args, kwargs)
-        if trail:
-            call.trail = trail
-        if handler.table is cell.handlers.calls and not kwargs and len(args) in handler.arities:
+        if options is not None or trail:
+            call.trail, call.terms = trail, options.terms if options else None
+            cell.accept(call, turn is not None)
+        elif handler.table is cell.handlers.calls and not kwargs and len(args) in handler.arities:
             cell.post(call, turn is not None)  # `accept` has passed a call just like this one
         else:
             cell.accept(call, turn is not None)
@@ -75,7 +78,7 @@ def send(
     return call
 
 
-def _terms(
+def _lineage(
     domain: "Core", turn: Turn | None, options: Options | None, label: str
 ) -> tuple["Core", Chain, int, tuple[str, ...]]:
     """The domain that a call is made as, its chain, its hop count and its trail."""

@@ -20,6 +20,7 @@ def open_calls(domains: list[Core]) -> Iterator[Call | RemoteCall]:
     """Those that wait come before those that run, so that failing them in order starts nothing."""
     cells = [cell for domain in domains for cell in domain.cells.values() if cell.running]
     for cell in cells:
+        yield from cell.followers()
         yield from reversed(list(cell.waiting()))
         yield from list(cell.life().stop_waits) if cell.has_life() else ()
     for cell in cells:
@@ -70,6 +71,7 @@ async def halt(domains: list[Core]) -> None:
     for domain in domains:
         domain.completed += sum(cell.completed for cell in domain.cells.values())
         domain.cells.clear()
+        domain.admission.gates.clear()
     try:
         await _cancel_tasks(domains)
     finally:

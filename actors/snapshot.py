@@ -6,10 +6,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from unknot.actors.admission.keys import SharedRun
 from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.call import AT_DOOR, AWAITING_STOP, QUEUED, Call, Turn, Wait
 from unknot.actors.core import Core
 from unknot.actors.lock import LockWait
+from unknot.transport.admission import PublishedEnvelope, ResidualCapacity
 from unknot.transport.recovery import PRESUMED, Ticket
 
 WaitState = Literal["queued", "no room", "running", "stopping", "sent", "lock"]
@@ -49,10 +51,19 @@ class Counters(Struct, frozen=True):
     control_bytes: int
 
 
+class ExecutorInfo(Struct, frozen=True):
+    """`capacity.account` adds up all the proposers."""
+
+    address: str
+    envelope: PublishedEnvelope
+    capacity: ResidualCapacity
+
+
 class Snapshot(Struct, frozen=True):
     waits: list[WaitInfo]
     recoveries: list[RecoveryInfo]
     counters: Counters
+    executors: list[ExecutorInfo]
 
     def to_mermaid(self) -> str:
         """The waits as a Mermaid flowchart, grouped by domain. Presumed waits are dotted."""
@@ -102,7 +113,16 @@ def take_snapshot(domains: list[Core]) -> Snapshot:
         if not domain.halted
         for case in domain.watcher.detector.recoveries()
     ]
-    return Snapshot(list(waits.values()), recoveries, count(domains))
+    executors = [
+        ExecutorInfo(
+            address,
+            gate.executor.envelope.publish(domain.time()),
+            gate.executor.capacity(None, domain.time()),
+        )
+        for domain in domains
+        for address, gate in domain.admission.gates.items()
+    ]
+    return Snapshot(list(waits.values()), recoveries, count(domains), executors)
 
 
 def count(domains: list[Core]) -> Counters:
@@ -129,8 +149,8 @@ def _local_waits(domain: Core) -> Iterator[WaitInfo]:
         if not cell.running:
             continue
         stops = cell.life().stop_waits if cell.has_life() else ()
-        for call in (*cell.turns(), *cell.waiting(), *stops):
-            if call.is_open():
+        for call in (*cell.turns(), *cell.waiting(), *cell.followers(), *stops):
+            if call.is_open() and not isinstance(call.reply, SharedRun):
                 yield _info(domain, call, _state(call))
             for wait in call.waits or ():
                 if isinstance(wait, LockWait) and wait.is_open():
@@ -139,7 +159,7 @@ def _local_waits(domain: Core) -> Iterator[WaitInfo]:
 
 def _state(call: Call) -> WaitState:
     states: dict[int, WaitState] = {QUEUED: "queued", AT_DOOR: "no room", AWAITING_STOP: "stopping"}
-    return states.get(call.state, "running")
+    return states.get((call.leader or call).state, "running")
 
 
 def _info(domain: Core, call: Call | RemoteCall, state: WaitState) -> WaitInfo:

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from unknot.transport.admission import Basis
 from unknot.transport.recovery import Ticket
 
 
@@ -108,6 +109,38 @@ class ActorFailed(Event, frozen=True, tag="actor.failed"):
     error_type: str
 
     noteworthy = True
+
+
+class _Delegation(Event, frozen=True):
+    address: str
+    method: str
+    proposer: str
+
+
+class DelegationAccepted(_Delegation, frozen=True, tag="delegation.accepted"):
+    """Only the bases "certified" and "contract" are promises. `counter` names the one taken."""
+
+    deadline: float
+    required: float
+    certified: float
+    basis: Basis
+    counter: str | None
+
+
+class DelegationRefused(_Delegation, frozen=True, tag="delegation.refused"):
+    required: float
+    certified: float
+    reason: str
+    counters: tuple[str, ...]
+
+
+class DelegationMissed(_Delegation, frozen=True, tag="delegation.missed"):
+    started: bool
+    penalty: float
+
+
+class DelegationEvicted(_Delegation, frozen=True, tag="delegation.evicted"):
+    pass
 
 
 class MessageRefused(Event, frozen=True, tag="message.refused"):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import unknot
-from unknot.policies import events
+from unknot import events
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,11 +51,8 @@ def test_the_readme_shows_the_quick_start():
 
 
 def test_the_reference_has_every_public_name_and_event():
-    kinds = [
-        event.__struct_config__.tag
-        for event in vars(events).values()
-        if isinstance(event, type) and issubclass(event, unknot.Event) and event is not unknot.Event
-    ]
+    classes = [getattr(events, name) for name in events.__all__ if name != "Event"]
+    kinds = [event.__struct_config__.tag for event in classes]
     reference = read(ROOT / "docs/reference.md")
     missing = [
         name

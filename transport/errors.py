@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Self
 
+from unknot.transport.admission import Counter
+
 
 class UnknotError(RuntimeError):
     """The root of unknot's errors.
@@ -76,6 +78,33 @@ class RemoteError(UnknotError):
     ) -> None:
         super().__init__(message, started=started)
         self.type_name = type_name
+
+
+class SLALoadAssumptionUncertifiable(UnknotError):
+    """The executor refused a task or contract, since it could not keep the promise.
+
+    `required` and `certified` are slot-seconds. `counters` are what it could promise instead.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        required: float = 0.0,
+        certified: float = 0.0,
+        retry_after: float = 0.0,
+        counters: Iterable[Counter] = (),
+        started: bool | None = False,
+    ) -> None:
+        super().__init__(message, started=started)
+        self.required = required
+        self.certified = certified
+        self.retry_after = retry_after
+        self.counters = tuple(counters)
+
+
+class Evicted(UnknotError):
+    """A task that was taken as `Evictable` was cut, because certified work needed its slot."""
 
 
 class RecoveryInterlockError(UnknotError):

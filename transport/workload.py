@@ -4,12 +4,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from unknot.transport.admission import Terms
 from unknot.transport.recovery import Control, Seconds
 
 Name = Annotated[str, Meta(max_length=300)]
 Count = Annotated[int, Meta(ge=0)]
 
-CallKind = Literal["ask", "tell", "stream", "stop"]
+CallKind = Literal["ask", "tell", "stream", "stop", "admission"]
 
 STREAM_WINDOW = 16
 """How many items a stream's writer may be ahead of its reader."""
@@ -38,6 +39,7 @@ class Request(_Message):
     max_hops: Count | None
     hops: Count
     trail: Annotated[tuple[str, ...], Meta(max_length=64)]
+    terms: Terms | None = None
 
 
 class Reply(_Message):

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from unknot.transport import errors
+from unknot.transport.admission import Counter
 from unknot.transport.errors import RemoteError, UnknotError
 from unknot.transport.workload import ErrorInfo
 
@@ -26,6 +27,10 @@ _FIELD_TYPES: dict[str, Any] = {
     "cycle": tuple[str, ...],
     "retryable": bool,
     "type_name": str,
+    "required": float,
+    "certified": float,
+    "retry_after": float,
+    "counters": tuple[Counter, ...],
 }
 _BUILT_IN: dict[str, type[Exception]] = {
     name: cls

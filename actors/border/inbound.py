@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from unknot.actors.admission.questions import QUESTIONS
 from unknot.actors.border import failures, values
 from unknot.actors.call import AT_DOOR, Call, deadline_error
 from unknot.actors.chain import NO_HOP_LIMIT, Chain, check_hops
@@ -183,14 +184,15 @@ class Inbound:
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
         if kind != "stop":
-            handler = (cell.handlers.streams if kind == "stream" else cell.handlers.calls).get(
-                method
-            )
+            handlers = QUESTIONS if kind == "admission" else cell.handlers
+            handler = (handlers.streams if kind == "stream" else handlers.calls).get(method)
             if handler is None:
-                raise InvalidCall(cell.handlers.explain_missing(address, method))
+                raise InvalidCall(handlers.explain_missing(address, method))
             args, kwargs = domain.decoders.arguments(handler, address, request.args, request.kwargs)
         call = Call(
             reply, None, None, domain, chain, request.hops, cell, kind, method, args, kwargs
         )
-        call.key, call.trail = request.id, request.trail
+        call.key = request.id
+        if request.trail or request.terms:
+            call.trail, call.terms = request.trail, request.terms if kind == "ask" else None
         return call

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from unknot.actors.border import failures, values
 from unknot.actors.call import DONE, RUNNING, Reply, Turn, Wait, deadline_error
-from unknot.actors.chain import NO_HOP_LIMIT, Chain
+from unknot.actors.chain import NO_HOP_LIMIT, Chain, Options
 from unknot.actors.handlers import Handler
 from unknot.actors.streams import Inlet
 from unknot.transport import workload
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from unknot.actors.core import Core
 
 _MAX_ARGUMENTS = 1024
+_VALUED = ("ask", "admission")
 
 
 class RemoteCall(Wait):
@@ -80,6 +81,7 @@ class Outbound:
         chain: Chain,
         hops: int,
         trail: tuple[str, ...],
+        options: Options | None,
     ) -> RemoteCall:
         domain = self._domain
         peer = address.partition("/")[0]
@@ -109,6 +111,7 @@ class Outbound:
             None if chain.max_hops == NO_HOP_LIMIT else chain.max_hops,
             hops,
             trail,
+            None if options is None else options.terms,
         )
         domain.port.send_work(peer, request)
         if reply is None:
@@ -155,7 +158,7 @@ class Outbound:
     ) -> None:
         decode = self._domain.decoders.decode
         if isinstance(message, workload.Reply):
-            result = decode(call.handler, "return", message.value) if call.kind == "ask" else None
+            result = decode(call.handler, "return", message.value) if call.kind in _VALUED else None
             call.close()
             reply.set_result(result)
         elif isinstance(reply, Inlet) and reply.received - reply.acknowledged < STREAM_WINDOW:

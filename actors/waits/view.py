@@ -14,7 +14,17 @@ from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from unknot.actors.border.outbound import RemoteCall
-from unknot.actors.call import AT_DOOR, AWAITING_STOP, DONE, QUEUED, Call, Task, Turn, Wait
+from unknot.actors.call import (
+    AT_DOOR,
+    AWAITING_STOP,
+    DONE,
+    FOLLOWING,
+    QUEUED,
+    Call,
+    Task,
+    Turn,
+    Wait,
+)
 from unknot.actors.cell import Cell
 from unknot.actors.lock import Hold, LockWait
 from unknot.actors.streams import Inlet, ItemWait, RoomWait
@@ -67,7 +77,7 @@ class View:
 
     def progress(self, key: str) -> int | None:
         match self.find(key):
-            case Cell() as cell if cell.queued:
+            case Cell() as cell if cell.has_waiting():
                 return cell.completed
             case Wait() as wait if wait.is_open():
                 return 0
@@ -104,7 +114,9 @@ class View:
     def _call(self, key: str, call: Call) -> Node | None:
         if call.state == DONE:
             return None
-        if call.state in (QUEUED, AT_DOOR):
+        if (leader := call.leader) is not None and leader.state not in (QUEUED, AT_DOOR):
+            return Node(key, "group", self._edges_to([leader]))
+        if call.state in (QUEUED, AT_DOOR, FOLLOWING):
             if not call.is_open():
                 return None
             return self._describe(key, "queued", self._edges_to([call.cell]), call)

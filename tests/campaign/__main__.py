@@ -1,36 +1,19 @@
 """The fault campaign: `python -m tests.campaign --seeds 100000`."""
 
 import argparse
-import logging
 import os
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 
 from rich.progress import track
 
-from tests.campaign.checker import Violation
+from tests.campaign.batch import run_batch
 from tests.campaign.mutations import MUTATIONS
-from tests.campaign.trial import run_trial
 
 BATCH = 100
-
-
-def run_batch(seeds, without):
-    logging.getLogger("unknot").setLevel(logging.CRITICAL)
-    totals, violations = Counter(), []
-    with MUTATIONS[without]() if without else nullcontext():
-        for seed in seeds:
-            try:
-                totals.update(run_trial(seed))
-            except Exception as error:
-                violations.append(
-                    (seed, str(error) if isinstance(error, Violation) else repr(error))
-                )
-    return totals, violations
 
 
 def main():

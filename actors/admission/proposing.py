@@ -1,0 +1,221 @@
+"""The proposer's side: delegations, contracts, and an executor's two figures."""
+
+import asyncio
+import contextvars
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any, ParamSpec, TypeVar, cast
+
+import anyio
+from msgspec.structs import replace
+
+from unknot.actors.admission.questions import QUESTIONS
+from unknot.actors.call import current_turn
+from unknot.actors.chain import changed_options
+from unknot.actors.handlers import Handler, require_plain
+from unknot.actors.ref import Ref, UntypedRef, require_ref, target_of
+from unknot.actors.sending import send
+from unknot.transport.admission import (
+    MAX_KEY_LENGTH,
+    SLA,
+    ArrivalBound,
+    Counter,
+    Lease,
+    PublishedEnvelope,
+    ReducedConcurrency,
+    RelaxedDeadline,
+    ResidualCapacity,
+    Terms,
+)
+from unknot.transport.checks import require_positive, require_type
+from unknot.transport.errors import SLALoadAssumptionUncertifiable, UnknotError
+from unknot.transport.workload import CallKind
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Accept = Callable[[Counter], bool]
+
+_MAX_SIZE = 1e300
+_ANSWER_SLACK = 0.25
+"""The executor enforces the deadline, and knows whether the task started. The proposer waits this
+much longer for its word before it gives up by itself."""
+_RELEASE_SECONDS = 1.0
+
+
+def delegate(
+    method: Callable[P, Awaitable[R]],
+    sla: SLA,
+    *,
+    size: float | None = None,
+    key: str | None = None,
+    accept: Accept | None = None,
+) -> Callable[P, Coroutine[Any, Any, R]]:
+    """A function like `method` whose calls are accepted only if `sla` can be certified.
+
+    `size` is a hint of cost. A repeat of `key` by the same domain joins the first run. On a refusal
+    `accept` is shown each counter-proposal in turn, and takes one by returning True.
+    """
+    ref, handler = target_of(method, "delegate")
+    require_type("sla", sla, SLA)
+    if size is not None:
+        require_positive("size", size, or_zero=True)
+        size = float(min(size, _MAX_SIZE))
+    if key is not None:
+        require_type("key", key, str)
+        if not 0 < len(key) <= MAX_KEY_LENGTH or not key.isprintable():
+            raise ValueError(
+                f"a key is 1 to {MAX_KEY_LENGTH} printable characters: hash a longer one"
+            )
+    if accept is not None:
+        require_plain("accept", accept)
+    terms = Terms(sla, size, key)
+
+    async def delegated(*args: P.args, **kwargs: P.kwargs) -> R:
+        return cast(R, await _negotiate(ref, handler, terms, accept, args, kwargs))
+
+    return delegated
+
+
+async def _negotiate(
+    ref: Ref,
+    handler: Handler,
+    terms: Terms,
+    accept: Accept | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Each counter of the first refusal is tried at most once, so haggling has an end."""
+    counters: list[Counter] | None = None
+    proposal = terms
+    while True:
+        try:
+            return await _call(ref, handler, "ask", args, kwargs, proposal)
+        except SLALoadAssumptionUncertifiable as refusal:
+            if accept is None or refusal.started:  # one that started is the handler's own
+                raise
+            counters = list(refusal.counters) if counters is None else counters
+            while counters and not accept(counters[0]):
+                del counters[0]
+            if not counters:
+                raise
+        counter, sla = counters.pop(0), terms.sla
+        if isinstance(counter, RelaxedDeadline):
+            sla = replace(sla, deadline=counter.deadline, latency_p99=counter.latency_p99)
+        proposal = replace(terms, sla=sla, taken=counter)
+
+
+async def _call(
+    ref: Ref,
+    handler: Handler,
+    kind: CallKind,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    terms: Terms | None = None,
+) -> Any:
+    reply: asyncio.Future[Any] = asyncio.Future()
+    with changed_options(terms=terms):
+        wait = send(ref, handler, kind, args, kwargs, reply)
+    domain = wait.domain
+    remote = ref.address not in domain.cells
+    if terms is not None and remote and not isinstance(terms.taken, ReducedConcurrency):
+        patience = terms.sla.deadline + domain.port.link.round_trip + _ANSWER_SLACK
+        domain.deadlines.watch(wait, domain.time() + patience)
+    try:
+        return await reply
+    finally:
+        wait.cancel()
+        wait.delist()
+
+
+async def _ask(ref: Ref, question: str, *args: Any) -> Any:
+    return await _call(ref, QUESTIONS.calls[question], "admission", args, {})
+
+
+async def published_envelope(ref: object) -> PublishedEnvelope:
+    """How the executor has done of late. It trails the truth, and admission never reads it."""
+    return cast(PublishedEnvelope, await _ask(require_ref(ref, "published_envelope"), "envelope"))
+
+
+async def residual_capacity(ref: object) -> ResidualCapacity:
+    """What the executor can still promise the calling domain."""
+    return cast(ResidualCapacity, await _ask(require_ref(ref, "residual_capacity"), "capacity"))
+
+
+def contract(
+    method: Callable[P, Awaitable[R]],
+    sla: SLA,
+    bound: ArrivalBound,
+    *,
+    accept: Accept | None = None,
+) -> AbstractAsyncContextManager[Callable[P, Coroutine[Any, Any, R]]]:
+    """Reserve capacity until the block ends, and yield a function like `method` that uses it.
+
+    Tasks within `bound` are always accepted; those beyond it take the ordinary test. If the
+    contract is refused, `accept` may take the smaller bound that is offered.
+    """
+    ref, handler = target_of(method, "contract")
+    require_type("sla", sla, SLA)
+    require_type("bound", bound, ArrivalBound)
+    if accept is not None:
+        require_plain("accept", accept)
+    return _Holder(ref, handler, sla, bound).held(accept)
+
+
+class _Holder:
+    _lease: Lease
+
+    def __init__(self, ref: Ref, handler: Handler, sla: SLA, bound: ArrivalBound) -> None:
+        self._ref, self._handler, self._sla, self._bound = ref, handler, sla, bound
+
+    @asynccontextmanager
+    async def held(self, accept: Accept | None) -> AsyncIterator[Callable[..., Any]]:
+        # The contract belongs to a domain, and is renewed and released outside any turn.
+        turn = current_turn.get()
+        home = turn.domain if turn is not None and turn.domain is not None else self._ref._home
+        self._own_ref = UntypedRef(self._ref.address, home, [])
+        await self._sign(accept)
+        renewing = home.start_errand(home.name, "contract", self._renew)
+        try:
+            yield self._run
+        finally:
+            renewing.cancel()
+            releasing = home.hub.new_task(
+                self._release(), loop=home.loop, context=contextvars.Context()
+            )
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([renewing, releasing])
+
+    async def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        terms = Terms(self._sla, contract=self._lease.contract)
+        return await _call(self._ref, self._handler, "ask", args, kwargs, terms)
+
+    async def _sign(self, accept: Accept | None) -> None:
+        try:
+            self._lease = await _ask(
+                self._own_ref, "sign", self._handler.name, self._sla, self._bound
+            )
+        except SLALoadAssumptionUncertifiable as refusal:
+            for counter in refusal.counters if accept is not None else ():
+                if (
+                    isinstance(counter, ReducedConcurrency)
+                    and counter.bound
+                    and accept
+                    and accept(counter)
+                ):
+                    self._bound = counter.bound
+                    return await self._sign(None)
+            raise
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(max(1.0, self._lease.seconds / 3))
+            with suppress(UnknotError):  # tasks take the ordinary test until it is signed again
+                if lease := await _ask(self._own_ref, "renew", self._lease.contract):
+                    self._lease = lease
+                else:
+                    await self._sign(None)
+
+    async def _release(self) -> None:
+        with suppress(UnknotError), changed_options(timeout=_RELEASE_SECONDS):  # or else it lapses
+            await _ask(self._own_ref, "release", self._lease.contract)

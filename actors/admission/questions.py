@@ -1,0 +1,27 @@
+"""What can be asked of an admission actor about one of its executors."""
+
+from typing import Protocol
+
+from unknot.actors.handlers import handlers_of
+from unknot.transport.admission import (
+    SLA,
+    ArrivalBound,
+    Lease,
+    PublishedEnvelope,
+    ResidualCapacity,
+)
+
+
+class Questions(Protocol):
+    async def sign(self, method: str, sla: SLA, bound: ArrivalBound) -> Lease: ...
+
+    async def renew(self, contract: int) -> Lease | None: ...
+
+    async def release(self, contract: int) -> None: ...
+
+    async def envelope(self) -> PublishedEnvelope: ...
+
+    async def capacity(self) -> ResidualCapacity: ...
+
+
+QUESTIONS = handlers_of(Questions)

@@ -1,0 +1,1 @@
+"""Deciding which delegated tasks can be promised, and keeping the promises."""

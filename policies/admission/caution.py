@@ -1,0 +1,54 @@
+"""Feedback from misses: plan more cautiously while they exceed the error budget."""
+
+import math
+
+from unknot.transport.admission import SLA
+
+_STEP = 0.05
+_LEAST, _MOST = -1.2, 3.0
+_TAIL = 0.03
+_P99_BUDGET = 0.01
+_STRICTEST_CLASS = -30
+
+
+def planned_time(sla: SLA) -> float:
+    return sla.deadline if sla.latency_p99 is None else min(sla.deadline, sla.latency_p99)
+
+
+def planned_budget(sla: SLA) -> float:
+    return sla.error_budget if sla.latency_p99 is None else min(sla.error_budget, _P99_BUDGET)
+
+
+class Caution:
+    """It steers the miss rate toward half the budget."""
+
+    def __init__(self) -> None:
+        self.open_tasks = 0
+        self.margin = 1.0
+        """What the capacity is divided by."""
+        self.quantile = 1 - _TAIL
+        """The share of runs that a task's own service time is planned to cover."""
+        self._level = 0.0
+
+    def note(self, budget: float, *, missed: bool) -> None:
+        level = self._level = min(max(self._level + _STEP * (missed - budget / 2), _LEAST), _MOST)
+        self.margin = 1 + max(level, 0.0)
+        self.quantile = 1 - _TAIL * math.exp(-level)
+
+
+class Cautions:
+    """One for each power of two of budget, so that a lax SLA does not loosen a strict one."""
+
+    def __init__(self) -> None:
+        self._by_class: dict[int, Caution] = {}
+
+    def of(self, sla: SLA) -> Caution:
+        key = max(math.frexp(planned_budget(sla))[1], _STRICTEST_CLASS)
+        return self._by_class.get(key) or self._by_class.setdefault(key, Caution())
+
+    def margin_of_accepted(self) -> float:
+        margin = 1.0
+        for caution in self._by_class.values():
+            if caution.open_tasks and caution.margin > margin:
+                margin = caution.margin
+        return margin

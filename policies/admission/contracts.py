@@ -1,0 +1,71 @@
+"""Contracts: capacity that is set aside for a proposer whose arrivals are bounded."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from unknot.policies.admission.caution import Cautions, planned_time
+from unknot.policies.admission.ledger import USABLE_SHARE, Contract, Ledger, Outlook, Reserve
+from unknot.transport.admission import ArrivalBound
+
+MAX_CONTRACTS = 256
+MAX_CONTRACTS_EACH = 32
+LEAST_TERM = 60.0
+
+
+class Contracts:
+    def __init__(self, cautions: Cautions, ids: Iterator[int]) -> None:
+        self._cautions = cautions
+        self._ids = ids
+        self.signed: dict[int, Contract] = {}
+
+    def add(self, contract: Contract) -> int:
+        self.signed[contract_id := next(self._ids)] = contract
+        return contract_id
+
+    def find(self, contract_id: int | None, proposer: str, now: float) -> Contract | None:
+        contract = self.signed.get(contract_id) if contract_id is not None else None
+        live = contract is not None and contract.proposer == proposer and now < contract.lapses_at
+        return contract if live else None
+
+    def of(self, proposer: str) -> list[int]:
+        return [key for key, contract in self.signed.items() if contract.proposer == proposer]
+
+    def has_room_for(self, proposer: str) -> bool:
+        return len(self.signed) < MAX_CONTRACTS and len(self.of(proposer)) < MAX_CONTRACTS_EACH
+
+    def reserves(self, now: float, drift: float) -> list[Reserve]:
+        """What the live contracts may still send. Those that have lapsed are dropped here."""
+        if not self.signed:
+            return []
+        self.signed = {key: each for key, each in self.signed.items() if now < each.lapses_at}
+        return [
+            self.reserve(each, each.tokens(now), each.bound.rate, drift)
+            for each in self.signed.values()
+        ]
+
+    def reserve(self, contract: Contract, burst: float, rate: float, drift: float) -> Reserve:
+        pool, due_in = contract.pool, planned_time(contract.sla)
+        own_time = drift * pool.quantile(self._cautions.of(contract.sla).quantile)
+        return Reserve(burst * pool.mean, rate * pool.mean, due_in - own_time, due_in)
+
+    def headroom(
+        self, new: Contract, bound: ArrivalBound, ledger: Ledger, outlook: Outlook, mean: float
+    ) -> tuple[float, float]:
+        """With `bound` added: the slots left for rates, and the least slack in the worst case.
+
+        Both only fall as the bound grows. The worst case has every bucket full, and every slot
+        taken by work that cannot be cut short.
+        """
+        bounds = [*((each, each.bound) for each in self.signed.values()), (new, bound)]
+        reserves = [self.reserve(each, it.burst, it.rate, outlook.drift) for each, it in bounds]
+        in_slots = max(outlook.in_slots, ledger.slots * mean / 2)
+        worst = replace(outlook, in_slots=in_slots, reserves=reserves)
+        slack = min(ledger.slack_of(reserve, worst) for reserve in reserves)
+        # A queued task that is short of slack already is not harmed by a contract that is not due.
+        before = ledger.least_slack(outlook)
+        after = ledger.least_slack(replace(outlook, reserves=[*outlook.reserves, reserves[-1]]))
+        if after < before:
+            slack = min(slack, after)
+        rates = outlook.drift * sum(reserve.rate for reserve in reserves)
+        return USABLE_SHARE * ledger.slots - rates, slack

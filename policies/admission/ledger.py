@@ -1,0 +1,179 @@
+"""The executor's live commitments, and the capacity that they leave. Units are slot-seconds.
+
+A trailing average cannot certify anything: a burst outlasts any window. So nothing here looks back.
+It counts the work that runs, the work that is queued, and what contracts may still send.
+"""
+
+import math
+from bisect import bisect_left, bisect_right
+from itertools import accumulate, repeat
+from operator import mul, sub
+from typing import Any
+
+from msgspec import Struct
+
+from unknot.policies.admission.caution import Caution
+from unknot.policies.admission.proposers import Proposer
+from unknot.policies.admission.service import Durations, estimate
+from unknot.transport.admission import SLA, ArrivalBound, Basis
+
+USABLE_SHARE = 0.8
+"""A new task may count on this share of the slots. The rest absorbs the error in the estimates."""
+OWN_QUEUE_WEIGHT = 0.5
+"""A proposer's own queued work counts this much again, so that one burst cannot crowd out all."""
+
+
+class Job(Struct, eq=False):
+    """Work in a slot, or accepted for one. A plain call is a job with no promise."""
+
+    method: str
+    pool: Durations
+    kind: Durations
+    promise: "Promise | None" = None
+    started_at: float | None = None
+    ticket: Any = None
+    """Whatever the runtime knows this job by."""
+
+
+class Promise(Struct, eq=False):
+    sla: SLA
+    proposer: Proposer
+    caution: Caution
+    due: float
+    """The time that is planned for: the deadline, or the p99 bound if that is earlier."""
+    work: float
+    latest_start: float
+    basis: Basis = "certified"
+
+
+class Contract:
+    def __init__(
+        self, proposer: str, method: str, pool: Durations, sla: SLA, bound: ArrivalBound, now: float
+    ) -> None:
+        self.proposer = proposer
+        self.method = method
+        self.pool = pool
+        self.sla = sla
+        self.bound = bound
+        self.lapses_at = now
+        self._tokens = float(bound.burst)
+        self._filled_at = now
+
+    def tokens(self, now: float) -> float:
+        return min(self.bound.burst, self._tokens + self.bound.rate * (now - self._filled_at))
+
+    def spend(self, now: float) -> bool:
+        tokens = self.tokens(now)
+        if tokens < 1 - 1e-9:
+            return False
+        self._tokens, self._filled_at = tokens - 1, now
+        return True
+
+
+class Reserve(Struct, frozen=True):
+    """What a contract may still send: `burst` at once, then `rate`, each with this `laxity`."""
+
+    burst: float
+    rate: float
+    laxity: float
+    due_in: float
+
+
+def reserved(reserves: list[Reserve], laxity: float) -> float:
+    """The contracts' work that could have to start within `laxity` from now."""
+    work = 0.0
+    for reserve in reserves:
+        if laxity >= reserve.laxity:
+            work += reserve.burst + reserve.rate * (laxity - reserve.laxity)
+    return work
+
+
+class Outlook(Struct, frozen=True):
+    """What is the same for every question asked of the ledger at one instant."""
+
+    now: float
+    drift: float
+    in_slots: float
+    """The work that running jobs are expected still to need."""
+    speed: float
+    """The slots that accepted tasks may count on, after drift and caution."""
+    reserves: list[Reserve]
+
+
+class Ledger:
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self.running: dict[Job, None] = {}
+        """Evictable jobs are not here: their slots count as free."""
+        self.queue: list[Job] = []
+        """Earliest due first. The lists below mirror it, so that a scan runs at the speed of C."""
+        self._dues: list[float] = []
+        self._works: list[float] = []
+        self._latest_starts: list[float] = []
+
+    def free_slots(self) -> int:
+        return max(0, self.slots - len(self.running) - len(self.queue))
+
+    def queued_work(self) -> float:
+        return sum(self._works)
+
+    def last_due(self) -> float:
+        return self._dues[-1] if self._dues else -math.inf
+
+    def work_in_slots(self, now: float) -> float:
+        work = 0.0
+        for job in self.running:
+            assert job.started_at is not None
+            work += estimate(job.pool, job.kind).remaining(now - job.started_at)
+        return work
+
+    def enqueue(self, job: Job, promise: Promise) -> None:
+        index = bisect_right(self._dues, promise.due)
+        self.queue.insert(index, job)
+        self._dues.insert(index, promise.due)
+        self._works.insert(index, promise.work)
+        self._latest_starts.insert(index, promise.latest_start)
+        promise.proposer.queued_work += promise.work
+
+    def dequeue(self, job: Job, promise: Promise) -> None:
+        index = self.queue.index(job, bisect_left(self._dues, promise.due))
+        del self.queue[index], self._dues[index], self._works[index], self._latest_starts[index]
+        proposer = promise.proposer
+        proposer.queued_work = proposer.queued_work - promise.work if self.queue else 0.0
+
+    def certified(
+        self, promise: Promise, outlook: Outlook, share: float, delay: float = 0
+    ) -> float:
+        """The most work that a new task could bring, were it due `delay` later than it asks.
+
+        It is the least of the task's own slack and that of each task which it would overtake.
+        """
+        due, laxity = promise.due + delay, promise.latest_start + delay - outlook.now
+        index = bisect_right(self._dues, due)
+        ahead = sum(self._works[:index])
+        speed = share * self.slots / (outlook.drift * promise.caution.margin)
+        slack = speed * laxity - outlook.in_slots - ahead
+        slack -= OWN_QUEUE_WEIGHT * promise.proposer.queued_work
+        least = self.least_slack(outlook, index, ahead)
+        if outlook.reserves:
+            slack -= reserved(outlook.reserves, laxity)
+            for reserve in outlook.reserves:  # its next task is as good as queued
+                if outlook.now + reserve.due_in > due:
+                    least = min(least, self.slack_of(reserve, outlook))
+        return min(promise.work + slack, least)
+
+    def least_slack(self, outlook: Outlook, first: int = 0, ahead: float = 0.0) -> float:
+        """Of the queued tasks from `first` on, which have `ahead` of work before them."""
+        starts = self._latest_starts[first:]
+        if not starts:
+            return math.inf
+        before = accumulate(self._works[first:], initial=ahead)
+        slacks = map(sub, map(mul, starts, repeat(outlook.speed)), before)
+        if reserves := outlook.reserves:
+            slacks = map(sub, slacks, (reserved(reserves, start - outlook.now) for start in starts))
+        return float(min(slacks) - outlook.speed * outlook.now - outlook.in_slots)
+
+    def slack_of(self, reserve: Reserve, outlook: Outlook) -> float:
+        ahead = sum(self._works[: bisect_right(self._dues, outlook.now + reserve.due_in)])
+        worst = reserved(outlook.reserves, reserve.laxity)
+        return outlook.speed * reserve.laxity - outlook.in_slots - ahead - worst
