@@ -1,0 +1,129 @@
+"""Offers a trace to a real executor, on the real runtime, in virtual time."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from unknot import (
+    SLA,
+    Actor,
+    Admission,
+    DeadlineExceeded,
+    Federation,
+    RelaxedDeadline,
+    SLALoadAssumptionUncertifiable,
+    contract,
+    delegate,
+)
+from unknot.replay.trace import (
+    ADVANCE_EVERY,
+    MISSED,
+    ON_TIME,
+    Advance,
+    Agreement,
+    Outcomes,
+    Trace,
+)
+from unknot.testing.loop import VirtualLoop
+
+EXECUTOR = "executor/worker"
+DEFAULT_ERROR_BUDGET = 0.01
+
+Observer = Callable[[Federation], object]
+
+
+def domain_name(proposer: int) -> str:
+    """A trace's own names can be any text, so domains and handlers go by number."""
+    return f"proposer-{proposer}"
+
+
+def handler_name(method: int) -> str:
+    return f"method_{method}"
+
+
+def drive(
+    trace: Trace,
+    slots: int,
+    *,
+    take_counters: bool = False,
+    error_budget: float = DEFAULT_ERROR_BUDGET,
+    observer: Observer | None = None,
+    advance: Advance | None = None,
+) -> Outcomes:
+    """`observer` gets the federation before the first task, on a loop with the trace's clock."""
+    replay = _Replay(trace, take_counters, error_budget)
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        runner.run(replay.run(slots, observer, advance))
+    return replay.outcomes
+
+
+async def _work(self: Actor, seconds: float) -> None:
+    await asyncio.sleep(seconds)
+
+
+class _Replay:
+    def __init__(self, trace: Trace, take_counters: bool, error_budget: float) -> None:
+        self._trace, self._take_counters, self._error_budget = trace, take_counters, error_budget
+        self._handlers = [handler_name(method) for method in range(len(trace.methods))]
+        self._refs: list[Any] = []
+        self._contracted: dict[tuple[int, int], Callable[[float], Awaitable[None]]] = {}
+        self.outcomes = Outcomes(trace)
+
+    async def run(self, slots: int, observer: Observer | None, advance: Advance | None) -> None:
+        trace, now = self._trace, asyncio.get_running_loop().time
+        worker = type("Worker", (Actor,), dict.fromkeys(self._handlers, _work))
+        async with Federation() as federation, AsyncExitStack() as contracts:
+            home, name = EXECUTOR.split("/")
+            executor = await federation.domain(home)
+            await executor.spawn(worker, name, concurrency=slots, admission=Admission())
+            for proposer in range(len(trace.proposers)):
+                domain = await federation.domain(domain_name(proposer))
+                self._refs.append(domain.ref(worker, EXECUTOR))
+            if observer is not None:
+                observer(federation)
+            unsigned = trace.agreement
+            async with asyncio.TaskGroup() as tasks:
+                for task, arrival in enumerate(trace.arrival):
+                    await asyncio.sleep(arrival - now())
+                    if unsigned is not None and arrival >= unsigned.signs_at:
+                        await self._sign(unsigned, contracts)
+                        unsigned = None
+                    tasks.create_task(self._offer(task))
+                    if advance is not None and not (task + 1) % ADVANCE_EVERY:
+                        advance(ADVANCE_EVERY)
+
+    async def _sign(self, agreement: Agreement, contracts: AsyncExitStack) -> None:
+        """The proposer settles for a smaller bound, and with none it takes the ordinary test."""
+        method = getattr(self._refs[agreement.proposer], self._handlers[agreement.method])
+        sla = SLA(agreement.sla.deadline, error_budget=self._error_budget)
+        with suppress(SLALoadAssumptionUncertifiable):
+            run = await contracts.enter_async_context(
+                contract(method, sla, agreement.bound, accept=lambda _: True)
+            )
+            self._contracted[agreement.proposer, agreement.method] = run
+
+    async def _offer(self, task: int) -> None:
+        trace, outcomes = self._trace, self.outcomes
+        proposer, method, size = trace.proposer[task], trace.method[task], trace.size[task]
+
+        def accept(counter: object) -> bool:
+            if taken := isinstance(counter, RelaxedDeadline):
+                outcomes.countered[task] = True
+            return taken
+
+        run = self._contracted.get((proposer, method)) or delegate(
+            getattr(self._refs[proposer], self._handlers[method]),
+            SLA(trace.deadline[task], error_budget=self._error_budget),
+            size=None if math.isnan(size) else size,
+            accept=accept if self._take_counters else None,
+        )
+        try:
+            await run(trace.service[task])
+            outcomes.fate[task] = ON_TIME
+        except DeadlineExceeded:
+            outcomes.fate[task] = MISSED
+        except SLALoadAssumptionUncertifiable:
+            outcomes.countered[task] = False
+        outcomes.ended[task] = asyncio.get_running_loop().time()
