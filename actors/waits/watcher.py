@@ -99,7 +99,9 @@ class Watcher:
                 if isinstance(victim := domain.view.find(verdict.victim[1]), Wait):
                     victim.fail(deadlock_error(verdict))
             case GiveWay(verdict):
-                if isinstance(call := domain.view.find(verdict.victim[1]), RemoteCall):
+                call = domain.view.find(verdict.victim[1])
+                # The copy of the error on the work lane may have come first.
+                if isinstance(call, RemoteCall) and call.key in domain.outbound.calls:
                     call.answer_with(deadlock_error(verdict))
             case AskTurn():
                 domain.mailbox.ask_turn()
