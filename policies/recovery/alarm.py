@@ -23,7 +23,8 @@ class Alarm:
         self._mode = mode
         self._next_check: Appointment | None = None
         self._quiet_since = 0.0
-        self._signs_of_life = (0, 0)
+        self._closed = 0
+        self._completed: dict[str, int] = {}
         self._stalled = False
         self._traced = False
 
@@ -34,7 +35,8 @@ class Alarm:
             desk.agenda.cancel(self._next_check)
             self._next_check = None
         elif self._next_check is None:
-            self._start_over(self._look(self._in_progress()))
+            self._closed, self._completed = self._casebook.closed, {}
+            self._start_over()
             self._next_check = desk.after(desk.settings.scan_interval, self._check)
 
     def trace(self, trace: Trace) -> None:
@@ -44,36 +46,39 @@ class Alarm:
             return
         if desk.domain not in trace.path:
             desk.send(awaited, Trace(trace.id, (*trace.path, desk.domain)))
-        elif trace.path[0] == desk.domain and not self._traced:
+        elif trace.path[0] == desk.domain and self._stalled and not self._traced:
             self._traced = True
             desk.emit(RecoveryInterlocked, domains=trace.path)
 
-    def _in_progress(self) -> list[Case]:
-        return [case for case in self._casebook.standing() if case.phase or case.escalation]
-
-    def _look(self, cases: list[Case]) -> tuple[int, int]:
-        nodes = (node for case in cases for node in case.knot.nodes.values())
-        completed = sum(map(self._desk.view.completed, {node.address for node in nodes}))
-        return self._casebook.closed, completed
-
-    def _start_over(self, signs_of_life: tuple[int, int]) -> None:
-        self._signs_of_life = signs_of_life
+    def _start_over(self) -> None:
         self._quiet_since = self._desk.now
         self._stalled = self._traced = False
 
+    def _saw_progress(self, knotted: list[Case]) -> bool:
+        """Since the last look. A knot that has only joined the others is no sign of life."""
+        closed, completed = self._closed, self._completed
+        addresses = (node.address for case in knotted for node in case.knot.nodes.values())
+        self._closed = self._casebook.closed
+        self._completed = {address: self._desk.view.completed(address) for address in addresses}
+        return closed != self._closed or any(
+            count != completed.get(address, count) for address, count in self._completed.items()
+        )
+
     def _check(self) -> None:
-        desk = self._desk
-        self._next_check = desk.after(desk.settings.scan_interval, self._check)
-        cases = self._in_progress()
-        signs_of_life = self._look(cases)
-        if not cases or signs_of_life != self._signs_of_life:
-            self._start_over(signs_of_life)
-            return
+        desk, casebook = self._desk, self._casebook
+        cases = [case for case in casebook.standing() if case.phase or case.escalation]
+        # An abort can stay stuck after timeouts have freed its actors. They then say nothing of it.
+        knotted = [
+            case for case in cases if case.phase != "aborting" or casebook.still_stands(case)
+        ]
+        if self._saw_progress(knotted) or not cases:
+            self._start_over()
         quiet = desk.now - self._quiet_since
-        if quiet < _STALL_IN_TIMEOUTS * desk.timeout:
-            return
-        if not self._stalled:
+        if not self._stalled and quiet >= _STALL_IN_TIMEOUTS * desk.timeout:
             self._stalled = True
             desk.emit(RecoveryStalled, in_progress=len(cases), seconds=quiet)
-        if not self._traced:
+        if self._stalled and not self._traced:
             self.trace(Trace(next(desk.ids), ()))
+        # Once all is said, there is only the end of the stall to notice.
+        gap = _STALL_IN_TIMEOUTS * desk.timeout if self._traced else desk.settings.scan_interval
+        self._next_check = desk.after(gap, self._check)

@@ -13,7 +13,7 @@ from unknot.policies.recovery.cases import Case, Casebook
 from unknot.policies.recovery.desk import Desk
 from unknot.policies.recovery.effects import AskTurn, EndTurn
 from unknot.policies.recovery.mode import Mode
-from unknot.policies.recovery.pins import withdraw
+from unknot.policies.recovery.pins import MAX_CLAIMS, withdraw
 from unknot.policies.recovery.trigger import Trigger
 from unknot.transport.recovery import Abort, Aborted, Claim, Control, Declined, Verdict
 
@@ -28,7 +28,7 @@ class Autonomous(Mode):
         self._retry: Appointment | None = None
 
     def pursue(self, case: Case) -> None:
-        if (verdict := self.judge(case)) is not None:
+        if len(self._jobs) < MAX_CLAIMS and (verdict := self.judge(case)) is not None:
             self.casebook.report(case)
             case.phase = "queued"
             self._jobs.append((case, verdict))

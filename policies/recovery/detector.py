@@ -46,7 +46,7 @@ class Detector:
     ) -> None:
         self._desk = desk = Desk(domain, settings, view, clock, first_id)
         self._prober = Prober(desk, self._review)
-        self._trigger = Trigger(desk, self._prober.request, self._on_free)
+        self._trigger = Trigger(desk, self._prober.request, self._on_free, self._is_recovering)
         self._casebook = Casebook(desk, self._trigger.suspects)
         self.mode = _MODES[settings.mode](desk, self._casebook, self._trigger)
         self._alarm = Alarm(desk, self._casebook, self.mode)
@@ -148,6 +148,10 @@ class Detector:
         for case in self._casebook.rooted_at(key):
             if not case.phase:
                 self._casebook.close(case)
+
+    def _is_recovering(self, key: str) -> bool:
+        cases = self._casebook.rooted_at(key)
+        return bool(cases) and all(case.phase for case in cases)
 
     def _escalate_silence(self, survey: Survey) -> None:
         for peer in survey.silent():

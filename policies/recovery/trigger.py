@@ -38,11 +38,16 @@ class Suspect:
 
 class Trigger:
     def __init__(
-        self, desk: Desk, probe: Callable[[Suspect], None], on_free: Callable[[str], None]
+        self,
+        desk: Desk,
+        probe: Callable[[Suspect], None],
+        on_free: Callable[[str], None],
+        is_recovering: Callable[[str], bool],
     ) -> None:
         self._desk = desk
         self._probe = probe
         self._on_free = on_free
+        self._is_recovering = is_recovering
         self.suspects: dict[str, Suspect] = {}
         self._refilled_at: dict[str, float] = {}
 
@@ -134,11 +139,12 @@ class Trigger:
 
     def _may_probe(self, suspect: Suspect) -> bool:
         if self._is_scanning(suspect):
-            return True
+            # A knot that is being acted on is not recorded again, so a rescan would be wasted.
+            return suspect.fresh or not self._is_recovering(suspect.key)
         return self._spent(suspect.key) <= _ALLOWANCE - (1 if suspect.fresh else _RESERVE)
 
     def _is_scanning(self, suspect: Suspect) -> bool:
-        """Probes at the slowest pace are always allowed, and free."""
+        """Probes at the slowest pace need no allowance."""
         return suspect.gap >= self._desk.settings.scan_interval
 
     def _charge(self, key: str) -> None:
