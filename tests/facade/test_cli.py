@@ -8,6 +8,7 @@ import pytest
 from rich.table import Table
 
 from unknot.cli import main
+from unknot.cli.demo import interlock
 from unknot.cli.output import show
 
 
@@ -72,6 +73,28 @@ def test_the_demo_breaks_each_knot_with_one_victim_and_finishes_the_work(capsys)
             assert knot["victim"].removesuffix(".advise") in knot["cycle"]
             assert knot["seconds_to_break"] > 0
 
+    failure, cure = report["interlock"]["failure"], report["interlock"]["cure"]
+    assert sorted(failure["interlocked"]) == ["alpha", "beta", "gamma"]
+    assert failure["readings"] == [
+        {"minute": minute, "turns_completed": 0, "recoveries_in_progress": 6}
+        for minute in range(1, 42)
+    ]
+    assert failure["stalled_at"] < 10 < 41 * 60 < failure["finished_at"]
+    assert (cure["interlocked"], cure["stalled_at"], cure["drains"]) == ([], None, 0)
+    assert (cure["deadlocks_broken"], cure["jobs"]) == (3, 6)
+    assert cure["finished_at"] < 10
+
+
+def test_an_observer_of_the_interlock_scenario_misses_nothing():
+    events, actors = [], []
+
+    def observer(federation):
+        actors.append(federation.snapshot().counters.actors)
+        federation.subscribe(events.append)
+
+    assert interlock.play("ticketed", observer) == interlock.play("ticketed")
+    assert (actors, [event.kind for event in events].count("deadlock.broken")) == ([0], 3)
+
 
 @pytest.mark.parametrize(
     "command",
@@ -82,6 +105,6 @@ def test_the_demo_runs_beside_a_users_own_actors_module(command, tmp_path):
     (tmp_path / "actors.py").write_text("raise SystemExit('imported the wrong actors')")
     done = subprocess.run([*command, "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    for label in ["cycle", "ticket", "victim", "broken in", "finished"]:
+    for label in ["cycle", "ticket", "victim", "broken in", "finished", "alarm", "interlock"]:
         assert f"  {label}  " in done.stdout
     assert "4 deadlocks broken, 10 jobs finished, 0 waits left." in done.stdout

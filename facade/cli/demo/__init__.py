@@ -1,29 +1,38 @@
 """`unknot demo`. Each part is a module with a `Report`, a `run` and a `render`."""
 
+import logging
+
 from msgspec import Struct
 from rich.console import Group, RenderableType
 
 import unknot
-from unknot.cli.demo import knots
+from unknot.cli.demo import interlock, knots
 from unknot.cli.output import JsonFlag, progress, show
 
 
 class Report(Struct, frozen=True, kw_only=True):
     version: int = 1
     knots: knots.Report
+    interlock: interlock.Report
 
 
 def demo(*, json: JsonFlag = False) -> None:
-    """Run agents in three domains, let them deadlock, and watch them recover."""
+    """Watch agents deadlock and recover. Then see recovery itself deadlock, and the cure."""
     with progress() as bar:
         bar.add_task("Running agents", total=None)
-        report = unknot.run(run)
+        report = run()
     show(report, render, json=json)
 
 
-async def run() -> Report:
-    return Report(knots=await knots.run())
+def run() -> Report:
+    log = logging.getLogger("unknot")
+    level = log.level
+    log.setLevel(logging.ERROR)  # the alarms are in the report
+    try:
+        return Report(knots=unknot.run(knots.run), interlock=interlock.run())
+    finally:
+        log.setLevel(level)
 
 
 def render(report: Report) -> RenderableType:
-    return Group(knots.render(report.knots))
+    return Group(knots.render(report.knots), "", interlock.render(report.interlock))
