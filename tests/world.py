@@ -41,7 +41,7 @@ class World:
         await self.federation.__aexit__(kind, error, traceback)
         if error is None:
             assert (at_rest.waits, at_rest.recoveries, at_rest.counters.pins) == ([], [], 0)
-            assert asyncio.all_tasks() <= self._tasks_before
+            assert asyncio.all_tasks() - {asyncio.current_task()} <= self._tasks_before
 
     async def domain_of(self, actor):
         name = self.address(actor).partition("/")[0]

@@ -66,7 +66,9 @@ class Gate(Cell):
         now = self.domain.time()
         proposer = self.executor.offered(call.caller_domain(), now)
         if terms.key is None:
-            if not self._admit_specially(call):
+            if self._admit_specially(call):  # it runs at once, in its own chain's slot
+                self._set_deadline(call, now + terms.sla.deadline)
+            else:
                 self._propose(call, terms, proposer)
         else:
             self._propose_once(call, terms, proposer, (call.method, terms.key))
@@ -170,12 +172,7 @@ class Gate(Cell):
         self._jobs[call] = decision.job
         if decision.basis == "evictable":
             self._standby[call] = None
-        deadline = now + terms.sla.deadline
-        if chain.deadline is None or deadline < chain.deadline:
-            call.chain = replace(chain, deadline=deadline)
-        else:
-            deadline = chain.deadline
-        domain.deadlines.watch(call, deadline)
+        deadline = self._set_deadline(call, now + terms.sla.deadline)
         domain.emit(
             DelegationAccepted,
             address=self.address,
@@ -188,6 +185,14 @@ class Gate(Cell):
             counter=None if terms.taken is None else type(terms.taken).__name__,
         )
         return None
+
+    def _set_deadline(self, call: Call, deadline: float) -> float:
+        if call.chain.deadline is None or deadline < call.chain.deadline:
+            call.chain = replace(call.chain, deadline=deadline)
+        else:
+            deadline = call.chain.deadline
+        self.domain.deadlines.watch(call, deadline)
+        return deadline
 
     def _refusal(self, call: Call, proposer: Proposer, refusal: Refused) -> Exception:
         self.executor.count_refusal(proposer, refusal)
@@ -242,7 +247,7 @@ class Gate(Cell):
         job, now = self._jobs.pop(call), self.domain.time()
         promise = job.promise
         certified = promise is not None and promise.basis != "evictable"
-        missed = certified and call.expired
+        missed = certified and _is_late(call, now)
         finished = job.started_at is not None and not call.cancelled
         penalty = self.executor.ended(job, now, finished=finished, missed=missed)
         if promise is None:
@@ -259,4 +264,11 @@ class Gate(Cell):
         self._retry_deferred(promise.proposer)
 
 
+def _is_late(call: Call, now: float) -> bool:
+    """A handler that blocks the loop can end late uncancelled; a caller's timer can beat ours."""
+    assert call.chain.deadline is not None
+    return call.expired or now > call.chain.deadline - (_TIMER_ERROR if call.cancelled else 0.0)
+
+
+_TIMER_ERROR = 0.002
 _FULL = Refused("as many tasks wait here as its mailbox allows", 0.0, 0.0, 1.0, ())
