@@ -1,0 +1,137 @@
+"""`unknot replay`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Group, Parameter
+
+from unknot.cli.output import BadInput, JsonFlag, progress, show
+from unknot.replay import workloads
+from unknot.replay.driver import DEFAULT_ERROR_BUDGET
+from unknot.replay.layout import Layout
+from unknot.replay.reader import read
+from unknot.replay.report import compare, render
+from unknot.replay.trace import MAX_SECONDS, MAX_TASKS, BadTrace, Trace
+from unknot.replay.values import Mark, Unit
+
+_MAX_SLOTS = 10_000
+_LOADS = (0.001, 100.0)
+_DEFAULT_HOURS = 24.0
+
+_FILES = Parameter(group=Group("How to read the files"))
+_Column = Annotated[str | None, _FILES]
+
+
+def replay(
+    *traces: Annotated[Path, Parameter(negative=())],
+    slots: int = 8,
+    load: float | None = None,
+    seed: int = 0,
+    hours: float | None = None,
+    take_counters: Annotated[bool, Parameter(negative=())] = False,
+    error_budget: float = DEFAULT_ERROR_BUDGET,
+    json: JsonFlag = False,
+    time_column: _Column = None,
+    duration_column: _Column = None,
+    input_column: _Column = None,
+    output_column: _Column = None,
+    proposer_column: _Column = None,
+    method_column: _Column = None,
+    size_column: _Column = None,
+    deadline_column: _Column = None,
+    time_format: Annotated[str | None, _FILES] = None,
+    time_unit: Annotated[Unit | None, _FILES] = None,
+    duration_unit: Annotated[Unit | None, _FILES] = None,
+    decimal: Annotated[Mark | None, _FILES] = None,
+) -> None:
+    """Show what an executor would do with your traffic, beside simpler policies.
+
+    Args:
+        traces: CSV or JSON Lines files, a task a row. With none, a bursty workload is generated.
+        slots: How many tasks the executor runs at once.
+        load: Work offered, as a share of capacity. Without it, recorded durations keep their
+            own load, and anything else gets 0.85.
+        seed: For the generated workload, and for deadlines that a trace leaves out.
+        hours: Length of the generated workload. 24 unless given.
+        take_counters: Refused proposers take a relaxed deadline when one is offered.
+        error_budget: The share of accepted tasks that may miss.
+        time_column: When a task arrives.
+        duration_column: How long it runs, without any wait in a queue.
+        input_column: Its input tokens, in place of a duration.
+        output_column: Its output tokens, in place of a duration.
+        proposer_column: Who sends it. The file's name, if there is no such column.
+        method_column: What it calls. The file's name, if there is no such column.
+        size_column: A hint of its size, known on arrival.
+        deadline_column: The time allowed from its arrival.
+        time_format: A strptime format for arrival times.
+        time_unit: Of arrival times that are numbers.
+        duration_unit: Of durations and deadlines, where the column's name gives none.
+        decimal: The decimal mark, where numbers read two ways.
+    """
+    _check("--slots", slots, 1, _MAX_SLOTS)
+    _check("--load", load, *_LOADS)
+    _check("--hours", hours, 0.001, MAX_SECONDS / 3600)
+    if not 0 < error_budget < 1:
+        raise BadInput(f"--error-budget must be above 0 and below 1, not {error_budget:g}")
+    columns = _given(
+        time=time_column,
+        duration=duration_column,
+        input=input_column,
+        output=output_column,
+        proposer=proposer_column,
+        method=method_column,
+        size=size_column,
+        deadline=deadline_column,
+    )
+    layout = Layout(columns, time_unit, time_format, duration_unit, decimal)
+    if traces and hours is not None:
+        raise BadInput("--hours is for the generated workload: drop it, or drop the files")
+    if not traces and layout != Layout():
+        raise BadInput("the options for columns, units and formats need a trace: name a file")
+    try:
+        trace = (
+            _recorded(traces, layout, slots, load, seed)
+            if traces
+            else _bursts(slots, load, seed, hours)
+        )
+        with progress() as bar:
+            job = bar.add_task("Replaying", total=len(trace))
+            report = compare(
+                trace,
+                slots,
+                take_counters=take_counters,
+                error_budget=error_budget,
+                advance=lambda tasks: bar.advance(job, tasks),
+            )
+    except BadTrace as error:
+        raise BadInput(str(error)) from None
+    show(report, render, json=json)
+
+
+def _check(option: str, value: float | None, least: float, most: float) -> None:
+    if value is not None and not least <= value <= most:
+        raise BadInput(f"{option} must be from {least:g} to {most:g}, not {value}")
+
+
+def _given(**columns: str | None) -> dict[str, str]:
+    return {role: name for role, name in columns.items() if name is not None}
+
+
+def _recorded(
+    paths: tuple[Path, ...], layout: Layout, slots: int, load: float | None, seed: int
+) -> Trace:
+    with progress() as bar:
+        bar.add_task("Reading", total=None)
+        return workloads.from_recording(read(paths, layout), slots, load, seed)
+
+
+def _bursts(slots: int, load: float | None, seed: int, hours: float | None) -> Trace:
+    load, seconds = load or workloads.DEFAULT_LOAD, (hours or _DEFAULT_HOURS) * 3600
+    if (tasks := load * slots * seconds / workloads.MEAN_SERVICE) > MAX_TASKS:
+        raise BadInput(
+            f"that makes about {tasks:,.0f} tasks, and the limit is {MAX_TASKS:,}: "
+            "lower --hours, --slots or --load"
+        )
+    with progress() as bar:
+        bar.add_task("Generating", total=None)
+        return workloads.bursts(slots, load, seed, seconds)
