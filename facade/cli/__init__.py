@@ -7,6 +7,7 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError
 
 from unknot.cli.demo import demo
+from unknot.cli.explore import explore
 from unknot.cli.output import BadInput
 
 app = App(
@@ -16,6 +17,7 @@ app = App(
     result_action="return_value",
 )
 app.command(demo)
+app.command(explore)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,5 +1,6 @@
 """What every command shares: `--json`, progress, and the error for bad input."""
 
+import sys
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
@@ -26,10 +27,11 @@ def show(report: R, render: Callable[[R], RenderableType], *, json: bool) -> Non
     if json:
         print(msgspec.json.format(msgspec.json.encode(report)).decode())
     else:
-        console().print(render(report))
+        console().print(render(report), crop=False)
 
 
 def progress() -> Progress:
     """A bar on stderr, shown only on a terminal. Its descriptions are markup: keep them ours."""
     stderr = console(stderr=True)
+    stderr.file = sys.stderr  # it stays there while a command redirects an app's output
     return Progress(console=stderr, transient=True, disable=not stderr.is_terminal)

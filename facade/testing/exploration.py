@@ -1,5 +1,6 @@
 """Many seeded runs of one scenario, in search of its deadlocks and hangs."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,8 +10,9 @@ from msgspec import Struct
 
 from unknot.actors.hub import log
 from unknot.policies.events import DeadlockBroken, DeadlockDetected, Event
-from unknot.policies.recovery.settings import Recovery, check_round_trip
-from unknot.testing.faults import Faults
+from unknot.policies.recovery.settings import Recovery
+from unknot.testing.blame import describe, locate
+from unknot.testing.faults import BadSetUp, Faults
 from unknot.testing.simulation import (
     DEFAULT_LIMIT,
     DEFAULT_RECOVERY,
@@ -20,6 +22,7 @@ from unknot.testing.simulation import (
 )
 from unknot.transport.checks import require_count
 
+DEFAULT_SEEDS = 1000
 SLOW_LINKS = Faults(delay=(0.0, 0.005))
 
 _MAX_CYCLES_PER_RUN = 100
@@ -31,6 +34,9 @@ class Finding(Struct, frozen=True):
     seed: int
     message: str
     cycle: tuple[str, ...] = ()
+    """For a failure, the last deadlock before it."""
+    where: str = ""
+    """For an exception, the innermost `file:line` of the app's own code."""
 
 
 class Exploration(Struct, frozen=True):
@@ -45,7 +51,7 @@ class Exploration(Struct, frozen=True):
 def explore(
     scenario: Scenario[Any],
     *,
-    seeds: int | Iterable[int] = 1000,
+    seeds: int | Iterable[int] = DEFAULT_SEEDS,
     faults: Faults = SLOW_LINKS,
     recovery: Recovery = DEFAULT_RECOVERY,
     limit: float = DEFAULT_LIMIT,
@@ -59,20 +65,33 @@ def explore(
     with _quiet_log():
         for seed in seeds:
             simulation = Simulation(scenario, seed, faults, recovery, limit)
-            check_round_trip(recovery, 2 * faults.delay[1])
             cycles = _Cycles(seed)
             simulation.observers.append(cycles.note)
             try:
                 simulation.run()
             except SimulationFailed as failure:
                 failures.append(Finding(seed, str(failure).partition(": ")[2], cycles.last))
-            except Exception as error:
-                failures.append(Finding(seed, f"{type(error).__name__}: {error}", cycles.last))
+            except BadSetUp:
+                raise
+            except (Exception, asyncio.CancelledError, SystemExit) as error:
+                failures.append(Finding(seed, describe(error), cycles.last, locate(error)))
+            else:
+                _require_domains(simulation)
             deadlocks += cycles.found.values()
             runs += 1
             if progress is not None:
                 progress()
+    if not runs:
+        raise ValueError("seeds is empty, so nothing would be tested: give at least one")
     return Exploration(runs, faults, failures, deadlocks)
+
+
+def _require_domains(simulation: Simulation[Any]) -> None:
+    if not simulation.domains():
+        raise BadSetUp(
+            "the scenario started no domain in the federation that it was given, so there is "
+            "nothing to explore: use that federation, and do not make another"
+        )
 
 
 class _Cycles:
@@ -85,8 +104,8 @@ class _Cycles:
         if not isinstance(event, DeadlockDetected | DeadlockBroken) or not event.cycle:
             return
         steps = list(zip(event.cycle, event.methods, strict=True))
-        first = steps.index(min(steps))  # one cycle reads the same wherever it was found
-        steps = steps[first:] + steps[:first]
+        least = min(steps)  # one cycle reads the same wherever it was found
+        steps = min(steps[at:] + steps[:at] for at, step in enumerate(steps) if step == least)
         self.last = tuple(address for address, _ in steps)
         message = " -> ".join(f"{address}.{method}" for address, method in (*steps, steps[0]))
         if len(self.found) < _MAX_CYCLES_PER_RUN:

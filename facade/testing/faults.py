@@ -1,11 +1,20 @@
 """What may go wrong in a simulation. Times are virtual seconds from its start."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
 from unknot.transport.address import check_domain_name
 from unknot.transport.checks import require_positive, require_type
+
+
+class BadSetUp(ValueError):
+    """Only a run could show it, but it is the test's mistake and no finding about the app."""
+
+
+def _require_list(name: str, value: object) -> None:
+    if not isinstance(value, Collection):  # a generator would be used up by the checks
+        raise TypeError(f"{name} must be a list, not {value!r}")
 
 
 class Partition(Struct, frozen=True):
@@ -18,10 +27,12 @@ class Partition(Struct, frozen=True):
     def __post_init__(self) -> None:
         if isinstance(self.domains, str):
             raise TypeError(f"a Partition takes a list of domains: write [{self.domains!r}]")
+        _require_list("domains", self.domains)
         for name in self.domains:
             check_domain_name(name)
         require_positive("start", self.start, or_zero=True)
         if self.end is not None:
+            require_positive("end", self.end)
             require_positive("end - start", self.end - self.start)
 
     def separates(self, one: str, other: str, now: float) -> bool:
@@ -68,6 +79,8 @@ class Faults(Struct, frozen=True):
             require_positive(name, share, or_zero=True)
             if share > 1:
                 raise ValueError(f"{name} is a share from 0 to 1, not {share!r}")
+        _require_list("partitions", self.partitions)
+        _require_list("crashes", self.crashes)
         for partition in self.partitions:
             require_type("each of partitions", partition, Partition)
         for crash in self.crashes:

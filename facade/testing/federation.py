@@ -11,7 +11,7 @@ from unknot.actors.domain import Domain
 from unknot.actors.federation import Federation
 from unknot.actors.shutdown import fail_open_calls, halt
 from unknot.policies.recovery.settings import Recovery
-from unknot.testing.faults import Crash
+from unknot.testing.faults import BadSetUp, Crash
 from unknot.testing.loop import SeededLoop
 from unknot.testing.network import SimulatedNetwork
 from unknot.transport.errors import DomainUnreachable
@@ -49,7 +49,7 @@ class SimulatedFederation(Federation):
         core = self._domains.get(crash.domain)
         if core is None:
             known = ", ".join(self._domains) or "none"
-            raise ValueError(f"{crash} names no domain that exists by then; there are: {known}")
+            raise BadSetUp(f"{crash} names no domain that exists by then; there are: {known}")
         if core.halted:
             return
         domain = core.public

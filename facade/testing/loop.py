@@ -13,7 +13,7 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _PASSES_BETWEEN_POLLS = 256
-_MAX_PASSES_AT_ONE_INSTANT = 2_000_000
+_PASSES_BETWEEN_SPIN_CHECKS = 128 * _PASSES_BETWEEN_POLLS
 _LATE_WAKE_UP_SHARE = 0.2
 
 
@@ -22,7 +22,7 @@ class _JumpingSelector(selectors.SelectSelector):
         super().__init__()
         self.now = 0.0
         self.threads = 0
-        self.on_spin: Callable[[], object] = lambda: None
+        self.on_spin: Callable[[int], object] = lambda passes: None
         self._passes = 0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
@@ -30,9 +30,8 @@ class _JumpingSelector(selectors.SelectSelector):
             self._passes += 1
             if self._passes % _PASSES_BETWEEN_POLLS:
                 return []
-            if self._passes >= _MAX_PASSES_AT_ONE_INSTANT:
-                self._passes = 0
-                self.on_spin()
+            if self._passes % _PASSES_BETWEEN_SPIN_CHECKS == 0:
+                self.on_spin(self._passes)
             return super().select(0)
         if self.threads or timeout is None:  # work in a thread takes no virtual time
             return super().select(None)
@@ -52,8 +51,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def time(self) -> float:
         return self._jumper.now
 
-    def when_spinning(self, callback: Callable[[], object]) -> None:
-        """Call this when the loop goes round and round without letting time pass."""
+    def when_spinning(self, callback: Callable[[int], object]) -> None:
+        """Call this now and then, with the count of passes, while the loop lets no time pass."""
         self._jumper.on_spin = callback
 
     def timer_callbacks(self) -> Iterator[object]:

@@ -41,7 +41,8 @@ class SimulatedNetwork:
             return
         copies, arrival = 1, (sender, peer, lane, packet)
         if faults.until is None or now < faults.until:
-            copies = (rng.random() >= faults.loss) + (rng.random() < faults.duplicate)
+            lost, repeated = rng.random() < faults.loss, rng.random() < faults.duplicate
+            copies = 0 if lost else 1 + repeated
         for _ in range(copies):
             if delay := rng.uniform(*faults.delay):
                 self._loop.call_later(delay, self._arrive, *arrival, context=self._context)

@@ -1,6 +1,7 @@
 """One seeded run of a scenario in virtual time."""
 
 import asyncio
+import inspect
 import random
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -11,8 +12,8 @@ from unknot.actors.federation import Federation
 from unknot.actors.handlers import require_async
 from unknot.actors.snapshot import Snapshot
 from unknot.policies.events import CallLost, Event
-from unknot.policies.recovery.settings import DEFAULT_GRACE, Recovery
-from unknot.testing.faults import Faults
+from unknot.policies.recovery.settings import DEFAULT_GRACE, Recovery, check_round_trip
+from unknot.testing.faults import BadSetUp, Faults
 from unknot.testing.federation import SimulatedFederation
 from unknot.testing.loop import SeededLoop
 from unknot.testing.network import SimulatedNetwork
@@ -27,6 +28,8 @@ DEFAULT_RECOVERY = Recovery()
 DEFAULT_LIMIT = 2 * 86_400.0
 
 _MAX_WAITS_SHOWN = 40
+_UNWIND_SECONDS = 5.0
+_MAX_PASSES_AT_ONE_INSTANT = 2_000_000
 
 
 class SimulationFailed(AssertionError):
@@ -65,11 +68,14 @@ class Simulation(Generic[T]):
     def __init__(
         self, scenario: Scenario[T], seed: int, faults: Faults, recovery: Recovery, limit: float
     ) -> None:
-        require_async("simulate", scenario)
+        _check_scenario(scenario)
         require_count("seed", seed, least=0)
         require_type("faults", faults, Faults)
         require_type("recovery", recovery, Recovery)
         require_positive("limit", limit)
+        check_round_trip(recovery, 2 * faults.delay[1])
+        if asyncio._get_running_loop() is not None:
+            raise RuntimeError("a simulation runs its own loop: start it from a plain `def` test")
         self.observers: list[Callable[[Event], object]] = []
         self.allow_lost_calls = False
         self._scenario = scenario
@@ -79,11 +85,10 @@ class Simulation(Generic[T]):
         self._limit = limit
         self._rng = random.Random(seed)
         self._failure: BaseException | None = None
+        self._completed_at_last_spin = -1
         self._main: asyncio.Future[T] | None = None
 
     def run(self) -> T:
-        if asyncio._get_running_loop() is not None:
-            raise RuntimeError("simulate runs a loop of its own: call it from a plain `def` test")
         with _seeded_random(self._seed), asyncio.Runner(loop_factory=self._new_loop) as runner:
             try:
                 result = runner.get_loop().run_until_complete(self._run())
@@ -93,18 +98,33 @@ class Simulation(Generic[T]):
                     raise
         if self._failure is not None:
             raise self._failure
+        self._check_fault_domains()
         return result
+
+    def domains(self) -> list[str]:
+        return sorted(self._network.known)
+
+    def _check_fault_domains(self) -> None:
+        """A misspelt name would pass for an app that survives the fault."""
+        named = [name for partition in self._faults.partitions for name in partition.domains]
+        for name in [*named, *(crash.domain for crash in self._faults.crashes)]:
+            if name not in self.domains():
+                known = ", ".join(self.domains()) or "none"
+                raise BadSetUp(
+                    f"the faults name a domain {name!r} that the scenario never starts; "
+                    f"it starts: {known}"
+                )
 
     def _new_loop(self) -> SeededLoop:
         self._loop = SeededLoop(self._rng)
         return self._loop
 
     async def _run(self) -> T:
-        network = SimulatedNetwork(self._faults, self._rng)
+        self._network = network = SimulatedNetwork(self._faults, self._rng)
         self._federation = federation = SimulatedFederation(self._recovery, network, self._loop)
         for observer in (*self.observers, self._on_event):
             federation.subscribe(observer)
-        self._loop.when_spinning(lambda: self._fail("it spins without letting any time pass"))
+        self._loop.when_spinning(self._on_spin)
         async with federation:
             self._main = asyncio.ensure_future(self._scenario(federation))
             helpers = [self._watch(), *map(federation.suffer, self._faults.crashes)]
@@ -123,6 +143,13 @@ class Simulation(Generic[T]):
             where = f"{event.address}.{event.method}"
             self._fail(f"nobody awaited the {event.error_type} from {where}: {event.error}")
 
+    def _on_spin(self, passes: int) -> None:
+        """Calls inside a domain take no time, so a run that finishes some gets longer."""
+        completed = self._federation.snapshot().counters.completed
+        if completed == self._completed_at_last_spin or passes >= _MAX_PASSES_AT_ONE_INSTANT:
+            self._fail("it spins without letting any time pass")
+        self._completed_at_last_spin = completed
+
     def _on_helper_done(self, task: asyncio.Future[Any]) -> None:
         if not task.cancelled() and (error := task.exception()) is not None:
             self._stop(error)
@@ -131,9 +158,16 @@ class Simulation(Generic[T]):
         self._stop(SimulationFailed(problem, self._seed, self._federation.snapshot()))
 
     def _stop(self, failure: BaseException) -> None:
-        self._failure = self._failure or failure
-        if self._main is not None:
+        if self._failure is None:
+            self._failure = failure
+            self._loop.call_soon(self._cancel_scenario)
+        elif self._main is not None:
             self._main.cancel()
+
+    def _cancel_scenario(self) -> None:
+        """Again and again, since its `finally` may wait for the very thing that hangs."""
+        if self._main is not None and self._main.cancel():
+            self._loop.call_later(_UNWIND_SECONDS, self._cancel_scenario)
 
     async def _watch(self) -> None:
         """A hang is a long stretch in which nothing finishes, and only the runtime has timers."""
@@ -158,6 +192,18 @@ class Simulation(Generic[T]):
         return self._federation.has_deadlines() or not all(
             isinstance(owner, Timer | Session | SimulatedNetwork) for owner in owners
         )
+
+
+def _check_scenario(scenario: Scenario[Any]) -> None:
+    require_async("a simulation", scenario)
+    try:
+        inspect.signature(scenario, follow_wrapped=False).bind("federation")
+    except TypeError:
+        name = getattr(scenario, "__name__", "scenario")
+        raise TypeError(
+            f"a scenario takes one argument, the federation to start its domains in: "
+            f"write `async def {name}(federation)`"
+        ) from None
 
 
 @contextmanager

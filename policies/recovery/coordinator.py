@@ -9,6 +9,7 @@ from msgspec import Struct
 from unknot.policies.agenda import Appointment
 from unknot.policies.recovery.desk import Desk
 from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS, MAX_TIMEOUT_STRETCH
+from unknot.transport.checks import require_type
 from unknot.transport.errors import RecoveryInterlockError
 from unknot.transport.recovery import TokenAnswer, TokenRequest
 
@@ -20,6 +21,8 @@ class RecoveryCoordinator:
     """Keeps the recovery edges in flight free of cycles. It grants or refuses at once."""
 
     def __init__(self, domain_id: str, serialized: bool) -> None:
+        require_type("domain_id", domain_id, str)
+        require_type("serialized", serialized, bool)
         self.domain_id = domain_id
         self.serialized = serialized
         self._in_flight: dict[RecoveryEdge, None] = {}
@@ -60,9 +63,12 @@ class RecoveryCoordinator:
 
 
 def _checked(edges: Iterable[RecoveryEdge]) -> dict[RecoveryEdge, None]:
+    if not isinstance(edges, Iterable):
+        raise TypeError(f"edges is a list of pairs, like [('alpha', 'beta')], not {edges!r}")
     checked: dict[RecoveryEdge, None] = {}
     for edge in edges:
-        if not isinstance(edge, tuple | list) or len(edge) != 2:
+        is_pair = isinstance(edge, tuple | list) and len(edge) == 2
+        if not is_pair or not all(isinstance(name, str) for name in edge):
             raise TypeError(f"an edge is a pair of domains, like ('alpha', 'beta'), not {edge!r}")
         checked[edge[0], edge[1]] = None
     return checked

@@ -1,0 +1,31 @@
+"""Puts an exception from a user's code into a line of words and a place."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+
+def describe(error: BaseException) -> str:
+    error = _first_leaf(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def locate(error: BaseException) -> str:
+    """The innermost `file:line` in the user's own code, or "" if there is none."""
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    # A task group's own traceback stands in where its child's has none of the user's code.
+    frames = [*traceback.walk_tb(error.__traceback__)]
+    frames += traceback.walk_tb(_first_leaf(error).__traceback__)
+    for frame, line in reversed(frames):
+        path = Path(frame.f_code.co_filename)
+        ours = frame.f_globals.get("__name__", "").partition(".")[0] == "unknot"
+        if not (ours or path.name.startswith("<") or any(map(path.is_relative_to, libraries))):
+            here = Path.cwd()
+            return f"{path.relative_to(here) if path.is_relative_to(here) else path}:{line}"
+    return ""
+
+
+def _first_leaf(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
