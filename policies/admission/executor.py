@@ -35,6 +35,7 @@ from unknot.transport.admission import (
 )
 
 _RETRY_OUTAGE_AFTER_MEANS = 30
+_LONGEST_PROBE_PAUSE_IN_MEANS = 1000
 
 
 class Accepted(Struct, frozen=True):
@@ -136,6 +137,8 @@ class Executor:
         promise.caution.note(planned_budget(sla), missed=missed or now > promise.due)
         penalty = proposer.settle(sla.error_budget, sla.penalty, missed=missed)
         if missed:
+            if promise.basis == "probe":
+                job.pool.probe_missed_at = now
             for account in (proposer.account, self.total):
                 account.missed += 1
                 account.penalty += penalty
@@ -244,7 +247,15 @@ class Executor:
         stale = cut_short_at is not None and (
             now - cut_short_at > _RETRY_OUTAGE_AFTER_MEANS * promise.work
         )
-        return stale or now + promise.work <= promise.due
+        if stale:
+            return True
+        # Caution cannot hold back a probe, so probes would miss beyond any budget. While it is
+        # overspent, they may miss once in the time that one slot takes to earn a miss.
+        if promise.caution.margin > 1:
+            pause = min(1 / planned_budget(promise.sla), _LONGEST_PROBE_PAUSE_IN_MEANS)
+            if now - job.pool.probe_missed_at < pause * job.pool.mean:
+                return False
+        return now + promise.work <= promise.due
 
     def _refuse(self, job: Job, promise: Promise, outlook: Outlook, certified: float) -> Refused:
         ledger, proposer, now = self.ledger, promise.proposer, outlook.now

@@ -25,6 +25,7 @@ class Durations:
         self.running = 0
         self.cut_short_at: float | None = None
         """When the last run ended, if it was cancelled, so that its true length is unknown."""
+        self.probe_missed_at = -math.inf
         self._recent: deque[float] = deque(maxlen=HISTORY)
         self._sorted: list[float] = []
         self._sums = [0.0]
