@@ -12,6 +12,7 @@ from unknot import (
     Admission,
     DeadlineExceeded,
     Federation,
+    Recovery,
     RelaxedDeadline,
     SLALoadAssumptionUncertifiable,
     contract,
@@ -74,7 +75,9 @@ class _Replay:
     async def run(self, slots: int, observer: Observer | None, advance: Advance | None) -> None:
         trace, now = self._trace, asyncio.get_running_loop().time
         worker = type("Worker", (Actor,), dict.fromkeys(self._handlers, _work))
-        async with Federation() as federation, AsyncExitStack() as contracts:
+        # The worker calls nobody, so a search for deadlocks would only slow the replay.
+        federation = Federation(recovery=Recovery("off"))
+        async with federation, AsyncExitStack() as contracts:
             home, name = EXECUTOR.split("/")
             executor = await federation.domain(home)
             await executor.spawn(worker, name, concurrency=slots, admission=Admission())
