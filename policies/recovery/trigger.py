@@ -94,7 +94,10 @@ class Trigger:
         desk.effects.append(Looked(suspect.key, watched=True))
         if progress != suspect.progress:
             self._start_over(suspect, progress)
-            self._look_soon(suspect)
+            if suspect.from_turn:
+                self._look_soon(suspect)
+            else:
+                self._back_off(suspect)
             return
         if suspect.probing and not suspect.fresh:
             return
@@ -122,7 +125,8 @@ class Trigger:
 
     def _back_off(self, suspect: Suspect) -> None:
         now, scan = self._desk.now, self._desk.settings.scan_interval
-        suspect.gap = min(2 * suspect.gap, scan)
+        # With no waiter that could be on a cycle, there is only a stall to watch for.
+        suspect.gap = min(2 * suspect.gap, scan) if suspect.from_turn else scan
         if suspect.gap < scan:
             self._look_by(suspect, now + suspect.gap)
         else:  # long waits share the beat of one scan, and so one probe

@@ -8,7 +8,7 @@ import pytest
 from rich.table import Table
 
 from unknot.cli import main
-from unknot.cli.demo import interlock
+from unknot.cli.demo import admission, interlock
 from unknot.cli.output import show
 
 
@@ -108,3 +108,10 @@ def test_the_demo_runs_beside_a_users_own_actors_module(command, tmp_path):
     for label in ["cycle", "ticket", "victim", "broken in", "finished", "alarm", "interlock"]:
         assert f"  {label}  " in done.stdout
     assert "4 deadlocks broken, 10 jobs finished, 0 waits left." in done.stdout
+
+
+def test_the_demo_s_executor_keeps_the_promises_that_a_trailing_rule_breaks():
+    rule, certified = (policy.total for policy in admission.run().policies)
+    assert rule.missed >= 20 * certified.missed
+    assert certified.on_time > rule.on_time
+    assert certified.countered > 0

@@ -6,7 +6,7 @@ from msgspec import Struct
 from rich.console import Group, RenderableType
 
 import unknot
-from unknot.cli.demo import interlock, knots
+from unknot.cli.demo import admission, interlock, knots
 from unknot.cli.output import JsonFlag, progress, show
 
 
@@ -14,10 +14,11 @@ class Report(Struct, frozen=True, kw_only=True):
     version: int = 1
     knots: knots.Report
     interlock: interlock.Report
+    admission: admission.Report
 
 
 def demo(*, json: JsonFlag = False) -> None:
-    """Watch agents deadlock and recover. Then see recovery itself deadlock, and the cure."""
+    """See deadlocks broken, the interlock and its cure, and promises kept in a burst."""
     with progress() as bar:
         bar.add_task("Running agents", total=None)
         report = run()
@@ -29,10 +30,18 @@ def run() -> Report:
     level = log.level
     log.setLevel(logging.ERROR)  # the alarms are in the report
     try:
-        return Report(knots=unknot.run(knots.run), interlock=interlock.run())
+        return Report(
+            knots=unknot.run(knots.run), interlock=interlock.run(), admission=admission.run()
+        )
     finally:
         log.setLevel(level)
 
 
 def render(report: Report) -> RenderableType:
-    return Group(knots.render(report.knots), "", interlock.render(report.interlock))
+    return Group(
+        knots.render(report.knots),
+        "",
+        interlock.render(report.interlock),
+        "",
+        admission.render(report.admission),
+    )
