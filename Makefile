@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCE := actors facade policies transport
 
-.PHONY: demo test lint bench campaign install
+.PHONY: demo test lint bench soak campaign install
 
 demo: $(VENV)/.base
 	$(BIN)/unknot demo
@@ -18,8 +18,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.base
-	$(BIN)/python benchmarks/calls.py
+bench: $(VENV)/.bench
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.base
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 campaign: $(VENV)/.dev
 	$(BIN)/python -m tests.campaign $(ARGS)
@@ -41,4 +44,8 @@ $(VENV)/.base: $(LAYOUT) | $(BIN)/uv
 
 $(VENV)/.dev: $(LAYOUT) | $(BIN)/uv
 	$(INSTALL) --editable . --group dev
+	@touch $@ $(VENV)/.base
+
+$(VENV)/.bench: $(LAYOUT) | $(BIN)/uv
+	@$(INSTALL) --editable . --group bench
 	@touch $@ $(VENV)/.base

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Awaitable, Callable, Mapping
 from statistics import median, quantiles
+from typing import Literal
 
 from msgspec import Struct
 
@@ -39,6 +40,19 @@ class Figure(Struct, frozen=True):
 Cell = Figure | float | int | str
 
 
+class Chart(Struct, frozen=True):
+    """Asks for `columns` of a table to be drawn, as `<key>.svg`.
+
+    `bars` gives each column a panel, with a bar for each row. `lines` gives each column a line, on
+    logarithmic axes named `x` and `y`; each row's label must then hold a number, as "1,000 actors".
+    """
+
+    kind: Literal["bars", "lines"]
+    columns: list[str]
+    x: str = ""
+    y: str = ""
+
+
 class Table(Struct, frozen=True):
     """`rows` maps each row's label to one cell for each of `columns`, which name their units."""
 
@@ -46,6 +60,7 @@ class Table(Struct, frozen=True):
     title: str
     columns: list[str]
     rows: dict[str, list[Cell]]
+    chart: Chart | None = None
 
 
 class Goal(Struct, frozen=True):
@@ -61,7 +76,12 @@ class Goal(Struct, frozen=True):
         )
 
 
-Finding = Table | Goal
+class Skipped(Struct, frozen=True):
+    what: str
+    why: str
+
+
+Finding = Table | Goal | Skipped
 
 
 async def interleave(
