@@ -9,6 +9,7 @@ from cyclopts import App, CycloptsError
 from unknot.cli.demo import demo
 from unknot.cli.explore import explore
 from unknot.cli.output import BadInput
+from unknot.cli.replay import replay
 
 app = App(
     name="unknot",
@@ -18,6 +19,7 @@ app = App(
 )
 app.command(demo)
 app.command(explore)
+app.command(replay)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

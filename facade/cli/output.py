@@ -1,6 +1,8 @@
 """What every command shares: `--json`, progress, and the error for bad input."""
 
 import sys
+import io
+import sys
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
@@ -24,6 +26,8 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def show(report: R, render: Callable[[R], RenderableType], *, json: bool) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a user's name may not fit the locale
+        sys.stdout.reconfigure(encoding="utf-8" if json else None, errors="replace")
     if json:
         print(msgspec.json.format(msgspec.json.encode(report)).decode())
     else:
