@@ -1,0 +1,64 @@
+"""The admission goals, on shorter workloads than benchmarks/admission_figures.py runs.
+
+The Azure traces run whole: their load is uneven, so no part of the hour stands for it.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks import admission_figures as figures
+from unknot.replay import workloads
+from unknot.replay.driver import drive
+from unknot.replay.report import compare, measure
+
+TRACES = Path(__file__).parents[3] / "shared" / "traces"
+needs_traces = pytest.mark.skipif(not TRACES.is_dir(), reason=f"no Azure traces in {TRACES}")
+
+
+def unmet(goals):
+    return [goal for goal, met in goals.items() if not met]
+
+
+def totals(trace, slots=8, **settings):
+    return measure("", trace, drive(trace, slots, **settings)).total
+
+
+@needs_traces
+def test_azure_pair():
+    ours = totals(figures.azure(TRACES, "code", "conv"))
+    assert ours.missed_share <= 0.003
+    assert ours.refused_share <= 0.12
+    assert ours.goodput >= 0.88
+
+
+@needs_traces
+def test_calm_azure_traffic_is_let_in():
+    assert totals(figures.azure(TRACES, "conv")).refused_share <= 0.01
+
+
+def test_bursts():
+    report = compare(workloads.bursts(8, 0.85, 1, 7200), 8)
+    assert unmet(figures.burst_goals(report)) == []
+
+
+def test_bursts_with_counters_taken():
+    report = compare(workloads.bursts(8, 0.85, 1, 7200), 8, take_counters=True)
+    assert report.policies["admission"].total.countered > 0
+    assert unmet(figures.counter_goals(report)) == []
+
+
+def test_service_time_that_doubles_stays_within_the_budget():
+    report = compare(figures.slowed(workloads.bursts(8, 0.85, 1, 3600)), 8)
+    assert report.policies["rule_60s_fifo"].total.missed_share > figures.BUDGET
+    assert unmet(figures.budget_goals(report)) == []
+
+
+def test_a_contract_shelters_a_calm_proposer_from_a_flood():
+    report = compare(workloads.flood(8, 0.85, 1, 1500), 8)
+    assert report.policies["queue_cap"].proposers["calm"].refused_share > 0.5
+    assert unmet(figures.contract_goals(report)) == []
+
+
+def test_probes_do_not_spend_more_than_the_budget_on_a_heavy_tail():
+    assert totals(figures.heavy_tailed(figures.short_bursts())).missed_share <= figures.BUDGET
