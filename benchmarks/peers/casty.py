@@ -1,0 +1,83 @@
+"""casty with no cluster. The total is a local, which saves a write to `ctx.state` each turn."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from casty import ActorSystem, Askable, Context, actor
+
+from benchmarks.peers import Contender, Route, follow
+
+
+@dataclass(frozen=True)
+class Add(Askable[int]):
+    amount: int
+
+
+@dataclass(frozen=True)
+class AddSlowly(Askable[int]):
+    amount: int
+
+
+@dataclass(frozen=True)
+class AddOneWay:
+    amount: int
+
+
+@dataclass(frozen=True)
+class Relay(Askable[str]):
+    names: tuple[str, ...]
+    beside: str
+    in_task: bool
+
+
+@actor(initial=0)
+async def counter(ctx: Context[int, Add | AddSlowly | AddOneWay | Relay]) -> None:
+    total = 0
+    async for message in ctx.inbox:
+        if isinstance(message, Add):
+            total += message.amount
+            message.reply_to.tell(total)
+        elif isinstance(message, AddOneWay):
+            total += message.amount
+        elif isinstance(message, AddSlowly):
+            await asyncio.sleep(0)
+            total += message.amount
+            message.reply_to.tell(total)
+        else:
+            route = Route(message.names, message.beside, message.in_task)
+            reply = await follow(
+                route, lambda name, rest: relay(ctx.system.ref(counter, name), rest)
+            )
+            message.reply_to.tell(reply)
+
+
+@asynccontextmanager
+async def system():
+    async with ActorSystem() as node:
+
+        async def spawn(name):
+            return node.ref(counter, name)
+
+        yield spawn
+
+
+async def tell(ref, count):
+    for _ in range(count):
+        ref.tell(AddOneWay(1))
+
+
+def relay(ref, route):
+    return ref.ask(Relay(route.names, route.beside, route.in_task))
+
+
+CONTENDERS = [
+    Contender(
+        "casty",
+        system,
+        add=lambda ref, amount: ref.ask(Add(amount)),
+        add_slowly=lambda ref, amount: ref.ask(AddSlowly(amount)),
+        tell=tell,
+        relay=relay,
+    )
+]
