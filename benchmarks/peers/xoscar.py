@@ -6,12 +6,16 @@ own task: there is no message, and no mailbox.
 """
 
 import asyncio
+import logging
 from contextlib import asynccontextmanager
 from functools import partial
 
 import xoscar
 
 from benchmarks.peers import Contender, follow
+
+# Each sample has a new pool, and xoscar warns once it has had clients for a hundred of them.
+logging.getLogger("xoscar.backends.core").setLevel(logging.ERROR)
 
 
 class Counter(xoscar.Actor):

@@ -17,10 +17,10 @@ from benchmarks.harness import Chart, Figure, Finding, Goal, Skipped, Table, che
 from benchmarks.peers import BETWEEN_DOMAINS, NAIVE, UNKNOT, Contender, Spawn
 
 ROUNDS = 7
-SAMPLE_SECONDS = 0.08
+SAMPLE_SECONDS = 0.05
 FEWEST = 200  # messages or actors in a sample; 100 askers share them evenly
-MOST_SPAWNS = 1_000
-IDLE_ACTORS = 10_000
+SPAWNED = 400
+IDLE_ACTORS = 6_000
 IDLE_THREADS = 1_000
 
 ONE, HUNDRED, SUSPENDING, TELLS, SPAWNS = "one asker", "100 askers", "suspending", "tells", "spawns"
@@ -86,7 +86,7 @@ WORKLOADS: dict[str, Workload] = {
 async def sample_size(workload: Workload, contender: Contender) -> int:
     """Rates differ a hundredfold, so contenders get the same time and not the same count."""
     if workload is spawns:
-        return MOST_SPAWNS
+        return SPAWNED
     rate = max([await workload(contender, FEWEST) for _ in range(3)])
     return max(FEWEST, int(round(rate * SAMPLE_SECONDS, -2)))
 

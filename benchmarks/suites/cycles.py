@@ -10,6 +10,7 @@ from benchmarks.harness import Finding, Table, check
 from benchmarks.peers import ARRIVED, BETWEEN_DOMAINS, UNKNOT, Contender, Route
 
 HANGS, COMPLETES = "hangs", "completes"
+PATIENCE_SECONDS = 0.3
 
 Calls = dict[str, Route]  # made all at once, each to the actor that it is keyed by
 
@@ -48,15 +49,14 @@ def outcome(contender: Contender, calls: Calls, patience: float) -> str:
 def run(quick: bool) -> Iterator[Finding]:
     modules, skipped = peers.installed()
     yield from skipped
-    patience = 0.25 if quick else 0.5
     rows = {}
     for contender in (each for module in modules.values() for each in module):
         if contender.name != BETWEEN_DOMAINS:  # its actors share a domain too
             # Without this control, a faulty adapter would pass for a framework that hangs.
             check(f"{contender.name} with no cycle", outcome(contender, NO_CYCLE, 10), COMPLETES)
             rows[contender.name] = [
-                outcome(contender, calls, patience) for calls in CYCLES.values()
+                outcome(contender, calls, PATIENCE_SECONDS) for calls in CYCLES.values()
             ]
     check("unknot's outcomes", rows[UNKNOT], ["DeadlockError"] * len(CYCLES))
-    title = f"A cycle of calls (hangs: no answer in {patience} s)"
+    title = f"A cycle of calls (hangs: no answer in {PATIENCE_SECONDS} s)"
     yield Table("cycles", title, list(CYCLES), rows)

@@ -1,6 +1,5 @@
 """What every command shares: `--json`, progress, and the error for bad input."""
 
-import sys
 import io
 import sys
 from collections.abc import Callable
