@@ -46,19 +46,22 @@ class View:
     def key_of(self, thing: Wait | Cell) -> str:
         if not thing.key:
             thing.key = self._domain.new_call_id()
-        self._known[thing.key] = thing
+        if self._known.get(thing.key) is not thing:  # saves making a weak reference each time
+            self._known[thing.key] = thing
         return thing.key
 
     def find(self, key: str) -> Wait | Cell | None:
         """What a key names, whatever its suffix."""
-        key = _split(key)[0]
+        return self._find(_split(key)[0])
+
+    def _find(self, key: str) -> Wait | Cell | None:
         domain = self._domain
         thing = domain.inbound.find(key) or domain.outbound.calls.get(key) or self._known.get(key)
         return thing if thing is not None and thing.key == key else None
 
     def node(self, key: str) -> Node | None:
-        _, side, detail = _split(key)
-        match self.find(key), side:
+        name, side, detail = _split(key)
+        match self._find(name), side:
             case Cell() as cell, "":
                 return self._slots(key, cell)
             case Call() as call, "":
@@ -227,6 +230,8 @@ class View:
 
 
 def _split(key: str) -> tuple[str, str, str]:
+    if "#" not in key and "@" not in key and "!" not in key:  # most keys: saves the match
+        return key, "", ""
     match = _KEY.fullmatch(key)
     assert match is not None
     return match[1], match[2], match[3]

@@ -16,6 +16,7 @@ from unknot.transport.clock import LamportClock
 from unknot.transport.recovery import Control
 
 _LEAST_RESEND_GAP = 0.02
+_BUSY_WHEN_LATE_BY = 0.002
 
 
 class Desk:
@@ -78,6 +79,7 @@ class Resender:
         self._gap = desk.resend_gap
         self._longest_gap = max(self._gap, timeout / 8)
         self._next = desk.after(self._gap, self._ring)
+        self._excused = False
 
     def stop(self) -> None:
         self._desk.agenda.cancel(self._next)
@@ -87,6 +89,13 @@ class Resender:
         if desk.now >= self._deadline:
             self._give_up()
             return
+        # A late ring means a busy loop, in which the answer may be waiting. Sending again at once
+        # would double the load just then. Never twice running, so that a lost message is resent.
+        late = desk.now - self._next.when
+        self._excused = late > _BUSY_WHEN_LATE_BY and not self._excused
         self._gap = min(2 * self._gap, self._longest_gap)
-        self._next = desk.agenda.at(min(desk.now + self._gap, self._deadline), self._ring)
-        self._resend()
+        self._next = desk.agenda.at(
+            min(desk.now + max(self._gap, 2 * late), self._deadline), self._ring
+        )
+        if not self._excused:
+            self._resend()

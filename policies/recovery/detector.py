@@ -45,8 +45,8 @@ class Detector:
         first_id: int = 1,
     ) -> None:
         self._desk = desk = Desk(domain, settings, view, clock, first_id)
-        self._prober = Prober(desk, self._review)
-        self._trigger = Trigger(desk, self._prober.request, self._on_free, self._is_recovering)
+        self._prober = Prober(desk, self._review, self._still_due)
+        self._trigger = Trigger(desk, self._prober.request, self._on_free, self._is_in_hand)
         self._casebook = Casebook(desk, self._trigger.suspects)
         self.mode = _MODES[settings.mode](desk, self._casebook, self._trigger)
         self._alarm = Alarm(desk, self._casebook, self.mode)
@@ -142,16 +142,20 @@ class Detector:
             if suspect.overdue:
                 self._report_stalls(suspect, survey)
             wasted = survey.round > 0 and not survey.found_knot
-            self._trigger.probed(suspect, wasted_messages=wasted)
+            self._trigger.probed(suspect, self._desk.now - survey.began, wasted_messages=wasted)
 
     def _on_free(self, key: str) -> None:
         for case in self._casebook.rooted_at(key):
             if not case.phase:
                 self._casebook.close(case)
 
-    def _is_recovering(self, key: str) -> bool:
+    def _is_in_hand(self, key: str) -> bool:
+        """Whether some domain's ticket has pinned it, or this domain is acting on all its knots."""
         cases = self._casebook.rooted_at(key)
-        return bool(cases) and all(case.phase for case in cases)
+        return self.mode.has_pinned(key) or (bool(cases) and all(case.phase for case in cases))
+
+    def _still_due(self, suspect: Suspect) -> bool:
+        return self._trigger.still_due(suspect)
 
     def _escalate_silence(self, survey: Survey) -> None:
         for peer in survey.silent():

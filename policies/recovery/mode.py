@@ -37,6 +37,9 @@ class Mode(ABC):
     def pin_count(self) -> int:
         return 0
 
+    def has_pinned(self, key: str) -> bool:
+        return False
+
     def take_turn(self) -> None:
         """The turn that `AskTurn` asked for has come."""
         self.desk.effects.append(EndTurn())

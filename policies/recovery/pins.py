@@ -126,6 +126,9 @@ class PinTable:
         # Claims that waited are judged afresh, so only after the caller has its error.
         self._desk.after(0, partial(self._drop, pin))
 
+    def holds(self, key: str) -> bool:
+        return key in self._holder
+
     def has_foreign_pin(self) -> bool:
         return any(pin.id and pin.owner != self._desk.domain for pin in self.pins.values())
 
@@ -148,16 +151,17 @@ class PinTable:
     def _decide(self, pin: Pin) -> None:
         desk, claim = self._desk, pin.claim
         rivals = self._rivals(claim)
-        if not all(stands(desk.view, node) for node in claim.nodes):
-            self._drop(pin)
-            desk.send(pin.owner, Declined(claim.id, "stale"))
-        elif any(rival.rank < pin.rank for rival in rivals):
+        # Rivals first, which saves reading the waits for a claim that cannot be granted yet.
+        if any(rival.rank < pin.rank for rival in rivals):
             self._drop(pin)
             desk.send(pin.owner, Declined(claim.id, "outranked"))
         elif rivals:
             rivals[0].waiters.append(pin)
-        else:
+        elif all(stands(desk.view, node) for node in claim.nodes):
             self._grant(pin)
+        else:
+            self._drop(pin)
+            desk.send(pin.owner, Declined(claim.id, "stale"))
 
     def _grant(self, pin: Pin) -> None:
         desk, timeout = self._desk, self._timeout(pin.claim)

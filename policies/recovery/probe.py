@@ -53,7 +53,13 @@ def fragment(view: WaitView, domain: str, keys: Iterable[str], seen: set[NodeId]
 class Prober:
     """`review` is given each survey when it ends, and before that whenever it is kept waiting."""
 
-    def __init__(self, desk: Desk, review: Callable[[Survey, bool], None]) -> None:
+    def __init__(
+        self,
+        desk: Desk,
+        review: Callable[[Survey, bool], None],
+        still_due: Callable[[Suspect], bool],
+    ) -> None:
+        self._still_due = still_due
         self._desk = desk
         self._review = review
         self._due: dict[Suspect, None] = {}
@@ -89,9 +95,12 @@ class Prober:
 
     def _start(self) -> None:
         desk = self._desk
-        survey = Survey(next(desk.ids), list(self._due), desk.now)
+        roots = list(filter(self._still_due, self._due))
         self._due.clear()
         self._launch = None
+        if not roots:
+            return
+        survey = Survey(next(desk.ids), roots, desk.now)
         self._launched_at = desk.now
         self._leading = self.surveys[survey.id] = survey
         self._explore(survey, [(desk.domain, suspect.key) for suspect in survey.roots])

@@ -80,6 +80,9 @@ class Ticketed(Mode):
     def pin_count(self) -> int:
         return len(self.pins.pins)
 
+    def has_pinned(self, key: str) -> bool:
+        return self.pins.holds(key)
+
     def begin(self, case: Case, verdict: Verdict) -> None:
         desk = self.desk
         case.ticket = case.ticket or (desk.clock.tick(), desk.domain)

@@ -42,12 +42,12 @@ class Trigger:
         desk: Desk,
         probe: Callable[[Suspect], None],
         on_free: Callable[[str], None],
-        is_recovering: Callable[[str], bool],
+        is_in_hand: Callable[[str], bool],
     ) -> None:
         self._desk = desk
         self._probe = probe
         self._on_free = on_free
-        self._is_recovering = is_recovering
+        self._is_in_hand = is_in_hand
         self.suspects: dict[str, Suspect] = {}
         self._refilled_at: dict[str, float] = {}
 
@@ -77,12 +77,22 @@ class Trigger:
             suspect.fresh = True
             self._look_soon(suspect)
 
-    def probed(self, suspect: Suspect, *, wasted_messages: bool) -> None:
+    def probed(self, suspect: Suspect, took: float, *, wasted_messages: bool) -> None:
         suspect.probing = False
         if wasted_messages and not self._is_scanning(suspect):
             self._charge(suspect.key)
         if self.suspects.get(suspect.key) is suspect:
+            # Or probes of a large graph would run end to end, and starve the work that they watch.
+            suspect.gap = max(suspect.gap, took)
             self._back_off(suspect)
+
+    def still_due(self, suspect: Suspect) -> bool:
+        """The probe that it had to wait for may have found its knot."""
+        if suspect.overdue or self._is_scanning(suspect) or not self._is_in_hand(suspect.key):
+            return True
+        suspect.fresh = True
+        self.probed(suspect, 0.0, wasted_messages=False)
+        return False
 
     def _look(self, suspect: Suspect) -> None:
         desk = self._desk
@@ -91,13 +101,16 @@ class Trigger:
         if progress is None:
             self.forget(suspect.key)
             return
-        desk.effects.append(Looked(suspect.key, watched=True))
-        if progress != suspect.progress:
+        moved = progress != suspect.progress
+        if moved:
             self._start_over(suspect, progress)
-            if suspect.from_turn:
-                self._look_soon(suspect)
-            else:
-                self._back_off(suspect)
+        if moved and suspect.from_turn:
+            # That look covers any arrival until then, which saves a busy actor half its notices.
+            self._look_soon(suspect)
+            return
+        desk.effects.append(Looked(suspect.key, watched=True))
+        if moved:
+            self._back_off(suspect)
             return
         if suspect.probing and not suspect.fresh:
             return
@@ -142,9 +155,11 @@ class Trigger:
         return max(0.0, self._refilled_at.get(key, now) - now) / self._desk.settings.scan_interval
 
     def _may_probe(self, suspect: Suspect) -> bool:
+        # Leaving a knot to the ticket that has it in hand saves most of its probes.
         if self._is_scanning(suspect):
-            # A knot that is being acted on is not recorded again, so a rescan would be wasted.
-            return suspect.fresh or not self._is_recovering(suspect.key)
+            return suspect.fresh or not self._is_in_hand(suspect.key)
+        if self._is_in_hand(suspect.key):
+            return False
         return self._spent(suspect.key) <= _ALLOWANCE - (1 if suspect.fresh else _RESERVE)
 
     def _is_scanning(self, suspect: Suspect) -> bool:
