@@ -54,7 +54,12 @@ def number(value: float) -> str:
 
 def _empty_grid(title: str, columns: list[str]) -> rich.table.Table:
     grid = rich.table.Table(
-        title=Text(title, "bold"), title_justify="left", box=rich.box.SIMPLE_HEAD, show_edge=False
+        title=Text(title, "bold"),
+        title_justify="left",
+        box=rich.box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        padding=(0, 0, 0, 1),
     )
     grid.add_column(overflow="fold")
     for column in columns:
