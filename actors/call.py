@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
 
 from msgspec import Struct
 
-from unknot.actors.chain import Chain
+from unknot.actors.chain import UNBORN, Chain
 from unknot.policies.agenda import Appointment
 from unknot.transport.admission import Terms
 from unknot.transport.errors import DeadlineExceeded, DeadlockError, UnknotError
@@ -117,7 +117,7 @@ class Call(_TurnNotes):
     chain: Chain
     hops: int
     cell: "Cell"
-    kind: CallKind | Literal["hook"]
+    kind: CallKind | Literal["hook", "note"]
     method: str
     args: tuple[Any, ...] | list[Any]
     kwargs: dict[str, Any]
@@ -181,6 +181,12 @@ def turn_or_errand() -> Turn:
         turn = Errand(None, None, None)
         current_turn.set(turn)
     return turn
+
+
+def chain_of(turn: Turn) -> Chain | None:
+    if turn.chain is UNBORN and turn.domain is not None:
+        turn.chain = turn.domain.new_chain()
+    return turn.chain
 
 
 def deadline_error(label: str, started: bool | None) -> UnknotError:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from unknot.actors.call import AT_DOOR, AWAITING_STOP, DONE, QUEUED, READY, Call
 from unknot.actors.handlers import Handlers
 from unknot.actors.lifecycle import Life, Restart
+from unknot.actors.notes import Note, as_call
 from unknot.actors.streams import open_outlet
 from unknot.actors.verdicts import self_call_error
 from unknot.actors.waits.joins import joiners
@@ -74,7 +75,7 @@ class Cell:
         self.running: dict[Call, None] = {}
         self.guests: dict[Call, None] | None = None
         """Reentrant calls. They run in the slot of the turn that waits for them."""
-        self.queue: deque[Call] | None = None
+        self.queue: deque[Call | Note] | None = None
         """Withdrawn calls stay in it, marked done, so that withdrawing takes constant time."""
         self.queued = 0
         self.door: OrderedDict[Call, None] | None = None
@@ -100,7 +101,10 @@ class Cell:
         return []
 
     def waiting(self) -> Iterator[Call]:
-        yield from (call for call in self.queue or () if call.state == QUEUED)
+        if self.queue:
+            calls = [self._as_call(entry) for entry in self.queue]
+            self.queue = deque(calls)
+            yield from (call for call in calls if call.state == QUEUED)
         yield from self.door or ()
 
     def turns(self) -> list[Call]:
@@ -164,8 +168,14 @@ class Cell:
         del self.running[call]
         self.completed += 1
         queue = self.queue
-        if queue is not None and self.queued > 1 and queue[0].state == QUEUED and not self.door:
-            heir = queue.popleft()  # `_start_next`, inlined for the middle of a busy mailbox
+        if (
+            queue is not None
+            and self.queued > 1
+            and type(heir := queue[0]) is Call
+            and heir.state == QUEUED
+            and not self.door
+        ):
+            queue.popleft()  # `_start_next`, inlined for the middle of a busy mailbox
             self.queued -= 1
             self.running[heir] = None
             heir.state = READY
@@ -194,7 +204,9 @@ class Cell:
         elif self.queue is not None:
             self._made_room()
             if self.queue is not None and len(self.queue) > 2 * self.queued + 32:
-                self.queue = deque(call for call in self.queue if call.state == QUEUED)
+                self.queue = deque(
+                    each for each in self.queue if isinstance(each, tuple) or each.state == QUEUED
+                )
             if not self.ordinary:
                 self.settle()
 
@@ -221,12 +233,15 @@ class Cell:
     def _start_next(self) -> Call:
         queue = self.queue
         assert queue is not None
-        call = queue.popleft()
+        call = self._as_call(queue.popleft())
         while call.state != QUEUED:
-            call = queue.popleft()
+            call = self._as_call(queue.popleft())
         self.occupy(call)
         self._made_room()
         return call
+
+    def _as_call(self, entry: Call | Note) -> Call:
+        return as_call(self, entry) if isinstance(entry, tuple) else entry
 
     def _made_room(self) -> None:
         self.queued -= 1

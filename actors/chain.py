@@ -31,6 +31,10 @@ class Chain(Struct, frozen=True, gc=False):
         return self.id == other.id and self.origin == other.origin
 
 
+UNBORN: Final = Chain(0, "", 0.0, max_hops=0)
+"""Stands for the new chain of a note until its turn makes a call. No fast path lets it pass."""
+
+
 class Options(Struct, frozen=True):
     timeout: float | None = None
     priority: int | None = None

@@ -30,7 +30,16 @@ from unknot.transport.errors import ActorNotFound, ActorStopped, DomainUnreachab
 from unknot.transport.link import Transport
 from unknot.transport.port import Port
 from unknot.transport.recovery import Abort, Control
-from unknot.transport.workload import Cancel, Credit, InBand, Request, Workload
+from unknot.transport.workload import (
+    Cancel,
+    Credit,
+    Failure,
+    InBand,
+    Item,
+    Reply,
+    Request,
+    Workload,
+)
 
 if TYPE_CHECKING:
     from unknot.actors.domain import Domain
@@ -78,7 +87,7 @@ class Core:
         # Chains, probes and pins of an earlier incarnation must not pass for this one's.
         self.first_id = zlib.crc32(link.incarnation.encode()) % 2**22 << 40
         self.ids = itertools.count(self.first_id + 1)
-        self._call_ids = map(f"{self.name}:{link.incarnation}:{{}}".format, itertools.count(1))
+        self._id_prefix, self._call_numbers = f"{self.name}:{link.incarnation}:", itertools.count(1)
         self.watcher = Watcher(self)
         self.halted = False
         try:
@@ -88,7 +97,7 @@ class Core:
             raise
 
     def new_call_id(self) -> str:
-        return next(self._call_ids)
+        return f"{self._id_prefix}{next(self._call_numbers)}"
 
     def new_chain(self) -> Chain:
         return Chain(next(self.ids), self.name, self.time())
@@ -167,8 +176,14 @@ class Core:
         """Only requests and in-band aborts need a turn. The rest never waits for the mailbox."""
         if self.halted:
             return
-        if isinstance(message, Request):
-            self.mailbox.put(sender, message)
+        # The two common cases come first, and by `type`, since a failed `isinstance` is slow.
+        if type(message) is Request:
+            if self.mailbox.held:
+                self.mailbox.put(sender, message)
+            else:
+                self.inbound.receive(sender, message)
+        elif type(message) is Reply:
+            self.outbound.take_reply(sender, message)
         elif isinstance(message, Cancel):
             self.inbound.cancel(sender, message.id)
         elif isinstance(message, Credit):
@@ -178,7 +193,7 @@ class Core:
                 self.mailbox.put(sender, message.message)
             else:
                 self.watcher.receive(sender, message.message)
-        else:
+        elif isinstance(message, Failure | Item):
             self.outbound.receive(sender, message)
 
     def on_recovery(self, sender: str, message: Control) -> None:

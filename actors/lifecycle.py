@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from unknot.actors.actor import Actor, under_construction
-from unknot.actors.call import AWAITING_STOP, DONE, Call, Reply, current_turn
+from unknot.actors.call import AWAITING_STOP, DONE, Call, Reply, chain_of, current_turn
 from unknot.actors.chores import Chores
 from unknot.actors.handlers import handlers_of, require_async
 from unknot.actors.ref import Ref
@@ -92,8 +92,8 @@ class Life:
         self.paused, self._owes_on_stop = True, False
         call = self._run_hook("on_start", self._start)
         call.reply, call.owner = reply, current_turn.get()
-        if (turn := call.owner) is not None and turn.chain is not None:
-            call.chain, call.hops = turn.chain, turn.hops
+        if (turn := call.owner) is not None and (chain := chain_of(turn)) is not None:
+            call.chain, call.hops = chain, turn.hops
         call.enlist()
         self._cell.settle()
         return call

@@ -8,6 +8,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec
 
 from unknot.actors.call import DONE, Call, current_turn, turn_or_errand
+from unknot.actors.chain import TRAIL_LENGTH, UNBORN, current_options
 from unknot.actors.handlers import Handler, Handlers, handlers_of
 from unknot.actors.sending import send
 from unknot.actors.streams import Inlet
@@ -177,6 +178,34 @@ async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: 
         ref, handler = method.__self__, method.handler  # type: ignore[attr-defined]
     except AttributeError:
         ref, handler = target_of(method, "tell")
+    domain = ref._home
+    cell = domain.cells.get(ref.address)
+    # In the middle of a busy mailbox, a tell that needs no check is left as a note.
+    if (
+        cell is not None
+        and cell.queue
+        and cell.ordinary
+        and cell.queued < cell.plan.mailbox
+        and handler.table is cell.handlers.calls
+        and not kwargs
+        and len(args) in handler.arities
+        and current_options.get() is None
+    ):
+        turn = current_turn.get()
+        if turn is None:
+            if not domain.hub.closing:
+                cell.queue.append((handler.name, args, UNBORN, 1))
+                cell.queued += 1
+                return
+        elif (
+            turn.domain is domain
+            and (chain := turn.chain) is not None
+            and chain.deadline is None
+            and turn.hops + TRAIL_LENGTH < chain.max_hops
+        ):
+            cell.queue.append((handler.name, args, chain, turn.hops + 1))
+            cell.queued += 1
+            return
     wait = send(ref, handler, "tell", args, kwargs, None)
     if (room := wait.reply) is None:
         return

@@ -13,6 +13,7 @@ from sys import getrefcount
 from typing import TYPE_CHECKING
 
 from unknot.actors.call import READY, RUNNING, Call, Task, current_turn
+from unknot.actors.notes import read_notes
 from unknot.actors.outcome import turn_failed
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ class Runner:
         while True:
             available.remove(task)
             references = getrefcount(held[0])
-            for _ in _TURNS_PER_PASS:
+            turns_left = iter(_TURNS_PER_PASS)
+            for _ in turns_left:
                 if not ready:
                     break
                 call = ready.popleft()
@@ -78,7 +80,9 @@ class Runner:
                 try:
                     body = call.body or getattr(cell.actor, call.method)
                     args = call.args
-                    if call.kwargs or len(args) > 1:
+                    if reply is None and call.kind == "note":
+                        await read_notes(call, context, turns_left)
+                    elif call.kwargs or len(args) > 1:
                         result = await body(*args, **call.kwargs)
                     else:  # unpacking costs as much as a short handler
                         result = await (body(args[0]) if args else body())

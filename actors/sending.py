@@ -3,7 +3,7 @@
 from asyncio import current_task
 from typing import TYPE_CHECKING, Any
 
-from unknot.actors.call import AT_DOOR, Call, Reply, Turn, current_turn, deadline_error
+from unknot.actors.call import AT_DOOR, Call, Reply, Turn, chain_of, current_turn, deadline_error
 from unknot.actors.chain import TRAIL_LENGTH, Chain, Options, check_hops, current_options
 from unknot.actors.handlers import Handler
 from unknot.transport.errors import ActorStopped
@@ -86,7 +86,7 @@ def _lineage(
     if turn is not None and (home := turn.domain) is not None and home.hub is domain.hub:
         domain = home
         if options is None or not options.new_chain:
-            chain, hops = turn.chain, turn.hops + 1
+            chain, hops = chain_of(turn), turn.hops + 1
     elif domain.hub.closing:
         raise ActorStopped(f"{label} takes no more calls: its federation has shut down")
     if chain is None:

@@ -18,7 +18,9 @@ MAX_OPEN_BYTES = 1024**3
 
 
 def size_of(request: Request) -> int:
-    size = sum(map(len, request.args))
+    size = 0
+    for argument in request.args:  # for the usual one or two, a third of the time of `sum`
+        size += len(argument)
     return size + sum(map(len, request.kwargs.values())) if request.kwargs else size
 
 
@@ -53,13 +55,17 @@ class RemoteReply:
         return not self._open
 
     def push(self, item: Any) -> None:
-        self._domain.send_quietly(self._visitor.name, Item(self.id, self._encode(item)))
+        try:
+            value = values.encode(item)
+        except ValueError as error:
+            raise self._unsent(error) from None
+        self._domain.send_quietly(self._visitor.name, Item(self.id, value))
 
     def set_result(self, result: Any) -> None:
         try:
-            value = self._encode(result)
-        except InvalidCall as error:
-            self.set_exception(error)
+            value = values.encode(result)
+        except ValueError as error:
+            self.set_exception(self._unsent(error))
             return
         self.cancel()
         self._domain.send_quietly(self._visitor.name, Reply(self.id, value))
@@ -79,12 +85,9 @@ class RemoteReply:
                 # The turn may run on, but the caller's edge must no longer lead to it.
                 call.key, self.call = "", None
 
-    def _encode(self, value: Any) -> bytes:
-        try:
-            return values.encode(value)
-        except ValueError as error:
-            label = self.call.label if self.call is not None else "the call"
-            raise InvalidCall(f"the reply of {label} was not sent: {error}", started=True) from None
+    def _unsent(self, why: ValueError) -> InvalidCall:
+        label = self.call.label if self.call is not None else "the call"
+        return InvalidCall(f"the reply of {label} was not sent: {why}", started=True)
 
 
 class Inbound:
@@ -113,7 +116,23 @@ class Inbound:
         if request.id in visitor.calls or not request.id.startswith(visitor.prefix):
             domain.on_refused(sender, "it used a call id that is in use, or is not its own")
             return
-        self._route(request, RemoteReply(domain, visitor, request.id, size))
+        reply = RemoteReply(domain, visitor, request.id, size)
+        try:
+            call = reply.call = self._read(request, reply)
+            if (
+                call.kind == "ask" and call.terms is None
+            ):  # `_read` has checked all that `accept` does
+                call.cell.post(call, request.from_turn)
+            else:
+                call.cell.accept(call, request.from_turn)
+        except UnknotError as error:
+            reply.set_exception(error)
+            return
+        if call.kind == "tell" and call.state != AT_DOOR:
+            reply.set_result(None)
+            call.reply = None
+        if call.chain.deadline is not None:
+            domain.deadlines.watch(call, call.chain.deadline)
 
     def cancel(self, sender: str, call_id: str) -> None:
         if (reply := self._reply(sender, call_id)) is not None:
@@ -146,20 +165,6 @@ class Inbound:
             )
         visitor = self._visitors[sender] = Visitor(sender)
         return visitor
-
-    def _route(self, request: Request, reply: RemoteReply) -> None:
-        domain = self._domain
-        try:
-            call = reply.call = self._read(request, reply)
-            call.cell.accept(call, request.from_turn)
-        except UnknotError as error:
-            reply.set_exception(error)
-            return
-        if call.kind == "tell" and call.state != AT_DOOR:
-            reply.set_result(None)
-            call.reply = None
-        if call.chain.deadline is not None:
-            domain.deadlines.watch(call, call.chain.deadline)
 
     def _read(self, request: Request, reply: RemoteReply) -> Call:
         domain, address, method, kind = self._domain, request.address, request.method, request.kind

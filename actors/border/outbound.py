@@ -54,6 +54,11 @@ class RemoteCall(Wait):
         self.close()
         self.deliver(error)
 
+    def refuse_reply(self, why: str) -> None:
+        declared = f"{self.handler.cls.__name__}.{self.method}{self.handler.signature}"
+        problem = f"the reply of {self.label} was refused: {why}. The ref says {declared}"
+        self.fail(InvalidCall(problem, started=True))
+
     def credit(self, taken: int) -> None:
         self.domain.send_quietly(self.peer, Credit(self.key, taken))
 
@@ -87,8 +92,12 @@ class Outbound:
         peer = address.partition("/")[0]
         if peer == domain.name or domain.halted:
             raise domain.no_such_actor(address)
+        named: dict[str, bytes]
         try:
-            encoded, named = _encode_arguments(args, kwargs)
+            if len(args) == 1 and not kwargs:  # one value needs no sum of sizes
+                encoded, named = [values.encode(args[0])], {}
+            else:
+                encoded, named = _encode_arguments(args, kwargs)
         except ValueError as error:
             raise InvalidCall(
                 f"the call to {address}.{handler.name} was not sent: {error}"
@@ -105,7 +114,7 @@ class Outbound:
             turn is not None,
             chain.id,
             chain.origin,
-            max(0.0, now - chain.born),
+            now - chain.born if now > chain.born else 0.0,
             chain.priority,
             None if chain.deadline is None else min(max(0.0, chain.deadline - now), 1e12),
             None if chain.max_hops == NO_HOP_LIMIT else chain.max_hops,
@@ -116,27 +125,37 @@ class Outbound:
         domain.port.send_work(peer, request)
         if reply is None:
             reply = domain.create_future()
-        call = RemoteCall(reply, turn, None, domain, peer, address, handler, kind, key=key)
-        self.calls[key] = call
+        call = RemoteCall(reply, turn, None, domain, peer, address, handler, kind)
+        call.key, self.calls[key] = key, call
         return call
 
-    def receive(
-        self, sender: str, message: workload.Reply | workload.Failure | workload.Item
-    ) -> None:
-        call = self.calls.get(message.id)
+    def take_reply(self, sender: str, message: workload.Reply) -> None:
+        call = self._answered(sender, message.id)
+        if call is None or (reply := call.reply) is None or reply.done():
+            return
+        result = None
+        if call.kind in _VALUED:
+            try:
+                result = self._domain.decoders.decode(call.handler, "return", message.value)
+            except ValueError as error:
+                call.refuse_reply(str(error))
+                return
+        call.close()
+        reply.set_result(result)
+
+    def receive(self, sender: str, message: workload.Failure | workload.Item) -> None:
+        call = self._answered(sender, message.id)
         if call is None or (reply := call.reply) is None:
-            return  # cancelled here, or already failed by a release
-        if call.peer != sender:
-            self._domain.on_refused(sender, f"it answered a call that was made to {call.peer}")
-        elif isinstance(message, workload.Failure):
+            return
+        if isinstance(message, workload.Failure):
             call.answer_with(failures.revive(message.error, call.label))
+        elif not isinstance(reply, Inlet) or reply.received - reply.acknowledged >= STREAM_WINDOW:
+            call.refuse_reply("it sent an item that was not asked for")
         elif not reply.done():
             try:
-                self._take(call, reply, message)
+                reply.push(self._domain.decoders.decode(call.handler, "return", message.value))
             except ValueError as error:
-                declared = f"{call.handler.cls.__name__}.{call.method}{call.handler.signature}"
-                problem = f"the reply of {call.label} was refused: {error}. The ref says {declared}"
-                call.fail(InvalidCall(problem, started=True))
+                call.refuse_reply(str(error))
 
     def has_calls_to(self, peer: str) -> bool:
         return any(call.peer == peer for call in self.calls.values())
@@ -153,18 +172,13 @@ class Outbound:
                 )
             )
 
-    def _take(
-        self, call: RemoteCall, reply: Reply, message: workload.Reply | workload.Item
-    ) -> None:
-        decode = self._domain.decoders.decode
-        if isinstance(message, workload.Reply):
-            result = decode(call.handler, "return", message.value) if call.kind in _VALUED else None
-            call.close()
-            reply.set_result(result)
-        elif isinstance(reply, Inlet) and reply.received - reply.acknowledged < STREAM_WINDOW:
-            reply.push(decode(call.handler, "return", message.value))
-        else:
-            raise ValueError("it sent an item that was not asked for")
+    def _answered(self, sender: str, call_id: str) -> RemoteCall | None:
+        """None also if the call was cancelled here, or has been failed by a release."""
+        call = self.calls.get(call_id)
+        if call is None or call.peer == sender:
+            return call
+        self._domain.on_refused(sender, f"it answered a call that was made to {call.peer}")
+        return None
 
 
 def _encode_arguments(

@@ -83,6 +83,9 @@ class Decoders:
             names = names + [_variadic(handler, "VAR_POSITIONAL")] * (len(args) - len(names))
         name = ""
         try:
+            if len(args) == 1 and not kwargs:  # the loops cost more than a small value's decoding
+                name = names[0]
+                return [self.decode(handler, name, args[0])], {}
             values = []
             for name, data in zip(names, args):  # noqa: B905
                 values.append(self.decode(handler, name, data))

@@ -24,6 +24,7 @@ from unknot.actors.call import (
     Task,
     Turn,
     Wait,
+    chain_of,
 )
 from unknot.actors.cell import Cell
 from unknot.actors.lock import Hold, LockWait
@@ -222,7 +223,7 @@ class View:
     ) -> Node:
         address = turn.address or f"{self._domain.name}/(outside)"
         method = method or turn.method
-        if (chain := turn.chain) is None:
+        if (chain := chain_of(turn)) is None:
             return Node(key, kind, edges, address, method, gave_way=turn.gave_way)
         age = max(0.0, self._domain.time() - chain.born)
         name = (chain.origin, chain.id)
