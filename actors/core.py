@@ -6,6 +6,7 @@ import itertools
 import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -167,10 +168,8 @@ class Core:
 
     def send_quietly(self, peer: str, message: Workload) -> None:
         """For what follows a request. If the peer has gone, it has no use for the message."""
-        try:  # noqa: SIM105 - `suppress` would add a quarter of a microsecond to each reply
+        with suppress(UnknotError):
             self.port.send_work(peer, message)
-        except UnknotError:
-            pass
 
     def on_workload(self, sender: str, message: Workload) -> None:
         """Only requests and in-band aborts need a turn. The rest never waits for the mailbox."""

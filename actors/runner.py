@@ -108,6 +108,9 @@ class Runner:
                     return
             available.add(task)
             await _next_pass()
+            while not ready and idle_passes < _IDLE_PASSES:
+                idle_passes += 1
+                await _next_pass()
 
 
 @types.coroutine

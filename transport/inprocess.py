@@ -1,12 +1,14 @@
-"""The default transport: domains on one event loop, sharing nothing but encoded frames."""
+"""The default transport: domains on one event loop, sharing nothing but messages."""
 
 import asyncio
 import contextvars
 import itertools
+from collections import deque
 from collections.abc import Hashable
 
 from unknot.transport.errors import ActorNotFound
 from unknot.transport.link import MAX_CONTROL_BACKLOG, Receiver
+from unknot.transport.workload import Reply, Request
 
 
 class InProcessTransport:
@@ -35,16 +37,24 @@ class InProcessLink:
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.Context()
         # Emptied at every pass of the loop, and fed only by calls that their callers hold open.
-        self._work: list[tuple[str, bytes]] = []
+        self._work: deque[tuple[str, int, bytes | Request | Reply]] = deque()
         self._control: dict[tuple[str, Hashable], bytes] = {}
         self._scheduled = False
 
     def send_work(self, peer: str, frame: bytes) -> None:
+        self.hand_over(peer, 0, frame)
+
+    def hand_over(self, peer: str, time: int, message: bytes | Request | Reply) -> None:
+        """A request or a reply holds its values encoded already. A frame would add a quarter."""
         link = self._links.get(peer)
         if link is None:
             known = ", ".join(itertools.islice(self._links, 10))
             raise ActorNotFound(f"there is no domain named {peer!r}; the domains are: {known}")
-        link._work.append((self._domain, frame))
+        # A reply only wakes its caller, so if it overtakes nothing it need not wait for a pass.
+        if type(message) is Reply and not link._work:
+            link._receiver.on_handed_over(self._domain, time, message)
+            return
+        link._work.append((self._domain, time, message))
         if not link._scheduled:
             link._schedule()
 
@@ -71,6 +81,10 @@ class InProcessLink:
             control, self._control = self._control, {}
             for (sender, _), frame in control.items():
                 self._receiver.on_control(sender, frame)
-        work, self._work = self._work, []
-        for sender, frame in work:
-            self._receiver.on_work(sender, frame)
+        work = self._work
+        for _ in range(len(work)):
+            sender, time, message = work.popleft()
+            if isinstance(message, bytes):
+                self._receiver.on_work(sender, message)
+            else:
+                self._receiver.on_handed_over(sender, time, message)

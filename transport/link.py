@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import Protocol, runtime_checkable
 
+from unknot.transport.workload import Reply, Request
+
 MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 """The most that the values in one message may come to."""
 MAX_FRAME_BYTES = MAX_MESSAGE_BYTES + 64 * 1024
@@ -13,6 +15,9 @@ class Receiver(Protocol):
     """A domain, as its link sees it. No method blocks or raises."""
 
     def on_work(self, sender: str, frame: bytes) -> None: ...
+
+    def on_handed_over(self, sender: str, time: int, message: Request | Reply) -> None:
+        """A message that needed no frame, with its sender's Lamport time."""
 
     def on_control(self, sender: str, frame: bytes) -> None: ...
 

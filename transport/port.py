@@ -5,9 +5,10 @@ from typing import Generic, Protocol, TypeVar, get_args
 from msgspec import DecodeError, Struct, msgpack
 
 from unknot.transport.clock import MAX_TIME, LamportClock
+from unknot.transport.inprocess import InProcessLink
 from unknot.transport.link import MAX_FRAME_BYTES, Link, Transport
 from unknot.transport.recovery import Control, Fragment, Probe
-from unknot.transport.workload import Workload
+from unknot.transport.workload import Reply, Request, Workload
 
 WIRE_VERSION = 1
 
@@ -60,6 +61,12 @@ class Port:
     async def attach(self, transport: Transport, domain: str) -> None:
         self.link = await transport.attach(domain, self)
 
+    def send_call(self, peer: str, message: Request | Reply) -> None:
+        if type(link := self.link) is InProcessLink:
+            link.hand_over(peer, self.clock.time, message)
+        else:
+            link.send_work(peer, _encode((WIRE_VERSION, self.clock.time, message)))
+
     def send_work(self, peer: str, message: Workload) -> int:
         """Returns the size of the frame."""
         if type(message) not in _WORK_TYPES:
@@ -80,6 +87,11 @@ class Port:
     def on_work(self, sender: str, frame: bytes) -> None:
         if (message := self._open(sender, frame, _WORK_DECODER, "work")) is not None:
             self._listener.on_workload(sender, message)
+
+    def on_handed_over(self, sender: str, time: int, message: Request | Reply) -> None:
+        if time > self.clock.time:
+            self.clock.observe(time)
+        self._listener.on_workload(sender, message)
 
     def on_control(self, sender: str, frame: bytes) -> None:
         if (message := self._open(sender, frame, _CONTROL_DECODER, "control")) is not None:

@@ -68,7 +68,10 @@ class RemoteReply:
             self.set_exception(self._unsent(error))
             return
         self.cancel()
-        self._domain.send_quietly(self._visitor.name, Reply(self.id, value))
+        try:  # noqa: SIM105 - `suppress` would add a quarter of a microsecond to each reply
+            self._domain.port.send_call(self._visitor.name, Reply(self.id, value))
+        except UnknotError:  # the caller's domain has gone
+            pass
 
     def set_exception(self, error: BaseException) -> None:
         self.cancel()
@@ -186,9 +189,11 @@ class Inbound:
             raise deadline_error(f"{address}.{method}", started=False)
         if domain.hub.closing and not domain.hub.is_finishing(chain):
             raise ActorStopped(f"{address} takes no more calls: its federation is shutting down")
-        args: list[Any] = []
-        kwargs: dict[str, Any] = {}
-        if kind != "stop":
+        args: list[Any]
+        kwargs: dict[str, Any]
+        if kind == "stop":
+            args, kwargs = [], {}
+        else:
             handlers = QUESTIONS if kind == "admission" else cell.handlers
             handler = (handlers.streams if kind == "stream" else handlers.calls).get(method)
             if handler is None:

@@ -122,7 +122,7 @@ class Outbound:
             trail,
             None if options is None else options.terms,
         )
-        domain.port.send_work(peer, request)
+        domain.port.send_call(peer, request)
         if reply is None:
             reply = domain.create_future()
         call = RemoteCall(reply, turn, None, domain, peer, address, handler, kind)

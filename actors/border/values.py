@@ -71,7 +71,7 @@ class Decoders:
 
     def __init__(self, domain: "Core") -> None:
         self._domain = domain
-        self._cache: dict[tuple[Handler, str], Decode] = {}
+        self._cache: dict[Handler, dict[str, Decode]] = {}
 
     def arguments(
         self, handler: Handler, address: str, args: Sequence[bytes], kwargs: dict[str, bytes]
@@ -104,7 +104,10 @@ class Decoders:
 
     def decode(self, handler: Handler, name: str, data: bytes) -> Any:
         """`name` is a parameter's, or "return". Raises `ValueError`, with the cause."""
-        decode = self._cache.get((handler, name)) or self._build(handler, name)
+        try:
+            decode = self._cache[handler][name]
+        except KeyError:
+            decode = self._build(handler, name)
         try:
             if len(data) > MAX_DEPTH and data[0] in _CONTAINER_MARKS:
                 _check_depth(data)
@@ -124,7 +127,7 @@ class Decoders:
             ) from None
         if len(self._cache) >= _MAX_DECODERS:
             self._cache.clear()
-        self._cache[handler, name] = decode
+        self._cache.setdefault(handler, {})[name] = decode
         return decode
 
     def _decoder(self, annotation: Any) -> Decode:
