@@ -88,7 +88,9 @@ async def peak_kib(job: Job, size: int) -> float:
     gc.collect()
     tracemalloc.start()
     try:
-        await processor_ms(job, size)
+        # Tracing slows the loop several times over, which the default timeout takes for silence.
+        async with Federation(recovery=Recovery(timeout=30.0)) as federation:
+            await job(federation, size)
         return tracemalloc.get_traced_memory()[1] / 1024
     finally:
         tracemalloc.stop()

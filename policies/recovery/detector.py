@@ -46,7 +46,9 @@ class Detector:
     ) -> None:
         self._desk = desk = Desk(domain, settings, view, clock, first_id)
         self._prober = Prober(desk, self._review, self._still_due)
-        self._trigger = Trigger(desk, self._prober.request, self._on_free, self._is_in_hand)
+        self._trigger = Trigger(
+            desk, self._prober.request, self._on_free, self._is_recovering, self._is_pinned
+        )
         self._casebook = Casebook(desk, self._trigger.suspects)
         self.mode = _MODES[settings.mode](desk, self._casebook, self._trigger)
         self._alarm = Alarm(desk, self._casebook, self.mode)
@@ -149,10 +151,12 @@ class Detector:
             if not case.phase:
                 self._casebook.close(case)
 
-    def _is_in_hand(self, key: str) -> bool:
-        """Whether some domain's ticket has pinned it, or this domain is acting on all its knots."""
+    def _is_recovering(self, key: str) -> bool:
         cases = self._casebook.rooted_at(key)
-        return self.mode.has_pinned(key) or (bool(cases) and all(case.phase for case in cases))
+        return bool(cases) and all(case.phase for case in cases)
+
+    def _is_pinned(self, key: str) -> bool:
+        return self.mode.has_pinned(key)
 
     def _still_due(self, suspect: Suspect) -> bool:
         return self._trigger.still_due(suspect)

@@ -42,12 +42,14 @@ class Trigger:
         desk: Desk,
         probe: Callable[[Suspect], None],
         on_free: Callable[[str], None],
-        is_in_hand: Callable[[str], bool],
+        is_recovering: Callable[[str], bool],
+        is_pinned: Callable[[str], bool],
     ) -> None:
         self._desk = desk
         self._probe = probe
         self._on_free = on_free
-        self._is_in_hand = is_in_hand
+        self._is_recovering = is_recovering
+        self._is_pinned = is_pinned
         self.suspects: dict[str, Suspect] = {}
         self._refilled_at: dict[str, float] = {}
 
@@ -88,7 +90,7 @@ class Trigger:
 
     def still_due(self, suspect: Suspect) -> bool:
         """The probe that it had to wait for may have found its knot."""
-        if suspect.overdue or self._is_scanning(suspect) or not self._is_in_hand(suspect.key):
+        if suspect.overdue or not self._is_pinned(suspect.key):
             return True
         suspect.fresh = True
         self.probed(suspect, 0.0, wasted_messages=False)
@@ -155,12 +157,19 @@ class Trigger:
         return max(0.0, self._refilled_at.get(key, now) - now) / self._desk.settings.scan_interval
 
     def _may_probe(self, suspect: Suspect) -> bool:
-        # Leaving a knot to the ticket that has it in hand saves most of its probes.
-        if self._is_scanning(suspect):
-            return suspect.fresh or not self._is_in_hand(suspect.key)
-        if self._is_in_hand(suspect.key):
+        if self._is_in_hand(suspect):
             return False
-        return self._spent(suspect.key) <= _ALLOWANCE - (1 if suspect.fresh else _RESERVE)
+        allowed = _ALLOWANCE - (1 if suspect.fresh else _RESERVE)
+        return self._is_scanning(suspect) or self._spent(suspect.key) <= allowed
+
+    def _is_in_hand(self, suspect: Suspect) -> bool:
+        """Leaving a knot to the attempt that is on it saves most of its probes."""
+        if self._is_pinned(suspect.key):
+            return True
+        # A pin has a lease. An attempt without one can hang, so a new arrival still gets its scan.
+        return self._is_recovering(suspect.key) and not (
+            suspect.fresh and self._is_scanning(suspect)
+        )
 
     def _is_scanning(self, suspect: Suspect) -> bool:
         """Probes at the slowest pace need no allowance."""
