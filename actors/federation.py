@@ -52,7 +52,7 @@ class Federation:
         require_positive("shutdown", shutdown, or_zero=True)
         if transport is not None:
             require_type("transport", transport, Transport)
-        self._hub = Hub(recovery, shutdown)
+        self._hub = Hub(self, recovery, shutdown)
         self._transport: Transport = transport or InProcessTransport()
         self._domains: dict[str, Core] = {}
         self._entered = False

@@ -4,17 +4,21 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unknot.actors.chain import Chain
 from unknot.policies.events import Event
 from unknot.policies.recovery.settings import Recovery
 
+if TYPE_CHECKING:
+    from unknot.actors.federation import Federation
+
 log = logging.getLogger("unknot")
 
 
 class Hub:
-    def __init__(self, recovery: Recovery, shutdown: float) -> None:
+    def __init__(self, federation: "Federation", recovery: Recovery, shutdown: float) -> None:
+        self.federation = federation
         self.recovery = recovery
         self.shutdown = shutdown
         self.new_task: Callable[..., asyncio.Task[Any]] = asyncio.Task
