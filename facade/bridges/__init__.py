@@ -1,0 +1,1 @@
+"""Actors as tools for agent libraries, and as servers for agent protocols."""
