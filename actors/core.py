@@ -67,6 +67,7 @@ class Core:
         self.tally: Counter[str] = Counter()
         self.halted = True
         """Not yet attached, or no longer."""
+        self.when_displaced: Callable[[str], None] = log.info
         self.errands: dict[Task, None] = {}
         self.compensations: dict[Task, None] = {}
         self.runner = Runner(self)
@@ -201,6 +202,9 @@ class Core:
 
     def on_repeat(self, sender: str) -> None:
         self.tally["repeats_dropped"] += 1
+
+    def on_displaced(self, reason: str) -> None:
+        self.when_displaced(reason)
 
     def is_engaged(self, peer: str) -> bool:
         return (

@@ -14,9 +14,9 @@ from unknot.actors.call import Call
 from unknot.actors.core import Core
 from unknot.actors.domain import Domain
 from unknot.actors.handlers import require_async
-from unknot.actors.hub import Hub
+from unknot.actors.hub import Hub, log
 from unknot.actors.lock import LockWait
-from unknot.actors.shutdown import fail_open_calls, shut_down
+from unknot.actors.shutdown import fail_open_calls, halt, shut_down
 from unknot.actors.snapshot import Snapshot, take_snapshot
 from unknot.actors.verdicts import operator_error
 from unknot.policies.events import Event
@@ -36,7 +36,8 @@ class Federation:
     """An async context manager that holds domains. In-process unless it is given a transport.
 
     Leaving it lets accepted work finish for up to `shutdown` seconds, cancels the rest, and stops
-    the actors, newest first.
+    the actors, newest first. If another process turns out to have held one of its domains' names
+    first, the block is interrupted, and raises `ValueError`.
     """
 
     _domain_class = Domain
@@ -56,17 +57,23 @@ class Federation:
         self._transport: Transport = transport or InProcessTransport()
         self._domains: dict[str, Core] = {}
         self._entered = False
+        self._host: asyncio.Task[Any] | None = None
+        self._displaced: str | None = None
 
     async def __aenter__(self) -> Self:
         if self._entered:
             raise RuntimeError("a Federation can be entered only once: make a new one")
-        self._entered = True
+        self._entered, self._host = True, asyncio.current_task()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        host, self._host = self._host, None
+        also_cancelled = self._displaced and host is not None and host.uncancel() > 0
         # anyio cancels again at every await, which would cut the shutdown short.
         with anyio.CancelScope(shield=True):
             await shut_down(self._hub, self._cores())
+        if self._displaced and not also_cancelled:
+            raise ValueError(self._displaced) from None
 
     async def domain(self, name: str, *, allow: Iterable[str] | None = None) -> Domain:
         """Start a domain. `allow` names the other domains that may call in; None is all."""
@@ -87,15 +94,27 @@ class Federation:
         if hosts_coordinator and not self._domains and name != DEFAULT_COORDINATOR:
             with suppress(ValueError):  # another process got there first, and will serve
                 await self._start_domain(DEFAULT_COORDINATOR, frozenset())
-        return await self._start_domain(name, allowed)
+        domain = await self._start_domain(name, allowed)
+        self._domains[name].when_displaced = self._interrupt
+        return domain
 
     async def _start_domain(self, name: str, allow: frozenset[str] | None) -> Domain:
         core = Core(self._hub, name, allow)
         domain = self._domain_class(core)
         await core.attach(self._transport)
+        if self._hub.closing:
+            await halt([core])
+            raise RuntimeError(f"the federation was left while domain {name} was starting")
         self._domains[name] = core
         self._hub.local_domains.add(name)
         return domain
+
+    def _interrupt(self, reason: str) -> None:
+        """A process that only serves makes no call that could fail, and would run on unheard."""
+        log.error("%s", reason)
+        if self._host is not None and self._displaced is None:
+            self._displaced = reason
+            self._host.cancel()
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call `callback(event)` on the loop for each event. Returns what unsubscribes it."""

@@ -30,6 +30,9 @@ class Receiver(Protocol):
     def on_repeat(self, sender: str) -> None:
         """The link dropped a packet that it had seen, or one from an earlier session."""
 
+    def on_displaced(self, reason: str) -> None:
+        """Another process turned out to hold this domain's name, so the link has closed."""
+
     def is_engaged(self, peer: str) -> bool:
         """Whether a call to or from `peer` is open, so that its death must be noticed."""
 

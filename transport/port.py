@@ -44,6 +44,8 @@ class Listener(Protocol):
 
     def on_repeat(self, sender: str) -> None: ...
 
+    def on_displaced(self, reason: str) -> None: ...
+
     def is_engaged(self, peer: str) -> bool: ...
 
 
@@ -96,6 +98,9 @@ class Port:
     def on_control(self, sender: str, frame: bytes) -> None:
         if (message := self._open(sender, frame, _CONTROL_DECODER, "control")) is not None:
             self._listener.on_recovery(sender, message)
+
+    def on_displaced(self, reason: str) -> None:
+        self._listener.on_displaced(reason)
 
     def _open(
         self, sender: str, data: bytes, decoder: "msgpack.Decoder[Frame[Body]]", lane: str

@@ -38,16 +38,13 @@ class ReliableLink:
         self._notes: dict[tuple[str, Hashable], bytes] = {}
         self._unfinished: dict[tuple[str, int], _LongNote] = {}
         self._flush_scheduled = False
-        self._closed = False
+        self._closed = ""
+        """Why the link is closed, once it is."""
 
     def send_work(self, peer: str, frame: bytes) -> None:
         session = self._sessions.get(peer) or self._open(peer)
         if session is None:
-            why = (
-                "this domain's link is closed"
-                if self._closed
-                else f"it would be peer {MAX_PEERS + 1}"
-            )
+            why = self._closed or f"it would be peer {MAX_PEERS + 1}"
             raise DomainUnreachable(f"domain {peer} is unreachable: {why}")
         session.queue(frame)
         self.flush_soon(session)
@@ -67,8 +64,8 @@ class ReliableLink:
             self.sever(tell_peers=True)
             await self.wire.close()
 
-    def sever(self, *, tell_peers: bool) -> None:
-        self._closed = True
+    def sever(self, *, tell_peers: bool, reason: str = "this domain's link is closed") -> None:
+        self._closed = reason
         self._notes.clear()
         for session in list(self._sessions.values()):
             session.close(tell_peer=tell_peers)
@@ -77,6 +74,12 @@ class ReliableLink:
         """The wire knows that the peer is gone."""
         if (session := self._sessions.get(peer)) is not None:
             session.lose(reason)
+
+    def explain_silence(self, *, ever_answered: bool) -> str:
+        seconds = f"{self.patience.dead_after:g} s"
+        if ever_answered:
+            return f"it has not answered for {seconds}"
+        return f"it has not answered for {seconds}, so check its name and that its process is up"
 
     def on_packet(self, sender: str, lane: Lane, data: bytes) -> None:
         if self._closed:

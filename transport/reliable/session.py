@@ -259,7 +259,7 @@ class Session:
         if self._silent_beats > 1 and self.is_flushed() and not link.receiver.is_engaged(self.peer):
             self._beat, self.in_touch = None, False
         elif self._silent_beats > BEATS:
-            self.lose(f"it has not answered for {link.patience.dead_after:g} s")
+            self.lose(link.explain_silence(ever_answered=self._theirs is not None))
         elif self._stuck_beats > _STUCK_BEATS:
             self.lose("it answers heartbeats, but no workload reaches it")
         else:

@@ -1,0 +1,187 @@
+"""One connection to a server, from login to loss. All that relies on nats-py's insides is here.
+
+nats-py's own reconnection is not used: it stops for good at any error that the server reports,
+and it replays what was published meanwhile, which the sessions above do better.
+"""
+
+import asyncio
+import contextvars
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from nats import errors
+from nats.aio.client import Client
+
+MAX_OUTBOX_BYTES = 64 * 1024**2
+
+_PACKET_COST = 256
+_FAREWELL_SECONDS = 0.5
+
+Deliver = Callable[[bytes, bytes, bytes | None], None]
+"""Takes a message's subject, payload and headers."""
+
+
+class _Client(Client):
+    def __init__(self, deliver: Deliver, on_end: Callable[[], None]) -> None:
+        super().__init__()
+        self._deliver = deliver
+        self._on_end = on_end
+
+    async def _process_msg(
+        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes
+    ) -> None:
+        # nats-py would decode the reply subject and the headers, which a sender chooses, and stop
+        # reading if that failed. It would also queue the message, and drop it if the queue is full.
+        self._deliver(subject, data, headers)
+
+    async def _close(self, status: int, do_cbs: bool = True) -> None:
+        # nats-py would first write what is pending, which never ends if the server is frozen.
+        self._on_end()
+        self._pending.clear()
+        self._pending_data_size = 0
+        if (writer := getattr(self._transport, "_bare_io_writer", None)) is not None:
+            writer.transport.abort()
+        await super()._close(status, do_cbs)
+
+    def tasks(self) -> list[asyncio.Task[Any]]:
+        tasks = (self._reading_task, self._flusher_task, self._ping_interval_task)
+        return [task for task in tasks if task is not None]
+
+
+class Connection:
+    def __init__(self, deliver: Deliver, on_forbidden: Callable[[str], None]) -> None:
+        """`on_forbidden` is given each subject, in lower case, that may not be published to."""
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[None] = self._loop.create_future()
+        self.round_trip = 0.0
+        self._client = _Client(deliver, self._end)
+        self._on_forbidden = on_forbidden
+        self._error: BaseException | None = None
+        self._outbox: deque[tuple[str, bytes, str]] = deque()
+        self._outbox_bytes = 0
+        self._has_mail = asyncio.Event()
+        self._writer: asyncio.Task[None] | None = None
+
+    @property
+    def max_payload(self) -> int:
+        return self._client.max_payload
+
+    @property
+    def problem(self) -> str:
+        """Why it ended, in words that hold no secret."""
+        error = self._error or self._client.last_error
+        if isinstance(error, errors.StaleConnectionError):
+            return "it does not answer pings"
+        if isinstance(error, TimeoutError):
+            return "it did not answer in time"
+        if isinstance(error, errors.SecureConnWantedError):
+            return "it does not offer TLS"
+        if isinstance(error, ConnectionRefusedError):
+            return "connection refused"
+        if error is None or isinstance(error, errors.UnexpectedEOF):
+            return "it closed the connection"
+        text = " ".join(str(error).removeprefix("nats: ").strip("'").split())[:300]
+        if "authorization violation" in text.lower() or "authorization failed" in text:
+            return "it refused the login: check the credentials"
+        return text or type(error).__name__
+
+    async def open(self, url: str, subject: str, timeout: float, **options: Any) -> bool:
+        """Log in and subscribe. If that fails, the connection is closed and `problem` says why."""
+        client = self._client
+        try:
+            async with asyncio.timeout(timeout):
+                await client.connect(
+                    url,
+                    error_cb=self._on_error,
+                    allow_reconnect=False,
+                    max_reconnect_attempts=1,
+                    reconnect_time_wait=0,
+                    no_echo=True,
+                    skip_subject_validation=True,
+                    connect_timeout=2 * timeout,  # type: ignore[arg-type]
+                    **options,
+                )
+                client.tasks()[0].add_done_callback(lambda _: self._end())
+                await client.subscribe(subject)
+                # A ping overtakes what is pending, so only the second proves the subscription.
+                self.round_trip = min([await self._ping() for _ in range(3)])
+        except BaseException as error:
+            self._error = self._error or error
+            await self.close()
+            if not isinstance(error, Exception):
+                raise
+            return False
+        self._writer = self._loop.create_task(self._write(), context=contextvars.Context())
+        return True
+
+    def publish(self, subject: str, payload: bytes, reply: str = "") -> None:
+        """What does not fit is dropped, as a network would drop it."""
+        if self._outbox_bytes < MAX_OUTBOX_BYTES:
+            self._outbox.append((subject, payload, reply))
+            self._outbox_bytes += len(payload) + _PACKET_COST
+            self._has_mail.set()
+
+    async def finish(self) -> None:
+        """Wait a moment for the server to have all that was published."""
+        with suppress(Exception):
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                await self._ping()
+                while self._outbox or self._client.pending_data_size:
+                    await self._ping()
+                await self._ping()
+
+    async def close(self) -> None:
+        tasks = self._client.tasks()
+        if self._writer is not None:
+            self._writer.cancel()
+            tasks.append(self._writer)
+        await self._client.close()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _ping(self) -> float:
+        """nats-py leaves a ping waiting when its connection ends."""
+        if self.ended.done():
+            raise ConnectionError("it closed the connection")
+        ping: asyncio.Future[Any] = self._loop.create_task(self._client.rtt())
+        try:
+            await asyncio.wait([ping, self.ended], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            ping.cancel()
+            await asyncio.gather(ping, return_exceptions=True)
+        if self.ended.done():
+            raise ConnectionError("it closed the connection")
+        return float(ping.result())
+
+    async def _write(self) -> None:
+        outbox, publish, ended = self._outbox, self._client.publish, self.ended
+        # `publish` can swallow a cancellation, so this does not count on one.
+        while not ended.done():
+            if not outbox:
+                self._has_mail.clear()
+                await self._has_mail.wait()
+                continue
+            subject, payload, reply = outbox.popleft()
+            self._outbox_bytes -= len(payload) + _PACKET_COST
+            try:
+                await publish(subject, payload, reply)
+            except errors.MaxPayloadError:
+                pass  # it was cut for a server with a higher limit, and its session will time out
+            except Exception as error:
+                self._error = self._error or error
+                self._end()
+
+    async def _on_error(self, error: Exception) -> None:
+        text = str(error)
+        if "permissions violation for publish" in text:
+            self._on_forbidden(text.partition('"')[2].partition('"')[0])
+            return
+        self._error = self._error or error
+        if "permissions violation" in text:  # the subscription, without which this is deaf
+            self._end()
+
+    def _end(self) -> None:
+        if not self.ended.done():
+            self.ended.set_result(None)
+            self._has_mail.set()

@@ -1,0 +1,99 @@
+"""The transport that a `Federation` is given, and the checks of its settings."""
+
+import re
+import ssl
+from collections.abc import Mapping, Sequence
+
+from unknot.transport.address import check_domain_name
+from unknot.transport.checks import require_positive, require_type
+from unknot.transport.link import Link, Receiver
+from unknot.transport.nats.credentials import Credentials
+from unknot.transport.nats.link import NatsLink
+from unknot.transport.nats.servers import Server, parse_servers
+from unknot.transport.nats.wire import Settings
+from unknot.transport.reliable.wire import Patience
+
+_PREFIX = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
+_MAX_PREFIX = 128
+
+
+class NatsTransport:
+    """Joins domains through NATS, on the subjects `<prefix>.<to>.<from>.<lane>`.
+
+    `url` is one server, or the list of a cluster's servers, tried in order. `credentials` is one
+    login, or a mapping from each domain's name to its own. A peer that is silent for `dead_after`
+    seconds is lost. `connect_timeout` is how long each server has to accept a connection.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str],
+        *,
+        prefix: str = "unknot",
+        credentials: Credentials | Mapping[str, Credentials] | None = None,
+        tls: ssl.SSLContext | None = None,
+        dead_after: float = 4.0,
+        connect_timeout: float = 2.0,
+    ) -> None:
+        servers = parse_servers(url)
+        require_type("prefix", prefix, str)
+        if len(prefix) > _MAX_PREFIX or not _PREFIX.fullmatch(prefix):
+            raise ValueError(
+                f"{prefix[:80]!r} cannot be a prefix: use up to {_MAX_PREFIX} ASCII letters, "
+                "digits, '-' and '_', with single dots between words"
+            )
+        _check_credentials(credentials)
+        if credentials is not None and any(server.login for server in servers):
+            raise ValueError("there is a login in the NATS URL and in `credentials`: keep one")
+        _check_tls(tls)
+        require_positive("dead_after", dead_after)
+        require_positive("connect_timeout", connect_timeout)
+        if tls is None and any(server.url.startswith("tls:") for server in servers):
+            tls = ssl.create_default_context()  # so that no failover goes out in the clear
+        self._credentials = dict(credentials) if isinstance(credentials, Mapping) else credentials
+        self._settings = Settings(servers, prefix, tls, Patience(dead_after), connect_timeout)
+
+    def __repr__(self) -> str:
+        urls = ", ".join(server.url for server in self._settings.servers)
+        return f"<NatsTransport {urls} prefix={self._settings.prefix}>"
+
+    async def attach(self, domain: str, receiver: Receiver) -> Link:
+        check_domain_name(domain)
+        login = self._login_of(domain)
+        servers = [Server(url, own or login) for url, own in self._settings.servers]
+        link = NatsLink(self._settings._replace(servers=servers), domain, receiver)
+        await link.open()
+        return link
+
+    def _login_of(self, domain: str) -> Credentials | None:
+        if not isinstance(self._credentials, dict):
+            return self._credentials
+        if domain not in self._credentials:
+            raise ValueError(f"`credentials` has no login for domain {domain!r}: add one")
+        return self._credentials[domain]
+
+
+def _check_credentials(credentials: object) -> None:
+    if credentials is None or isinstance(credentials, Credentials):
+        return
+    if not isinstance(credentials, Mapping) or not all(
+        isinstance(name, str) and isinstance(login, Credentials)
+        for name, login in credentials.items()
+    ):
+        raise TypeError(
+            "credentials must be Credentials(...), or a mapping from domain names to Credentials"
+        )
+    for name in credentials:
+        check_domain_name(name)
+
+
+def _check_tls(tls: object) -> None:
+    if tls is None:
+        return
+    if not isinstance(tls, ssl.SSLContext):
+        raise TypeError(
+            f"tls must be an ssl.SSLContext, not {type(tls).__name__}: "
+            "make one with ssl.create_default_context(cafile=...)"
+        )
+    if tls.protocol == ssl.PROTOCOL_TLS_SERVER:
+        raise ValueError("tls is a server's context: make one with ssl.create_default_context()")

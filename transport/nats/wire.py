@@ -1,0 +1,189 @@
+"""A domain's two connections, kept up for ever, and the subjects that they use."""
+
+import asyncio
+import contextvars
+import logging
+import random
+import ssl
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from unknot.transport.address import DOMAIN_NAME
+from unknot.transport.errors import DomainUnreachable
+from unknot.transport.nats.connection import Connection
+from unknot.transport.nats.servers import Server
+from unknot.transport.reliable.wire import Lane, Patience
+
+log = logging.getLogger("unknot")
+
+MIN_PAYLOAD = 1024
+MAX_PACKET = 1024**2
+
+_LANES: tuple[Lane, ...] = ("control", "work")
+_FIRST_RETRY_SECONDS = 0.02
+_MISSED_PINGS = 3
+
+
+class Settings(NamedTuple):
+    servers: list[Server]
+    prefix: str
+    tls: ssl.SSLContext | None
+    patience: Patience
+    connect_timeout: float
+
+
+class Owner(Protocol):
+    def on_packet(self, sender: str, lane: Lane, data: bytes) -> None: ...
+
+    def on_own_name(self, data: bytes) -> None:
+        """A packet from another process that uses this domain's name."""
+
+    def on_alone(self) -> None:
+        """The server had nobody to give this domain's `call_own_name` to."""
+
+    def on_stranger(self, sender: str) -> None:
+        """A packet whose subject names no possible domain."""
+
+    def on_forbidden(self, peer: str, subject: str) -> None:
+        """The server's permissions refused a publish. Both names are in lower case."""
+
+    def on_reconnected(self) -> None: ...
+
+
+class NatsWire:
+    owner: Owner
+
+    def __init__(self, settings: Settings, domain: str) -> None:
+        self.max_packet = MAX_PACKET
+        self.round_trip = 0.0
+        self.outage: str | None = None
+        """Why there is no server, while there is none."""
+        self._settings = settings
+        self._domain = domain
+        self._servers = list(settings.servers)
+        """The one in use comes first."""
+        self._sender_at = len(f"{settings.prefix}.{domain}.")
+        self._connections: dict[Lane, Connection] = {}
+        self._keeper: asyncio.Task[None] | None = None
+        self._closed = False
+
+    async def open(self) -> None:
+        if (problem := await self._connect()) is not None:
+            raise DomainUnreachable(f"domain {self._domain} cannot connect to NATS at {problem}")
+        self._keeper = asyncio.create_task(self._keep_connected(), context=contextvars.Context())
+
+    def send(self, peer: str, lane: Lane, packet: bytes) -> None:
+        # Recovery messages name other domains, so a peer may have chosen this text.
+        if (connection := self._connections.get(lane)) and DOMAIN_NAME.fullmatch(peer):
+            connection.publish(f"{self._settings.prefix}.{peer}.{self._domain}.{lane}", packet)
+
+    def call_own_name(self, packet: bytes, *, report_alone: bool) -> None:
+        subject = f"{self._settings.prefix}.{self._domain}.{self._domain}.control"
+        if connection := self._connections.get("control"):
+            connection.publish(subject, packet, subject if report_alone else "")
+
+    async def close(self) -> None:
+        self._closed = True
+        try:
+            if self._keeper is not None:
+                self._keeper.cancel()
+                await asyncio.wait([self._keeper])
+            await asyncio.gather(*(each.finish() for each in self._connections.values()))
+        finally:
+            await self._disconnect(*_LANES)
+
+    def _receive(self, lane: Lane, subject: bytes, data: bytes, headers: bytes | None) -> None:
+        sender = subject[self._sender_at : -len(lane) - 1].decode(errors="replace")
+        if sender != self._domain:
+            if DOMAIN_NAME.fullmatch(sender):
+                self.owner.on_packet(sender, lane, data)
+            else:
+                self.owner.on_stranger(sender)
+        elif headers is not None and headers.startswith(b"NATS/1.0 503"):
+            self.owner.on_alone()
+        else:
+            self.owner.on_own_name(data)
+
+    def _on_forbidden(self, subject: str) -> None:
+        peer = subject[len(self._settings.prefix) + 1 :].partition(".")[0]
+        self.owner.on_forbidden(peer, subject)
+
+    async def _keep_connected(self) -> None:
+        while not self._closed:
+            ends = [connection.ended for connection in self._connections.values()]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            control, work = self._connections["control"], self._connections["work"]
+            problem = (control if control.ended.done() else work).problem
+            self._report(f"{self._servers[0].url}: {problem}")
+            if control.ended.done():
+                self._servers.append(self._servers.pop(0))
+                await self._disconnect(*_LANES)
+            else:  # the server may cut off a flooded lane, and recovery must outlive that
+                await self._disconnect("work")
+            await self._reconnect()
+
+    async def _reconnect(self) -> None:
+        gap = _FIRST_RETRY_SECONDS
+        while not self._closed:
+            await asyncio.sleep(gap * random.uniform(0.5, 1))
+            if (problem := await self._connect()) is None:
+                self.outage = None
+                log.warning("domain %s is back on NATS at %s", self._domain, self._servers[0].url)
+                self.owner.on_reconnected()
+                return
+            self._report(problem)
+            gap = min(2 * gap, max(self._settings.patience.beat / 2, _FIRST_RETRY_SECONDS))
+
+    def _report(self, problem: str) -> None:
+        if problem != self.outage:
+            self.outage = problem
+            log.warning("domain %s keeps trying to reach NATS at %s", self._domain, problem)
+
+    async def _connect(self) -> str | None:
+        """Open the missing lanes on the first server that takes both. Returns what went wrong."""
+        problems = []
+        for _ in range(len(self._servers)):
+            server = self._servers[0]
+            try:
+                problem = await self._open("control", server) or await self._open("work", server)
+            except ValueError as error:  # the credentials file has gone bad
+                problem = str(error)
+            if problem is None:
+                connections = self._connections.values()
+                self.max_packet = min(MAX_PACKET, *(each.max_payload for each in connections))
+                # There and back between two domains is twice there and back to the server.
+                self.round_trip = 2 * min(each.round_trip for each in connections)
+                return None
+            problems.append(f"{server.url}: {problem}")
+            await self._disconnect(*_LANES)
+            self._servers.append(self._servers.pop(0))
+        return "; or at ".join(problems)
+
+    async def _open(self, lane: Lane, server: Server) -> str | None:
+        if lane in self._connections:
+            return None
+        settings = self._settings
+        options: dict[str, Any] = server.login._options() if server.login is not None else {}
+        connection = Connection(partial(self._receive, lane), self._on_forbidden)
+        if not await connection.open(
+            server.url,
+            f"{settings.prefix}.{self._domain}.*.{lane}",
+            settings.connect_timeout,
+            name=f"unknot {self._domain} {lane}",
+            tls=settings.tls,
+            # Pings on the work lane wait behind workload, so the control lane judges the server.
+            ping_interval=settings.patience.beat * (1 if lane == "control" else 20),
+            max_outstanding_pings=_MISSED_PINGS,
+            **options,
+        ):
+            return connection.problem
+        self._connections[lane] = connection
+        if connection.max_payload < MIN_PAYLOAD:
+            return f"its max_payload is {connection.max_payload}: raise it to {MIN_PAYLOAD} or more"
+        return None
+
+    async def _disconnect(self, *lanes: Lane) -> None:
+        leaving = [self._connections[lane] for lane in lanes if lane in self._connections]
+        await asyncio.gather(*(connection.close() for connection in leaving))
+        for lane in lanes:
+            self._connections.pop(lane, None)
