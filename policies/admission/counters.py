@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from unknot.policies.admission.caution import planned_time
-from unknot.policies.admission.ledger import Ledger, Outlook, Promise
+from unknot.policies.admission.ledger import Certifier, Ledger, Promise
 from unknot.transport.admission import MAX_TERM, ArrivalBound, RelaxedDeadline
 
 OFFER_SHARE = 0.5
@@ -16,16 +16,19 @@ _RATE_STEPS = 20
 _TRICKLE = 1e-6
 
 
-def relaxed_deadline(ledger: Ledger, promise: Promise, outlook: Outlook) -> RelaxedDeadline | None:
+def relaxed_deadline(
+    ledger: Ledger, promise: Promise, certifier: Certifier, now: float
+) -> RelaxedDeadline | None:
     """The least deadline up to twice that asked which passes with room, to within an eighth."""
     sla, planned = promise.sla, planned_time(promise.sla)
-    if promise.due < outlook.now + planned * (1 - 1e-9):
+    if promise.due < now + planned * (1 - 1e-9):
         return None  # the chain's own deadline is the tighter one
 
+    free = ledger.free_slots() > 0
+
     def passes(delay: float) -> bool:
-        return promise.latest_start + delay >= outlook.now and (
-            ledger.free_slots() > 0
-            or promise.work <= ledger.certified(promise, outlook, OFFER_SHARE, delay)
+        return promise.latest_start + delay >= now and (
+            free or promise.work <= certifier(OFFER_SHARE, delay)
         )
 
     too_little, enough = 0.0, (_MAX_STRETCH - 1) * planned

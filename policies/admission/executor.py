@@ -11,6 +11,7 @@ from unknot.policies.admission.counters import largest_bound, relaxed_deadline
 from unknot.policies.admission.envelope import Envelope
 from unknot.policies.admission.ledger import (
     USABLE_SHARE,
+    Certifier,
     Contract,
     Job,
     Ledger,
@@ -84,11 +85,12 @@ class Executor:
         work = known.mean if known.count else self.model.mean
         latest_start = due - outlook.drift * known.quantile(caution.quantile)
         promise = job.promise = Promise(sla, proposer, caution, due, work, latest_start)
-        certified = max(0.0, ledger.certified(promise, outlook, USABLE_SHARE))
+        certifier = ledger.certifier(promise, outlook)
+        certified = max(0.0, certifier(USABLE_SHARE, 0.0))
 
         basis = self._basis(job, promise, terms, certified, now)
         if basis is None:
-            return self._refuse(job, promise, outlook, certified)
+            return self._refuse(job, promise, outlook, certified, certifier)
         promise.basis = basis
         proposer.account.accepted += 1
         self.total.accepted += 1
@@ -257,7 +259,9 @@ class Executor:
                 return False
         return now + promise.work <= promise.due
 
-    def _refuse(self, job: Job, promise: Promise, outlook: Outlook, certified: float) -> Refused:
+    def _refuse(
+        self, job: Job, promise: Promise, outlook: Outlook, certified: float, certifier: Certifier
+    ) -> Refused:
         ledger, proposer, now = self.ledger, promise.proposer, outlook.now
         counters: list[Counter] = []
         burst_length = proposer.arrivals.burst_length()
@@ -275,7 +279,7 @@ class Executor:
             certified, retry_after = 0.0, burst_length
         else:
             reason = f"it has promised {backlog:.3g} s of work already"
-        if not (crowded or cold) and (relaxed := relaxed_deadline(ledger, promise, outlook)):
+        if not (crowded or cold) and (relaxed := relaxed_deadline(ledger, promise, certifier, now)):
             counters.append(relaxed)
         if proposer.open_tasks and not too_long:
             counters.append(ReducedConcurrency(proposer.open_tasks))

@@ -6,6 +6,7 @@ It counts the work that runs, the work that is queued, and what contracts may st
 
 import math
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable
 from itertools import accumulate, repeat
 from operator import mul, sub
 from typing import Any
@@ -21,6 +22,12 @@ USABLE_SHARE = 0.8
 """A new task may count on this share of the slots. The rest absorbs the error in the estimates."""
 OWN_QUEUE_WEIGHT = 0.5
 """A proposer's own queued work counts this much again, so that one burst cannot crowd out all."""
+
+Certifier = Callable[[float, float], float]
+"""The most work that a new task could bring, given a share of the slots and a later deadline.
+
+It is the least of the task's own slack and that of each task which it would overtake.
+"""
 
 
 class Job(Struct, eq=False):
@@ -141,37 +148,40 @@ class Ledger:
         proposer = promise.proposer
         proposer.queued_work = proposer.queued_work - promise.work if self.queue else 0.0
 
-    def certified(
-        self, promise: Promise, outlook: Outlook, share: float, delay: float = 0
-    ) -> float:
-        """The most work that a new task could bring, were it due `delay` later than it asks.
+    def certifier(self, promise: Promise, outlook: Outlook) -> Certifier:
+        """One scan of the queue serves the decision and every counter that is tried after it."""
+        dues, reserves, now = self._dues, outlook.reserves, outlook.now
+        first = bisect_right(dues, promise.due)
+        before = list(accumulate(self._works[first:], initial=sum(self._works[:first])))
+        slacks = self._slacks(outlook, first, before)
+        slots = self.slots / (outlook.drift * promise.caution.margin)
+        taken = outlook.in_slots + OWN_QUEUE_WEIGHT * promise.proposer.queued_work
 
-        It is the least of the task's own slack and that of each task which it would overtake.
-        """
-        due, laxity = promise.due + delay, promise.latest_start + delay - outlook.now
-        index = bisect_right(self._dues, due)
-        ahead = sum(self._works[:index])
-        speed = share * self.slots / (outlook.drift * promise.caution.margin)
-        slack = speed * laxity - outlook.in_slots - ahead
-        slack -= OWN_QUEUE_WEIGHT * promise.proposer.queued_work
-        least = self.least_slack(outlook, index, ahead)
-        if outlook.reserves:
-            slack -= reserved(outlook.reserves, laxity)
-            for reserve in outlook.reserves:  # its next task is as good as queued
-                if outlook.now + reserve.due_in > due:
-                    least = min(least, self.slack_of(reserve, outlook))
-        return min(promise.work + slack, least)
+        def certified(share: float, delay: float) -> float:
+            due, laxity = promise.due + delay, promise.latest_start + delay - now
+            passed = bisect_right(dues, due, first) - first
+            slack = share * slots * laxity - taken - before[passed]
+            least = min(slacks[passed:]) - outlook.speed * now - outlook.in_slots
+            if reserves:
+                slack -= reserved(reserves, laxity)
+                for reserve in reserves:  # its next task is as good as queued
+                    if now + reserve.due_in > due:
+                        least = min(least, self.slack_of(reserve, outlook))
+            return min(promise.work + slack, least)
 
-    def least_slack(self, outlook: Outlook, first: int = 0, ahead: float = 0.0) -> float:
-        """Of the queued tasks from `first` on, which have `ahead` of work before them."""
+        return certified
+
+    def least_slack(self, outlook: Outlook) -> float:
+        slacks = self._slacks(outlook, 0, accumulate(self._works, initial=0.0))
+        return min(slacks) - outlook.speed * outlook.now - outlook.in_slots
+
+    def _slacks(self, outlook: Outlook, first: int, before: Iterable[float]) -> list[float]:
+        """Of the queued tasks from `first` on, less what is the same for all. Then infinity."""
         starts = self._latest_starts[first:]
-        if not starts:
-            return math.inf
-        before = accumulate(self._works[first:], initial=ahead)
         slacks = map(sub, map(mul, starts, repeat(outlook.speed)), before)
         if reserves := outlook.reserves:
             slacks = map(sub, slacks, (reserved(reserves, start - outlook.now) for start in starts))
-        return float(min(slacks) - outlook.speed * outlook.now - outlook.in_slots)
+        return [*slacks, math.inf]
 
     def slack_of(self, reserve: Reserve, outlook: Outlook) -> float:
         ahead = sum(self._works[: bisect_right(self._dues, outlook.now + reserve.due_in)])
