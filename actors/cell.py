@@ -10,7 +10,7 @@ from msgspec import Struct
 from unknot.actors.call import AT_DOOR, AWAITING_STOP, DONE, QUEUED, READY, Call
 from unknot.actors.handlers import Handlers
 from unknot.actors.lifecycle import Life, Restart
-from unknot.actors.notes import Note, as_call
+from unknot.actors.notes import Asked, Note, as_call
 from unknot.actors.streams import open_outlet
 from unknot.actors.verdicts import self_call_error
 from unknot.actors.waits.joins import joiners
@@ -241,7 +241,7 @@ class Cell:
         return call
 
     def _as_call(self, entry: Call | Note) -> Call:
-        return as_call(self, entry) if isinstance(entry, tuple) else entry
+        return as_call(self, entry) if isinstance(entry, (tuple, Asked)) else entry
 
     def _made_room(self) -> None:
         self.queued -= 1

@@ -80,8 +80,9 @@ class Runner:
                 try:
                     body = call.body or getattr(cell.actor, call.method)
                     args = call.args
-                    if reply is None and call.kind == "note":
-                        await read_notes(call, context, turns_left)
+                    if call.kind == "note":
+                        result = await read_notes(call, context, turns_left)
+                        reply = call.reply
                     elif call.kwargs or len(args) > 1:
                         result = await body(*args, **call.kwargs)
                     else:  # unpacking costs as much as a short handler

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from unknot.actors.call import AT_DOOR, Call, Reply, Turn, chain_of, current_turn, deadline_error
 from unknot.actors.chain import TRAIL_LENGTH, Chain, Options, check_hops, current_options
 from unknot.actors.handlers import Handler
+from unknot.actors.notes import Asked
 from unknot.transport.errors import ActorStopped
 from unknot.transport.workload import CallKind
 
@@ -28,9 +29,24 @@ def send(
     turn = current_turn.get()
     options = current_options.get()
     trail: tuple[str, ...] = ()
+    cell = domain.cells.get(ref.address)
     # The first two cases are the third with nothing to check, which saves a tenth of a call.
     if turn is None and options is None and not domain.hub.closing:
         chain, hops = Chain(next(domain.ids), domain.name, domain.time()), 1
+        # In the middle of a busy mailbox, an ask that needs no check is left as a note.
+        if (
+            cell is not None
+            and cell.queue
+            and kind == "ask"
+            and cell.ordinary
+            and cell.queued < cell.plan.mailbox
+            and handler.table is cell.handlers.calls
+            and not kwargs
+            and len(args) in handler.arities
+        ):
+            cell.queue.append(note := Asked(cell, handler.name, args, chain, reply))  # type: ignore[arg-type]
+            cell.queued += 1
+            return note  # type: ignore[return-value]  # it has all that a ref's stub uses
     elif (
         turn is not None
         and options is None
@@ -44,9 +60,9 @@ def send(
         domain, chain, hops, trail = _lineage(
             domain, turn, options, f"{ref.address}.{handler.name}"
         )
+        cell = domain.cells.get(ref.address)
 
     call: Call | RemoteCall
-    cell = domain.cells.get(ref.address)
     if cell is None:
         call = domain.outbound.send(
             ref.address, handler, kind, args, kwargs, reply, turn, chain, hops, trail, options

@@ -1,4 +1,4 @@
-"""Tells in a busy mailbox take a fast path. Each must still be a turn of its own."""
+"""Tells and asks in a busy mailbox take a fast path. Each must still be a turn of its own."""
 
 import asyncio
 import contextvars
@@ -192,3 +192,72 @@ async def test_endless_tells_let_the_loop_run(stage):
     await passes(3)
     assert 0 < len(stage.log) < 500
     await ref.run("end")
+
+
+async def ask_amid_others(ref, *scripts):
+    """The tasks that ask for `scripts`, queued between others, and then those others."""
+    asks = [asyncio.create_task(ref.run(script)) for script in ["x"] * 4 + [*scripts] + ["y"] * 4]
+    await asyncio.sleep(0)
+    return asks[4:-4], asks[:4] + asks[-4:]
+
+
+@pytest.mark.parametrize("slots", [1, 3])
+@pytest.mark.parametrize("mailbox", [5, 1024])
+async def test_each_asker_gets_its_own_reply_between_tells(stage, slots, mailbox):
+    ref = await stage.spawn("a", concurrency=slots, mailbox=mailbox)
+    sends = [ref.run(str(n)) if n % 5 < 3 else tell(ref.run, str(n)) for n in range(500)]
+    assert await asyncio.gather(*sends) == [str(n) if n % 5 < 3 else None for n in range(500)]
+    await ref.run("end")
+    assert stage.log == [*map(str, range(500)), "end"]
+    assert stage.world.federation.snapshot().counters.completed == 501
+
+
+async def test_a_failure_reaches_only_its_own_asker(stage):
+    (failing,), others = await ask_amid_others(await stage.spawn("a"), "fail")
+    assert await asyncio.gather(*others) == [*"xxxxyyyy"]
+    with pytest.raises(ValueError, match="boom"):
+        await failing
+
+
+@pytest.mark.parametrize("looked_at", [False, True])
+async def test_cancelled_askers_leave_the_mailbox_and_stop_the_running_turn(stage, looked_at):
+    (held, *queued), others = await ask_amid_others(await stage.spawn("a"), "hold", *["no"] * 100)
+    await until(lambda: "hold" in stage.log)
+    if looked_at:
+        assert len(stage.world.federation.snapshot().waits) == 105
+    for ask in queued:
+        ask.cancel()
+    await passes()
+    assert stage.world.federation.snapshot().counters.queued == 4
+    held.cancel()
+    assert await asyncio.gather(*others) == [*"xxxxyyyy"]
+    assert stage.log == [*"xxxx", "hold", "cancelled", *"yyyy"]
+
+
+@pytest.mark.parametrize("victim", [0, 1, 2])
+async def test_a_cancel_that_comes_as_a_turn_ends_harms_no_other_turn(stage, victim):
+    @stage.script
+    async def cancel(actor):
+        asks[victim].cancel()
+        return "cancel"
+
+    @stage.script
+    async def slow(actor):
+        await passes()
+        return "slow"
+
+    scripts = ["before", "cancel", "after", "slow"]
+    asks, others = await ask_amid_others(await stage.spawn("a"), *scripts)
+    outcomes = await asyncio.gather(*asks, return_exceptions=True)
+    assert isinstance(outcomes.pop(victim), asyncio.CancelledError)
+    assert outcomes == scripts[:victim] + scripts[victim + 1 :]
+    assert ("after" in stage.log) == (victim != 2)
+    assert await asyncio.gather(*others) == [*"xxxxyyyy"]
+
+
+async def test_drain_fails_each_waiting_asker(stage):
+    asks, others = await ask_amid_others(await stage.spawn("a"), "hold")
+    await until(lambda: "hold" in stage.log)
+    await stage.world.federation.drain()
+    errors = await asyncio.gather(*asks, *others[4:], return_exceptions=True)
+    assert [error.started for error in errors] == [True, False, False, False, False]
