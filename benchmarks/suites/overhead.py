@@ -166,8 +166,8 @@ async def slow_pipeline(pause: float, requests: int, federation: Federation) -> 
     traffic = Traffic(federation, Workload(PIPELINE, 20, requests, pause))
     await traffic.start()
     await traffic.round()
-    await traffic.round()
-    return [traffic.messages_per_100_calls(), traffic.messages[1] / (requests * pause)]
+    (messages,) = traffic.messages
+    return [100 * messages / (requests * len(PIPELINE)), messages / (requests * pause)]
 
 
 async def timer_delays(senders: int, one_way: bool, seconds: float) -> list[Cell]:
@@ -213,7 +213,7 @@ def run(quick: bool) -> Iterator[Finding]:
     yield from healthy_traffic(quick)
 
     rows = {
-        f"{1000 * pause:,g} ms": simulate(partial(slow_pipeline, pause, 20 if quick else 400))
+        f"{1000 * pause:,g} ms": simulate(partial(slow_pipeline, pause, 20 if quick else 2000))
         for pause in ([0.05] if quick else [0.01, 0.05, 0.25, 1.0])
     }
     title = "Probes of a saturated pipeline by the time its last actor takes, in virtual time"

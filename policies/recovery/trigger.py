@@ -15,6 +15,10 @@ from unknot.policies.recovery.settings import DEFAULT_GRACE
 _ALLOWANCE = 12
 _RESERVE = 4
 _MAX_REMEMBERED_ALLOWANCES = 4096
+# An actor that has wasted a whole allowance without its queue ever emptying is saturated. If its
+# turns are short, it is probed only when one lasts this much longer than its recent longest.
+_UNUSUAL = 1.5
+_MEMORY = 0.98
 
 
 class Suspect:
@@ -30,6 +34,8 @@ class Suspect:
         self.from_turn = False
         """Only a waiter that holds a slot or a lock can be on a cycle."""
         self.gap = 0.0
+        self.wasted_probes = 0
+        self.longest_stand = 0.0
         self.probing = False
         self.overdue = False
         self.stall_reported = False
@@ -83,6 +89,7 @@ class Trigger:
         suspect.probing = False
         if wasted_messages and not self._is_scanning(suspect):
             self._charge(suspect.key)
+            suspect.wasted_probes += 1
         if self.suspects.get(suspect.key) is suspect:
             # Or probes of a large graph would run end to end, and starve the work that they watch.
             suspect.gap = max(suspect.gap, took)
@@ -129,6 +136,8 @@ class Trigger:
         return self._desk.settings.grace or DEFAULT_GRACE
 
     def _start_over(self, suspect: Suspect, progress: int | None) -> None:
+        stood = self._desk.now - suspect.standing_since
+        suspect.longest_stand = max(stood, _MEMORY * suspect.longest_stand)
         suspect.progress = progress
         suspect.standing_since = suspect.changed_at = self._desk.now
         suspect.fresh = True
@@ -160,7 +169,14 @@ class Trigger:
         if self._is_in_hand(suspect):
             return False
         allowed = _ALLOWANCE - (1 if suspect.fresh else _RESERVE)
-        return self._is_scanning(suspect) or self._spent(suspect.key) <= allowed
+        return self._is_scanning(suspect) or (
+            self._spent(suspect.key) <= allowed and not self._is_usual(suspect)
+        )
+
+    def _is_usual(self, suspect: Suspect) -> bool:
+        usual, stood = _UNUSUAL * suspect.longest_stand, self._desk.now - suspect.standing_since
+        saturated = suspect.wasted_probes >= _ALLOWANCE
+        return saturated and stood < usual < self._desk.settings.scan_interval
 
     def _is_in_hand(self, suspect: Suspect) -> bool:
         """Leaving a knot to the attempt that is on it saves most of its probes."""
