@@ -56,7 +56,8 @@ class Inlet:
         self.reader = (turn, asyncio.current_task())
         if not self._items and not self._ended:
             self._arrival = asyncio.get_running_loop().create_future()
-            await _wait(ItemWait(self._arrival, turn, None, self), self._arrival)
+            wait = ItemWait(self._arrival, turn, None, self, joined=self.source.joined)
+            await _wait(wait, self._arrival)
         if not self._items and self._error is not None:
             raise self._error
         return bool(self._items)

@@ -44,6 +44,15 @@ def joiners(task: "asyncio.Task[Any] | None") -> dict[object, Join]:
     return found
 
 
+def is_abandoned(task: "asyncio.Task[Any] | None") -> bool:
+    """Whether something that had to wait for `task` has ended first, as a failed `gather` does."""
+    return any(
+        step.certain and waiter is not None and waiter.done()
+        for future in joiners(task)
+        for waiter, step in _waiters(future)
+    )
+
+
 def _waiters(future: Any) -> Iterator[tuple[Any, Join]]:
     for callback, _ in getattr(future, "_callbacks", None) or ():
         owner = getattr(callback, "__self__", None)

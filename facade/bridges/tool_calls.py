@@ -1,0 +1,184 @@
+"""An actor's handlers as the plain async functions that agent libraries take as tools."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import AbstractContextManager, aclosing
+from contextvars import copy_context
+from functools import partial
+from typing import Any, Final
+from weakref import WeakKeyDictionary
+
+from unknot.actors.admission.proposing import Accept, delegate
+from unknot.actors.call import Call, current_turn
+from unknot.actors.chain import changed_options
+from unknot.actors.handlers import Handler
+from unknot.actors.hub import log
+from unknot.actors.ref import Ref, UntypedRef, require_ref
+from unknot.actors.waits.joins import is_abandoned
+from unknot.bridges.advice import advice
+from unknot.bridges.tool_signatures import description, handler_arguments, tool_signature
+from unknot.bridges.tool_values import as_json_data
+from unknot.transport.admission import SLA
+from unknot.transport.checks import require_type
+from unknot.transport.errors import (
+    DeadlineExceeded,
+    HopLimitExceeded,
+    InvalidCall,
+    RemoteError,
+    UnknotError,
+)
+
+Tool = Callable[..., Coroutine[Any, Any, Any]]
+
+MAX_STREAM_ITEMS: Final = 10_000
+MAX_HOP_WARNINGS: Final = 3
+_SIBLINGS_SECONDS: Final = 0.02
+
+_hop_warnings: WeakKeyDictionary[Call, int] = WeakKeyDictionary()
+"""How many times each turn's model has been told of the hop limit."""
+
+
+def tools(
+    ref: object,
+    *,
+    only: Iterable[str] | None = None,
+    prefix: str = "",
+    sla: SLA | None = None,
+    accept: Accept | None = None,
+) -> list[Tool]:
+    """One async function for each handler of `ref`, or for each that `only` names.
+
+    Each is named `prefix` plus its handler's name. Its call is a certain wait of the turn in which
+    it runs, and an error that a model can work around comes back as text. With `sla` the calls are
+    delegations, and `accept` takes counter-proposals as it does for `delegate`.
+    """
+    if isinstance(ref, type):
+        raise TypeError(
+            f"tools takes a ref, such as self.ref({ref.__name__}, address), not a class"
+        )
+    target = require_ref(ref, "tools")
+    require_type("prefix", prefix, str)
+    if not f"{prefix}name".isidentifier():
+        raise ValueError(f"prefix must begin a Python name, as 'beta_' does, not {prefix!r}")
+    if accept is not None and sla is None:
+        raise TypeError("accept takes the counters to an SLA: give sla= too")
+    return [_tool(target, handler, prefix, sla, accept) for handler in _chosen(target, only)]
+
+
+def _chosen(ref: Ref, only: Iterable[str] | None) -> list[Handler]:
+    if isinstance(ref, UntypedRef):
+        raise TypeError(
+            f"the ref to {ref.address} came with no class, so its handlers are unknown: "
+            "annotate the parameter that it came in, or use self.ref(cls, ref.address)"
+        )
+    handlers = ref._handlers.all()
+    if only is None:
+        if not handlers:
+            raise ValueError(f"{ref!r} has no handlers: give it a public `async def` method")
+        return list(handlers.values())
+    names = list(only)
+    if isinstance(only, str) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"only takes a list of handlers' names, not {only!r}")
+    for name in names:
+        if name not in handlers:
+            raise ValueError(ref._handlers.explain_missing(ref.address, name))
+    return [handlers[name] for name in dict.fromkeys(names)]
+
+
+def _tool(ref: Ref, handler: Handler, prefix: str, sla: SLA | None, accept: Accept | None) -> Tool:
+    label = f"{ref.address}.{handler.name}"
+    signature = tool_signature(handler)
+    method = getattr(ref, handler.name)
+    if handler.streams:
+        if sla is not None:
+            raise TypeError(
+                f"{label} is a stream, which takes no SLA: leave it out with only=[...]"
+            )
+        method = partial(_collect, method, label)
+    elif sla is not None:
+        delegate(method, sla, accept=accept)  # refuses bad terms now, and not in an agent's run
+
+    async def tool(*args: Any, **kwargs: Any) -> Any:
+        turn = current_turn.get()
+        turn = turn if isinstance(turn, Call) else None
+        warnings = 0 if turn is None else _hop_warnings.get(turn, 0)
+        call = method if sla is None else delegate(method, sla, accept=accept and _apart(accept))
+        try:
+            bound = handler_arguments(handler, signature, label, args, kwargs)
+            with certain_waits():
+                result = await call(*bound.args, **bound.kwargs)
+            return as_json_data(result, label)
+        except UnknotError as error:
+            if not _is_for_the_model(error, turn, warnings):
+                raise
+            if turn is not None and isinstance(error, HopLimitExceeded):
+                await _count_hop_warning(turn, warnings)
+            log.info("the tool for %s gives its model an error: %r", label, error)
+            return advice(error)
+
+    tool.__name__ = tool.__qualname__ = prefix + handler.name
+    tool.__doc__ = description(handler, ref.address)
+    tool.__annotations__ = {name: each.annotation for name, each in signature.parameters.items()}
+    tool.__annotations__["return"] = signature.return_annotation
+    vars(tool).update(__signature__=signature, _unknot_ref=ref)
+    return tool
+
+
+def _apart(accept: Accept) -> Accept:
+    """`accept`, in the context as it is now, so that a call which it starts is not certain too."""
+    context = copy_context()
+    return lambda counter: context.run(accept, counter)
+
+
+def _is_for_the_model(error: UnknotError, turn: Call | None, hop_warnings: int) -> bool:
+    if isinstance(error, RemoteError):  # the handler's own exception, as it crosses a border
+        return False
+    if turn is None:
+        return True
+    if isinstance(error, DeadlineExceeded):
+        deadline = turn.chain.deadline
+        return not turn.expired and (deadline is None or turn.domain.time() < deadline)
+    if isinstance(error, HopLimitExceeded):
+        # Only the chain's two ends are told. If each agent between them could try again, the
+        # number of calls would grow exponentially with the limit.
+        return hop_warnings < MAX_HOP_WARNINGS and (not error.started or turn.hops == 1)
+    return True
+
+
+async def _count_hop_warning(turn: Call, before: int) -> None:
+    """The pause lets parallel calls start before the count rises, so that they count as one."""
+    await asyncio.sleep(_SIBLINGS_SECONDS)
+    turn.domain.view.key_of(turn)  # a call that has a key is never reused for another turn
+    _hop_warnings[turn] = max(_hop_warnings.get(turn, 0), before + 1)
+
+
+async def _collect(stream: Callable[..., Any], label: str, /, *args: Any, **kwargs: Any) -> Any:
+    items: list[Any] = []
+    async with aclosing(stream(*args, **kwargs)) as source:
+        async for item in source:
+            if len(items) == MAX_STREAM_ITEMS:
+                raise InvalidCall(
+                    f"{label} streamed over {MAX_STREAM_ITEMS:,} items, which is more than a "
+                    "tool's result may hold: ask for less",
+                    started=True,
+                )
+            items.append(item)
+    return items
+
+
+class _StillAwaited:
+    """True until the task is left behind, as LangGraph leaves the siblings of a tool that raises.
+
+    The wait graph asks each time that it reads the wait.
+    """
+
+    def __init__(self) -> None:
+        self._task = asyncio.current_task()
+
+    def __bool__(self) -> bool:
+        return not is_abandoned(self._task)
+
+
+def certain_waits() -> AbstractContextManager[None]:
+    """Vouch that the turn waits for this task's calls, by means that the wait graph cannot read."""
+    return changed_options(joined=_StillAwaited())

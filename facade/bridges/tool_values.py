@@ -1,0 +1,162 @@
+"""Values between a model, which reads and writes JSON, and a handler."""
+
+import dataclasses
+import sys
+import types
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import msgspec
+
+from unknot.actors.actor import Actor
+from unknot.actors.handlers import is_protocol
+from unknot.actors.ref import as_ref
+from unknot.transport.errors import InvalidCall
+
+Schema = dict[str, Any]
+
+_JSON_TYPES = (str, int, float, bool, type(None), list, dict, Any, Literal)
+_COMBINERS = (typing.Union, types.UnionType)
+
+
+def as_json_data(result: object, label: str) -> Any:
+    """pydantic-ai cannot write a Struct or a ref, and LangGraph shows any object as its `repr`."""
+    try:
+        return msgspec.to_builtins(result, str_keys=True, enc_hook=_encode_unknown)
+    except (TypeError, RecursionError) as error:
+        raise InvalidCall(
+            f"the reply of {label} cannot be shown to a model ({error}): it should be plain data, "
+            "a dataclass, a msgspec Struct or a pydantic model",
+            started=True,
+        ) from None
+
+
+def _encode_unknown(value: Any) -> object:
+    if (ref := as_ref(value)) is not None:
+        return ref.address
+    if _is_model(type(value)):
+        return value.model_dump(mode="json")
+    for plain in (str, int, float):  # the `text` of a LangChain message is of a subclass
+        if isinstance(value, plain):
+            return plain(value)
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
+
+
+def is_json_type(annotation: Any) -> bool:
+    """Whether a value of this type is still one after `as_json_data`."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return all(type(value) in _JSON_TYPES for value in arguments)
+    if origin is dict and arguments[:1] != (str,):
+        return False
+    return (origin or annotation) in _JSON_TYPES + _COMBINERS and all(map(is_json_type, arguments))
+
+
+def can_be_written(annotation: Any) -> bool:
+    """False if a value of this type is, or may hold, a ref or a function."""
+    return not any(
+        part is Callable or is_protocol(part) or _is_subclass(part, Actor)
+        for part in _parts(annotation)
+    )
+
+
+def for_pydantic(annotation: Any) -> Any:
+    """The annotation, with help for pydantic if it holds what only msgspec understands."""
+    needs_help = any(
+        _is_subclass(part, msgspec.Struct)
+        or isinstance(part, msgspec.Meta)
+        or (sys.version_info < (3, 12) and typing.is_typeddict(part))
+        for part in _parts(annotation)
+    )
+    return Annotated[annotation, _ByMsgspec(annotation)] if needs_help else annotation
+
+
+class _ByMsgspec:
+    """Has msgspec describe and check a value. pydantic finds these hooks by name."""
+
+    def __init__(self, annotation: Any) -> None:
+        self._annotation = annotation
+        self._schema = msgspec.json.schema(annotation, schema_hook=_model_schema)
+
+    def __get_pydantic_core_schema__(self, source: object, handler: object) -> Schema:
+        return {"type": "function-plain", "function": {"type": "no-info", "function": self._check}}
+
+    def __get_pydantic_json_schema__(self, schema: object, handler: object) -> Schema:
+        return _inlined(self._schema)
+
+    def _check(self, value: object) -> object:
+        try:
+            return msgspec.convert(
+                value,
+                self._annotation,
+                strict=False,
+                str_keys=True,
+                dec_hook=lambda model, data: model.model_validate(data),
+            )
+        except msgspec.ValidationError as error:
+            raise ValueError(str(error)) from None  # which pydantic reports as a wrong argument
+
+
+def _model_schema(cls: Any) -> Schema:
+    if not _is_model(cls):
+        raise NotImplementedError
+    return _inlined(cls.model_json_schema())
+
+
+def _inlined(schema: Schema) -> Schema:
+    """pydantic refuses a `$ref` that it did not make. A type inside itself is shown by name."""
+    definitions = schema.get("$defs", {})
+
+    def expand(node: Any, within: tuple[str, ...]) -> Any:
+        if isinstance(node, list):
+            return [expand(each, within) for each in node]
+        if not isinstance(node, dict):
+            return node
+        node = {key: expand(value, within) for key, value in node.items()}
+        if "anyOf" in node or "oneOf" in node:
+            node.pop("discriminator", None)  # it maps tags to references
+        if not isinstance(node.get("$ref"), str):
+            return node
+        name = node.pop("$ref").rpartition("/")[2]
+        if name in within:
+            return {"title": name, "description": f"another {name}", **node}
+        return {**expand(definitions[name], (*within, name)), **node}
+
+    return dict(expand({key: schema[key] for key in schema if key != "$defs"}, ()))
+
+
+def _parts(annotation: Any) -> list[Any]:
+    """Every type and constraint in an annotation, down through the fields of records."""
+    parts: list[Any] = []
+    pending = [annotation]
+    while pending:
+        each = pending.pop()
+        pending += get_args(each)
+        part = get_origin(each) or each
+        if _is_record(part) and part not in parts:
+            pending += _field_types(part)
+        parts.append(getattr(part, "__value__", part))
+        if parts[-1] is not part and parts.count(parts[-1]) == 1:  # `type X = ...`, maybe recursive
+            pending.append(parts[-1])
+    return parts
+
+
+def _field_types(record: type) -> list[Any]:
+    hints = typing.get_type_hints(record, localns={record.__name__: record}, include_extras=True)
+    return [hint for hint in hints.values() if get_origin(hint) is not typing.ClassVar]
+
+
+def _is_record(cls: object) -> bool:
+    return isinstance(cls, type) and (
+        issubclass(cls, msgspec.Struct | tuple | dict) or dataclasses.is_dataclass(cls)
+    )
+
+
+def _is_subclass(cls: object, base: type) -> bool:
+    return isinstance(cls, type) and issubclass(cls, base)
+
+
+def _is_model(cls: object) -> bool:
+    pydantic = sys.modules.get("pydantic")
+    return pydantic is not None and _is_subclass(cls, pydantic.BaseModel)
