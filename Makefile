@@ -43,9 +43,9 @@ $(VENV)/.base: $(LAYOUT) | $(BIN)/uv
 	@touch $@
 
 $(VENV)/.dev: $(LAYOUT) | $(BIN)/uv
-	$(INSTALL) --editable '.[a2a,mcp,nats]' --group dev
+	$(INSTALL) --editable '.[a2a,mcp,nats,otel]' --group dev
 	@touch $@ $(VENV)/.base
 
 $(VENV)/.bench: $(LAYOUT) | $(BIN)/uv
-	@$(INSTALL) --editable '.[nats]' --group bench
+	@$(INSTALL) --editable '.[nats,otel]' --group bench
 	@touch $@ $(VENV)/.base

@@ -1,0 +1,5 @@
+"""Record what a federation does, as JSON Lines that `unknot dashboard` opens."""
+
+from unknot.journal.writer import Journal
+
+__all__ = ["Journal"]

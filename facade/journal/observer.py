@@ -1,0 +1,108 @@
+"""Turns a running federation into records: every event, and samples of its waits."""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from unknot.actors.federation import Federation
+from unknot.actors.snapshot import Snapshot, WaitInfo
+from unknot.journal.records import VERSION, Record, Sample, Start
+from unknot.policies.events import DeadlockDetected, Event
+from unknot.transport.checks import require_positive, require_type
+
+DEFAULT_INTERVAL = 0.5
+MAX_WAITS = 2000
+MAX_RECOVERIES = 500
+
+# A snapshot visits every actor and wait. These pauses keep it near 2% of the loop's time. They go
+# by size and not by a stopwatch, so that a simulation samples the same on any machine.
+_PAUSE_PER_ACTOR = 5e-6
+_PAUSE_PER_WAIT = 3e-4
+_MAX_EXTRA_SAMPLES = 4
+"""In one interval, for knots. Most are gone long before the next regular sample."""
+_MAX_SKIPPED_SAMPLES = 60
+
+
+class Observer:
+    """Calls `sink` on the loop, first with a `Start`, until it is closed or the loop ends."""
+
+    def __init__(
+        self,
+        federation: Federation,
+        sink: Callable[[Record], object],
+        interval: float = DEFAULT_INTERVAL,
+    ) -> None:
+        check_settings(federation, interval)
+        self._federation, self._sink, self._interval = federation, sink, interval
+        self._loop = asyncio.get_running_loop()
+        self._last: Sample | None = None
+        self._skipped = self._extra = 0
+        self._rested_at = 0.0
+        mode = federation._hub.recovery.mode
+        sink(Start(time=self._loop.time(), version=VERSION, unix_time=time.time(), mode=mode))
+        self._unsubscribe = federation.subscribe(self._on_event)
+        self._tick()
+
+    def close(self) -> None:
+        self._unsubscribe()
+        self._timer.cancel()
+        self._sample(may_skip=False)
+
+    def _on_event(self, event: Event) -> None:
+        rested = self._extra < _MAX_EXTRA_SAMPLES and event.time >= self._rested_at
+        if isinstance(event, DeadlockDetected) and rested:
+            self._extra += 1
+            self._sample(may_skip=False)
+        self._sink(event)
+
+    def _tick(self) -> None:
+        self._extra = 0
+        pause = max(self._interval, self._sample(may_skip=True))
+        self._timer = self._loop.call_later(pause, self._tick, context=contextvars.Context())
+
+    def _sample(self, *, may_skip: bool) -> float:
+        """Returns the pause that a sample of this size calls for."""
+        now, snapshot, last = self._loop.time(), self._federation.snapshot(), self._last
+        sample = self._last = _as_sample(snapshot, list(self._federation._domains), now)
+        same = last is not None and replace(last, time=now) == sample
+        if same and may_skip and self._skipped < _MAX_SKIPPED_SAMPLES:
+            self._skipped += 1
+        else:
+            if last is not None and self._skipped and not same:
+                self._sink(last)  # or the change would be spread over the whole quiet time
+            self._skipped = 0
+            self._sink(sample)
+        pause = _PAUSE_PER_ACTOR * snapshot.counters.actors + _PAUSE_PER_WAIT * len(snapshot.waits)
+        # A few knots in a small federation may all be sampled; in a large one, only the first.
+        self._rested_at = now + pause if pause > self._interval / _MAX_EXTRA_SAMPLES else now
+        return pause
+
+
+def check_settings(federation: Federation, interval: float) -> None:
+    require_type("federation", federation, Federation)
+    require_positive("interval", interval)
+
+
+def _as_sample(snapshot: Snapshot, domains: list[str], now: float) -> Sample:
+    waits, recoveries = snapshot.waits, snapshot.recoveries[:MAX_RECOVERIES]
+    if len(waits) > MAX_WAITS:
+        knotted = {address for recovery in recoveries for address in recovery.cycle}
+
+        def dullness(wait: WaitInfo) -> tuple[bool, bool, bool]:
+            in_knot = wait.caller in knotted and wait.callee in knotted
+            return not in_knot, "/" not in wait.caller, wait.state == "running"
+
+        waits = sorted(waits, key=dullness)[:MAX_WAITS]
+    return Sample(
+        time=now,
+        domains=domains,
+        counters=snapshot.counters,
+        waits=waits,
+        waits_omitted=len(snapshot.waits) - len(waits),
+        recoveries=recoveries,
+        recoveries_omitted=len(snapshot.recoveries) - len(recoveries),
+        executors=snapshot.executors,
+    )

@@ -1,0 +1,51 @@
+"""What a journal holds, one record a line. Times are the loop's clock, as in events."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from unknot import events
+from unknot.actors.snapshot import Counters, ExecutorInfo, RecoveryInfo, WaitInfo
+
+VERSION = 1
+MAX_LINE_BYTES = 16 * 1024 * 1024
+
+
+class _Record(Struct, frozen=True, kw_only=True, tag_field="kind"):
+    time: float
+
+
+class Start(_Record, frozen=True, tag="journal.start"):
+    """Begins a run. A file holds one for each time that it was opened."""
+
+    version: int
+    unix_time: float
+    """The wall clock at `time`, by which the runs of several processes are lined up."""
+    mode: str
+
+
+class Sample(_Record, frozen=True, tag="journal.sample"):
+    """A snapshot, which stands until the next."""
+
+    domains: list[str]
+    counters: Counters
+    waits: list[WaitInfo]
+    waits_omitted: int
+    recoveries: list[RecoveryInfo]
+    recoveries_omitted: int
+    executors: list[ExecutorInfo]
+
+
+class Dropped(_Record, frozen=True, tag="journal.dropped"):
+    """`count` records before this one are missing."""
+
+    count: int
+
+
+Record = Start | Sample | Dropped | events.Event
+
+KINDS: dict[Any, Any] = {
+    cls.__struct_config__.tag: cls
+    for cls in (Start, Sample, Dropped, *(getattr(events, name) for name in events.__all__))
+    if cls is not events.Event
+}

@@ -1,0 +1,119 @@
+"""Writes records to a file from a thread, so that a slow disk never holds up the loop."""
+
+import asyncio
+import os
+import threading
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import anyio
+import msgspec
+
+from unknot.actors.federation import Federation
+from unknot.actors.hub import log
+from unknot.journal.observer import DEFAULT_INTERVAL, Observer, check_settings
+from unknot.journal.records import MAX_LINE_BYTES, Dropped, Record, Start
+from unknot.transport.checks import require_count
+
+_SECONDS_BETWEEN_WRITES = 0.1
+"""Waking the thread for each event would slow the loop."""
+
+
+class Journal:
+    """An async context manager that appends a federation's events and waits to a file.
+
+    The waits are sampled every `interval` seconds. Up to `buffer` bytes wait for the disk. A record
+    that does not fit is counted in `dropped` and in the file.
+    """
+
+    def __init__(
+        self,
+        federation: Federation,
+        path: str | os.PathLike[str],
+        *,
+        interval: float = DEFAULT_INTERVAL,
+        buffer: int = MAX_LINE_BYTES,
+    ) -> None:
+        check_settings(federation, interval)
+        require_count("buffer", buffer)
+        self._federation, self._path = federation, Path(path)
+        self._interval, self._buffer = interval, buffer
+        self._lock = threading.Lock()
+        self._unwritten = bytearray()
+        self._dropped = self._noted = 0
+        self._now = 0.0
+        self._entered = False
+        self._closing = threading.Event()
+
+    @property
+    def dropped(self) -> int:
+        return self._dropped
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise RuntimeError("a Journal can be entered only once: make a new one")
+        self._entered = True
+        file = await asyncio.to_thread(_open_for_append, self._path)
+        self._thread = threading.Thread(target=self._write, args=(file,), daemon=True)
+        self._observer = Observer(self._federation, self._put, self._interval)
+        self._thread.start()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._observer.close()
+        self._closing.set()
+        with anyio.CancelScope(shield=True):
+            await asyncio.to_thread(self._thread.join)
+
+    def _put(self, record: Record) -> None:
+        line = msgspec.json.encode(record) + b"\n"
+        with self._lock:
+            self._now = record.time
+            fits = len(self._unwritten) + len(line) <= self._buffer and len(line) <= MAX_LINE_BYTES
+            if fits or isinstance(record, Start):
+                self._note_drops()
+                self._unwritten += line
+            else:
+                self._dropped += 1
+
+    def _note_drops(self) -> None:
+        if count := self._dropped - self._noted:
+            self._noted += count
+            self._unwritten += msgspec.json.encode(Dropped(time=self._now, count=count)) + b"\n"
+
+    def _write(self, file: BinaryIO) -> None:
+        """What a full disk refuses stays in the buffer, and is tried again."""
+        failing = last = False
+        with file:
+            while not last:
+                last = self._closing.wait(_SECONDS_BETWEEN_WRITES)
+                try:
+                    self._flush(file)
+                    failing = False
+                except OSError as error:
+                    if not failing:
+                        log.error("the journal %s cannot be written: %s", self._path, error)
+                    failing = True
+        self._dropped += self._unwritten.count(b"\n")
+
+    def _flush(self, file: BinaryIO) -> None:
+        while True:
+            with self._lock:
+                if not self._unwritten:
+                    self._note_drops()
+                data = bytes(self._unwritten)
+            written = file.write(data) if data else 0
+            with self._lock:
+                del self._unwritten[:written]
+                if written == len(data) and self._dropped == self._noted:
+                    return
+
+
+def _open_for_append(path: Path) -> BinaryIO:
+    """A crash may have left half a line, which must not run into the next."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                file.write(b"\n")
+    return path.open("ab", buffering=0)
