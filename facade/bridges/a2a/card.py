@@ -1,0 +1,64 @@
+"""The agent's card."""
+
+from a2a.types import AgentCapabilities, AgentCard, AgentExtension, AgentInterface, AgentSkill
+
+from unknot.bridges.a2a.sla import SLA_EXTENSION
+from unknot.bridges.outside.entrance import Entrance
+from unknot.bridges.outside.skills import Skill
+
+SKILLS_EXTENSION = "urn:unknot:a2a:skills:v1"
+
+_JSON, _TEXT = "application/json", "text/plain"
+
+
+def describe(
+    entrance: Entrance, for_text: Skill | None, url: str, own: AgentCard | None
+) -> AgentCard:
+    card = AgentCard(
+        name=entrance.address,
+        description=entrance.description or f"The actor {entrance.address}.",
+        version="1",
+        supported_interfaces=[
+            AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version=version)
+            for version in ("1.0", "0.3")
+        ],
+        capabilities=AgentCapabilities(
+            streaming=True, push_notifications=False, extensions=_extensions(entrance)
+        ),
+        default_input_modes=[_JSON] if for_text is None else [_JSON, _TEXT],
+        default_output_modes=[_JSON, _TEXT],
+        skills=[
+            AgentSkill(
+                id=skill.name,
+                name=skill.name,
+                description=skill.description,
+                tags=["stream" if skill.streams else "call"],
+                input_modes=[_JSON, _TEXT] if skill is for_text else [_JSON],
+            )
+            for skill in entrance.skills.values()
+        ],
+    )
+    if own is not None:
+        card.MergeFrom(own)
+    return card
+
+
+def _extensions(entrance: Entrance) -> list[AgentExtension]:
+    """A skill has no field for a schema, so the schemas are an extension's parameters."""
+    schemas = {
+        name: {"input": skill.input_schema, "output": skill.output_schema}
+        for name, skill in entrance.skills.items()
+    }
+    return [
+        AgentExtension(
+            uri=SKILLS_EXTENSION,
+            description='Send a data part {"skill": id, "arguments": {...}}. The parameters hold '
+            "the JSON Schemas of each skill's arguments and of its reply or streamed items.",
+            params=schemas,
+        ),
+        AgentExtension(
+            uri=SLA_EXTENSION,
+            description='Put {"deadline": seconds} under this URI in the message\'s metadata. A '
+            'task that cannot be promised is rejected with counters; send one back as "counter".',
+        ),
+    ]

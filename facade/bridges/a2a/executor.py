@@ -1,0 +1,101 @@
+"""One A2A task is one call."""
+
+from collections import Counter
+from contextlib import aclosing
+
+from a2a.helpers import new_task
+from a2a.server.agent_execution import AgentExecutor, RequestContext, SimpleRequestContextBuilder
+from a2a.server.context import ServerCallContext
+from a2a.server.events import EventQueue
+from a2a.server.tasks import TaskUpdater
+from a2a.types import SendMessageRequest, Task, TaskState
+from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
+
+from unknot.bridges.a2a.messages import MAX_DEPTH, as_json, error_parts, read_call, reply_part
+from unknot.bridges.a2a.sla import SLA_EXTENSION, read_proposal
+from unknot.bridges.a2a.store import caller_of
+from unknot.bridges.outside.entrance import Entrance
+from unknot.bridges.outside.skills import Skill, is_deeper
+from unknot.transport.errors import CallDenied, InvalidCall, UnknotError
+
+MAX_OPEN_TASKS = 1024
+
+_ARTIFACT = "result"
+
+
+class FirstMessages(SimpleRequestContextBuilder):
+    """Refuses, before there is a task, the messages that must not be stored or queued."""
+
+    async def build(
+        self,
+        context: ServerCallContext,
+        params: SendMessageRequest | None = None,
+        task_id: str | None = None,
+        context_id: str | None = None,
+        task: Task | None = None,
+    ) -> RequestContext:
+        if task_id is not None:
+            raise UnsupportedOperationError("a task takes one message: send this without a taskId")
+        # The message, its list of parts and the part itself lie around the data.
+        if params is not None and is_deeper(as_json(params.message), MAX_DEPTH + 3):
+            raise InvalidParamsError(f"data may be nested {MAX_DEPTH} levels deep: flatten it")
+        return await super().build(context, params, task_id, context_id, task)
+
+
+class Executor(AgentExecutor):
+    def __init__(self, entrance: Entrance, for_text: Skill | None) -> None:
+        self._entrance = entrance
+        self._for_text = for_text
+        self._open: Counter[str] = Counter()
+
+    async def execute(self, context: RequestContext, event_queue: EventQueue) -> None:
+        task = _updater(context, event_queue)
+        history = [context.message] if context.message else []
+        await event_queue.enqueue_event(
+            new_task(task.task_id, task.context_id, TaskState.TASK_STATE_SUBMITTED, history=history)
+        )
+        caller = caller_of(context.call_context)
+        self._open[caller] += 1
+        try:
+            await self._run(caller, context, task)
+        except Exception as error:
+            never_began = isinstance(error, UnknotError) and error.started is False
+            finish = task.reject if never_began else task.failed
+            await finish(task.new_agent_message(error_parts(error)))
+        else:
+            await task.complete()
+        finally:
+            self._open[caller] -= 1
+
+    async def cancel(self, context: RequestContext, event_queue: EventQueue) -> None:
+        """The SDK goes on to cancel `execute`, and that reaches the turn."""
+        await _updater(context, event_queue).cancel()
+
+    async def _run(self, caller: str, context: RequestContext, task: TaskUpdater) -> None:
+        if self._open[caller] > MAX_OPEN_TASKS:
+            raise CallDenied(
+                f"domain {caller} has {MAX_OPEN_TASKS:,} tasks open, which is the limit: "
+                "let some finish first"
+            )
+        assert context.message is not None
+        skill, values = read_call(context.message, self._entrance, self._for_text)
+        arguments = skill.read(values)
+        metadata = context.metadata | as_json(context.message.metadata)
+        delegated = read_proposal(metadata[SLA_EXTENSION]) if SLA_EXTENSION in metadata else None
+        if skill.streams and delegated is not None:
+            raise InvalidCall(f"{skill.label} is a stream, which takes no SLA: send it without one")
+        await task.start_work()
+        if not skill.streams:
+            reply = await self._entrance.call(caller, skill, arguments, delegated)
+            await task.add_artifact([reply_part(skill, reply)], _ARTIFACT, last_chunk=True)
+            return
+        begun = False
+        async with aclosing(self._entrance.stream(caller, skill, arguments)) as batches:
+            async for batch in batches:
+                parts = [reply_part(skill, item) for item in batch]
+                await task.add_artifact(parts, _ARTIFACT, append=begun)
+                begun = True
+
+
+def _updater(context: RequestContext, event_queue: EventQueue) -> TaskUpdater:
+    return TaskUpdater(event_queue, str(context.task_id), str(context.context_id))

@@ -1,0 +1,102 @@
+"""From a message's parts to a call, and from replies and errors to parts."""
+
+from typing import Any
+
+import msgspec
+from a2a.helpers import get_data_parts, get_text_parts, new_data_part, new_text_part
+from a2a.types import Message, Part
+from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
+
+from unknot.actors.border import failures
+from unknot.bridges.outside.entrance import Entrance, explain
+from unknot.bridges.outside.shapes import Json
+from unknot.bridges.outside.skills import Skill, is_deeper
+from unknot.transport.errors import InvalidCall, SLALoadAssumptionUncertifiable
+
+MAX_DEPTH = 30
+"""Protobuf reads 100 levels of messages, and a level of JSON takes up to three."""
+
+_MAX_EXACT = 2**53 - 1
+_FORM = '{"skill": name, "arguments": {...}}'
+
+
+class _Choice(msgspec.Struct, forbid_unknown_fields=True):
+    skill: str
+    arguments: dict[str, Any] = {}
+
+
+def text_skill(entrance: Entrance, name: str | None) -> Skill | None:
+    """The skill that takes plain text: the one named, or else the only one that can."""
+    able = {key: skill for key, skill in entrance.skills.items() if skill.text_parameter()}
+    if name is None:
+        return next(iter(able.values())) if len(able) == 1 else None
+    if name not in able:
+        raise ValueError(
+            f"text={name!r} must name a handler that can be called with one str; "
+            f"those of {entrance.address} are: {', '.join(able) or 'none'}"
+        )
+    return able[name]
+
+
+def read_call(
+    message: Message, entrance: Entrance, for_text: Skill | None
+) -> tuple[Skill, dict[str, Json]]:
+    data, texts = get_data_parts(message.parts), get_text_parts(message.parts)
+    advice = f"send one data part {_FORM}; the skills are: {', '.join(entrance.skills)}"
+    if len(data) > 1 or len(data) + len(texts) < len(message.parts):
+        raise InvalidCall(f"{entrance.address} takes no files, and one call a message: {advice}")
+    if data:
+        try:
+            choice = msgspec.convert(_with_integers(data[0]), _Choice)
+        except msgspec.ValidationError as error:
+            raise InvalidCall(f"the data part was refused ({str(error)[:200]}): {advice}") from None
+        return entrance.skill(choice.skill), choice.arguments
+    if for_text is None:
+        raise InvalidCall(f"{entrance.address} has no one skill for plain text: {advice}")
+    return for_text, {str(for_text.text_parameter()): "\n".join(texts)}
+
+
+def as_json(message: Any) -> Json:
+    return _with_integers(MessageToDict(message))
+
+
+def _with_integers(value: Json) -> Json:
+    """Protobuf holds every number as a float. One that may have been rounded stays a float."""
+    if isinstance(value, dict):
+        return {key: _with_integers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(each) for each in value]
+    exact = isinstance(value, float) and value.is_integer() and abs(value) <= _MAX_EXACT
+    return int(value) if exact else value
+
+
+def _unrounded(value: Json) -> Json:
+    """An integer that a float would round goes as a string, as in protobuf's own JSON."""
+    if isinstance(value, dict):
+        return {key: _unrounded(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_unrounded(each) for each in value]
+    return str(value) if isinstance(value, int) and abs(value) > _MAX_EXACT else value
+
+
+def reply_part(skill: Skill, reply: bytes) -> Part:
+    value = msgspec.json.decode(reply)
+    if isinstance(value, str):
+        return new_text_part(value)
+    if is_deeper(value, MAX_DEPTH):
+        raise InvalidCall(
+            f"the reply of {skill.label} is nested more than {MAX_DEPTH} levels deep, "
+            "which A2A cannot carry",
+            started=True,
+        )
+    return new_data_part(_unrounded(value))
+
+
+def error_parts(error: Exception) -> list[Part]:
+    info = failures.describe(error)
+    fields = {"error": info.type_name, "started": True}
+    if info.family == "unknot":
+        fields |= msgspec.json.decode(msgspec.json.encode(info.fields))
+    if isinstance(error, SLALoadAssumptionUncertifiable) and error.started:
+        fields["counters"] = []  # they were offered for a task further down
+    return [new_text_part(explain(error)), new_data_part(fields)]

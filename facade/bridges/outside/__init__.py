@@ -1,0 +1,1 @@
+"""What the MCP and A2A bridges share: callers from outside the federation, who speak JSON."""

@@ -1,0 +1,18 @@
+from tests.examples.running import run_example
+
+
+def test_serve_mcp():
+    tool, result, refusal = run_example("serve_mcp.py").splitlines()
+    assert tool == "quote(city, nights): The price of a stay."
+    assert result == "{'city': 'Lisbon', 'euros': 270}"
+    assert refusal.startswith("InvalidCall: argument 'nights' of travel/hotels.quote was refused")
+
+
+def test_serve_a2a():
+    assert run_example("serve_a2a.py").splitlines() == [
+        "the market of Lisbon",
+        "the castle of Lisbon",
+        "TASK_STATE_COMPLETED",
+        "booked Lisbon for 2",
+        "TASK_STATE_COMPLETED",
+    ]
