@@ -6,10 +6,11 @@ from contextlib import asynccontextmanager
 from a2a.extensions.common import HTTP_EXTENSION_HEADER, get_requested_extensions
 from a2a.server.context import ServerCallContext
 from a2a.server.request_handlers import DefaultRequestHandler
-from a2a.server.request_handlers.response_helpers import agent_card_to_dict
+from a2a.server.request_handlers.response_helpers import agent_card_to_dict, build_error_response
 from a2a.server.routes import DefaultServerCallContextBuilder, create_jsonrpc_routes
 from a2a.types import AgentCard
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
+from a2a.utils.errors import InvalidParamsError
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -18,14 +19,19 @@ from starlette.routing import Route
 
 from unknot.bridges.a2a.card import describe
 from unknot.bridges.a2a.executor import Executor, FirstMessages
-from unknot.bridges.a2a.messages import text_skill
+from unknot.bridges.a2a.messages import MAX_DEPTH, text_skill
 from unknot.bridges.a2a.sla import SLA_EXTENSION
 from unknot.bridges.a2a.store import CALLER, BoundedTaskStore
 from unknot.bridges.outside.entrance import MAX_DOMAINS, Caller, Entrance
+from unknot.bridges.outside.skills import measure
 from unknot.transport.checks import require_type
 from unknot.transport.errors import CallDenied
 
 MAX_REQUEST_BYTES = 4 * 1024**2
+MAX_REQUEST_VALUES = 50_000
+"""The SDK converts each to protobuf and back in Python, which holds up the loop."""
+
+_ENVELOPE_DEPTH = 5  # the request, its params, the message, its parts, and the part
 
 
 def app(
@@ -75,7 +81,7 @@ def app(
             request.scope[CALLER] = entrance.identify(request)
         except CallDenied as denial:
             raise HTTPException(403, str(denial)) from None
-        response: Response = await rpc.endpoint(request)
+        response: Response = await _refuse_excess(request) or await rpc.endpoint(request)
         if SLA_EXTENSION in get_requested_extensions(
             request.headers.getlist(HTTP_EXTENSION_HEADER)
         ):
@@ -91,6 +97,23 @@ def app(
 
     routes = [Route(AGENT_CARD_WELL_KNOWN_PATH, show_card), Route("/", answer, methods=["POST"])]
     return Starlette(routes=routes, lifespan=lifespan, max_body_size=MAX_REQUEST_BYTES)
+
+
+async def _refuse_excess(request: Request) -> Response | None:
+    try:
+        body = await request.json()
+    except (ValueError, RecursionError):
+        return None  # the SDK has an answer for that
+    depth, values = measure(body)
+    if depth > MAX_DEPTH + _ENVELOPE_DEPTH:
+        problem = f"data may be nested {MAX_DEPTH} levels deep: flatten it"
+    elif values > MAX_REQUEST_VALUES:
+        problem = f"a request may hold {MAX_REQUEST_VALUES:,} values: split it, or send text"
+    else:
+        return None
+    given = body.get("id") if isinstance(body, dict) else None
+    request_id = given if isinstance(given, str | int) else None
+    return JSONResponse(build_error_response(request_id, InvalidParamsError(problem)))
 
 
 class _CallerContexts(DefaultServerCallContextBuilder):

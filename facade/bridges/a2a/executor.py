@@ -9,13 +9,13 @@ from a2a.server.context import ServerCallContext
 from a2a.server.events import EventQueue
 from a2a.server.tasks import TaskUpdater
 from a2a.types import SendMessageRequest, Task, TaskState
-from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
+from a2a.utils.errors import UnsupportedOperationError
 
-from unknot.bridges.a2a.messages import MAX_DEPTH, as_json, error_parts, read_call, reply_part
+from unknot.bridges.a2a.messages import error_parts, metadata_of, read_call, reply_part
 from unknot.bridges.a2a.sla import SLA_EXTENSION, read_proposal
 from unknot.bridges.a2a.store import caller_of
 from unknot.bridges.outside.entrance import Entrance
-from unknot.bridges.outside.skills import Skill, is_deeper
+from unknot.bridges.outside.skills import Skill
 from unknot.transport.errors import CallDenied, InvalidCall, UnknotError
 
 MAX_OPEN_TASKS = 1024
@@ -24,7 +24,7 @@ _ARTIFACT = "result"
 
 
 class FirstMessages(SimpleRequestContextBuilder):
-    """Refuses, before there is a task, the messages that must not be stored or queued."""
+    """Refuses a second message to a task, which the SDK would queue behind the call."""
 
     async def build(
         self,
@@ -36,9 +36,6 @@ class FirstMessages(SimpleRequestContextBuilder):
     ) -> RequestContext:
         if task_id is not None:
             raise UnsupportedOperationError("a task takes one message: send this without a taskId")
-        # The message, its list of parts and the part itself lie around the data.
-        if params is not None and is_deeper(as_json(params.message), MAX_DEPTH + 3):
-            raise InvalidParamsError(f"data may be nested {MAX_DEPTH} levels deep: flatten it")
         return await super().build(context, params, task_id, context_id, task)
 
 
@@ -80,7 +77,7 @@ class Executor(AgentExecutor):
         assert context.message is not None
         skill, values = read_call(context.message, self._entrance, self._for_text)
         arguments = skill.read(values)
-        metadata = context.metadata | as_json(context.message.metadata)
+        metadata = metadata_of(context.metadata, context.message)
         delegated = read_proposal(metadata[SLA_EXTENSION]) if SLA_EXTENSION in metadata else None
         if skill.streams and delegated is not None:
             raise InvalidCall(f"{skill.label} is a stream, which takes no SLA: send it without one")

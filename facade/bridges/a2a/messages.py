@@ -10,7 +10,7 @@ from google.protobuf.json_format import MessageToDict  # type: ignore[import-unt
 from unknot.actors.border import failures
 from unknot.bridges.outside.entrance import Entrance, explain
 from unknot.bridges.outside.shapes import Json
-from unknot.bridges.outside.skills import Skill, is_deeper
+from unknot.bridges.outside.skills import Skill, measure
 from unknot.transport.errors import InvalidCall, SLALoadAssumptionUncertifiable
 
 MAX_DEPTH = 30
@@ -56,8 +56,8 @@ def read_call(
     return for_text, {str(for_text.text_parameter()): "\n".join(texts)}
 
 
-def as_json(message: Any) -> Json:
-    return _with_integers(MessageToDict(message))
+def metadata_of(request: dict[str, Json], message: Message) -> Json:
+    return _with_integers(request | MessageToDict(message.metadata))
 
 
 def _with_integers(value: Json) -> Json:
@@ -83,7 +83,8 @@ def reply_part(skill: Skill, reply: bytes) -> Part:
     value = msgspec.json.decode(reply)
     if isinstance(value, str):
         return new_text_part(value)
-    if is_deeper(value, MAX_DEPTH):
+    depth, _ = measure(value)
+    if depth > MAX_DEPTH:
         raise InvalidCall(
             f"the reply of {skill.label} is nested more than {MAX_DEPTH} levels deep, "
             "which A2A cannot carry",

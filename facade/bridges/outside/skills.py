@@ -52,7 +52,8 @@ class Skill:
 
     def read(self, arguments: dict[str, Json]) -> Arguments:
         """Names that are missing or unknown are left for the border to refuse."""
-        if is_deeper(arguments, MAX_DEPTH + 1):
+        depth, _ = measure(arguments)
+        if depth > MAX_DEPTH + 1:
             raise InvalidCall(
                 f"an argument of {self.label} is nested more than {MAX_DEPTH} levels deep: "
                 "flatten it"
@@ -121,13 +122,14 @@ def skills_of(ref: Ref) -> dict[str, Skill]:
     return skills
 
 
-def is_deeper(value: Json, limit: int) -> bool:
-    level = [value]
-    for _ in range(limit):
+def measure(value: Json) -> tuple[int, int]:
+    """How deep its lists and objects are nested, and how many values they hold."""
+    level, depth, count = [value], 0, 0
+    while containers := [each for each in level if isinstance(each, dict | list)]:
         level = [
             inner
-            for outer in level
-            if isinstance(outer, dict | list)
+            for outer in containers
             for inner in (outer.values() if isinstance(outer, dict) else outer)
         ]
-    return any(isinstance(each, dict | list) for each in level)
+        depth, count = depth + 1, count + len(level)
+    return depth, count

@@ -178,6 +178,7 @@ async def serving(app):
     config.load()
     server.lifespan = config.lifespan_class(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         await server.startup([listener])  # `serve` would take over the signal handlers
         try:

@@ -1,9 +1,14 @@
 import asyncio
+import os
 from contextlib import aclosing, asynccontextmanager
 
 import httpx
 import jsonschema
 import pytest
+
+# Otherwise the SDK warns, on import, of its own deprecated tracing.
+os.environ["OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"] = "false"
+
 from a2a.client import A2ACardResolver, ClientCallContext, ClientConfig, create_client
 from a2a.helpers import get_data_parts, get_text_parts, new_data_part, new_message, new_text_part
 from a2a.types import (
@@ -182,6 +187,8 @@ async def test_size_and_nesting_are_bounded():
             assert result_of(await send(client, deepest)) == [nested(30)]
             with pytest.raises(InvalidParamsError, match="nested 30 levels"):
                 await send(client, skill("echo", value=nested(29), wraps=0))
+            with pytest.raises(InvalidParamsError, match="50,000 values"):
+                await send(client, skill("echo", value=[0] * 50_000, wraps=0))
             too_deep = await send(client, skill("echo", value=0, wraps=31))
             assert "more than 30 levels" in error_of(too_deep, "failed")
         async with http_client() as http:

@@ -154,6 +154,7 @@ async def test_a_client_that_disconnects_reaches_the_turn(mode):
         await asyncio.gather(call, return_exceptions=True)
 
 
+@pytest.mark.asyncio(loop_factories=["asyncio"])  # the server has a loop of its own
 async def test_over_stdio_in_another_process(tmp_path):
     log = tmp_path / "log"
     command = StdioServerParameters(command=sys.executable, args=[outside.__file__, str(log)])
@@ -297,7 +298,7 @@ async def test_a_server_that_outlives_its_federation_says_so():
 async def test_bad_settings_are_refused_at_once():
     async with open_shop() as (federation, ref, _):
         with pytest.raises(TypeError, match="takes a ref"):
-            server(outside.Shop)
+            server("town/shop")
         with pytest.raises(ValueError, match="own domain skips the border"):
             server(ref, caller="town")
         with pytest.raises(TypeError, match="plain function"):
