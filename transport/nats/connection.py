@@ -13,10 +13,12 @@ from typing import Any
 
 from nats import errors
 from nats.aio.client import Client
+from nats.protocol.command import pub_cmd
 
 MAX_OUTBOX_BYTES = 64 * 1024**2
 
 _PACKET_COST = 256
+_STRETCH_BYTES = 2048
 _FAREWELL_SECONDS = 0.5
 
 Deliver = Callable[[bytes, bytes, bytes | None], None]
@@ -28,6 +30,7 @@ class _Client(Client):
         super().__init__()
         self._deliver = deliver
         self._on_end = on_end
+        self._read_at_a_stretch = 0
 
     async def _process_msg(
         self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes
@@ -35,6 +38,18 @@ class _Client(Client):
         # nats-py would decode the reply subject and the headers, which a sender chooses, and stop
         # reading if that failed. It would also queue the message, and drop it if the queue is full.
         self._deliver(subject, data, headers)
+        self._read_at_a_stretch += len(data) + _PACKET_COST
+        if self._read_at_a_stretch > _STRETCH_BYTES:  # or a flood keeps the other lane waiting
+            self._read_at_a_stretch = 0
+            await asyncio.sleep(0)
+
+    def write_if_idle(self, subject: str, payload: bytes, reply: str) -> bool:
+        """Saves two passes of the loop, each of which is long in a busy process."""
+        socket = self._transport._io_writer.transport  # type: ignore[union-attr]
+        if self._pending or socket.is_closing() or socket.get_write_buffer_size():
+            return False
+        socket.write(pub_cmd(subject, reply, payload))
+        return True
 
     async def _close(self, status: int, do_cbs: bool = True) -> None:
         # nats-py would first write what is pending, which never ends if the server is frozen.
@@ -118,6 +133,11 @@ class Connection:
 
     def publish(self, subject: str, payload: bytes, reply: str = "") -> None:
         """What does not fit is dropped, as a network would drop it."""
+        # A packet is too large only if it was cut for another server. Its session will time out.
+        if self.ended.done() or len(payload) > self._client.max_payload:
+            return
+        if not self._outbox and self._client.write_if_idle(subject, payload, reply):
+            return
         if self._outbox_bytes < MAX_OUTBOX_BYTES:
             self._outbox.append((subject, payload, reply))
             self._outbox_bytes += len(payload) + _PACKET_COST
@@ -166,8 +186,6 @@ class Connection:
             self._outbox_bytes -= len(payload) + _PACKET_COST
             try:
                 await publish(subject, payload, reply)
-            except errors.MaxPayloadError:
-                pass  # it was cut for a server with a higher limit, and its session will time out
             except Exception as error:
                 self._error = self._error or error
                 self._end()

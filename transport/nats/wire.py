@@ -73,8 +73,7 @@ class NatsWire:
         self._keeper = asyncio.create_task(self._keep_connected(), context=contextvars.Context())
 
     def send(self, peer: str, lane: Lane, packet: bytes) -> None:
-        # Recovery messages name other domains, so a peer may have chosen this text.
-        if (connection := self._connections.get(lane)) and DOMAIN_NAME.fullmatch(peer):
+        if connection := self._connections.get(lane):
             connection.publish(f"{self._settings.prefix}.{peer}.{self._domain}.{lane}", packet)
 
     def call_own_name(self, packet: bytes, *, report_alone: bool) -> None:

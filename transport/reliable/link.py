@@ -98,6 +98,7 @@ class ReliableLink:
         elif isinstance(packet, Notes):
             for frame in packet.frames:
                 self.receiver.on_control(sender, frame)
+            self._flush_notes()  # the next pass of a busy loop is far off
         elif isinstance(packet, NotePart):
             self._assemble(sender, packet)
         elif (session := self._sessions.get(sender) or self._open(sender)) is not None:

@@ -36,8 +36,23 @@ class Beat(InSession):
     wants_answer: bool
 
 
+class Poll(InSession):
+    """It follows the data up to `seq` on the work lane, and asks whether all of that arrived."""
+
+    seq: Number
+    resends: Number
+
+
+class Missing(InSession):
+    """The answer to a poll if it did not."""
+
+    seq: Number
+    resends: Number
+
+
 class Bye(InSession):
-    pass
+    leaving: bool = True
+    """If not, the sender runs on, but has given the receiver up."""
 
 
 class Notes(_Packet):
@@ -53,7 +68,7 @@ class NotePart(_Packet):
     data: bytes
 
 
-Packet = Data | Beat | Bye | Notes | NotePart
+Packet = Data | Beat | Poll | Missing | Bye | Notes | NotePart
 
 
 class Envelope(Struct, array_like=True, gc=False):

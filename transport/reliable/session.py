@@ -10,7 +10,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from unknot.transport.link import MAX_FRAME_BYTES
-from unknot.transport.reliable.packets import Beat, Bye, Data, InSession, Token
+from unknot.transport.reliable.packets import Beat, Bye, Data, InSession, Missing, Poll, Token
 from unknot.transport.reliable.wire import BEATS
 
 if TYPE_CHECKING:
@@ -23,10 +23,14 @@ MAX_BACKLOG_BYTES = 1024**3
 
 _OVERHEAD = 512
 _FRAME_OVERHEAD = 5
+_FRAMES_PER_PACKET = 32
+"""A packet is handled at one stretch, and the control lane waits meanwhile."""
+_BLIND_RESEND_BYTES = 64 * 1024
 _ACK_DELAY = 0.01
 _LEAST_RESEND_GAP = 0.05
 _STUCK_BEATS = 5 * BEATS
 _MAX_RETIRED = 16
+_GAVE_UP = "it lost touch with this domain"
 
 
 class Session:
@@ -54,6 +58,7 @@ class Session:
         self._unacked: deque[tuple[Data, int]] = deque()
         self._unacked_bytes = 0
         self._oldest_at_last_look = 0
+        self._resends = 0
         self._received = 0
         self._owed_bytes = self._owed_packets = 0
         self._early: dict[int, Data] = {}
@@ -94,7 +99,7 @@ class Session:
             self._link.receiver.on_repeat(self.peer)
             return
         if isinstance(packet, Bye):
-            self.lose("it has shut down", tell_peer=False)
+            self.lose("it has shut down" if packet.leaving else _GAVE_UP, tell_peer=False)
             return
         self._silent_beats = 0
         self._acknowledged(packet.ack)
@@ -107,16 +112,24 @@ class Session:
             self.in_touch = self._beat is not None
             if packet.wants_answer:
                 self._send_beat(wants_answer=False)
+        elif isinstance(packet, Poll):
+            self._answer_poll(packet)
+        elif isinstance(packet, Missing) and packet.resends == self._resends:
+            self._resends += 1  # the answers to earlier polls are now out of date
+            for data, _ in self._unacked:
+                if data.seq <= packet.seq:
+                    self._send_data(data)
         if self._backlog:
             self._link.flush_soon(self)
 
     def lose(self, reason: str, *, tell_peer: bool = True) -> None:
-        self.close(tell_peer=tell_peer)
+        self.close(tell_peer=tell_peer, leaving=False)
         self._link.receiver.on_peer_lost(self.peer, reason, reached=self.in_touch)
 
-    def close(self, *, tell_peer: bool) -> None:
+    def close(self, *, tell_peer: bool, leaving: bool = True) -> None:
         if tell_peer and self._theirs is not None:
-            self._link.send(self.peer, "work", Bye(self.mine, self._theirs, self._received))
+            bye = Bye(self.mine, self._theirs, self._received, leaving)
+            self._link.send(self.peer, "work", bye)
         for timer in (self._beat, self._resend, self._ack):
             if timer is not None:
                 timer.cancel()
@@ -135,7 +148,7 @@ class Session:
             if self.in_touch:
                 self._backlog.clear()
                 self._backlog_bytes = 0
-                reason = "it restarted" if old[0] != token[0] else "it lost touch with this domain"
+                reason = "it restarted" if old[0] != token[0] else _GAVE_UP
                 self._link.receiver.on_peer_lost(self.peer, reason, reached=True)
         return True
 
@@ -148,7 +161,7 @@ class Session:
         capacity = room = self._link.wire.max_packet - _OVERHEAD
         frames: list[bytes] = []
         unfinished = False
-        while backlog and room > _FRAME_OVERHEAD:
+        while backlog and room > _FRAME_OVERHEAD and len(frames) < _FRAMES_PER_PACKET:
             frame = backlog.popleft()
             room -= _FRAME_OVERHEAD
             if len(frame) > room:
@@ -172,6 +185,13 @@ class Session:
         self._owed_bytes = self._owed_packets = 0
         beat = Beat(self.mine, self._theirs, self._received, wants_answer)
         self._link.send(self.peer, "control", beat)
+
+    def _answer_poll(self, poll: Poll) -> None:
+        if self._received >= poll.seq:
+            self._send_beat(wants_answer=False)
+        else:
+            missing = Missing(self.mine, self._theirs, self._received, poll.seq, poll.resends)
+            self._link.send(self.peer, "control", missing)
 
     def _acknowledged(self, ack: int) -> None:
         unacked = self._unacked
@@ -236,16 +256,23 @@ class Session:
         if not self.in_touch:
             self._send_beat(wants_answer=True)
         elif self._unacked and self._unacked[0][0].seq == self._oldest_at_last_look:
-            # A peer that is merely slow gets one packet again, and a whole window only if it is
-            # still stuck after that.
-            first_try = self._resend_gap == _LEAST_RESEND_GAP
-            for packet, _ in [self._unacked[0]] if first_try else self._unacked:
-                self._send_data(packet)
+            self._try_again()
         else:
             self._arm_resend()
             return
         self._resend_gap = min(2 * self._resend_gap, max(self._link.patience.beat, 0.1))
         self._arm_resend()
+
+    def _try_again(self) -> None:
+        """A peer or a network that is merely slow must not be given the same load twice."""
+        if self._unacked_bytes > _BLIND_RESEND_BYTES:
+            poll = Poll(self.mine, self._theirs, self._received, self._sent, self._resends)
+            self._link.send(self.peer, "work", poll)
+        elif self._resend_gap == _LEAST_RESEND_GAP:
+            self._send_data(self._unacked[0][0])
+        else:
+            for packet, _ in self._unacked:
+                self._send_data(packet)
 
     def _wake(self) -> None:
         self._silent_beats = self._stuck_beats = 0
