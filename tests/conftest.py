@@ -12,12 +12,13 @@ from unknot.testing.loop import VirtualLoop
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "virtual: runs on the virtual-time loop")
+    config.addinivalue_line("markers", "one_loop: runs on asyncio only, since it is slow")
 
 
 def pytest_asyncio_loop_factories(config, item):
     if item.get_closest_marker("virtual"):
         return {"virtual": VirtualLoop}
-    if sys.platform == "win32":
+    if sys.platform == "win32" or item.get_closest_marker("one_loop"):
         return {"asyncio": asyncio.new_event_loop}
     import uvloop
 

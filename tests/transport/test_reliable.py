@@ -154,6 +154,36 @@ async def test_a_peer_that_acknowledges_nothing_is_sent_no_more_than_the_window(
     assert WINDOW_BYTES <= sum(len(packet) for *_, packet in network.packets) < WINDOW_BYTES + 2**20
 
 
+async def test_a_slow_network_is_given_a_large_load_only_once():
+    network = Recorded(delay=(0.01, 0.01))
+    a, b = await network.pair()
+    a.link.send_work("b", b"hello")
+    await asyncio.sleep(0.1)
+    network.faults = Faults(delay=(1, 1))
+    a.link.send_work("b", bytes(3_000_000))
+    await asyncio.sleep(10)
+    assert (len(b.work), b.repeats, a.lost) == (2, 0, [])
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_large_frames_that_are_lost_are_asked_for_again(seed):
+    a, b = await Recorded(seed, 50_000, delay=(0, 0.02), loss=0.2, duplicate=0.2).pair()
+    frames = [random.Random(number).randbytes(400_000) for number in range(20)]
+    for frame in frames:
+        a.link.send_work("b", frame)
+    await asyncio.sleep(30)
+    assert (b.work == frames, a.lost, b.lost, b.refused) == (True, [], [], [])
+
+
+async def test_a_peer_that_is_given_up_is_not_told_of_a_shutdown():
+    a, b = await Recorded().pair()
+    a.link.send_work("b", b"hello")
+    await asyncio.sleep(0.1)
+    a.link.lose("b", "it was too slow")
+    await asyncio.sleep(0.1)
+    assert b.lost == [("it lost touch with this domain", True)]
+
+
 async def test_an_idle_link_sets_no_timers_and_closing_tells_the_peer():
     a, b = await Recorded().pair()
     a.link.send_work("b", b"hello")

@@ -1,26 +1,128 @@
-"""Connecting, and the servers that tests start."""
+"""Servers that restart, die, freeze and drop connections."""
 
-from tests.nats_server import NatsCluster
-from unknot import Actor, Federation
-from unknot.transport.nats import NatsTransport
+import asyncio
+import itertools
+import signal
 
+import pytest
 
-class Echo(Actor):
-    async def echo(self, value: bytes) -> bytes:
-        return value
-
-
-async def call_across(here, there):
-    async with Federation(transport=here) as one, Federation(transport=there) as other:
-        await (await other.domain("beta")).spawn(Echo, "echo")
-        return await (await one.domain("alpha")).ref(Echo, "beta/echo").echo(b"hello")
+from tests.nats_server import NatsCluster, NatsServer
+from tests.transport.app import eventually
+from tests.transport.nats.relay import Relay
+from unknot import DomainUnreachable
 
 
-async def test_a_call_crosses_a_server(nats_server):
-    transport = NatsTransport(nats_server.url)
-    assert await call_across(transport, transport) == b"hello"
+class Traffic:
+    """Keeps calls in flight, and on leaving checks that each was answered and ran exactly once."""
+
+    def __init__(self, host, peer):
+        self._host, self._peer = host, peer
+        self._numbers = itertools.count()
+        self._answered = 0
+        self._flowing = True
+
+    async def __aenter__(self):
+        self._callers = asyncio.gather(*(self._keep_calling() for _ in range(50)))
+        await self.flows()
+        return self
+
+    async def __aexit__(self, kind, error, traceback):
+        self._flowing = False
+        await self._callers
+        runs = (await self._host.steward(self._peer).report()).runs
+        assert runs == list(range(self._answered))
+
+    async def flows(self):
+        enough = self._answered + 500
+        await eventually(lambda: self._answered >= enough or self._callers.done())
+
+    async def _keep_calling(self):
+        while self._flowing:
+            number = next(self._numbers)
+            assert await self._host.worker(self._peer).run(number) == number
+            self._answered += 1
 
 
-async def test_a_call_crosses_a_cluster():
+@pytest.mark.one_loop
+async def test_calls_ride_out_restarts_of_the_server(nats_server, children, hosting):
+    await children.start(nats_server.url, "beta")
+    async with hosting(nats_server.url, "alpha") as alpha, Traffic(alpha, "beta") as traffic:
+        for _ in range(2):
+            await asyncio.to_thread(nats_server.restart)
+            await traffic.flows()
+
+
+@pytest.mark.one_loop
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+async def test_calls_ride_out_the_loss_of_one_node_of_three(children, hosting, fate):
     with NatsCluster() as cluster:
-        assert await call_across(*map(NatsTransport, cluster.urls[1:])) == b"hello"
+        await children.start(cluster.urls[::-1], "beta")
+        async with hosting(cluster.urls, "alpha") as alpha, Traffic(alpha, "beta") as traffic:
+            cluster.nodes[0].signal(fate)
+            await traffic.flows()
+
+
+async def test_a_large_message_survives_the_loss_of_the_work_connection(nats_server, hosting):
+    async with (
+        Relay(nats_server) as relay,
+        hosting(relay.url, "alpha") as alpha,
+        hosting(nats_server.url, "beta"),
+    ):
+        load = bytes(range(256)) * 2**15
+        await alpha.worker("beta").run(0)
+        relay.work_flows.clear()
+        call = asyncio.ensure_future(alpha.worker("beta").echo(load))
+        await asyncio.sleep(0.01)
+        relay.cut("work")
+        relay.work_flows.set()
+        arrived = await call == load
+        assert arrived
+
+
+@pytest.mark.one_loop
+async def test_a_long_outage_fails_calls_with_its_cause_and_then_heals(
+    nats_server, hosting, caplog
+):
+    url = nats_server.url
+    async with (
+        hosting(url, "alpha", dead_after=0.5) as alpha,
+        hosting(url, "beta", dead_after=0.5) as beta,
+    ):
+        call = asyncio.ensure_future(alpha.worker("beta").hold(1))
+        await alpha.until("beta", holding=1)
+        nats_server.stop()
+        with pytest.raises(DomainUnreachable, match=f"NATS at {url}: connection refused") as lost:
+            await call
+        with pytest.raises(DomainUnreachable) as unsent:
+            await alpha.worker("beta").run(2)
+        assert (lost.value.started, unsent.value.started) == (None, False)
+        nats_server.start()
+        await eventually(lambda: caplog.text.count("is back on NATS") == 2)
+        await alpha.worker("beta").run(3)
+        assert (beta.journal.runs, beta.journal.cancelled) == ([1, 3], 1)
+        assert len(caplog.records) <= 8  # a line for each change, and not for each try
+
+
+async def test_packets_follow_a_small_max_payload(hosting):
+    with NatsServer("max_payload: 1024") as server:
+        async with hosting(server.url, "alpha") as alpha, hosting(server.url, "beta"):
+            load = bytes(range(256)) * 1000
+            assert await alpha.worker("beta").echo(load) == load
+            outcomes = await asyncio.gather(*await alpha.tie_knot("alpha", "beta"))
+            assert sorted(outcomes) == ["answered", "gave way"]
+
+
+async def test_a_call_waits_for_a_domain_that_is_still_starting(nats_server, hosting):
+    async with hosting(nats_server.url, "alpha") as alpha:
+        call = asyncio.ensure_future(alpha.worker("beta").run(1))
+        await asyncio.sleep(0.01)
+        async with hosting(nats_server.url, "beta"):
+            assert await call == 1
+
+
+@pytest.mark.one_loop
+async def test_leaving_does_not_wait_for_a_frozen_server(nats_server, hosting):
+    tasks_before = asyncio.all_tasks()
+    async with asyncio.timeout(20), hosting(nats_server.url, "alpha", dead_after=3600):
+        nats_server.signal(signal.SIGSTOP)
+    assert asyncio.all_tasks() <= tasks_before
