@@ -1,10 +1,10 @@
-"""casty with no cluster. The total is a local, which saves a write to `ctx.state` each turn."""
+"""casty. The total is a local, which saves a write to `ctx.state` each turn."""
 
 import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from casty import ActorSystem, Askable, Context, actor
+from casty import ActorSystem, Askable, Client, Cluster, Context, actor
 
 from benchmarks.peers import Contender, Route, follow
 
@@ -60,6 +60,22 @@ async def system():
             return node.ref(counter, name)
 
         yield spawn
+
+
+@asynccontextmanager
+async def loopback_node():
+    """A cluster of one, which listens only where it is bound and has no seed to dial."""
+    async with ActorSystem(cluster=Cluster(bind="127.0.0.1:0")) as node:
+        await node.ref(counter, "remote").ask(Add(0))
+        yield node.node.address
+
+
+@asynccontextmanager
+async def remote_add(address):
+    """A client hosts no actor, so each call crosses to the node's process."""
+    async with Client(seeds=(address,)) as client:
+        ref = client.ref(counter, "remote")
+        yield lambda amount: ref.ask(Add(amount))
 
 
 async def tell(ref, count):
