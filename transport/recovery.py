@@ -4,15 +4,22 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+from unknot.transport.clock import MAX_TIME
 
-Ticket = tuple[int, str]
+MAX_SECONDS = 1e12
+
+Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
+
+Text = Annotated[str, Meta(max_length=1000)]
+"""A name or key. It ends up in logs and errors, and is well over any that a request may hold."""
+
+Ticket = tuple[Annotated[int, Meta(ge=0, le=MAX_TIME)], Text]
 """A Lamport time and the domain that issued it. The lower ticket is the older."""
 
-NodeId = tuple[str, str]
+NodeId = tuple[Text, Text]
 """A domain and a key in it."""
 
-ChainId = tuple[str, int]
+ChainId = tuple[Text, int]
 """The domain in which a chain began, and its number there."""
 
 PRESUMED = 0
@@ -22,8 +29,8 @@ FIXED = 1
 
 
 class Edge(Struct, frozen=True, array_like=True, gc=False):
-    domain: str
-    key: str
+    domain: Text
+    key: Text
     epoch: int = FIXED
 
 
@@ -37,11 +44,11 @@ class Node(Struct, frozen=True, array_like=True, gc=False):
     have not begun. `slots` stands for an actor, and `group` for the holders or writers of a lock.
     """
 
-    key: str
+    key: Text
     kind: NodeKind
     edges: tuple[Edge, ...]
-    address: str = ""
-    method: str = ""
+    address: Text = ""
+    method: Text = ""
     chain: ChainId | None = None
     priority: int = 0
     chain_age: Seconds = 0.0
@@ -50,8 +57,8 @@ class Node(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Step(Struct, frozen=True, array_like=True, gc=False):
-    address: str
-    method: str
+    address: Text
+    method: Text
 
     def __str__(self) -> str:
         return f"{self.address}.{self.method}"
@@ -81,7 +88,7 @@ class _Message(Struct, frozen=True, array_like=True, tag=True, gc=False):
 
 class Probe(_Message, frozen=True):
     round: int
-    keys: tuple[str, ...]
+    keys: tuple[Text, ...]
     stamp: float
     """The asker's own clock, echoed so that it can time the round trip."""
 
@@ -99,7 +106,7 @@ class Claim(_Message, frozen=True):
 
 
 class Granted(_Message, frozen=True):
-    pin: str
+    pin: Text
 
 
 class Declined(_Message, frozen=True):
@@ -109,7 +116,7 @@ class Declined(_Message, frozen=True):
 
 
 class Abort(_Message, frozen=True):
-    pin: str
+    pin: Text
     ticket: Ticket
     verdict: Verdict
     phases: Phases
@@ -120,13 +127,13 @@ class Aborted(_Message, frozen=True):
 
 
 class Release(_Message, frozen=True):
-    pin: str
+    pin: Text
     verdict: Verdict | None
 
 
 class TokenRequest(_Message, frozen=True):
-    domains: tuple[str, ...]
-    callee: str
+    domains: tuple[Text, ...]
+    callee: Text
     timeout: Seconds
 
 
@@ -141,7 +148,7 @@ class TokenRelease(_Message, frozen=True):
 class Trace(_Message, frozen=True):
     """Each domain actor in `path` holds its turn for an acknowledgement from the next."""
 
-    path: tuple[str, ...]
+    path: tuple[Text, ...]
 
 
 Control = (

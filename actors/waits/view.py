@@ -8,7 +8,6 @@ A key names an object. With a suffix it names one side of it:
 """
 
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -30,12 +29,10 @@ from unknot.actors.cell import Cell
 from unknot.actors.lock import Hold, LockWait
 from unknot.actors.streams import Inlet, ItemWait, RoomWait
 from unknot.actors.waits.joins import joiners
-from unknot.transport.recovery import FIXED, PRESUMED, Edge, Node, NodeId, NodeKind
+from unknot.transport.recovery import FIXED, MAX_SECONDS, PRESUMED, Edge, Node, NodeId, NodeKind
 
 if TYPE_CHECKING:
     from unknot.actors.core import Core
-
-_KEY = re.compile(r"([^#@!]*)([#@!]?)(.*)", re.DOTALL)
 
 
 class View:
@@ -53,15 +50,23 @@ class View:
 
     def find(self, key: str) -> Wait | Cell | None:
         """What a key names, whatever its suffix."""
-        return self._find(_split(key)[0])
+        return self._find(self._split(key)[0])
 
     def _find(self, key: str) -> Wait | Cell | None:
         domain = self._domain
         thing = domain.inbound.find(key) or domain.outbound.calls.get(key) or self._known.get(key)
         return thing if thing is not None and thing.key == key else None
 
+    def _split(self, key: str) -> tuple[str, str, str]:
+        if "#" not in key and "@" not in key and "!" not in key:  # most keys: saves the search
+            return key, "", ""
+        if self._find(key) is not None:  # a caller chooses its ids, and may put a mark in one
+            return key, "", ""
+        at = max(map(key.rfind, "#@!"))
+        return key[:at], key[at], key[at + 1 :]
+
     def node(self, key: str) -> Node | None:
-        name, side, detail = _split(key)
+        name, side, detail = self._split(key)
         match self._find(name), side:
             case Cell() as cell, "":
                 return self._slots(key, cell)
@@ -225,17 +230,10 @@ class View:
         method = method or turn.method
         if (chain := chain_of(turn)) is None:
             return Node(key, kind, edges, address, method, gave_way=turn.gave_way)
-        age = max(0.0, self._domain.time() - chain.born)
+        # A caller may give the greatest age that a message holds, and then time passes.
+        age = min(max(0.0, self._domain.time() - chain.born), MAX_SECONDS)
         name = (chain.origin, chain.id)
         return Node(key, kind, edges, address, method, name, chain.priority, age, turn.gave_way)
-
-
-def _split(key: str) -> tuple[str, str, str]:
-    if "#" not in key and "@" not in key and "!" not in key:  # most keys: saves the match
-        return key, "", ""
-    match = _KEY.fullmatch(key)
-    assert match is not None
-    return match[1], match[2], match[3]
 
 
 def _runs(turn: Turn, task: Task | None) -> bool:

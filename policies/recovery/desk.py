@@ -48,7 +48,9 @@ class Desk:
         if not 0 <= round_trip < float("inf"):
             return
         was_slow = self.timeout > self.settings.timeout
-        self._round_trip = max(round_trip, 0.75 * self._round_trip + 0.25 * round_trip)
+        # The peer echoes the stamp. A false one must be forgotten as soon as a slow answer is.
+        counted = min(round_trip, MAX_TIMEOUT_STRETCH * self.settings.timeout)
+        self._round_trip = max(counted, 0.75 * self._round_trip + 0.25 * counted)
         if self.timeout > self.settings.timeout and not was_slow:
             self.emit(RecoverySlow, peer=peer, round_trip=round_trip, timeout=self.timeout)
 

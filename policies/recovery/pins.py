@@ -6,6 +6,8 @@ yields to older ones, so claims cannot wait for each other in a circle.
 
 from functools import partial
 
+from msgspec import msgpack
+
 from unknot.policies.agenda import Appointment
 from unknot.policies.events import DeadlockBroken
 from unknot.policies.recovery.desk import Desk
@@ -23,6 +25,10 @@ from unknot.transport.recovery import (
 )
 
 MAX_CLAIMS = 65_536
+MAX_CLAIMED_BYTES = 32 * 1024**2
+"""What one other domain's claims may come to. At `_CLAIM_COST` each, that is half the table."""
+
+_CLAIM_COST = 1024
 
 
 def stands(view: WaitView, quoted: Node, *, epochs: bool = True) -> bool:
@@ -73,14 +79,16 @@ def is_unstarted(node: Node | None) -> bool:
 class Pin:
     """A claim on this domain's waits: granted once it has an `id`, and waiting until then."""
 
-    def __init__(self, owner: str, claim: Claim) -> None:
+    def __init__(self, owner: str, claim: Claim, size: int) -> None:
         self.owner = owner
+        self.size = size
         self.claim = claim
         self.rank = (claim.ticket, claim.id)
         self.id = ""
         self.abort_by = 0.0
         self.withdrawn: bool | None = None
-        self.waiters: list[Pin] = []
+        self.waiters: dict[Pin, None] = {}
+        self.waits_for: Pin | None = None
         self.expiry: Appointment | None = None
 
 
@@ -89,6 +97,7 @@ class PinTable:
         self._desk = desk
         self.pins: dict[tuple[str, int], Pin] = {}
         self._holder: dict[str, Pin] = {}
+        self._claimed: dict[str, int] = {}
 
     def claim(self, sender: str, claim: Claim) -> None:
         desk = self._desk
@@ -97,10 +106,14 @@ class PinTable:
             desk.send(
                 sender, Granted(claim.id, pin.id) if pin.id else Declined(claim.id, "waiting")
             )
-        elif claim.ticket[1] != sender or len(self.pins) >= MAX_CLAIMS:
+            return
+        size = 0 if sender == desk.domain else _CLAIM_COST + len(msgpack.encode(claim))
+        claimed = self._claimed.get(sender, 0) + size
+        if claim.ticket[1] != sender or len(self.pins) >= MAX_CLAIMS or claimed > MAX_CLAIMED_BYTES:
             desk.send(sender, Declined(claim.id, "refused"))
         else:
-            pin = self.pins[sender, claim.id] = Pin(sender, claim)
+            pin = self.pins[sender, claim.id] = Pin(sender, claim, size)
+            self._claimed[sender] = claimed
             pin.expiry = desk.after(self._timeout(claim), partial(self._drop, pin))
             self._decide(pin)
 
@@ -137,6 +150,7 @@ class PinTable:
             self._desk.agenda.cancel(pin.expiry)
         self.pins.clear()
         self._holder.clear()
+        self._claimed.clear()
 
     def _granted(self, owner: str, attempt: int, pin_id: str) -> Pin | None:
         pin = self.pins.get((owner, attempt))
@@ -156,7 +170,8 @@ class PinTable:
             self._drop(pin)
             desk.send(pin.owner, Declined(claim.id, "outranked"))
         elif rivals:
-            rivals[0].waiters.append(pin)
+            pin.waits_for = rivals[0]
+            rivals[0].waiters[pin] = None
         elif all(stands(desk.view, node) for node in claim.nodes):
             self._grant(pin)
         else:
@@ -165,7 +180,7 @@ class PinTable:
 
     def _grant(self, pin: Pin) -> None:
         desk, timeout = self._desk, self._timeout(pin.claim)
-        pin.id = str(next(desk.ids))
+        pin.id, pin.waits_for = str(next(desk.ids)), None
         pin.abort_by = desk.now + timeout
         desk.agenda.cancel(pin.expiry)
         pin.expiry = desk.after(LEASE_IN_TIMEOUTS * timeout, partial(self._drop, pin))
@@ -179,7 +194,11 @@ class PinTable:
         if not self._is_live(pin):
             return
         del self.pins[pin.owner, pin.claim.id]
+        if left := self._claimed.pop(pin.owner, 0) - pin.size:
+            self._claimed[pin.owner] = left
         self._desk.agenda.cancel(pin.expiry)
+        if pin.waits_for is not None:  # or a claim that has lapsed would be kept, uncounted
+            pin.waits_for.waiters.pop(pin, None)
         for node in pin.claim.nodes:
             if self._holder.get(node.key) is pin:
                 del self._holder[node.key]
