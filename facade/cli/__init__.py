@@ -1,5 +1,6 @@
 """The command line. Each command has a module; `output` holds what they share."""
 
+import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -10,6 +11,9 @@ from unknot.cli.demo import demo
 from unknot.cli.explore import explore
 from unknot.cli.output import BadInput
 from unknot.cli.replay import replay
+from unknot.cli.serve import serve
+
+_LOGIN_IN_URL = re.compile(r"(?<=://)\S*@")
 
 app = App(
     name="unknot",
@@ -20,6 +24,7 @@ app = App(
 app.command(demo)
 app.command(explore)
 app.command(replay)
+app.command(serve)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -27,5 +32,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, print_error=False, exit_on_error=False)
     except (CycloptsError, BadInput) as error:
-        print("unknot:", *str(error).split(), file=sys.stderr)
+        # The line may quote an argument, and so the password in a URL that was misplaced.
+        print("unknot:", *_LOGIN_IN_URL.sub("***@", str(error)).split(), file=sys.stderr)
         sys.exit(2)

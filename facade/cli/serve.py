@@ -1,0 +1,212 @@
+"""`unknot serve`: hosts the domains that a user's function makes, until a signal stops it."""
+
+import asyncio
+import inspect
+import logging
+import os
+import signal
+import ssl
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from unknot import Federation, Recovery, UnknotError, run
+from unknot.cli.loading import load_async
+from unknot.cli.output import BadInput
+from unknot.testing.blame import describe, locate
+from unknot.transport.link import Transport
+
+Setup = Callable[[Federation], Awaitable[object]]
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True, repr=False)  # a URL may hold a password
+class Connection:
+    """How to reach other processes.
+
+    Parameters
+    ----------
+    nats
+        A server's URL, as in nats://user:password@host:4222. Repeat it for a cluster.
+    prefix
+        The first part of every subject; "unknot" unless given.
+    credentials
+        A NATS .creds file to log in with.
+    tls_ca
+        Use TLS, and trust the authorities in this PEM file instead of the system's.
+    tls_cert
+        Use TLS, and show the server the certificate in this PEM file.
+    tls_key
+        That certificate's key, if it has a file of its own.
+    """
+
+    nats: Annotated[
+        tuple[str, ...], Parameter(env_var="UNKNOT_NATS", negative=(), show_default=False)
+    ] = ()
+    prefix: str | None = None
+    credentials: Path | None = None
+    tls_ca: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+
+    def transport(self) -> Transport | None:
+        if not self.nats:
+            if self != _IN_PROCESS:
+                raise BadInput("--prefix, --credentials and --tls-* need --nats URL or UNKNOT_NATS")
+            return None
+        from unknot.transport.nats import Credentials, NatsTransport
+
+        return NatsTransport(
+            list(self.nats),
+            prefix="unknot" if self.prefix is None else self.prefix,
+            credentials=Credentials(file=self.credentials) if self.credentials else None,
+            tls=self._tls(),
+        )
+
+    def _tls(self) -> ssl.SSLContext | None:
+        if self.tls_key and not self.tls_cert:
+            raise BadInput("--tls-key is the key of a certificate: give --tls-cert too")
+        if not (self.tls_ca or self.tls_cert):
+            return None
+        try:
+            context = ssl.create_default_context(cafile=self.tls_ca)
+        except OSError as error:
+            raise BadInput(f"--tls-ca needs a PEM file, not {self.tls_ca}: {error}") from None
+        try:
+            if self.tls_cert:
+                context.load_cert_chain(self.tls_cert, self.tls_key)
+        except OSError as error:
+            files = f"{self.tls_cert} and {self.tls_key or 'no --tls-key'}"
+            raise BadInput(
+                f"--tls-cert needs a PEM certificate and its key, and has {files}: {error}"
+            ) from None
+        return context
+
+
+_IN_PROCESS = Connection()
+
+
+def serve(
+    setup: str,
+    /,
+    *,
+    connection: Connection = _IN_PROCESS,
+    mode: Literal["ticketed", "coordinated", "detect", "off"] = "ticketed",
+    coordinator: str | None = None,
+    shutdown: float = 5.0,
+) -> None:
+    """Host domains until SIGINT or SIGTERM, then shut down. A second signal stops it at once.
+
+    Exits with 0 after shutting down, and with 2 if it cannot start.
+
+    Parameters
+    ----------
+    setup
+        An async function that takes a federation, and makes domains and actors in it, as
+        module:name or path/file.py:name.
+    mode
+        The recovery mode. Give every process the same.
+    coordinator
+        The domain that gives out tokens in the coordinated mode.
+    shutdown
+        Seconds that accepted work has to finish after the first signal.
+    """
+    if coordinator is not None and mode != "coordinated":
+        raise BadInput("--coordinator has no effect without --mode coordinated")
+    try:
+        federation = Federation(
+            recovery=Recovery(mode, coordinator=coordinator),
+            transport=connection.transport(),
+            shutdown=shutdown,
+        )
+    except (ImportError, OSError, ValueError) as error:
+        raise BadInput(str(error)) from None
+    function = _load_setup(setup)
+    # After the import, so that it does nothing if the app has configured logging.
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    run(_host, federation, function, "over NATS" if connection.nats else "in this process only")
+
+
+def _load_setup(target: str) -> Setup:
+    function = load_async(target)
+    try:
+        inspect.signature(function, follow_wrapped=False).bind("federation")
+    except TypeError:
+        raise BadInput(
+            f"{target} must take one argument, the federation to start its domains in: "
+            "write `async def setup(federation)`"
+        ) from None
+    return function
+
+
+async def _host(federation: Federation, setup: Setup, where: str) -> None:
+    with _stop_signals() as stop:
+        try:
+            async with federation:
+                await _until_stopped(federation, setup, where, stop)
+        except ValueError as error:  # another process turned out to hold a domain's name
+            raise BadInput(str(error)) from None
+    _say("stopped")
+
+
+async def _until_stopped(
+    federation: Federation, setup: Setup, where: str, stop: asyncio.Future[signal.Signals]
+) -> None:
+    starting = asyncio.create_task(_set_up(federation, setup))
+    try:
+        either: list[asyncio.Future[Any]] = [starting, stop]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not stop.done():
+            _say(f"ready, hosting {', '.join(starting.result())} {where}")
+            await asyncio.wait([stop])
+        _say(f"{stop.result().name}: shutting down; signal again to stop at once")
+    finally:
+        starting.cancel()
+        await asyncio.gather(starting, return_exceptions=True)
+
+
+async def _set_up(federation: Federation, setup: Setup) -> list[str]:
+    """Returns the names of the domains."""
+    try:
+        await setup(federation)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        cause = error if isinstance(error, UnknotError) else describe(error)
+        where = locate(error)
+        raise BadInput(f"setup failed: {cause}" + (f" (at {where})" if where else "")) from None
+    if not federation._domains:
+        raise BadInput("setup made no domain: call `await federation.domain(name)` in it")
+    return list(federation._domains)
+
+
+@contextmanager
+def _stop_signals() -> Iterator[asyncio.Future[signal.Signals]]:
+    """Not the loop's own handlers: the second signal must work while an actor blocks the loop."""
+    loop = asyncio.get_running_loop()
+    stop: asyncio.Future[signal.Signals] = loop.create_future()
+    signalled = False
+
+    def on_signal(number: int, frame: object) -> None:
+        nonlocal signalled
+        if signalled:
+            os._exit(128 + number)
+        signalled = True
+        loop.call_soon_threadsafe(stop.set_result, signal.Signals(number))
+
+    for number in _SIGNALS:
+        signal.signal(number, on_signal)
+    try:
+        yield stop
+    finally:
+        signalled = True  # the handlers stay, since a stuck thread can still hold up the exit
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # Ctrl-C also ends the reader of a pipe, and the shutdown must go on
+        print(f"unknot: {line}", file=sys.stderr, flush=True)
