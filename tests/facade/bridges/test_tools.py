@@ -244,9 +244,13 @@ async def test_parallel_calls_at_the_hop_limit_are_one_warning(open_world):
 async def test_each_tell_gets_its_own_warnings(open_world):
     answers = []
 
-    async def work():
+    async def ask():
         with call_options(max_hops=1):
             answers.append(await tool(a, "advise")())
+
+    async def work():
+        await asyncio.create_task(ask())
+        await asyncio.sleep(0)  # the task is freed, and the turn seems to have left no trace
 
     async with open_world() as world:
         a = await world.spawn(lambda: Host(work), "a")

@@ -71,11 +71,11 @@ async def test_a_knot_through_parallel_calls_breaks_with_no_grace(open_world, ag
         await world.spawn(Host, "idle")
         a = await world.spawn(lambda: Host(work("b")), "a")
         b = await world.spawn(lambda: Host(work("a")), "b")
-        older = asyncio.ensure_future(a.work())
-        await eventually(lambda: both_busy.n_waiting)
+        with call_options(priority=1):
+            spared = asyncio.ensure_future(a.work())
         told = await b.work()
         assert told.startswith(f"DeadlockError: {a.address} is waiting for you; answer without it")
-        assert await older == f"{b.address} on it | {world.address('idle')} on it"
+        assert await spared == f"{b.address} on it | {world.address('idle')} on it"
         assert len(world.seen("deadlock.broken")) == 1
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import threading
 
+import anyio
 import pytest
 
 from tests.facade.bridges.agent_libraries import Gate, Host, eventually
@@ -39,6 +40,23 @@ async def test_the_chains_deadline_frees_the_thread(open_world):
         with pytest.raises(DeadlineExceeded), call_options(timeout=0.2):
             await a.work()
         await eventually(lambda: ended and len(gate.log) != 1)
+
+
+async def test_a_turn_that_cannot_unwind_before_its_thread_can_be_cancelled(open_world):
+    gate = Gate()
+
+    async def work():
+        async with anyio.create_task_group() as group:  # which waits for a thread, come what may
+            group.start_soon(anyio.to_thread.run_sync, from_thread, world.ref(Gate, "gate").enter)
+
+    async with open_world() as world:
+        await world.spawn(lambda: gate, "gate")
+        a = await world.spawn(lambda: Host(work), "a")
+        turn = asyncio.ensure_future(a.work())
+        await eventually(lambda: gate.log)
+        turn.cancel()
+        assert await a.advise() == f"{a.address} on it"
+        await eventually(lambda: gate.log == ["entered", "cancelled"])
 
 
 async def test_a_thread_whose_turn_was_cancelled_makes_no_further_call(open_world):
