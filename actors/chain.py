@@ -26,6 +26,8 @@ class Chain(Struct, frozen=True, gc=False):
     priority: int = 0
     deadline: float | None = None
     max_hops: int = DEFAULT_MAX_HOPS
+    trace: str = ""
+    """The W3C `traceparent` of the last traced call. A domain that is not traced passes it on."""
 
     def is_same(self, other: "Chain") -> bool:
         return self.id == other.id and self.origin == other.origin
@@ -43,6 +45,7 @@ class Options(Struct, frozen=True):
     joined: bool = False
     """The turn is known to wait for the call, by a way that cannot be read from its tasks."""
     terms: Terms | None = None
+    trace: str | None = None
 
     def applied_to(self, chain: Chain, now: float) -> Chain:
         deadline = chain.deadline
@@ -53,6 +56,7 @@ class Options(Struct, frozen=True):
             deadline=deadline,
             priority=chain.priority if self.priority is None else self.priority,
             max_hops=chain.max_hops if self.max_hops is None else self.max_hops,
+            trace=chain.trace if self.trace is None else self.trace,
         )
 
 

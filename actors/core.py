@@ -152,12 +152,21 @@ class Core:
             cancel_waits(errand)
             self.report_lost(errand.address, errand.method, error)
 
-    def emit(self, event: type[Event], **fields: Any) -> None:
-        self.publish(event(time=self.time(), domain=self.name, **fields))
+    def queued(self) -> int:
+        promised = (len(gate.executor.ledger.queue) for gate in self.admission.gates.values())
+        return sum(cell.queued for cell in self.cells.values()) + sum(promised)
 
-    def publish(self, event: Event) -> None:
+    def turns_completed(self) -> int:
+        return self.completed + sum(cell.completed for cell in self.cells.values())
+
+    def emit(self, event: type[Event], about: Call | None = None, **fields: Any) -> None:
+        self.publish(event(time=self.time(), domain=self.name, **fields), about)
+
+    def publish(self, event: Event, about: Call | None = None) -> None:
         if not self.halted:
             self.tally[event.kind] += 1
+            if self.hub.tracer is not None:
+                self.hub.tracer.event(self, event, about)
             self.hub.publish(event)
 
     def report_lost(self, address: str, method: str, error: BaseException) -> None:

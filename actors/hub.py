@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from unknot.actors.chain import Chain
+from unknot.actors.tracer import Tracer
 from unknot.policies.events import Event
 from unknot.policies.recovery.settings import Recovery
 
@@ -23,12 +24,22 @@ class Hub:
         self.shutdown = shutdown
         self.new_task: Callable[..., asyncio.Task[Any]] = asyncio.Task
         """Not `create_task`: an eager task factory would run a turn inside its caller."""
+        self.tracer: Tracer | None = None
+        self.uninstrument: Callable[[], None] | None = None
+        self.plain = True
+        """Neither closing nor traced, so that a call's fast paths have one flag to test."""
         self.closing = False
         self.closing_since = 0.0
         self.stopping_actors = False
         self.local_domains: set[str] = set()
         self.spawn_order = itertools.count()
         self.subscribers: dict[object, Callable[[Event], object]] = {}
+
+    def trace_with(self, tracer: Tracer | None) -> None:
+        self.tracer, self.plain = tracer, tracer is None and not self.closing
+
+    def begin_closing(self, now: float) -> None:
+        self.closing, self.closing_since, self.plain = True, now, False
 
     def is_finishing(self, chain: Chain) -> bool:
         """Whether a chain is work that a closing federation has accepted, or began itself."""

@@ -145,7 +145,7 @@ def as_ref(target: object) -> Ref | None:
     """A ref as it is; for an actor itself, a ref to it."""
     if isinstance(target, Ref):
         return target
-    if (cell := getattr(target, "_unknot_cell", None)) is not None:
+    if not isinstance(target, type) and (cell := getattr(target, "_unknot_cell", None)) is not None:
         return ref_class(type(target))(cell.address, cell.domain)
     return None
 
@@ -190,14 +190,14 @@ async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: 
         and not kwargs
         and len(args) in handler.arities
         and current_options.get() is None
+        and domain.hub.plain
     ):
         turn = current_turn.get()
         if turn is None:
-            if not domain.hub.closing:
-                cell.queue.append((handler.name, args, UNBORN, 1))
-                cell.queued += 1
-                return
-        elif (
+            cell.queue.append((handler.name, args, UNBORN, 1))
+            cell.queued += 1
+            return
+        if (
             turn.domain is domain
             and (chain := turn.chain) is not None
             and chain.deadline is None

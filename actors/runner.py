@@ -28,7 +28,7 @@ _IDLE_PASSES = 4
 class Runner:
     def __init__(self, domain: "Core") -> None:
         self._loop = domain.loop
-        self._new_task = domain.hub.new_task
+        self._hub = domain.hub
         self.ready: deque[Call] = deque()
         """Calls that hold a slot. They start in this order, whichever task takes them."""
         self.tasks: dict[Task, None] = {}
@@ -43,7 +43,7 @@ class Runner:
     def staff(self) -> None:
         while len(self.ready) > len(self._available):
             context = contextvars.Context()
-            task = self._new_task(self._work(context), loop=self._loop, context=context)
+            task = self._hub.new_task(self._work(context), loop=self._loop, context=context)
             task.add_done_callback(self._retire, context=context)
             self.tasks[task] = None
             self._available.add(task)
@@ -62,6 +62,7 @@ class Runner:
         while True:
             available.remove(task)
             references = getrefcount(held[0])
+            tracer = self._hub.tracer
             turns_left = iter(_TURNS_PER_PASS)
             for _ in turns_left:
                 if not ready:
@@ -80,6 +81,8 @@ class Runner:
                 try:
                     body = call.body or getattr(cell.actor, call.method)
                     args = call.args
+                    if tracer is not None:
+                        body = tracer.turn(call, body)
                     if call.kind == "note":
                         result = await read_notes(call, context, turns_left)
                         reply = call.reply

@@ -1,10 +1,18 @@
 """The one path by which every call is made."""
 
 from asyncio import current_task
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from unknot.actors.call import AT_DOOR, Call, Reply, Turn, chain_of, current_turn, deadline_error
-from unknot.actors.chain import TRAIL_LENGTH, Chain, Options, check_hops, current_options
+from unknot.actors.chain import (
+    TRAIL_LENGTH,
+    Chain,
+    Options,
+    changed_options,
+    check_hops,
+    current_options,
+)
 from unknot.actors.handlers import Handler
 from unknot.actors.notes import Asked
 from unknot.transport.errors import ActorStopped
@@ -31,7 +39,7 @@ def send(
     trail: tuple[str, ...] = ()
     cell = domain.cells.get(ref.address)
     # The first two cases are the third with nothing to check, which saves a tenth of a call.
-    if turn is None and options is None and not domain.hub.closing:
+    if turn is None and options is None and domain.hub.plain:
         chain, hops = Chain(next(domain.ids), domain.name, domain.time()), 1
         # In the middle of a busy mailbox, an ask that needs no check is left as a note.
         if (
@@ -51,11 +59,15 @@ def send(
         turn is not None
         and options is None
         and turn.domain is domain
+        and domain.hub.plain
         and (inherited := turn.chain) is not None
         and inherited.deadline is None
         and turn.hops + TRAIL_LENGTH < inherited.max_hops
     ):
         chain, hops = inherited, turn.hops + 1
+    elif (tracer := domain.hub.tracer) is not None and (options is None or options.trace is None):
+        traced = partial(_send_traced, (ref, handler, kind, args, kwargs, reply))
+        return tracer.send(ref.address, handler, kind, reply, traced)
     else:
         domain, chain, hops, trail = _lineage(
             domain, turn, options, f"{ref.address}.{handler.name}"
@@ -92,6 +104,11 @@ def send(
             if options is not None:
                 call.joined = options.joined
     return call
+
+
+def _send_traced(call: tuple[Any, ...], trace: str) -> "Call | RemoteCall":
+    with changed_options(trace=trace):
+        return send(*call)
 
 
 def _lineage(

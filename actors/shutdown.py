@@ -43,7 +43,7 @@ def fail_open_calls(
 
 async def shut_down(hub: Hub, domains: list[Core]) -> None:
     loop = asyncio.get_running_loop()
-    hub.closing, hub.closing_since = True, loop.time()
+    hub.begin_closing(loop.time())
     try:
         for cell in _cells(domains):
             if cell.has_life():
@@ -56,6 +56,8 @@ async def shut_down(hub: Hub, domains: list[Core]) -> None:
     finally:
         fail_open_calls(domains, _cut_short, hooks=True)
         await halt(domains)
+        if hub.uninstrument is not None:
+            hub.uninstrument()
 
 
 async def halt(domains: list[Core]) -> None:

@@ -127,12 +127,11 @@ def take_snapshot(domains: list[Core]) -> Snapshot:
 
 def count(domains: list[Core]) -> Counters:
     tally = sum((domain.tally for domain in domains), Counter[str]())
-    cells = [cell for domain in domains for cell in domain.cells.values()]
     live = [domain for domain in domains if not domain.halted]
     return Counters(
-        actors=len(cells),
-        completed=sum(counter.completed for group in (domains, cells) for counter in group),
-        queued=sum(cell.queued for cell in cells),
+        actors=sum(len(domain.cells) for domain in domains),
+        completed=sum(domain.turns_completed() for domain in domains),
+        queued=sum(domain.queued() for domain in domains),
         pins=sum(domain.watcher.detector.mode.pin_count() for domain in live),
         deadlocks_broken=tally["deadlock.broken"],
         escalations=tally["recovery.escalated"],

@@ -40,6 +40,7 @@ class Request(_Message):
     hops: Count
     trail: Annotated[tuple[str, ...], Meta(max_length=64)]
     terms: Terms | None = None
+    trace: Name = ""
 
 
 class Reply(_Message):

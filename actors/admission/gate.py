@@ -175,6 +175,7 @@ class Gate(Cell):
         deadline = self._set_deadline(call, now + terms.sla.deadline)
         domain.emit(
             DelegationAccepted,
+            call,
             address=self.address,
             method=call.method,
             proposer=proposer.name,
@@ -198,6 +199,7 @@ class Gate(Cell):
         self.executor.count_refusal(proposer, refusal)
         self.domain.emit(
             DelegationRefused,
+            call,
             address=self.address,
             method=call.method,
             proposer=proposer.name,
@@ -239,7 +241,9 @@ class Gate(Cell):
         assert promise is not None
         self.executor.count_eviction(promise)
         name = promise.proposer.name
-        self.domain.emit(DelegationEvicted, address=self.address, method=call.method, proposer=name)
+        self.domain.emit(
+            DelegationEvicted, call, address=self.address, method=call.method, proposer=name
+        )
         problem = f"{call.label} was evicted: certified work needed its slot. Propose it again"
         call.fail(Evicted(problem, started=call.started))
 
@@ -255,6 +259,7 @@ class Gate(Cell):
         if missed:
             self.domain.emit(
                 DelegationMissed,
+                call,
                 address=self.address,
                 method=call.method,
                 proposer=promise.proposer.name,

@@ -182,6 +182,7 @@ class Inbound:
             request.priority,
             None if request.timeout is None else now + request.timeout,
             NO_HOP_LIMIT if request.max_hops is None else request.max_hops,
+            request.trace,
         )
         if request.hops > chain.max_hops:
             check_hops(chain, request.hops, request.trail)

@@ -121,6 +121,7 @@ class Outbound:
             hops,
             trail,
             None if options is None else options.terms,
+            chain.trace,
         )
         domain.port.send_call(peer, request)
         if reply is None:

@@ -39,6 +39,9 @@ class Alarm:
             self._start_over()
             self._next_check = desk.after(desk.settings.scan_interval, self._check)
 
+    def is_raised(self) -> bool:
+        return self._stalled and self._next_check is not None
+
     def trace(self, trace: Trace) -> None:
         """Follow the domain actors that hold their turns for each other."""
         desk, awaited = self._desk, self._mode.holding_for()

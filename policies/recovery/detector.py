@@ -93,6 +93,9 @@ class Detector:
     def next_tick(self) -> float | None:
         return self._desk.agenda.next_time()
 
+    def is_stalled(self) -> bool:
+        return self._alarm.is_raised()
+
     def recoveries(self) -> list[Case]:
         return self._casebook.standing()
 

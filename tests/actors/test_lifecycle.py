@@ -179,3 +179,8 @@ async def test_on_stop_that_raises_still_stops(staged):
         await stop(await stage.spawn("a", Hooked, restart=Restart()))
         await until(lambda: world.seen("call.lost"))
         assert stage.log == ["start", "stop"]
+
+
+async def test_a_class_given_in_place_of_a_ref_is_named_as_the_mistake():
+    with pytest.raises(TypeError, match="takes a ref from spawn"):
+        await stop(Puppet)

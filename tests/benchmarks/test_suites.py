@@ -7,7 +7,7 @@ import pytest
 import unknot
 from benchmarks import soak
 from benchmarks.harness import Goal, Table
-from benchmarks.suites import admission, overhead, recovery, scaling
+from benchmarks.suites import admission, observing, overhead, recovery, scaling
 
 
 def findings_of(suite):
@@ -35,6 +35,12 @@ def test_overhead_covers_each_workload_in_each_mode():
     assert tables["overhead-slow"]["50 ms"]["control messages per 100 calls"] > 0
     assert len(tables["overhead-timer"]) == 4
     assert len(goals) == 3
+
+
+def test_observing_compares_each_way_of_watching_with_none():
+    tables, goals = findings_of(observing)
+    assert [len(row) for row in tables["observing"].values()] == [3] * 5
+    assert len(goals) == 2
 
 
 def test_recovery_fails_one_call_where_a_timeout_fails_three():
