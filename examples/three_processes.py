@@ -11,12 +11,12 @@ import re
 import secrets
 import shutil
 import signal
-import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import unknot
 from unknot import Actor, DeadlockError, Federation
@@ -63,55 +63,54 @@ async def ask_all(url: str) -> None:
 
 
 @contextmanager
-def running(*command: str, **variables: str) -> Iterator[subprocess.Popen[str]]:
-    environment = os.environ | variables
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+def running(*command: str, **variables: str) -> Iterator[Popen[str]]:
+    with Popen(command, env=os.environ | variables, stderr=PIPE, text=True) as process:
         try:
             yield process
         finally:
             process.terminate()
-            process.communicate()
 
 
-def wait_for(process: subprocess.Popen[str], pattern: str) -> str:
+async def wait_for(process: Popen[str], pattern: str) -> str:
+    assert process.stderr is not None
     said = ""
-    for line in process.stderr or ():
+    while line := await asyncio.to_thread(process.stderr.readline):
         if found := re.search(pattern, line):
             return found[1]
         said += line
     sys.exit(said.strip() or "a process ended before it was ready")
 
 
-def start_server(stack: ExitStack) -> dict[str, str]:
+async def start_server(stack: ExitStack) -> dict[str, str]:
     """Returns each domain's URL."""
     program = shutil.which("nats-server") or shutil.which("/usr/sbin/nats-server")
     if program is None:
         sys.exit("give a NATS URL, or get nats-server: apt install nats-server, or brew install it")
     passwords = {name: f"p{secrets.token_hex(16)}" for name in [*NEXT, "client"]}
     variables = {f"{name.upper()}_PASSWORD": password for name, password in passwords.items()}
-    config = str(Path(__file__).with_name("nats-server.conf"))
-    server = stack.enter_context(running(program, "-c", config, "-p", "-1", **variables))
-    place = wait_for(server, r"client connections on (\S+)")
+    command = [program, "-c", str(Path(__file__).with_name("nats-server.conf")), "-p", "-1"]
+    server = stack.enter_context(running(*command, **variables))
+    place = await wait_for(server, r"client connections on (\S+)")
     print(f"process {server.pid}: nats-server on {place}", flush=True)
     return {name: f"nats://{name}:{password}@{place}" for name, password in passwords.items()}
 
 
-def main(url: str | None = None) -> None:
+async def main(url: str | None = None) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, asyncio.current_task().cancel)
     with ExitStack() as stack:
-        urls = dict.fromkeys([*NEXT, "client"], url) if url else start_server(stack)
-        serve = [sys.executable, "-m", "unknot", "serve"]
-        hosts = [
-            stack.enter_context(running(*serve, f"{__file__}:{name}", UNKNOT_NATS=urls[name]))
-            for name in NEXT
-        ]
+        urls = dict.fromkeys([*NEXT, "client"], url) if url else await start_server(stack)
+        hosts = []
+        for name in NEXT:
+            command = [sys.executable, "-m", "unknot", "serve", f"{__file__}:{name}"]
+            hosts.append(stack.enter_context(running(*command, UNKNOT_NATS=urls[name])))
         for host in hosts:
-            print(f"process {host.pid}: {wait_for(host, r'ready, (.*)')}", flush=True)
-        unknot.run(ask_all, urls["client"])
+            print(f"process {host.pid}: {await wait_for(host, 'ready, (.*)')}", flush=True)
+        await ask_all(urls["client"])
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # both signals stop the children
     try:
-        main(*sys.argv[1:2])
-    except KeyboardInterrupt:
-        sys.exit(130)
+        unknot.run(main, *sys.argv[1:2])
+    except asyncio.CancelledError:
+        sys.exit("interrupted")

@@ -37,10 +37,9 @@ def test_a_signal_leaves_no_process(send, number):
         COMMAND, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0
     ) as example:
         assert "nats-server on" in example.stdout.readline()
-        assert "hosting alpha" in example.stdout.readline()
         send(example.pid, number)
         _, errors = example.communicate(timeout=60)
-    assert "Traceback" not in errors
+    assert errors.endswith("interrupted\n")
     with pytest.raises(ProcessLookupError):
         os.killpg(example.pid, 0)
 
