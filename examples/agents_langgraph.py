@@ -41,11 +41,11 @@ class Expert(Actor):
         for message in messages:
             if isinstance(message, ToolMessage):
                 print(f"{self.address} got: {message.text}")
-        return str(messages[-1].text)
+        return messages[-1].text
 
     async def advise(self, question: str) -> str:
         """Ask your colleague for advice."""
-        return str((await self._model.ainvoke(f"In one sentence: {question}")).text)
+        return (await self._model.ainvoke(f"In one sentence: {question}")).text
 
 
 def agent_graph(model, kit):

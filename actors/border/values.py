@@ -37,11 +37,18 @@ Decode = Callable[[bytes], Any]
 def _encode_unknown(value: object) -> object:
     if (ref := as_ref(value)) is not None:
         return msgpack.Ext(_REF_CODE, msgpack.encode((ref.address, ref._stream_names())))
-    if _is_model(type(value)):
+    if is_model(type(value)):
         # By name, since a field's alias for writing need not be one that it is read by.
         return value.model_dump(mode="json", by_alias=False, round_trip=True)  # type: ignore[attr-defined]
+    return as_plain_data(value)
+
+
+def as_plain_data(value: object) -> object:
+    for plain in (str, int, float):  # the `text` of a LangChain message is of a subclass
+        if isinstance(value, plain):
+            return plain(value)
     raise TypeError(
-        f"a {type(value).__name__} cannot be encoded: "
+        f"a value of type {type(value).__name__} cannot be encoded: "
         "send plain data, a dataclass, a msgspec Struct, a pydantic model or a ref"
     )
 
@@ -132,7 +139,7 @@ class Decoders:
 
     def _decoder(self, annotation: Any) -> Decode:
         parts = list(_parts(annotation))
-        if any(map(_is_model, parts)) and not any(map(_is_actor_type, parts)):
+        if any(map(is_model, parts)) and not any(map(_is_actor_type, parts)):
             from pydantic import TypeAdapter
 
             adapter = TypeAdapter(annotation)
@@ -153,7 +160,7 @@ class Decoders:
         wanted = get_origin(wanted) or wanted
         if wanted is object:
             return value
-        if _is_model(wanted):
+        if is_model(wanted):
             return wanted.model_validate(value, strict=False, by_name=True)
         if is_protocol(wanted) and not getattr(wanted, "_is_runtime_protocol", False):
             # msgspec checks a field's value with `isinstance`.
@@ -208,7 +215,7 @@ def _is_actor_type(cls: object) -> bool:
     return is_protocol(cls) or (isinstance(cls, type) and issubclass(cls, Actor))
 
 
-def _is_model(cls: object) -> bool:
+def is_model(cls: object) -> bool:
     pydantic = sys.modules.get("pydantic")
     return pydantic is not None and isinstance(cls, type) and issubclass(cls, pydantic.BaseModel)
 

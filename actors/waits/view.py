@@ -28,7 +28,7 @@ from unknot.actors.call import (
 from unknot.actors.cell import Cell
 from unknot.actors.lock import Hold, LockWait
 from unknot.actors.streams import Inlet, ItemWait, RoomWait
-from unknot.actors.waits.joins import joiners
+from unknot.actors.waits.joins import is_abandoned, joiners
 from unknot.transport.recovery import FIXED, MAX_SECONDS, PRESUMED, Edge, Node, NodeId, NodeKind
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class View:
         """The edge that `wait` gives to `task`, or to the whole turn that `task` runs."""
         if not wait.is_open() or (target := self._target(wait)) is None:
             return None
-        if wait.task is task or (wait.joined and whole_turn):
+        if wait.task is task or (wait.joined and whole_turn and not is_abandoned(wait.task)):
             return Edge(*target)
         join = joiners(wait.task).get(task)
         # A task can release a lock, or yield, before it reaches the end of its task group.

@@ -14,7 +14,6 @@ from unknot.actors.chain import changed_options
 from unknot.actors.handlers import Handler
 from unknot.actors.hub import log
 from unknot.actors.ref import Ref, UntypedRef, require_ref
-from unknot.actors.waits.joins import is_abandoned
 from unknot.bridges.advice import advice
 from unknot.bridges.tool_signatures import description, handler_arguments, tool_signature
 from unknot.bridges.tool_values import as_json_data
@@ -52,10 +51,6 @@ def tools(
     it runs, and an error that a model can work around comes back as text. With `sla` the calls are
     delegations, and `accept` takes counter-proposals as it does for `delegate`.
     """
-    if isinstance(ref, type):
-        raise TypeError(
-            f"tools takes a ref, such as self.ref({ref.__name__}, address), not a class"
-        )
     target = require_ref(ref, "tools")
     require_type("prefix", prefix, str)
     if not f"{prefix}name".isidentifier():
@@ -166,19 +161,6 @@ async def _collect(stream: Callable[..., Any], label: str, /, *args: Any, **kwar
     return items
 
 
-class _StillAwaited:
-    """True until the task is left behind, as LangGraph leaves the siblings of a tool that raises.
-
-    The wait graph asks each time that it reads the wait.
-    """
-
-    def __init__(self) -> None:
-        self._task = asyncio.current_task()
-
-    def __bool__(self) -> bool:
-        return not is_abandoned(self._task)
-
-
 def certain_waits() -> AbstractContextManager[None]:
     """Vouch that the turn waits for this task's calls, by means that the wait graph cannot read."""
-    return changed_options(joined=_StillAwaited())
+    return changed_options(joined=True)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import msgspec
 
 from unknot.actors.actor import Actor
+from unknot.actors.border.values import as_plain_data, is_model
 from unknot.actors.handlers import is_protocol
 from unknot.actors.ref import as_ref
 from unknot.transport.errors import InvalidCall
@@ -26,21 +27,16 @@ def as_json_data(result: object, label: str) -> Any:
         return msgspec.to_builtins(result, str_keys=True, enc_hook=_encode_unknown)
     except (TypeError, RecursionError) as error:
         raise InvalidCall(
-            f"the reply of {label} cannot be shown to a model ({error}): it should be plain data, "
-            "a dataclass, a msgspec Struct or a pydantic model",
-            started=True,
+            f"the reply of {label} cannot be shown to a model: {error}", started=True
         ) from None
 
 
 def _encode_unknown(value: Any) -> object:
     if (ref := as_ref(value)) is not None:
         return ref.address
-    if _is_model(type(value)):
+    if is_model(type(value)):
         return value.model_dump(mode="json")
-    for plain in (str, int, float):  # the `text` of a LangChain message is of a subclass
-        if isinstance(value, plain):
-            return plain(value)
-    raise TypeError(f"it holds a value of type {type(value).__name__}")
+    return as_plain_data(value)
 
 
 def is_json_type(annotation: Any) -> bool:
@@ -99,7 +95,7 @@ class _ByMsgspec:
 
 
 def _model_schema(cls: Any) -> Schema:
-    if not _is_model(cls):
+    if not is_model(cls):
         raise NotImplementedError
     return _inlined(cls.model_json_schema())
 
@@ -155,8 +151,3 @@ def _is_record(cls: object) -> bool:
 
 def _is_subclass(cls: object, base: type) -> bool:
     return isinstance(cls, type) and issubclass(cls, base)
-
-
-def _is_model(cls: object) -> bool:
-    pydantic = sys.modules.get("pydantic")
-    return pydantic is not None and _is_subclass(cls, pydantic.BaseModel)

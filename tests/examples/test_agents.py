@@ -4,7 +4,6 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from importlib.util import find_spec
 
 import pytest
 
@@ -79,15 +78,13 @@ class Provider(BaseHTTPRequestHandler):
 
 
 @pytest.mark.parametrize(
-    ("example", "model", "packages"),
+    ("example", "model"),
     [
-        ("agents_pydantic_ai.py", "openai-chat:mock", ["openai"]),
-        ("agents_langgraph.py", "openai:mock", ["langchain", "langchain_openai"]),
+        ("agents_pydantic_ai.py", "openai-chat:mock"),
+        ("agents_langgraph.py", "openai:mock"),
     ],
 )
-def test_a_named_model_is_told_of_the_deadlock(example, model, packages):
-    if not all(map(find_spec, packages)):
-        pytest.skip(f"needs {' and '.join(packages)}")
+def test_a_named_model_is_told_of_the_deadlock(example, model):
     with ThreadingHTTPServer(("127.0.0.1", 0), Provider) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:

@@ -145,9 +145,7 @@ async def test_a_result_is_json_data(open_domain):
         [echo] = tools(awkward, only=["untyped"])
         assert await echo({1: Job(awkward)}) == {"1": {"reviewer": "alpha/awkward"}}
         assert type(await echo(type("Text", (str,), {})("words"))) is str
-        assert "cannot be shown to a model (it holds a value of type object)" in await echo(
-            object()
-        )
+        assert "shown to a model: a value of type object" in await echo(object())
 
 
 @pytest.mark.parametrize(
