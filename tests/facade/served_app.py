@@ -28,7 +28,8 @@ class Worker(Actor):
 
     async def block(self) -> None:
         say("blocking")
-        time.sleep(100)  # noqa: ASYNC251
+        while True:  # Python sees a signal that comes just before a sleep only after it
+            time.sleep(0.01)  # noqa: ASYNC251
 
     async def fail(self) -> None:
         raise KeyError("unheard")
