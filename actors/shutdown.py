@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack
 
 from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.call import Call, Task
@@ -74,11 +75,10 @@ async def halt(domains: list[Core]) -> None:
         domain.completed += sum(cell.completed for cell in domain.cells.values())
         domain.cells.clear()
         domain.admission.gates.clear()
-    try:
+    async with AsyncExitStack() as links:  # each is closed, even if one's closing is cancelled
+        for domain in domains:
+            links.push_async_callback(domain.port.link.close)
         await _cancel_tasks(domains)
-    finally:
-        for domain in reversed(domains):
-            await domain.port.link.close()
 
 
 def _cells(domains: list[Core]) -> list[Cell]:

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -43,7 +44,8 @@ class NatsServer:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            stack.callback(self.stop)
+            self._held_ports = stack.enter_context(ExitStack())
+            stack.callback(self._kill)
             self.start()
             self._cleanup = stack.pop_all()
         return self
@@ -57,18 +59,18 @@ class NatsServer:
         self._write_config()
         command = [PROGRAM, "-c", str(self._folder / "conf"), "--ports_file_dir", str(self._folder)]
         command += ["-a", "127.0.0.1", "-p", str(self.port)]
+        self._held_ports.close()
         with (self._folder / "log").open("ab") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log)
         self._wait_for(self._read_ports)
 
     def stop(self) -> None:
-        """Kill it, as a crash would."""
-        if self._process is not None:
-            self._process.kill()
-            self._process.wait()
-            self._process = None
-            for ports in self._folder.glob("*.ports"):
-                ports.unlink()
+        """Kill it, as a crash would. Its ports refuse connections, and nobody else gets them."""
+        if self._kill() and sys.platform == "linux":  # elsewhere a held port drops connections
+            for port in {self.port, self._cluster_port} - {_ANY_PORT}:
+                holder = self._held_ports.enter_context(socket.socket())
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                holder.bind(("127.0.0.1", port))
 
     def restart(self) -> None:
         self.stop()
@@ -90,6 +92,16 @@ class NatsServer:
                 return len(json.loads(lines.readline()[len("INFO ") :]).get("connect_urls", ()))
 
         self._wait_for(lambda: known_nodes() >= size)
+
+    def _kill(self) -> bool:
+        if (process := self._process) is None:
+            return False
+        self._process = None
+        process.kill()
+        process.wait()
+        for ports in self._folder.glob("*.ports"):
+            ports.unlink()
+        return True
 
     def _write_config(self) -> None:
         cluster = ""

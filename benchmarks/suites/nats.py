@@ -21,7 +21,7 @@ BARE, CASTY = "bare nats-py request()", "casty, direct TCP"
 RATE, LATENCY = "100 in flight, calls/s", "one at a time, median µs"
 IN_FLIGHT = 100
 ROUND_TRIPS = 30
-ROUNDS, SAMPLE_SECONDS, KNOTS = 11, 0.15, 9
+ROUNDS, SAMPLE_SECONDS, KNOTS = 9, 0.15, 9
 
 QUIET, FLOODED = "no other calls", "100 calls in flight on one link"
 FLOODS = {  # how many of the three domains flood the next, and with how many calls in flight
@@ -69,8 +69,8 @@ async def measure(url: str, with_casty: bool, quick: bool) -> tuple[Samples, Sam
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         services = [partial(remote.served_domain, url, name) for name in remote.DOMAINS[1:]]
-        for service in (*services, partial(remote.bare_counter, url)):
-            await enter(remote.in_another_process(service))
+        services.append(partial(remote.bare_counter, url))
+        await asyncio.gather(*(enter(remote.in_another_process(each)) for each in services))
         home = await enter(remote.hosted_domain(url, remote.DOMAINS[0]))
         adds: dict[str, Add] = {
             UNKNOT: home.ref(Counter, f"{remote.DOMAINS[1]}/counter").add,
@@ -84,7 +84,8 @@ async def measure(url: str, with_casty: bool, quick: bool) -> tuple[Samples, Sam
 
         async def knot_time(name: str) -> float:
             async with remote.flooding(home, *FLOODS[name]) as flood_rates:
-                times = [await remote.break_knot(home) for _ in range(knots)]
+                count = knots if name in (QUIET, FLOODED) else min(knots, 3)  # these have no goal
+                times = [await remote.break_knot(home) for _ in range(count)]
             check("floods that flowed", sum(rate > 0 for rate in flood_rates), FLOODS[name][0])
             rates.setdefault(name, []).append(sum(flood_rates))
             return median(times)

@@ -87,6 +87,25 @@ async def test_calls_and_tells_run_once_each_in_the_order_sent(transport):
         await alpha.until("beta", runs=list(range(520)))
 
 
+async def test_a_slow_actor_holds_up_the_senders_of_tells(transport):
+    async with Hosts(transport) as hosts:
+        alpha, beta = await hosts.pair()
+        await beta.domain.spawn(lambda: Worker(beta.journal), "slow", mailbox=2)
+        taken = []
+
+        async def keep_telling():
+            for number in range(10):
+                await tell(alpha.worker("beta", "slow").hold, number)
+                taken.append(number)
+
+        telling = asyncio.create_task(keep_telling())
+        await eventually(lambda: "no room" in [w.state for w in beta.federation.snapshot().waits])
+        assert taken == [0, 1, 2]
+        beta.journal.gate.set()
+        await telling
+        await alpha.until("beta", runs=list(range(10)))
+
+
 async def test_a_stream_arrives_whole_and_its_writer_waits_for_its_reader(transport):
     async with Hosts(transport) as hosts:
         alpha, beta = await hosts.pair()

@@ -56,9 +56,13 @@ class _Client(Client):
         self._on_end()
         self._pending.clear()
         self._pending_data_size = 0
+        self.abort()
+        await super()._close(status, do_cbs)
+
+    def abort(self) -> None:
+        """The reading task then meets the end of its input, and closes the rest."""
         if (writer := getattr(self._transport, "_bare_io_writer", None)) is not None:
             writer.transport.abort()
-        await super()._close(status, do_cbs)
 
     def tasks(self) -> list[asyncio.Task[Any]]:
         tasks = (self._reading_task, self._flusher_task, self._ping_interval_task)
@@ -71,7 +75,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self.round_trip = 0.0
-        self._client = _Client(deliver, self._end)
+        self._client = _Client(deliver, self.end)
         self._on_forbidden = on_forbidden
         self._error: BaseException | None = None
         self._outbox: deque[tuple[str, bytes, str]] = deque()
@@ -118,7 +122,7 @@ class Connection:
                     connect_timeout=2 * timeout,  # type: ignore[arg-type]
                     **options,
                 )
-                client.tasks()[0].add_done_callback(lambda _: self._end())
+                client.tasks()[0].add_done_callback(lambda _: self.end())
                 await client.subscribe(subject)
                 # A ping overtakes what is pending, so only the second proves the subscription.
                 self.round_trip = min([await self._ping() for _ in range(3)])
@@ -151,6 +155,13 @@ class Connection:
                 while self._outbox or self._client.pending_data_size:
                     await self._ping()
                 await self._ping()
+
+    def end(self) -> None:
+        """Its tasks then finish by themselves, so nothing is left if `close` is cancelled."""
+        if not self.ended.done():
+            self.ended.set_result(None)
+            self._has_mail.set()
+            self._client.abort()
 
     async def close(self) -> None:
         tasks = self._client.tasks()
@@ -188,7 +199,7 @@ class Connection:
                 await publish(subject, payload, reply)
             except Exception as error:
                 self._error = self._error or error
-                self._end()
+                self.end()
 
     async def _on_error(self, error: Exception) -> None:
         text = str(error)
@@ -197,9 +208,4 @@ class Connection:
             return
         self._error = self._error or error
         if "permissions violation" in text:  # the subscription, without which this is deaf
-            self._end()
-
-    def _end(self) -> None:
-        if not self.ended.done():
-            self.ended.set_result(None)
-            self._has_mail.set()
+            self.end()

@@ -68,7 +68,9 @@ class NatsWire:
         self._closed = False
 
     async def open(self) -> None:
-        if (problem := await self._connect()) is not None:
+        # nats-py's tasks deliver calls, and must not inherit the starter's turn or options.
+        problem = await asyncio.create_task(self._connect(), context=contextvars.Context())
+        if problem is not None:
             raise DomainUnreachable(f"domain {self._domain} cannot connect to NATS at {problem}")
         self._keeper = asyncio.create_task(self._keep_connected(), context=contextvars.Context())
 
@@ -183,6 +185,9 @@ class NatsWire:
 
     async def _disconnect(self, *lanes: Lane) -> None:
         leaving = [self._connections[lane] for lane in lanes if lane in self._connections]
-        await asyncio.gather(*(connection.close() for connection in leaving))
+        for connection in leaving:
+            connection.end()
+        for connection in leaving:
+            await connection.close()
         for lane in lanes:
             self._connections.pop(lane, None)

@@ -59,6 +59,7 @@ class Session:
         self._unacked_bytes = 0
         self._oldest_at_last_look = 0
         self._resends = 0
+        self._has_polled = False
         self._received = 0
         self._owed_bytes = self._owed_packets = 0
         self._early: dict[int, Data] = {}
@@ -114,11 +115,8 @@ class Session:
                 self._send_beat(wants_answer=False)
         elif isinstance(packet, Poll):
             self._answer_poll(packet)
-        elif isinstance(packet, Missing) and packet.resends == self._resends:
-            self._resends += 1  # the answers to earlier polls are now out of date
-            for data, _ in self._unacked:
-                if data.seq <= packet.seq:
-                    self._send_data(data)
+        elif isinstance(packet, Missing):
+            self._resend_missing(packet)
         if self._backlog:
             self._link.flush_soon(self)
 
@@ -193,6 +191,15 @@ class Session:
             missing = Missing(self.mine, self._theirs, self._received, poll.seq, poll.resends)
             self._link.send(self.peer, "control", missing)
 
+    def _resend_missing(self, missing: Missing) -> None:
+        """Once for all the polls so far, so that neither late nor unasked answers add load."""
+        if self._has_polled and missing.resends == self._resends:
+            self._has_polled = False
+            self._resends += 1
+            for packet, _ in self._unacked:
+                if packet.seq <= missing.seq:
+                    self._send_data(packet)
+
     def _acknowledged(self, ack: int) -> None:
         unacked = self._unacked
         while unacked and unacked[0][0].seq <= ack:
@@ -266,6 +273,7 @@ class Session:
     def _try_again(self) -> None:
         """A peer or a network that is merely slow must not be given the same load twice."""
         if self._unacked_bytes > _BLIND_RESEND_BYTES:
+            self._has_polled = True
             poll = Poll(self.mine, self._theirs, self._received, self._sent, self._resends)
             self._link.send(self.peer, "work", poll)
         elif self._resend_gap == _LEAST_RESEND_GAP:

@@ -115,6 +115,25 @@ async def test_another_prefix_is_another_world(nats_server, hosting):
         assert (staging.journal.runs, live.journal.runs) == ([], [1])
 
 
+async def test_leaving_frees_every_name_even_if_it_is_cancelled(nats_server):
+    tasks_before, transport = asyncio.all_tasks(), NatsTransport(nats_server.url)
+
+    async def host(leaving):
+        async with Federation(transport=transport) as federation:
+            await federation.domain("alpha")
+            await federation.domain("beta")
+            leaving.set()
+
+    for passes in range(40):
+        hosting = asyncio.create_task(host(leaving := asyncio.Event()))
+        await leaving.wait()
+        for _ in range(passes):
+            await asyncio.sleep(0)
+        hosting.cancel()
+        await asyncio.wait([hosting])
+        await eventually(lambda: asyncio.all_tasks() <= tasks_before)
+
+
 async def test_a_start_that_is_cancelled_or_too_late_leaves_nothing(nats_server):
     tasks_before, transport = asyncio.all_tasks(), NatsTransport(nats_server.url)
     async with Federation(transport=transport) as federation:
