@@ -114,7 +114,7 @@ class Outbound:
             turn is not None,
             chain.id,
             chain.origin,
-            now - chain.born if now > chain.born else 0.0,
+            min(now - chain.born, 1e12) if now > chain.born else 0.0,
             chain.priority,
             None if chain.deadline is None else min(max(0.0, chain.deadline - now), 1e12),
             None if chain.max_hops == NO_HOP_LIMIT else chain.max_hops,

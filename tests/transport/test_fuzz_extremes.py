@@ -55,6 +55,7 @@ def keeping_less_than(limit):
         {"from_turn": False},
         {"timeout": MAX_SECONDS, "max_hops": 2**64 - 1},
         {"max_hops": 3, "trail": ("x",) * 64},
+        {"chain_age": MAX_SECONDS},
     ],
     ids=lambda changes: "-".join(changes),
 )
@@ -105,6 +106,7 @@ async def test_claims_that_wait_or_lapse_take_bounded_memory(monkeypatch, timeou
     "frames",
     [
         pytest.param([bytes(2**17)], id="large"),
+        pytest.param([b""] * 2**14, id="empty"),
     ],
 )
 async def test_packets_out_of_order_take_bounded_memory(frames, caplog):

@@ -238,6 +238,7 @@ async def test_bad_packets_and_frames_are_counted_and_do_no_harm(server, monkeyp
             ("packet", packets.encode(packets.Beat(("x" * 65, 1), None, 0, True)), "malformed"),
             ("packet", packets.encode(packets.Data(("x", 1), None, 0, 1, [], False)), "lane"),
             ("packet", packets.encode(packets.NotePart(1, 5, 2, b"")), "misnumbered"),
+            ("packet", packets.encode(packets.Notes([b""] * 500_000)), "malformed packet"),
             ("work", b"\x91" * 100_000, "malformed frame"),
             ("work", frame(probe), "malformed frame on the work lane"),
             ("work", frame(call, version=99), "version 99"),

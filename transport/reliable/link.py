@@ -156,7 +156,9 @@ class ReliableLink:
                 self._send_long_note(peer, frame, capacity)
                 continue
             frames, size = batches.get(peer) or ([], 0)
-            if frames and size + len(frame) > capacity:
+            if len(frames) == packets.FRAMES_PER_PACKET or (
+                frames and size + len(frame) > capacity
+            ):
                 self.send(peer, "control", Notes(frames))
                 frames, size = [], 0
             frames.append(frame)

@@ -5,7 +5,10 @@ from typing import Annotated
 from msgspec import Meta, Struct, msgpack
 
 PACKET_VERSION = 1
+FRAMES_PER_PACKET = 32
+"""A packet is handled at one stretch, and everything else waits meanwhile."""
 
+Frames = Annotated[list[bytes], Meta(max_length=FRAMES_PER_PACKET)]
 Number = Annotated[int, Meta(ge=0, le=2**62)]
 Token = tuple[Annotated[str, Meta(max_length=64)], Number]
 """One side of a session: an incarnation, and a number that it never uses twice."""
@@ -25,7 +28,7 @@ class InSession(_Packet):
 
 class Data(InSession):
     seq: Number
-    frames: list[bytes]
+    frames: Frames
     unfinished: bool
     """The last frame goes on in the next packet."""
 
@@ -58,7 +61,7 @@ class Bye(InSession):
 class Notes(_Packet):
     """Control frames. They need no session, since recovery resends and expects repeats."""
 
-    frames: list[bytes]
+    frames: Frames
 
 
 class NotePart(_Packet):

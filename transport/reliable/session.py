@@ -10,6 +10,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from unknot.transport.link import MAX_FRAME_BYTES
+from unknot.transport.reliable import packets
 from unknot.transport.reliable.packets import Beat, Bye, Data, InSession, Missing, Poll, Token
 from unknot.transport.reliable.wire import BEATS
 
@@ -23,8 +24,6 @@ MAX_BACKLOG_BYTES = 1024**3
 
 _OVERHEAD = 512
 _FRAME_OVERHEAD = 5
-_FRAMES_PER_PACKET = 32
-"""A packet is handled at one stretch, and the control lane waits meanwhile."""
 _BLIND_RESEND_BYTES = 64 * 1024
 _ACK_DELAY = 0.01
 _LEAST_RESEND_GAP = 0.05
@@ -159,7 +158,7 @@ class Session:
         capacity = room = self._link.wire.max_packet - _OVERHEAD
         frames: list[bytes] = []
         unfinished = False
-        while backlog and room > _FRAME_OVERHEAD and len(frames) < _FRAMES_PER_PACKET:
+        while backlog and room > _FRAME_OVERHEAD and len(frames) < packets.FRAMES_PER_PACKET:
             frame = backlog.popleft()
             room -= _FRAME_OVERHEAD
             if len(frame) > room:
