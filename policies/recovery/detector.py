@@ -52,7 +52,7 @@ class Detector:
         self._casebook = Casebook(desk, self._trigger.suspects)
         self.mode = _MODES[settings.mode](desk, self._casebook, self._trigger)
         self._alarm = Alarm(desk, self._casebook, self.mode)
-        self._silent: set[str] = set()
+        self._silent: dict[str, None] = {}
 
     def notice(self, key: str, now: float, *, from_turn: bool) -> Iterator[Effect]:
         """Something has begun to wait at `key`."""
@@ -68,7 +68,7 @@ class Detector:
 
     def receive(self, sender: str, message: Control, now: float) -> Iterator[Effect]:
         self._desk.now = now
-        self._silent.discard(sender)
+        self._silent.pop(sender, None)
         self._dispatch(sender, message)
         return self._effects(run_due=True)
 
@@ -166,8 +166,10 @@ class Detector:
 
     def _escalate_silence(self, survey: Survey) -> None:
         for peer in survey.silent():
-            if peer not in self._silent and len(self._silent) < _MAX_SILENT_PEERS:
-                self._silent.add(peer)
+            if peer not in self._silent:
+                self._silent[peer] = None
+                if len(self._silent) > _MAX_SILENT_PEERS:  # made-up names must not mute real ones
+                    del self._silent[next(iter(self._silent))]
                 reason = f"no answer from {peer}, so a knot through it cannot be seen or broken"
                 self._desk.emit(RecoveryEscalated, cycle=(), reason=reason)
 
