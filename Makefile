@@ -43,7 +43,7 @@ $(VENV)/.base: $(LAYOUT) | $(BIN)/uv
 	@touch $@
 
 $(VENV)/.dev: $(LAYOUT) | $(BIN)/uv
-	$(INSTALL) --editable '.[a2a,mcp,nats,otel]' --group dev
+	$(INSTALL) --editable '.[a2a,dashboard,mcp,nats,otel]' --group dev
 	@touch $@ $(VENV)/.base
 
 $(VENV)/.bench: $(LAYOUT) | $(BIN)/uv

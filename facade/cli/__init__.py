@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError
 
+from unknot.cli.dashboard import dashboard
 from unknot.cli.demo import demo
 from unknot.cli.explore import explore
 from unknot.cli.output import BadInput
@@ -25,6 +26,7 @@ app.command(demo)
 app.command(explore)
 app.command(replay)
 app.command(serve)
+app.command(dashboard)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

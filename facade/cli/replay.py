@@ -6,6 +6,7 @@ from typing import Annotated
 from cyclopts import Group, Parameter
 
 from unknot.cli.output import BadInput, JsonFlag, progress, show
+from unknot.cli.pages import HtmlOption, check_html, write_html
 from unknot.replay import workloads
 from unknot.replay.driver import DEFAULT_ERROR_BUDGET
 from unknot.replay.layout import Layout
@@ -31,6 +32,7 @@ def replay(
     take_counters: Annotated[bool, Parameter(negative=())] = False,
     error_budget: float = DEFAULT_ERROR_BUDGET,
     json: JsonFlag = False,
+    html: HtmlOption = None,
     time_column: _Column = None,
     duration_column: _Column = None,
     input_column: _Column = None,
@@ -88,12 +90,19 @@ def replay(
         raise BadInput("--hours is for the generated workload: drop it, or drop the files")
     if not traces and layout != Layout():
         raise BadInput("the options for columns, units and formats need a trace: name a file")
+    if html is not None:
+        check_html(html, traces)
     try:
         trace = (
             _recorded(traces, layout, slots, load, seed)
             if traces
             else _bursts(slots, load, seed, hours)
         )
+        recorder = None
+        if html is not None:
+            from unknot.dashboard.simulations import ReplayRecorder
+
+            recorder = ReplayRecorder(trace, slots)
         with progress() as bar:
             job = bar.add_task("Replaying", total=len(trace))
             report = compare(
@@ -101,11 +110,14 @@ def replay(
                 slots,
                 take_counters=take_counters,
                 error_budget=error_budget,
+                observer=recorder,
                 advance=lambda tasks: bar.advance(job, tasks),
             )
     except BadTrace as error:
         raise BadInput(str(error)) from None
     show(report, render, json=json)
+    if html is not None and recorder is not None:
+        write_html(html, recorder.recording(report))
 
 
 def _check(option: str, value: float | None, least: float, most: float) -> None:

@@ -18,6 +18,7 @@ from cyclopts import Parameter
 from unknot import Federation, Recovery, UnknotError, run
 from unknot.cli.loading import load_async
 from unknot.cli.output import BadInput
+from unknot.cli.watching import Watching
 from unknot.testing.blame import describe, locate
 from unknot.transport.link import Transport
 
@@ -91,6 +92,7 @@ class Connection:
 
 
 _IN_PROCESS = Connection()
+_UNWATCHED = Watching()
 
 
 def serve(
@@ -98,6 +100,7 @@ def serve(
     /,
     *,
     connection: Connection = _IN_PROCESS,
+    watching: Watching = _UNWATCHED,
     mode: Literal["ticketed", "coordinated", "detect", "off"] = "ticketed",
     coordinator: str | None = None,
     shutdown: float = 5.0,
@@ -128,10 +131,12 @@ def serve(
         )
     except (ImportError, OSError, ValueError) as error:
         raise BadInput(str(error)) from None
+    watching.check()
     function = _load_setup(setup)
     # After the import, so that it does nothing if the app has configured logging.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    run(_host, federation, function, "over NATS" if connection.nats else "in this process only")
+    where = "over NATS" if connection.nats else "in this process only"
+    run(_host, federation, function, where, watching)
 
 
 def _load_setup(target: str) -> Setup:
@@ -146,10 +151,10 @@ def _load_setup(target: str) -> Setup:
     return function
 
 
-async def _host(federation: Federation, setup: Setup, where: str) -> None:
+async def _host(federation: Federation, setup: Setup, where: str, watching: Watching) -> None:
     with _stop_signals() as stop:
         try:
-            async with federation:
+            async with watching.watch(federation, _say), federation:
                 await _until_stopped(federation, setup, where, stop)
         except ValueError as error:  # another process turned out to hold a domain's name
             raise BadInput(str(error)) from None

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, suppress
 from typing import Any
 
 from unknot import (
@@ -33,6 +33,14 @@ EXECUTOR = "executor/worker"
 DEFAULT_ERROR_BUDGET = 0.01
 
 Observer = Callable[[Federation], object]
+"""If it returns a context manager, that is left when the work is done, before the shutdown."""
+
+
+def attach(
+    observer: Observer | None, federation: Federation, stack: ExitStack | AsyncExitStack
+) -> None:
+    if observer is not None and isinstance(watch := observer(federation), AbstractContextManager):
+        stack.enter_context(watch)
 
 
 def domain_name(proposer: int) -> str:
@@ -77,21 +85,20 @@ class _Replay:
         worker = type("Worker", (Actor,), dict.fromkeys(self._handlers, _work))
         # The worker calls nobody, so a search for deadlocks would only slow the replay.
         federation = Federation(recovery=Recovery("off"))
-        async with federation, AsyncExitStack() as contracts:
+        async with federation, AsyncExitStack() as stack:
             home, name = EXECUTOR.split("/")
             executor = await federation.domain(home)
             await executor.spawn(worker, name, concurrency=slots, admission=Admission())
             for proposer in range(len(trace.proposers)):
                 domain = await federation.domain(domain_name(proposer))
                 self._refs.append(domain.ref(worker, EXECUTOR))
-            if observer is not None:
-                observer(federation)
+            attach(observer, federation, stack)
             unsigned = trace.agreement
             async with asyncio.TaskGroup() as tasks:
                 for task, arrival in enumerate(trace.arrival):
                     await asyncio.sleep(arrival - now())
                     if unsigned is not None and arrival >= unsigned.signs_at:
-                        await self._sign(unsigned, contracts)
+                        await self._sign(unsigned, stack)
                         unsigned = None
                     tasks.create_task(self._offer(task))
                     if advance is not None and not (task + 1) % ADVANCE_EVERY:

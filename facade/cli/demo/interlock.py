@@ -6,7 +6,7 @@ the victim of each knot is queued in the next domain. Nothing else is arranged.
 
 import asyncio
 import random
-from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 from msgspec import Struct
@@ -18,14 +18,13 @@ from rich.text import Text
 from unknot import Actor, DeadlockError, Event, Federation, Recovery, call_options
 from unknot.policies.events import RecoveryInterlocked, RecoveryStalled
 from unknot.policies.recovery.settings import ModeName
+from unknot.replay.driver import Observer, attach
 from unknot.testing import Faults, simulate
 
 DOMAINS = ("alpha", "beta", "gamma")
 LINKS = Faults(delay=(0.020, 0.025))
 SCAN_SECONDS = 0.5
 MINUTES_UNTIL_DRAIN = 41
-
-Observer = Callable[[Federation], object]
 
 
 class Reading(Struct, frozen=True):
@@ -64,8 +63,8 @@ class Colleague(Actor):
         pass
 
 
-def run() -> Report:
-    return Report(failure=play("autonomous"), cure=play("ticketed"))
+def run(failure: Observer | None = None, cure: Observer | None = None) -> Report:
+    return Report(failure=play("autonomous", failure), cure=play("ticketed", cure))
 
 
 def play(mode: ModeName, observer: Observer | None = None, *, seed: int = 0) -> Outcome:
@@ -78,8 +77,12 @@ def play(mode: ModeName, observer: Observer | None = None, *, seed: int = 0) -> 
 
 
 async def _scenario(mode: ModeName, observer: Observer | None, federation: Federation) -> Outcome:
-    if observer is not None:
-        observer(federation)
+    with ExitStack() as stack:
+        attach(observer, federation, stack)
+        return await _run_jobs(mode, federation)
+
+
+async def _run_jobs(mode: ModeName, federation: Federation) -> Outcome:
     events: list[Event] = []
     federation.subscribe(events.append)
     jobs = await _start_jobs(federation)

@@ -1,0 +1,65 @@
+"""What the commands that write or serve the dashboard share."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from unknot.cli.output import BadInput, console
+
+if TYPE_CHECKING:
+    from unknot.dashboard.view import Recording
+
+HtmlOption = Annotated[
+    Path | None, Parameter(help="Write the dashboard to this file, as one self-contained page.")
+]
+
+
+def require_dashboard() -> None:
+    try:
+        import_module("unknot.dashboard")
+    except ModuleNotFoundError as error:
+        raise BadInput(str(error)) from None
+
+
+@contextmanager
+def listening() -> Iterator[None]:
+    """Around the start of a server, whose errors name the port and the fix."""
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(error.strerror) from None
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+
+
+def check_html(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Says what would go wrong before the long work does, and leaves the path as it was."""
+    require_dashboard()
+    try:
+        existed = os.path.lexists(path)
+        if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
+            raise BadInput(f"--html would overwrite the input {path}: name another file")
+        path.open("ab").close()
+        if not existed:
+            path.unlink()
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def write_html(path: Path, recording: "Recording") -> None:
+    from unknot.dashboard.page import render
+
+    try:
+        path.write_bytes(render(recording))
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    console(stderr=True).print(f"unknot: wrote {path}", soft_wrap=True)
+
+
+def _unwritable(path: Path, error: OSError) -> BadInput:
+    return BadInput(f"--html cannot write {path}: {error.strerror}")

@@ -1,0 +1,63 @@
+"""`unknot serve`'s options for the live dashboard and the journal."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from unknot import Federation
+from unknot.cli.output import BadInput
+from unknot.cli.pages import listening, require_dashboard
+from unknot.journal import Journal
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Watching:
+    """How to see what the domains do.
+
+    Parameters
+    ----------
+    dashboard
+        Serve the live dashboard on loopback.
+    dashboard_port
+        Its port. Any that is free, unless given.
+    journal
+        Append events and waits to this file, for `unknot dashboard`.
+    """
+
+    dashboard: Annotated[bool, Parameter(negative=())] = False
+    dashboard_port: int | None = None
+    journal: Path | None = None
+
+    def check(self) -> None:
+        if self.dashboard:
+            require_dashboard()
+        elif self.dashboard_port is not None:
+            raise BadInput("--dashboard-port has no effect without --dashboard")
+
+    @asynccontextmanager
+    async def watch(
+        self, federation: Federation, say: Callable[[str], None]
+    ) -> AsyncIterator[None]:
+        """Enter it before the federation, so that a shutdown that hangs is seen too."""
+        async with AsyncExitStack() as stack:
+            url = None
+            if self.dashboard:
+                from unknot.dashboard import serve
+
+                with listening():
+                    server = serve(federation, port=self.dashboard_port or 0)
+                    url = await stack.enter_async_context(server)
+            if self.journal is not None:
+                try:
+                    await stack.enter_async_context(Journal(federation, self.journal))
+                except OSError as error:
+                    cause = f"{self.journal}: {error.strerror}"
+                    raise BadInput(f"--journal cannot write {cause}") from None
+            if url is not None:
+                say(f"dashboard at {url}")
+            yield

@@ -1,0 +1,101 @@
+// Each executor's envelope beside its certified capacity, and what became of its requests.
+
+const ACCOUNT = ["accepted", "countered", "refused", "missed"];
+
+/** `peers` are the runs that are compared with this one, whose bars get the same scale. */
+function executorsPanel(goToTime, peers) {
+  const list = html("div");
+  const note = html("p", { class: "soft" },
+    "Countered requests are those of the refused that came with a counter-offer.");
+  const element = html("section", { class: "executors" }, heading("Admission"), list, note);
+  const cards = new Map();
+
+  function show(run, moment) {
+    element.hidden = !run.moments.some((each) => each.executors.length);
+    for (const [address, card] of cards) {
+      if (moment.executors.some((executor) => executor.address === address)) continue;
+      card.remove();
+      cards.delete(address);
+    }
+    for (const executor of moment.executors) {
+      if (!cards.has(executor.address)) {
+        cards.set(executor.address, executorCard(executor.address, goToTime, peers));
+        list.append(cards.get(executor.address).element);
+      }
+      cards.get(executor.address).show(run, moment, executor);
+    }
+  }
+  return { element, show };
+}
+
+function executorCard(address, goToTime, peers) {
+  const figures = html("div");
+  const charts = [stripChart(goToTime), stripChart(goToTime)];
+  const element = html("div", { class: "executor" }, html("h4", {}, address), figures,
+    html("div", { class: "charts" }, charts.map((chart) => chart.element)));
+
+  const isThis = (executor) => executor.address === address;
+
+  function show(run, moment, { envelope, capacity, account }) {
+    figures.replaceChildren(
+      tiles(ACCOUNT.map((name) => [soft(name), account[name]])),
+      html("div", { class: "figures" }, envelopeFigures(envelope), capacityFigures(capacity)));
+    const series = (read, { moments } = run) => moments.flatMap(({ time, executors }) =>
+      executors.filter(isThis).map((each) => [time, read(each)]));
+    const counts = (title, name, tint) => {
+      const bars = (of) => {
+        const totals = series((each) => each.account[name], of);
+        const unborn = of.moments[of.moments.findIndex(({ executors }) => executors.some(isThis)) - 1];
+        return barTrace(name, unborn ? [[unborn.time, 0], ...totals] : totals, timeAxis(of), tint);
+      };
+      const most = Math.ceil(Math.max(1, ...[run, ...peers].flatMap((each) => bars(each).y)));
+      return { title, traces: [bars(run)], range: [0, most], tickvals: [0, most] };
+    };
+    const share = (title, read, tint) => ({
+      title, range: [0, 105], tickvals: [0, 100], ticksuffix: "%",
+      traces: [lineTrace("share", series((each) => 100 * read(each)), tint)],
+    });
+    charts[0].draw(run, moment.time, [
+      counts("accepted", "accepted", "good"),
+      counts("refused", "refused", "faint"),
+      counts("promised and missed", "missed", "alarm"),
+    ]);
+    charts[1].draw(run, moment.time, [
+      share("envelope: load", (each) => each.envelope.load, "accent"),
+      capacity && share("certified capacity: time left to promise", spareShare, "recovery"),
+    ].filter(Boolean));
+  }
+
+  function remove() {
+    for (const chart of charts) Plotly.purge(chart.element);
+    element.remove();
+  }
+  return { element, show, remove };
+}
+
+// Slot-seconds alone would rise in a burst, with the horizon.
+const spareShare = ({ envelope, capacity }) => capacity.slot_seconds / (envelope.slots * capacity.horizon);
+
+function envelopeFigures({ slots, window, throughput, load, methods }) {
+  return html("div", {},
+    html("h4", {}, "Published envelope"),
+    html("p", { class: "soft" }, `how the last ${duration(window)} went; no promise`),
+    terms([
+      ["load", `${whole(100 * load)}% of ${whole(slots)} slots`],
+      ["throughput", `${rounded(throughput)} a second`],
+      ...Object.entries(methods).map(([name, { p50, p99 }]) => [name, `p50 ${duration(p50)}, p99 ${duration(p99)}`]),
+    ]));
+}
+
+function capacityFigures(capacity) {
+  const title = html("h4", {}, "Certified capacity");
+  if (!capacity) return html("div", {}, title, html("p", { class: "soft" }, "none: this policy certifies nothing"));
+  return html("div", {},
+    title,
+    html("p", { class: "soft" }, `what it can promise for the next ${duration(capacity.horizon)}`),
+    terms([
+      ["left", `${whole(capacity.slot_seconds)} slot-seconds`],
+      ["committed", `${whole(capacity.committed)} slot-seconds`],
+      ["tasks", `${whole(capacity.running)} running, ${whole(capacity.queued)} queued`],
+    ]));
+}

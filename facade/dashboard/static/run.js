@@ -1,0 +1,101 @@
+// One run: its sentence, its slider, and the panels that follow the slider.
+
+const PLAY_MILLISECONDS = 350;
+
+/** Appends the run to `parent`. `peers` share its clock, and `onMove` is told where it goes. */
+function runView(parent, run, peers = [], onMove = () => {}) {
+  let moment = run.moments.find((each) => each.id === run.opens_at);
+  let following = Boolean(run.live);
+  let player = null;
+
+  const verdict = html("p");
+  const caveats = html("p", { class: "caveats" });
+  const readout = html("output");
+  const button = html("button", { class: "control", onclick: run.live ? follow : play });
+  // It steps through moments and not seconds: a knot may last a millisecond of an hour's run.
+  const slider = html("input", {
+    type: "range", min: 0, "aria-label": "Time", oninput: () => goTo(run.moments[slider.valueAsNumber]),
+  });
+  const momentAt = (time) => run.moments.findLast((each) => each.time <= time + 1e-9) ?? run.moments[0];
+  const goToTime = (time) => goTo(momentAt(time));
+  const goToMoment = (id) => {
+    goTo(run.moments.find((each) => each.id === id));
+    panels[0].element.scrollIntoView({ block: "nearest" });
+  };
+  const panels = [
+    ...(moment.graph ? [waitsPanel(), progressPanel(goToTime), ticketsPanel(goToMoment)] : []),
+    executorsPanel(goToTime, peers),
+    eventsPanel(goToTime),
+  ];
+  parent.append(html("article", { class: "run" },
+    html("header", {}, html("h2", {}, run.title, " ", soft(run.subtitle)), verdict, caveats),
+    html("div", { class: "clock" }, button, slider, readout),
+    panels.map((panel) => panel.element)));
+
+  function goTo(next) {
+    rest(next);
+    onMove(next.time);
+  }
+
+  function rest(next) {
+    stop();
+    moment = next;
+    following = false;
+    show();
+  }
+
+  function follow() {
+    following = !following;
+    update(run);
+  }
+
+  function stop() {
+    clearInterval(player);
+    player = null;
+  }
+
+  function play() {
+    if (player) return goTo(moment);
+    if (moment === run.moments.at(-1)) moment = run.moments[0];
+    player = setInterval(() => {
+      moment = run.moments[run.moments.indexOf(moment) + 1] ?? moment;
+      if (moment === run.moments.at(-1)) stop();
+      show();
+      onMove(moment.time);
+    }, PLAY_MILLISECONDS);
+    show();
+  }
+
+  const drawVerdict = onChange((tone, headline, sentence) => {
+    verdict.className = `verdict ${tone}`;
+    verdict.replaceChildren(html("strong", {}, headline), sentence);
+  });
+
+  function show() {
+    drawVerdict(moment.tone, moment.headline, moment.sentence);
+    caveats.textContent = [
+      run.dropped && `${whole(run.dropped)} of the records were dropped; the events show where.`,
+      ...moment.caveats,
+    ].filter(Boolean).join(" ");
+    slider.max = run.moments.length - 1;
+    slider.value = run.moments.findLastIndex((each) => each.id <= moment.id);
+    slider.setAttribute("aria-valuetext", clock(run, moment.time));
+    const place = run.unix_time === null
+      ? `of ${clock(run, run.moments.at(-1).time)}`
+      : `${moment.time < 90 ? `${moment.time.toFixed(2)} s` : duration(moment.time)} in`;
+    readout.replaceChildren(html("b", {}, clock(run, moment.time)), " ", soft(place + (run.thinned ? ", thinned" : "")));
+    button.textContent = following || player ? "Pause" : run.live ? "Follow" : "Play";
+    for (const panel of panels) panel.show(run, moment);
+  }
+
+  function update(newer) {
+    // A paused moment stays on show, with its plan, even once the app has forgotten it.
+    run = { ...newer, plans: { [moment.scene]: run.plans[moment.scene], ...newer.plans } };
+    if (following) moment = run.moments.at(-1);
+    show();
+  }
+
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", show);
+  update(run);
+  return { update, keepUp: (time) => rest(momentAt(time)) };
+}

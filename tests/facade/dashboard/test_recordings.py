@@ -1,0 +1,233 @@
+"""What `unknot dashboard --html` makes of journals, read from the data in the page."""
+
+import asyncio
+import json
+import re
+from contextlib import AsyncExitStack, closing
+from itertools import combinations
+
+import pytest
+from msgspec.structs import replace
+
+from tests.facade.dashboard.apps import DETECT, Cast, record, tangle, write
+from unknot import Federation, Recovery, tell
+from unknot.actors.snapshot import Counters, RecoveryInfo, WaitInfo
+from unknot.events import DeadlockBroken, RecoveryStalled
+from unknot.journal.observer import Observer
+from unknot.journal.reader import read
+from unknot.journal.records import Sample, Start
+from unknot.testing.loop import VirtualLoop
+from unknot.transport.inprocess import InProcessTransport
+
+ZERO = Counters(*[0] * 11)
+
+
+@pytest.fixture
+def run_of(write_page):
+    def run_of(*journals):
+        page = write_page("dashboard", *journals).read_text("utf-8")
+        return json.loads(re.search(r'type="application/json">(.*?)</script>', page)[1])["runs"][0]
+
+    return run_of
+
+
+def opening(run):
+    return next(moment for moment in run["moments"] if moment["id"] == run["opens_at"])
+
+
+def links(moment):
+    return {(link["source"], link["target"]): link for link in moment["graph"]["links"]}
+
+
+def start(time=0.0, unix_time=1e9):
+    return Start(time=time, version=1, unix_time=unix_time, mode="ticketed")
+
+
+def sample(time, domains=("a",), waits=(), recoveries=(), completed=0):
+    return Sample(
+        time=time,
+        domains=list(domains),
+        counters=replace(ZERO, completed=completed),
+        waits=list(waits),
+        waits_omitted=0,
+        recoveries=list(recoveries),
+        recoveries_omitted=0,
+        executors=[],
+    )
+
+
+def broken(time, *cycle):
+    return DeadlockBroken(
+        time=time,
+        domain="a",
+        cycle=cycle,
+        methods=("ask",) * len(cycle),
+        ticket=(1, "a"),
+        by="a",
+        call_id="a:1",
+        victim=f"{cycle[0]}.answer",
+        retryable=True,
+        waiting=0.002,
+        probing=0.001,
+        claiming=0.001,
+    )
+
+
+def test_processes_are_lined_up_and_the_sides_of_a_call_joined(run_of, tmp_path):
+    sent = WaitInfo("a:1", "a/x", "b/y", "answer", "sent", certain=False)
+    received = WaitInfo("a:1", "a", "b/y", "answer", "queued", certain=True)
+    one = [start(500), sample(500), sample(507, waits=[sent], completed=2), sample(520)]
+    other = [start(9, 1e9 + 5), sample(9, "b"), sample(12, "b", [received], completed=3)]
+    paths = write(tmp_path / "a", one), write(tmp_path / "b", other)
+    for order in (paths, paths[::-1], paths * 2):
+        run = run_of(*order)
+        joined = next(moment for moment in run["moments"] if moment["time"] == 8)
+        ((ends, link),) = links(joined).items()
+        assert (ends, link["presumed"], joined["completed"]) == (("a/x", "b/y"), True, 5)
+        assert link["hint"] == "a/x waits for b/y: answer (queued)"
+        assert (run["unix_time"], run["moments"][-1]["time"]) == (1e9, 20)
+        assert links(run["moments"][-1]) == {}, "the wait of a process that has gone still stands"
+
+
+def test_a_knot_through_two_federations_is_whole_in_their_merged_journals(run_of, tmp_path):
+    records = {"a": [], "b": []}
+
+    async def main():
+        transport = InProcessTransport()
+        async with AsyncExitStack() as stack:
+            casts = {}
+            for name in records:
+                federation = Federation(recovery=DETECT, transport=transport, shutdown=0)
+                casts[name] = Cast(await stack.enter_async_context(federation))
+                await casts[name].spawn(f"{name}/x")
+            for name, peer in ("ab", "ba"):
+                stack.enter_context(closing(Observer(casts[name].federation, records[name].append)))
+                await tell(casts[name].refs[f"{name}/x"].ask, f"{peer}/x")
+            await asyncio.sleep(2)
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        runner.run(main())
+    paths = [write(tmp_path / name, [start(), *each[1:]]) for name, each in records.items()]
+    assert sorted(link["hint"] for link in links(run_of(*paths)["moments"][-1]).values()) == [
+        "a/x waits for b/x: answer (queued)",
+        "b/x waits for a/x: answer (queued)",
+    ]
+    alone = links(opening(run_of(paths[0])))
+    assert alone["a/x", "b/x"]["role"] == alone["b/x", "a/x"]["role"] == "knot"
+
+
+def test_a_crashed_runs_alarm_does_not_last_until_the_next_run(run_of, tmp_path):
+    stuck = [RecoveryInfo("a", ("a/x", "a/y"), None, "aborting", ("b",), 0.0)]
+    alarm = RecoveryStalled(time=6, domain="a", in_progress=1, seconds=6)
+    crashed = [start(), sample(0, recoveries=stuck), alarm, sample(9, recoveries=stuck)]
+    run = run_of(write(tmp_path / "j", [*crashed, start(3, 1e9 + 100), sample(3)]))
+    assert run["alarms"] == [[6, 9]]
+    assert [moment["headline"] for moment in run["moments"][-2:]] == [
+        "Nothing is recorded",
+        "No deadlock",
+    ]
+
+
+def test_a_ticket_shows_a_knot_that_no_sample_caught(run_of, tmp_path):
+    records = [start(), sample(0), broken(0.2, "a/x", "b/y", "c/z"), sample(0.5)]
+    run = run_of(write(tmp_path / "j", records))
+    assert run["opens_at"] == run["tickets"][0]["moment"]
+    assert {ends: link["role"] for ends, link in links(opening(run)).items()} == {
+        ("a/x", "b/y"): "knot",
+        ("b/y", "c/z"): "knot",
+        ("c/z", "a/x"): "victim",
+    }
+
+
+def test_the_victim_drawn_is_the_call_that_was_withdrawn(run_of, tmp_path):
+    ring = "a/x", "b/y", "c/z"
+    path = record(tmp_path / "j", lambda cast: cast.ring(*ring), recovery=Recovery())
+    records = list(read(path))
+    event = next(each for each in records if isinstance(each, DeadlockBroken))
+    waits = (wait for each in records if isinstance(each, Sample) for wait in each.waits)
+    call = next(wait for wait in waits if wait.call_id == event.call_id)
+    run = run_of(path)
+    assert links(opening(run))[call.caller, call.callee]["role"] == "victim"
+    later = [moment for moment in run["moments"] if moment["id"] > run["opens_at"]]
+    assert {moment["knots"] for moment in later} == {0}
+
+
+def test_ten_thousand_actors_fold_into_a_few_nodes(run_of, tmp_path):
+    async def crowd(cast):
+        for n in range(40):
+            await cast.ring(f"d{n % 10}/a{n}", f"d{(n + 1) % 10}/b{n}")
+        await cast.queue_behind("d7/a27", *(f"d1/w{n}" for n in range(2420)))
+        await cast.spawn(*(f"d2/idle{n}" for n in range(7500)))
+
+    moment = opening(run_of(record(tmp_path / "j", crowd, seconds=1)))
+    nodes = {node["id"]: node for node in moment["graph"]["nodes"]}
+    assert (moment["actors"], moment["knots"]) == (10_000, 40)
+    assert len(nodes) <= 30
+    assert nodes["d7/a27"]["role"] == nodes["d8/b27"]["role"] == "knot", "it holds up the most"
+    assert [node["label"] for node in nodes.values() if node["role"] == "bystander"] == [
+        "1,920 actors"
+    ]
+    assert moment["caveats"] == ["The sample left out 500 waits."]
+
+
+def test_a_knot_too_long_to_draw_is_still_closed(run_of, tmp_path):
+    ring = [f"a/agent{n}" for n in range(100)]
+    moment = opening(run_of(record(tmp_path / "j", lambda cast: cast.ring(*ring))))
+    around = {source: target for source, target in links(moment) if source != target}
+    assert sorted(around) == sorted(around.values())
+    assert "76 more" in [node["label"] for node in moment["graph"]["nodes"]]
+
+
+def test_nothing_overlaps_and_each_node_is_in_its_domain(run_of, tmp_path):
+    run = run_of(record(tmp_path / "j", tangle))
+    (plan,) = run["plans"].values()
+    for one, other in combinations(plan["boxes"].values(), 2):
+        assert any(
+            a[axis] + a[size] < b[axis]
+            for a, b in ((one, other), (other, one))
+            for axis, size in (("x", "width"), ("y", "height"))
+        )
+    assert len(set(map(tuple, plan["places"].values()))) == len(plan["places"])
+    for node in (node for moment in run["moments"] for node in moment["graph"]["nodes"]):
+        (x, y), box = plan["places"][node["id"]], plan["boxes"][node["domain"]]
+        assert (0 < x - box["x"] < box["width"], 0 < y - box["y"] < box["height"]) == (True, True)
+
+
+def test_a_long_journal_is_thinned_but_keeps_its_totals_alarms_and_knots(run_of, tmp_path):
+    stuck = [RecoveryInfo("a", ("a/x", "a/y"), None, "claiming", ("b",), 3000.0)]
+    records = [start()]
+    for time in range(8000):
+        recoveries = stuck if 3000 <= time < 3008 else []
+        records.append(sample(time, recoveries=recoveries, completed=7 * time))
+        if time == 3006:
+            records.append(RecoveryStalled(time=time, domain="a", in_progress=1, seconds=6))
+        if time < 500 or time == 6001:
+            records.append(broken(time, f"a/p{time}", "a/q"))
+    run = run_of(write(tmp_path / "j", records))
+    first, last = run["moments"][0], run["moments"][-1]
+    assert run["thinned"]
+    assert 200 < len(run["moments"]) <= 501
+    assert (first["completed"], last["completed"], last["broken"]) == (0, 7 * 7999, 501)
+    assert run["totals"] == {"deadlock.broken": 501, "recovery.stalled": 1}
+    assert run["alarms"] == [[3006, 3008]]
+    assert opening(run)["headline"] == "Recovery has stalled"
+    assert len(run["tickets"]) <= 100
+    assert run["tickets"][-1]["victim"] == "a/p6001.answer"
+    assert len(run["events"]) <= 61
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [start()],
+        [start(), broken(1, "a/x")],
+        [start(), replace(broken(1, "a/x"), cycle=())],
+        [start(), sample(0, recoveries=[RecoveryInfo("a", (), None, "", (), 5.0)])],
+    ],
+    ids=["only a start", "a knot of one", "a break with no cycle", "a recovery with no cycle"],
+)
+def test_an_odd_journal_opens(run_of, tmp_path, records):
+    run = run_of(write(tmp_path / "j", records))
+    moment = opening(run)
+    places = run["plans"][str(moment["scene"])]["places"]
+    assert {node["id"] for node in moment["graph"]["nodes"]} == set(places)
