@@ -39,12 +39,10 @@ class Scene:
     def suits(self, graph: Graph) -> bool:
         nodes = len({*self._web, *(node.id for node in graph.nodes)})
         room = max(_LEAST_ROOM, 1.5 * self._fullest, 1.5 * len(graph.nodes))
+        if len({*self._members, *graph.domains}) > MAX_DOMAINS + 1:
+            return False
         is_mostly_gaps = nodes > max(_LEAST_ROOM, 4 * len(graph.nodes))
-        return (
-            nodes <= room
-            and not is_mostly_gaps
-            and len({*self._members, *graph.domains}) <= MAX_DOMAINS + 1
-        )
+        return nodes <= room and not is_mostly_gaps
 
     def add(self, graph: Graph) -> None:
         known = len(self._web), len(self._members)

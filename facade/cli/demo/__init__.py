@@ -37,7 +37,7 @@ def _run_and_record(html: Path) -> Report:
     failure, cure = Recorder(), Recorder(interval=0.1)
     report = run(failure, cure)
     runs = [
-        failure.run("Without tickets", "aborts queue with the work, until an operator drains it"),
+        failure.run("Without tickets", "aborts queue with the work; an operator ends it"),
         cure.run("With tickets", "aborts have a lane of their own, and an order"),
     ]
     write_html(html, Recording("The same six jobs and three deadlocks, in simulated time", runs))

@@ -70,13 +70,13 @@ function stripChart(goToTime) {
       hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("ink") } },
       xaxis: {
         range: span.map((time) => time / seconds), ticksuffix: ` ${axis.unit}`,
-        anchor: `y${strips.length > 1 ? strips.length : ""}`, hoverformat: ".2f", nticks: 9,
+        anchor: `y${strips.length > 1 ? strips.length : ""}`, hoverformat: ".2f", tickangle: 0,
+        nticks: Math.min(9, Math.round(element.clientWidth / 70)),
         fixedrange: true, showgrid: false, zeroline: false, showspikes: false,
       },
       shapes: [
         ...alarms.map(([from, to]) => (
           { ...upright(from, to), type: "rect", layer: "below", fillcolor: colour("alarm-wash"), line: { width: 0 } })),
-        { ...upright(now, now), type: "line", line: { color: colour("ink"), width: 1.5, dash: "dot" } },
       ],
       annotations: alarms.slice(-1).map(([from, to]) => caption(
         `<b>alarm for ${duration(to - from)}</b>`, 1 - 8 / height, "alarm", { x: 0.98, xanchor: "right" })),
@@ -90,7 +90,10 @@ function stripChart(goToTime) {
         ...(traces.every((trace) => trace.y.every((value) => !value)) && { range: [0, 1], dtick: 1 }),
         ...yaxis,
       };
-      layout.annotations.push(caption(title, top - 8 / height, "ink", { x: 0, xanchor: "left" }));
+      layout.shapes.push({
+        ...upright(now, now), yref: `y${suffix} domain`, type: "line", line: { color: colour("ink"), width: 1.5, dash: "dot" },
+      });
+      layout.annotations.push(caption(title, top - 8 / height, "ink", { x: 0.01, xanchor: "left" }));
       return traces.map((trace) => ({ ...trace, x: trace.x.map((time) => time / seconds), yaxis: `y${suffix}` }));
     });
     Plotly.react(element, traces, layout, { displayModeBar: false, responsive: true });
@@ -110,9 +113,12 @@ function progressPanel(goToTime) {
 
   function show(run, moment) {
     figures.replaceChildren(tiles([
-      ["actors", moment.actors], ["knots", moment.knots], ["recoveries", moment.recoveries],
-      ["deadlocks broken", moment.broken], ["turns completed", moment.completed],
-    ].map(([name, count]) => [soft(name), count])));
+      [moment.actors, "actor", "actors"],
+      [moment.knots, "knot", "knots"],
+      [moment.recoveries, "recovery", "recoveries"],
+      [moment.broken, "broken", "broken"],
+      [moment.completed, "turn done", "turns done"],
+    ].map(([count, one, many]) => [soft(count === 1 ? one : many), count])));
     const series = (field) => run.moments.map((each) => [each.time, each[field]]);
     const most = Math.max(1, ...run.moments.map((each) => each.recoveries));
     chart.draw(run, moment.time, [

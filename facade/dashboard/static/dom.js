@@ -48,9 +48,13 @@ function duration(seconds) {
   return seconds < 5400 ? `${whole(seconds / 60)} min` : `${rounded(seconds / 3600)} h`;
 }
 
+const TIME_OF_DAY = new Intl.DateTimeFormat("en-GB", {
+  hour: "2-digit", minute: "2-digit", second: "2-digit", fractionalSecondDigits: 3,
+});
+
 /** The time of day if the run has one, or else the time since it began. */
 function clock(run, time) {
-  if (run.unix_time !== null) return new Date(1000 * (run.unix_time + time)).toLocaleTimeString("en-GB");
+  if (run.unix_time !== null) return TIME_OF_DAY.format(1000 * (run.unix_time + time));
   if (time < 60) return `${time.toFixed(2)} s`;
   const [hours, minutes, seconds] = [time / 3600, time / 60 % 60, time % 60].map(Math.floor);
   return hours ? `${hours} h ${minutes} min` : `${minutes} min ${seconds} s`;

@@ -4,6 +4,7 @@ const NODE = { width: 124, height: 44 };
 const MARGIN = 14;
 const SCALE = { most: 1.15, tallest: 640 };
 const BENDS = [14, 34, 66, 98, -50, -82, 130]; // a bend and its opposite would coincide
+const LAYERS = ["plain", "bystander", "knot", "recovery", "interlock", "victim"];
 
 const LEGEND = [
   ["plain", "waits for"],
@@ -59,7 +60,7 @@ function picture(graph, plan, label) {
   const [left, top] = ["x", "y"].map((axis) => Math.min(...boxes.map((box) => box[axis])) - MARGIN);
   const width = Math.max(...boxes.map((box) => box.x + box.width)) + MARGIN - left;
   const height = Math.max(...boxes.map((box) => box.y + box.height)) + MARGIN - top;
-  const links = graph.links.toSorted((a, b) => (a.role !== "plain") - (b.role !== "plain"));
+  const links = graph.links.toSorted((a, b) => LAYERS.indexOf(a.role) - LAYERS.indexOf(b.role));
   return svg("svg", { viewBox: `${left} ${top} ${width} ${height}`, role: "img", "aria-label": label },
     Object.entries(plan.boxes).map(([name, box]) => domainBox(name, box)),
     links.map((link) => arrow(
@@ -83,8 +84,8 @@ function domainBox(name, { x, y, width, height, label_below }) {
   return svg("g", { class: "domain" },
     svg("title", {}, name),
     svg("rect", { x, y, width, height, rx: 12 }),
-    svg("text", { x: x + width / 2, y: y + (label_below ? height - 12 : 22), "text-anchor": "middle" },
-      shortened(name, width - 16, 14)));
+    svg("text", { x: x + 14, y: y + (label_below ? height - 12 : 22) },
+      shortened(name, width - 28, 14)));
 }
 
 function nodeBox(node, [x, y]) {
@@ -138,6 +139,10 @@ function arrow(kind, points, label, hint) {
   const shaft = `M${[...points.slice(0, points.indexOf(back) + 1), neck].join(" L")}`;
   const [x, y] = points[Math.floor(points.length / 2)];
   const isVictim = kind.startsWith("victim");
+  const isFlat = Math.abs(tip[0] - points[0][0]) > 2 * Math.abs(tip[1] - points[0][1]);
+  const beside = isFlat
+    ? { x, y: y + (y > (tip[1] + points[0][1]) / 2 ? 21 : -21) }
+    : { x: x - 16, y, style: "text-anchor: end" };
   const wing = size * (doubled ? 0.6 : 0.42);
   return svg("g", { class: `link ${kind}` },
     hint && [svg("title", {}, hint), svg("path", { class: "reach", d: shaft })],
@@ -150,5 +155,5 @@ function arrow(kind, points, label, hint) {
     }),
     isVictim && svg("circle", { class: "badge", cx: x, cy: y, r: 10 }),
     isVictim && svg("path", { class: "cross", d: `M${x - 4},${y - 4} l8,8 m0,-8 l-8,8` }),
-    label && svg("text", isVictim ? { x: x - 16, y, style: "text-anchor: end" } : { x, y }, label));
+    label && svg("text", isVictim ? beside : { x, y }, label));
 }
