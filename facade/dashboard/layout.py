@@ -8,6 +8,7 @@ import math
 from itertools import combinations, count, product
 
 import networkx as nx
+from numpy.random import RandomState  # or NetworkX would load NumPy while the app is at work
 
 from unknot.dashboard.graph import MAX_DOMAINS
 from unknot.dashboard.view import Box, Graph, Plan
@@ -93,7 +94,7 @@ class Scene:
         for turn, name in enumerate(self._web):  # nodes that begin on one spot would never part
             x, y = bearings[self._web.nodes[name]["domain"]]
             start[name] = x + 1e-3 * math.cos(turn), y + 1e-3 * math.sin(turn)
-        places = nx.spring_layout(springs, pos=start | anchors, fixed=anchors, seed=0)
+        places = nx.spring_layout(springs, pos=start | anchors, fixed=anchors, seed=RandomState(0))
         return {name: (float(x), float(y)) for name, (x, y) in places.items()}
 
     def _seat(self, members: list[str], leanings: dict[str, Point]) -> None:

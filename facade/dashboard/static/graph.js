@@ -62,7 +62,7 @@ function picture(graph, plan, label) {
   const height = Math.max(...boxes.map((box) => box.y + box.height)) + MARGIN - top;
   const links = graph.links.toSorted((a, b) => LAYERS.indexOf(a.role) - LAYERS.indexOf(b.role));
   return svg("svg", { viewBox: `${left} ${top} ${width} ${height}`, role: "img", "aria-label": label },
-    Object.entries(plan.boxes).map(([name, box]) => domainBox(name, box)),
+    Object.entries(plan.boxes).map(([name, box]) => domainBox(name, box, !graph.nodes.some((node) => node.domain === name))),
     links.map((link) => arrow(
       `${link.role}${link.presumed ? " presumed" : ""}`, route(link, plan.places), link.label, link.hint)),
     graph.nodes.map((node) => nodeBox(node, plan.places[node.id])));
@@ -80,12 +80,13 @@ function shortened(text, width, size) {
   return text;
 }
 
-function domainBox(name, { x, y, width, height, label_below }) {
+function domainBox(name, { x, y, width, height, label_below }, isIdle) {
   return svg("g", { class: "domain" },
     svg("title", {}, name),
     svg("rect", { x, y, width, height, rx: 12 }),
     svg("text", { x: x + 14, y: y + (label_below ? height - 12 : 22) },
-      shortened(name, width - 28, 14)));
+      shortened(name, width - 28, 14)),
+    isIdle && svg("text", { class: "idle", x: x + width / 2, y: y + height / 2 + 5 }, "no waits"));
 }
 
 function nodeBox(node, [x, y]) {
