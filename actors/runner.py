@@ -19,7 +19,7 @@ from unknot.actors.outcome import turn_failed
 if TYPE_CHECKING:
     from unknot.actors.core import Core
 
-_TURNS_PER_PASS = range(64)
+_TURNS_PER_PASS = range(128)
 """After this many turns a task yields, so that timers and I/O get their share of the loop."""
 _IDLE_PASSES = 4
 """The last task waits this many passes of the loop for the next call, which saves making one."""

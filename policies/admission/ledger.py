@@ -154,6 +154,8 @@ class Ledger:
         first = bisect_right(dues, promise.due)
         before = list(accumulate(self._works[first:], initial=sum(self._works[:first])))
         slacks = self._slacks(outlook, first, before)
+        least_of_all = min(slacks)
+        tightest, common = slacks.index(least_of_all), outlook.speed * now + outlook.in_slots
         slots = self.slots / (outlook.drift * promise.caution.margin)
         taken = outlook.in_slots + OWN_QUEUE_WEIGHT * promise.proposer.queued_work
 
@@ -161,7 +163,7 @@ class Ledger:
             due, laxity = promise.due + delay, promise.latest_start + delay - now
             passed = bisect_right(dues, due, first) - first
             slack = share * slots * laxity - taken - before[passed]
-            least = min(slacks[passed:]) - outlook.speed * now - outlook.in_slots
+            least = (least_of_all if passed <= tightest else min(slacks[passed:])) - common
             if reserves:
                 slack -= reserved(reserves, laxity)
                 for reserve in reserves:  # its next task is as good as queued
