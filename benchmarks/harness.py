@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Awaitable, Callable, Mapping
 from statistics import median, quantiles
-from typing import Literal
 
 from msgspec import Struct
 
@@ -41,16 +40,11 @@ Cell = Figure | float | int | str
 
 
 class Chart(Struct, frozen=True):
-    """Asks for `columns` of a table to be drawn, as `<key>.svg`.
+    """Asks for a table to be drawn as `<key>.svg`: a panel for each of `columns`, a bar a row."""
 
-    `bars` gives each column a panel, with a bar for each row. `lines` gives each column a line, on
-    logarithmic axes named `x` and `y`; each row's label must then hold a number, as "1,000 actors".
-    """
-
-    kind: Literal["bars", "lines"]
     columns: list[str]
-    x: str = ""
-    y: str = ""
+    omit: str | None = None
+    """Rows whose labels end with this are left out."""
 
 
 class Table(Struct, frozen=True):

@@ -146,7 +146,7 @@ def idle_memory(modules: dict[str, list[Contender]], quick: bool) -> Finding:
 def tables(rates: Rates) -> Iterator[Table]:
     names = sorted(rates[ONE], key=lambda name: -median(rates[ONE][name]))
     rows = {name: [Figure.of(each[name]) for each in rates.values()] for name in names}
-    chart = Chart("bars", [ONE, HUNDRED, TELLS])
+    chart = Chart([ONE, HUNDRED, TELLS])
     yield Table("calls", "Operations a second", list(rates), rows, chart)
     ratios = {
         name: [Figure.ratio(each[UNKNOT], each[name]) for each in rates.values()]

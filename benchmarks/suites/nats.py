@@ -125,7 +125,7 @@ def report(rates: Samples, times: Samples) -> Iterator[Finding]:
             for name in (UNKNOT, BARE, CASTY)
             if name in rates
         },
-        Chart("bars", [RATE, LATENCY]),
+        Chart([RATE, LATENCY]),
     )
     yield Table(
         "nats-knots",

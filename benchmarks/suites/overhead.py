@@ -203,7 +203,7 @@ def healthy_traffic(quick: bool) -> Iterator[Finding]:
         rows |= {f"{name}, {mode}": cells for mode, cells in by_mode.items()}
         shares.append(by_mode["ticketed"][1].median)
         messages.append(by_mode["ticketed"][-1])
-    chart = Chart("bars", ["against off"])
+    chart = Chart(["against off"], omit=", off")
     yield Table("overhead", "Healthy traffic in each recovery mode", COLUMNS, rows, chart)
     yield Goal("healthy throughput, ticketed against off (worst)", min(shares), at_least=0.95)
     yield Goal("control messages per 100 healthy calls (worst)", max(messages), at_most=2)

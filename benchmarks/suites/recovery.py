@@ -104,7 +104,7 @@ def by_link_delay(delays: list[float], seeds: int) -> Table:
                 [simulate(scenario, seed=s, faults=faults, recovery=recovery) for s in range(seeds)]
             )
     title = "A ring of three domains by one-way link delay, in virtual time"
-    return Table("recovery-delay", title, COLUMNS, rows, Chart("bars", ["total, ms"]))
+    return Table("recovery-delay", title, COLUMNS, rows, Chart(["total, ms"]))
 
 
 async def time_to_break(rounds: int) -> float:
