@@ -1,7 +1,12 @@
 """A public name is kept for good, so adding or losing one must be deliberate."""
 
+import re
 import subprocess
 import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
 
 import unknot
 
@@ -44,6 +49,30 @@ PUBLIC = {
     "stop",
     "tell",
 }
+OTHER_MODULES = {
+    "bridges": "from_thread tools",
+    "bridges.a2a": "SLA_EXTENSION app",
+    "bridges.mcp": "server",
+    "dashboard": "serve",
+    "events": "ActorFailed ActorRestarted CallLost DeadlockBroken DeadlockDetected "
+    "DelegationAccepted DelegationEvicted DelegationMissed DelegationRefused Event MessageRefused "
+    "RecoveryEscalated RecoveryInterlocked RecoverySlow RecoveryStalled TurnStalled",
+    "journal": "Journal",
+    "otel": "instrument",
+    "policies": "RecoveryCoordinator",
+    "testing": "Crash Exploration Faults Finding Partition SimulationFailed explore simulate",
+    "transport.nats": "Credentials NatsTransport",
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:a2a")
+@pytest.mark.parametrize("module", OTHER_MODULES)
+def test_the_public_names_of_other_modules(module):
+    names = import_module(f"unknot.{module}").__all__
+    assert sorted(names) == OTHER_MODULES[module].split()
+    if module != "events":
+        reference = (Path(__file__).parents[2] / "docs/reference.md").read_text("utf-8")
+        assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []
 
 
 def test_the_public_names():
@@ -59,4 +88,5 @@ def test_importing_the_library_loads_no_command_line_or_optional_package():
     code = "import sys, unknot; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "unknot" in loaded
-    assert {"cyclopts", "pydantic", "rich", "unknot.cli"}.isdisjoint(loaded)
+    optional = "a2a cyclopts mcp nats networkx opentelemetry plotly pydantic rich starlette"
+    assert {*optional.split(), "unknot.cli"}.isdisjoint(loaded)
