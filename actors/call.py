@@ -49,6 +49,8 @@ class _Notes(Struct, eq=False, weakref=True, kw_only=True):
     """The id in the wait graph. A local wait gets one only when something asks."""
     epochs: "dict[Task | None, tuple[tuple[object, ...], int]] | None" = None
     joined: bool = False
+    in_counted_round: bool = False
+    """It was already open when its turn last gave way, so it is no new try."""
     expiry: Appointment | None = None
 
 
@@ -87,8 +89,14 @@ class Wait(_Notes):
         """Hand the error to the waiter. False if nobody waits."""
         if self.reply is None or self.reply.done():
             return False
-        if self.owner is not None and isinstance(error, DeadlockError):
+        if (
+            self.owner is not None
+            and isinstance(error, DeadlockError)
+            and not self.in_counted_round
+        ):
             self.owner.gave_way += 1
+            for sibling in self.owner.waits or ():
+                sibling.in_counted_round = True
         self.reply.set_exception(error)
         return True
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, ClassVar, Final
 
 from msgspec import Struct
@@ -285,7 +286,7 @@ class Cell:
         return any(
             turn.chain.is_same(call.chain)
             and (turn is call.owner or any(wait.is_open() for wait in turn.waits or ()))
-            for turn in reversed(self.turns())
+            for turn in chain(self.running, self.guests or ())  # a slot's turn is the usual host
         )
 
     def _release_specially(self, call: Call) -> None:

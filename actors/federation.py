@@ -16,7 +16,7 @@ from unknot.actors.domain import Domain
 from unknot.actors.handlers import require_async
 from unknot.actors.hub import Hub, log
 from unknot.actors.lock import LockWait
-from unknot.actors.shutdown import fail_open_calls, halt, shut_down
+from unknot.actors.shutdown import fail_open_calls, halt, open_calls, shut_down
 from unknot.actors.snapshot import Snapshot, take_snapshot
 from unknot.actors.verdicts import operator_error
 from unknot.policies.events import Event
@@ -151,9 +151,15 @@ class Federation:
     async def drain(self) -> None:
         """Fail every open call with `DeadlockError`, abandon every recovery, and carry on."""
         domains = self._cores()
+        # Hooks and ticks are not cancelled, so what they wait for must fail instead.
+        hooks = [call for call in open_calls(domains) if call.kind == "hook"]
+        waits = (wait for hook in hooks if isinstance(hook, Call) for wait in hook.waits or ())
+        hook_lock_waits = [wait for wait in waits if isinstance(wait, LockWait)]
         fail_open_calls(
             domains, lambda call: operator_error(call.label, "drain", call.started), hooks=False
         )
+        for wait in hook_lock_waits:
+            wait.deliver(operator_error("the wait for the lock", "drain", started=False))
         for domain in domains:
             domain.mailbox.clear(lambda label: operator_error(label, "drain", started=False))
             domain.watcher.reset()

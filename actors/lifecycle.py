@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from unknot.actors.actor import Actor, under_construction
 from unknot.actors.call import AWAITING_STOP, DONE, Call, Reply, chain_of, current_turn
@@ -18,6 +19,9 @@ from unknot.transport.errors import ActorStopped
 
 if TYPE_CHECKING:
     from unknot.actors.cell import Cell
+
+_RESTART_PRIORITY = 2**63 - 1
+"""In a knot, a caller that waits for a restart gives way, and the restart does not."""
 
 
 class Restart(Struct, frozen=True):
@@ -117,6 +121,9 @@ class Life:
         del self.stop_waits[call]
         self._cell.domain.watcher.forget(call)
 
+    def is_restart(self, call: Call) -> bool:
+        return call is self._hook and call.method == "restart"
+
     def faulted(self, call: Call, error: BaseException) -> None:
         """Decide on a restart. The failed turn still holds its slot."""
         cell, restart = self._cell, self._cell.plan.restart
@@ -157,7 +164,8 @@ class Life:
             return
         if self._restart_due:
             self._restart_due = False
-            self._run_hook("restart", self._restart)
+            hook = self._run_hook("restart", self._restart)
+            hook.chain = replace(hook.chain, priority=_RESTART_PRIORITY)
         elif self.stopping and not cell.has_waiting():
             busy = self.chores.tasks or has_hook(cell.actor, "on_stop")
             if self._owes_on_stop and busy:

@@ -112,5 +112,6 @@ async def read_notes(call: Call, context: Context, turns_left: Iterator[int]) ->
         cell.queued -= 1
         cell.completed += 1
         if method is not call.method:
-            call.method, body = method, getattr(cell.actor, method)
+            call.method = method
+        body = getattr(cell.actor, method)  # each time, since a turn may replace a handler
     return await body(*args)

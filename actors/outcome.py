@@ -20,7 +20,9 @@ def turn_failed(call: Call, error: BaseException) -> None:
     expected = call.cancelled and isinstance(error, asyncio.CancelledError | UnknotError)
     if not expected and not call.deliver(_as_reply(call, error)):
         domain.report_lost(call.address, call.method, error)
-    if cell.plan.restart is not None and _is_fault(error):
+    if cell.plan.restart is not None and (
+        _is_fault(error) or (not call.cancelled and cell.life().is_restart(call))
+    ):
         cell.life().faulted(call, error)
     cell.release(call)
     if call.compensations:
@@ -57,6 +59,10 @@ def _as_reply(call: Call, error: BaseException) -> BaseException:
         vars(escaped).update(vars(error), started=True)
         escaped.__cause__ = error.__cause__
         return escaped.with_traceback(error.__traceback__)
+    if isinstance(error, ExceptionGroup) and error.subgroup(UnknotError) is not None:
+        group = error.derive([_as_reply(call, each) for each in error.exceptions])
+        group.__cause__ = error.__cause__
+        return group.with_traceback(error.__traceback__)
     if isinstance(error, Exception):
         return error
     name = type(error).__name__

@@ -1,6 +1,7 @@
 """Refs, and the ways to use one: call, tell, stream and stop."""
 
 import inspect
+import weakref
 from asyncio import Future
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import lru_cache
@@ -105,9 +106,16 @@ def _stub(handler: Handler) -> Callable[..., Any]:
             if wait.owner is not None:
                 wait.delist()
 
-    async def stream(self: Ref, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        turn_or_errand()
+    def stream(self: Ref, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         inlet = Inlet()
+        items = read(self, inlet, args, kwargs)
+        inlet.iterator = weakref.ref(items)
+        return items
+
+    async def read(
+        self: Ref, inlet: Inlet, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> AsyncIterator[Any]:
+        turn_or_errand()
         wait = inlet.source = send(self, handler, "stream", args, kwargs, inlet)
         try:
             while await inlet.has_more():

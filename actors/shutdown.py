@@ -13,6 +13,7 @@ from unknot.actors.lifecycle import has_hook
 from unknot.transport.errors import ActorStopped, UnknotError
 
 _UNWIND_SECONDS = 1.0
+_LEAST_PATIENCE = 0.05
 _CANCEL_ROUNDS = 3
 _POLL_SECONDS = 0.005
 
@@ -53,7 +54,7 @@ async def shut_down(hub: Hub, domains: list[Core]) -> None:
             fail_open_calls(domains, _cut_short, hooks=True)
             await _finish_work(domains, _UNWIND_SECONDS)
         hub.stopping_actors = True
-        await _stop_actors(domains, loop.time() + max(hub.shutdown, _UNWIND_SECONDS))
+        await _stop_actors(domains, max(hub.shutdown, _UNWIND_SECONDS))
     finally:
         fail_open_calls(domains, _cut_short, hooks=True)
         await halt(domains)
@@ -109,7 +110,8 @@ async def _finish_work(domains: list[Core], seconds: float) -> bool:
             await asyncio.sleep(min(left, _POLL_SECONDS))
 
 
-async def _stop_actors(domains: list[Core], deadline: float) -> None:
+async def _stop_actors(domains: list[Core], patience: float) -> None:
+    """Each actor has `patience` seconds. It halves with each that hangs, to bound the total."""
     loop = asyncio.get_running_loop()
     for cell in sorted(_cells(domains), key=lambda cell: -cell.serial):
         if not (cell.has_life() or cell.running or has_hook(cell.actor, "on_stop")):
@@ -117,7 +119,7 @@ async def _stop_actors(domains: list[Core], deadline: float) -> None:
             continue
         life = cell.life()
         life.stop()
-        # A hook that hangs uses up the time, but those after it that do not wait still run.
+        deadline = loop.time() + patience
         while not life.ended:
             left = max(deadline - loop.time(), _POLL_SECONDS)
             tasks = cell.domain.runner.tasks
@@ -126,8 +128,9 @@ async def _stop_actors(domains: list[Core], deadline: float) -> None:
                 log.warning("%s did not stop in time, and is cancelled", cell.address)
                 for turn in cell.turns():
                     turn.cancel()
+                patience = max(patience / 2, _LEAST_PATIENCE)
                 break
-    await _finish_work(domains, max(deadline - loop.time(), 0.0))
+    await _finish_work(domains, patience)
 
 
 async def _cancel_tasks(domains: list[Core]) -> None:

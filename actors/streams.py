@@ -1,6 +1,7 @@
 """The two ends of a stream. The writer runs at most `STREAM_WINDOW` items ahead of the reader."""
 
 import asyncio
+import weakref
 from collections import deque
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -41,6 +42,8 @@ class Inlet:
     """The reader's end. It is also the call's `Reply`: items before an error are still read."""
 
     source: "Call | RemoteCall"
+    iterator: weakref.ref[Any]
+    """Dead once the reader has left its loop, some passes before asyncio closes the stream."""
 
     def __init__(self) -> None:
         self.received = 0

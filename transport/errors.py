@@ -14,7 +14,8 @@ class UnknotError(RuntimeError):
     """
 
     def __init__(self, message: str = "", *, started: bool | None = False) -> None:
-        super().__init__(message)
+        # Not `super()`: since 3.14 that is OSError's for `DeadlineExceeded`, which drops the text.
+        BaseException.__init__(self, message)
         self.started = started
 
 

@@ -145,7 +145,7 @@ class View:
         if not isinstance(inlet, Inlet) or inlet.done() or str(inlet.acknowledged) != acknowledged:
             return None
         turn, task = inlet.reader
-        if turn is None:
+        if turn is None or inlet.iterator() is None:
             return None
         return self._task(key, turn, task, ignoring=inlet)
 

@@ -14,7 +14,7 @@ from unknot.cli.output import BadInput
 from unknot.cli.replay import replay
 from unknot.cli.serve import serve
 
-_LOGIN_IN_URL = re.compile(r"(?<=://)\S*@")
+_LOGIN_IN_URL = re.compile(r"(?<=://)(?!user:password@host\b)\S*@")
 
 app = App(
     name="unknot",

@@ -71,7 +71,9 @@ class _Web:
                 self._waits.setdefault((wait.caller, wait.callee), []).append(wait)
         self._graph: nx.DiGraph[str] = nx.DiGraph(list(self._waits))
         members = list(dict.fromkeys(caller for caller, _ in self._knotted))
-        behind = list(chain.from_iterable(nx.bfs_layers(self._graph.reverse(copy=False), members)))
+        # NetworkX puts the first layer through a set, which would reorder them from run to run.
+        _, *layers = nx.bfs_layers(self._graph.reverse(copy=False), members) if members else [[]]
+        behind = list(chain(members, *map(sorted, layers)))
         self._roles: dict[str, Role] = dict.fromkeys(behind, "bystander")
         self._roles.update(dict.fromkeys(members, "knot"))
         self._in_full = _drawn_in_full(knots)

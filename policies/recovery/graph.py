@@ -74,8 +74,8 @@ def reachable(graph: Graph, root: NodeId) -> Iterator[Node]:
             frontier += fresh
 
 
-def cycle_through(knot: Knot, start: NodeId) -> tuple[Step, ...]:
-    """The turns on the shortest way from `start` back to itself."""
+def way_round(knot: Knot, start: NodeId) -> list[NodeId]:
+    """The shortest way from `start` back to itself."""
     came_from: dict[NodeId, NodeId] = {}
     frontier = deque([start])
     while start not in came_from:
@@ -87,7 +87,11 @@ def cycle_through(knot: Knot, start: NodeId) -> tuple[Step, ...]:
     path = [came_from[start]]
     while path[-1] != start:
         path.append(came_from[path[-1]])
-    nodes = (knot.nodes[node_id] for node_id in reversed(path))
+    return path[::-1]
+
+
+def cycle_through(knot: Knot, start: NodeId) -> tuple[Step, ...]:
+    nodes = (knot.nodes[node_id] for node_id in way_round(knot, start))
     return tuple(Step(node.address, node.method) for node in nodes if node.kind in ("turn", "task"))
 
 

@@ -5,7 +5,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from unknot.policies.recovery.graph import Knot, cycle_through, reduce
+from unknot.policies.recovery.graph import Knot, cycle_through, reduce, way_round
 from unknot.transport.recovery import ChainId, Node, NodeId, Step, Verdict
 
 ROUNDS_BEFORE_ANOTHER = 3
@@ -34,7 +34,7 @@ def choose_victim(knot: Knot) -> Choice | None:
         willing or candidates,
         key=lambda node_id: (nodes[node_id].priority, ages[nodes[node_id].chain], node_id),
     )
-    trials = islice(ranked, _MAX_TRIALS)
+    trials = islice(_could_dissolve(knot, ranked), _MAX_TRIALS)
     victim = next((node_id for node_id in trials if _dissolves(knot, node_id)), ranked[0])
     verdict = Verdict(
         victim=victim,
@@ -54,6 +54,14 @@ def _chain_ages(nodes: Iterable[Node]) -> dict[ChainId | None, tuple[float, int]
         at_least[origin] = max(at_least.get(origin, 0.0), read[origin, number])
         ages[origin, number] = (at_least[origin], -number)
     return ages
+
+
+def _could_dissolve(knot: Knot, ranked: list[NodeId]) -> list[NodeId]:
+    """Unless a pool gives a waiter a choice, only a wait that is on every cycle can."""
+    if any(node.kind == "slots" and len(node.edges) > 1 for node in knot.nodes.values()):
+        return ranked
+    on_one_cycle = set(way_round(knot, ranked[0]))
+    return [node_id for node_id in ranked if node_id in on_one_cycle]
 
 
 def _dissolves(knot: Knot, victim: NodeId) -> bool:

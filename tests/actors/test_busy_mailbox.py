@@ -261,3 +261,12 @@ async def test_drain_fails_each_waiting_asker(stage):
     await stage.world.federation.drain()
     errors = await asyncio.gather(*asks, *others[4:], return_exceptions=True)
     assert [error.started for error in errors] == [True, False, False, False, False]
+
+
+async def test_a_handler_that_a_turn_replaces_runs_no_more(stage):
+    @stage.script
+    async def become(actor):
+        actor.run = lambda script: asyncio.sleep(0)
+
+    await tell_amid_others(await stage.spawn("a"), "become")
+    assert stage.log[-1] == "become"

@@ -578,3 +578,47 @@ async def test_an_operator_frees_a_knot_that_the_mode_leaves(open_world, mode, t
         errors = failures(await running)
         assert [type(error) for error in errors] == [DeadlockError] * (1 if tool == "abort" else 2)
         assert await a.run("still serving") == "still serving"
+
+
+@pytest.mark.virtual
+async def test_parallel_calls_that_each_give_way_are_not_taken_for_retries(open_world):
+    async with open_world() as world:
+        cast = Cast(world)
+        a, b = await cast.spawn("a", "b")
+        cast.scripts["back"] = lambda me: a.run("ping")
+
+        @cast.script
+        async def fan(me):
+            await outcomes(*(b.run("back") for _ in range(8)))
+
+        await a.run("fan")
+        assert (len(world.seen("deadlock.broken")), world.seen("recovery.escalated")) == (8, [])
+
+
+@pytest.mark.virtual
+async def test_drain_frees_a_tick_that_waits_for_a_lock(open_world):
+    lock = RWLock()
+
+    class Ticking(Actor):
+        async def on_start(self):
+            self.every(10, self._tick)
+
+        async def _tick(self):
+            async with lock.write():
+                pass
+
+    async with open_world() as world, lock.write():
+        await world.spawn(Ticking, "a")
+        await asyncio.sleep(11)
+        assert [wait.state for wait in world.federation.snapshot().waits] == ["lock"]
+        await world.federation.drain()
+        assert world.federation.snapshot().waits == []
+
+
+async def test_a_reader_that_has_left_its_stream_may_call_the_writer(open_world):
+    async with open_world(recovery=Recovery(probe_after=1e-9)) as world:
+        (b,) = await Cast(world).spawn("b")
+        async for _ in b.items("item", 1000):
+            await passes()
+            break
+        assert await b.run("ping") == "ping"

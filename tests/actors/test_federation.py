@@ -228,3 +228,21 @@ async def test_a_bad_call_is_named_and_never_starts(open_world):
             with pytest.raises(InvalidCall, match=cause) as caught:
                 await call()
             assert caught.value.started is False
+
+
+@pytest.mark.virtual
+async def test_every_healthy_on_stop_finishes_and_hung_ones_cost_a_bounded_time():
+    finished, now = [], asyncio.get_running_loop().time
+
+    class Saver(Actor):
+        async def on_stop(self):
+            await asyncio.sleep(3600 if self.address.endswith("00") else 0.02)
+            finished.append(self.address)
+
+    async with Federation() as federation:
+        home = await federation.domain("home")
+        for number in range(1000, 1400):
+            await home.spawn(Saver, str(number))
+        began = now()
+    assert len(finished) == 396
+    assert now() - began < 396 * 0.02 + 2 * 5.0

@@ -6,7 +6,7 @@ import pytest
 
 from tests.actors.puppet import Puppet, Stage
 from tests.world import passes, until
-from unknot import ActorStopped, Restart, call_options, stop, tell
+from unknot import ActorStopped, DeadlockError, Restart, call_options, stop, tell
 
 pytestmark = pytest.mark.virtual
 
@@ -184,3 +184,41 @@ async def test_on_stop_that_raises_still_stops(staged):
 async def test_a_class_given_in_place_of_a_ref_is_named_as_the_mistake():
     with pytest.raises(TypeError, match="takes a ref from spawn"):
         await stop(Puppet)
+
+
+async def test_a_caller_that_retries_at_once_gives_way_to_the_restart(staged):
+    async with (stage := staged()).world:
+        a, b = await stage.spawn("a"), await stage.spawn("b", Hooked, restart=Restart())
+        stage.scripts["start"] = lambda _: a.run("hello")
+
+        @stage.script
+        async def use(actor):
+            await asyncio.sleep(1)
+            with pytest.raises(ValueError, match="boom"):
+                await b.run("fail")
+            await b.run("again")
+
+        with pytest.raises(DeadlockError):
+            await a.run("use")
+        assert await b.run("ready") == "ready"
+
+
+async def test_a_restart_whose_own_call_fails_is_tried_again(staged):
+    async with (stage := staged()).world as world:
+        a = await stage.spawn("a", Hooked, restart=Restart(limit=2))
+        stage.scripts["start"] = lambda _: world.ref(Puppet, "client").run("x")
+        await asyncio.gather(a.run("fail"), a.run("x"), return_exceptions=True)
+        assert (stage.log.count("start"), len(world.seen("actor.failed"))) == (3, 1)
+
+
+async def test_an_error_that_escapes_in_a_group_has_started(staged):
+    async with (stage := staged()).world as world:
+
+        @stage.script
+        async def grouped(actor):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(world.ref(Puppet, "client").run("x"))
+
+        with pytest.raises(ExceptionGroup) as caught:
+            await (await stage.spawn("a")).run("grouped")
+        assert [error.started for error in caught.value.exceptions] == [True]

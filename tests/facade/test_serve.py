@@ -211,6 +211,7 @@ URL = f"nats://alpha:{SECRET}@127.0.0.1:1"
     ("arguments", "cause"),
     [
         ([URL], "nats://***@127.0.0.1:1"),
+        (["--nats", "http://127.0.0.1:1"], "nats://user:password@host:4222"),
         ([f"--nast={URL}"], "--nast"),
         (["--nats", ""], "NATS URL"),
         (["--nats", f"http://alpha:{SECRET}@127.0.0.1"], "must begin with nats://"),

@@ -183,6 +183,8 @@ def explain(error: BaseException) -> str:
     """What the caller is told: as at a border, a name and a message, and never a traceback."""
     if isinstance(error, BaseExceptionGroup):
         return "\n".join(map(explain, error.exceptions))
+    if isinstance(error, DomainUnreachable):  # its cause can name a server's address
+        error = DomainUnreachable("a domain cannot be reached: try later", started=error.started)
     if isinstance(error, UnknotError):
         return advice(error)
     return f"{type(error).__name__}: {text_of(error)}"

@@ -25,7 +25,7 @@ from tests.facade.bridges.outside import (
     serving,
     until,
 )
-from unknot import Actor, Federation, call_options
+from unknot import Actor, DomainUnreachable, Federation, call_options
 from unknot.bridges.mcp import server
 from unknot.transport.inprocess import InProcessTransport
 
@@ -312,3 +312,16 @@ def test_a_missing_extra_is_named(extra):
     code = f"import sys; sys.modules[{extra!r}] = None; import unknot.bridges.{extra}"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert f'pip install ".[{extra}]"' in done.stderr
+
+
+async def test_a_lost_link_does_not_tell_the_client_where_the_server_is():
+    class Cut(Actor):
+        async def work(self) -> None:
+            raise DomainUnreachable("it cannot reach NATS at nats://10.0.0.7:4222")
+
+    async with Federation() as federation:
+        cut = await (await federation.domain("home")).spawn(Cut, "cut")
+        async with client_of(cut) as client:
+            text = await error_of(client, "work")
+    assert "DomainUnreachable" in text
+    assert "10.0.0.7" not in text

@@ -33,6 +33,7 @@ async def test_the_chains_deadline_frees_the_thread(open_world):
             from_thread(world.ref(Gate, "gate").enter)
         except (DeadlineExceeded, asyncio.CancelledError) as error:
             ended.append(error)
+            raise  # the callee's timer may ring first
 
     async with open_world() as world:
         await world.spawn(lambda: gate, "gate")

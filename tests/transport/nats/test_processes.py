@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -127,6 +128,8 @@ async def test_a_peer_stopped_for_too_long_is_given_up_and_can_come_back(
         with pytest.raises(DomainUnreachable):
             await call
         beta.send_signal(signal.SIGCONT)
+        with suppress(DomainUnreachable):  # a first call can cross the farewell that beta now reads
+            await alpha.steward("beta").report()
         await alpha.until("beta", holding=0, cancelled=1, runs=[1])
 
 
