@@ -38,6 +38,7 @@ _CLOCK = re.compile(
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)")
 _DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%a %d %b %Y", "%d %b %y")
 _LATEST_UNIX_SECONDS = 1e11
+_PACKED = re.compile(r"((?:199|20\d)\d{5})(|\d\d|\d{4}|\d{6}(?:\d{3}|[.,]\d+)?)")
 
 
 class Numbers:
@@ -123,6 +124,7 @@ class Clock:
         self._day_first: bool | None = None
         self._last_date = ("", "")
         self._zoned: bool | None = None
+        self._packed: bool | None = None if unit is None else False
 
     def seconds(self, text: str) -> float:
         if self._format is not None:
@@ -145,6 +147,14 @@ class Clock:
     def _from_number(self, text: str) -> float:
         if not any(map(str.isdigit, text)):
             raise _not_a_time()
+        if self._packed is not False:  # the first row decides: a later number may look like a date
+            moment = _packed_date(text)
+            if self._packed is None:
+                self._packed = moment is not None
+            if moment is not None:
+                return moment.timestamp()
+            if self._packed:
+                raise ValueError("is not a date like those above: for numbers, give --time-unit")
         value = self._numbers.seconds(text, self._unit or 1.0)
         while self._unit is None and value > _LATEST_UNIX_SECONDS:  # Unix time in a finer unit
             value /= 1000
@@ -186,6 +196,22 @@ class Clock:
             )
         year = "%Y" if len(found[4]) == 4 else "%y"
         return (f"%d %m {year}" if self._day_first else f"%m %d {year}",)
+
+
+def _packed_date(text: str) -> datetime | None:
+    """Such as 20240314130509. As Unix time, in any unit, that would be centuries or decades off."""
+    if not (found := _PACKED.fullmatch(text)):
+        return None
+    date, time = found.groups()
+    fraction = time[6:].lstrip(".,") or "0"
+    try:
+        moment = datetime.fromisoformat(f"{date}T{time[:6]:0<6}.{fraction}Z")
+    except ValueError:
+        return None
+    if len(time) < len("HHMM"):
+        date_format = "%Y%m%d%H" if time else "%Y%m%d"
+        raise ValueError(f"may be a date: give --time-format {date_format}, or --time-unit")
+    return moment
 
 
 def _not_a_time() -> ValueError:

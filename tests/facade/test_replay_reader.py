@@ -240,3 +240,24 @@ def test_the_azure_traces_need_no_options():
     assert [len(rows) for rows in recording.files] == [8819, 19_366]
     assert trace.arrival[1] - trace.arrival[0] == pytest.approx(0.052, abs=1e-5)
     assert (trace.size[0], trace.service[0]) == (4808, pytest.approx(1.4116))
+
+
+@pytest.mark.parametrize(
+    ("text", "moment"),
+    [
+        ("202403141305", MOMENT - 9.25),
+        ("20240314130509", MOMENT - 0.25),
+        ("20240314130509.25", MOMENT),
+        ("20240314130509250", MOMENT),
+    ],
+)
+def test_a_date_without_separators_is_not_taken_for_unix_time(load, text, moment):
+    assert list(load(f"time,duration\n{text},1\n").arrival) == [moment]
+
+
+def test_digits_that_may_be_a_date_or_a_number_name_the_option(load):
+    for rows in ("20240314,1", "2024031413,1", "20240314130509,1\n20240314130575,1"):
+        with pytest.raises(BadTrace, match="--time-unit"):
+            load(f"time,duration\n{rows}\n")
+    assert list(load("time,duration\n20240314,1\n", time_unit="s").arrival) == [20240314]
+    assert list(load("time,duration\n5,1\n20240314,1\n").arrival) == [5, 20240314]
