@@ -245,6 +245,8 @@ class Gate(Cell):
             DelegationEvicted, call, address=self.address, method=call.method, proposer=name
         )
         problem = f"{call.label} was evicted: certified work needed its slot. Propose it again"
+        if isinstance(call.reply, SharedRun):
+            call.reply.evicted = True
         call.fail(Evicted(problem, started=call.started))
 
     def _end(self, call: Call) -> None:
