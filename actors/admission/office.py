@@ -47,17 +47,17 @@ class AdmissionActor:
     def _answer(self, gate: Gate, proposer: str, question: str, args: list[Any]) -> object:
         executor, now = gate.executor, self._domain.time()
         match question, args:
-            case "sign", [method, sla, bound]:
+            case "sign", [holder, method, sla, bound]:
                 if method not in gate.handlers.calls:
                     raise InvalidCall(gate.handlers.explain_missing(gate.address, method))
-                outcome = executor.sign(proposer, method, sla, bound, now)
+                outcome = executor.sign(proposer, holder, method, sla, bound, now)
                 if isinstance(outcome, Refused):
                     raise refusal_error(f"{gate.address}.{method} refused the contract", outcome)
                 return outcome
             case "renew", [contract]:
                 return executor.renew(proposer, contract, now)
-            case "release", [contract]:
-                executor.release(proposer, contract, now)
+            case "release", [holder]:
+                executor.contracts.release(proposer, holder)
                 return None
             case "envelope", []:
                 return executor.envelope.publish(now)

@@ -28,7 +28,7 @@ from unknot.transport.admission import (
     Terms,
 )
 from unknot.transport.checks import require_positive, require_type
-from unknot.transport.errors import SLALoadAssumptionUncertifiable, UnknotError
+from unknot.transport.errors import DeadlineExceeded, SLALoadAssumptionUncertifiable, UnknotError
 from unknot.transport.workload import CallKind
 
 P = ParamSpec("P")
@@ -174,7 +174,13 @@ class _Holder:
         turn = current_turn.get()
         home = turn.domain if turn is not None and turn.domain is not None else self._ref._home
         self._own_ref = UntypedRef(self._ref.address, home, [])
-        await self._sign(accept)
+        self._number = next(home.ids)
+        try:
+            await self._sign(accept)
+        except (asyncio.CancelledError, DeadlineExceeded):  # it may have been signed all the same
+            if not home.halted:
+                home.start_errand(home.name, "contract", self._release)
+            raise
         renewing = home.start_errand(home.name, "contract", self._renew)
         try:
             yield self._run
@@ -193,7 +199,7 @@ class _Holder:
     async def _sign(self, accept: Accept | None) -> None:
         try:
             self._lease = await _ask(
-                self._own_ref, "sign", self._handler.name, self._sla, self._bound
+                self._own_ref, "sign", self._number, self._handler.name, self._sla, self._bound
             )
         except SLALoadAssumptionUncertifiable as refusal:
             for counter in refusal.counters if accept is not None else ():
@@ -218,4 +224,4 @@ class _Holder:
 
     async def _release(self) -> None:
         with suppress(UnknotError), changed_options(timeout=_RELEASE_SECONDS):  # or else it lapses
-            await _ask(self._own_ref, "release", self._lease.contract)
+            await _ask(self._own_ref, "release", self._number)

@@ -31,6 +31,11 @@ class Contracts:
     def of(self, proposer: str) -> list[int]:
         return [key for key, contract in self.signed.items() if contract.proposer == proposer]
 
+    def release(self, proposer: str, holder: int) -> None:
+        for key in self.of(proposer):
+            if self.signed[key].holder == holder:
+                del self.signed[key]
+
     def has_room_for(self, proposer: str) -> bool:
         return len(self.signed) < MAX_CONTRACTS and len(self.of(proposer)) < MAX_CONTRACTS_EACH
 

@@ -151,10 +151,11 @@ class Executor:
         self.total.evicted += 1
 
     def sign(
-        self, name: str, method: str, sla: SLA, bound: ArrivalBound, now: float
+        self, name: str, holder: int, method: str, sla: SLA, bound: ArrivalBound, now: float
     ) -> Lease | Refused:
+        self.contracts.release(name, holder)  # the answer to its last request may have been lost
         pool, outlook, ledger = self.model.pool(method), self._outlook(now), self.ledger
-        contract = Contract(name, method, pool, sla, bound, now)
+        contract = Contract(name, holder, method, pool, sla, bound, now)
         term = self._term(name, now)
         if not pool.count:
             reason = f"it has never run {method}, so it knows no worst case: delegate some first"
@@ -186,10 +187,6 @@ class Executor:
             return None
         contract.lapses_at = now + self._term(name, now)
         return Lease(contract_id, contract.lapses_at - now)
-
-    def release(self, name: str, contract_id: int, now: float) -> None:
-        if self.contracts.find(contract_id, name, now) is not None:
-            del self.contracts.signed[contract_id]
 
     def capacity(self, name: str | None, now: float) -> ResidualCapacity:
         """As the proposer `name` sees it, or with None the operator."""

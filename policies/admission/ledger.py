@@ -55,9 +55,17 @@ class Promise(Struct, eq=False):
 
 class Contract:
     def __init__(
-        self, proposer: str, method: str, pool: Durations, sla: SLA, bound: ArrivalBound, now: float
+        self,
+        proposer: str,
+        holder: int,
+        method: str,
+        pool: Durations,
+        sla: SLA,
+        bound: ArrivalBound,
+        now: float,
     ) -> None:
         self.proposer = proposer
+        self.holder = holder
         self.method = method
         self.pool = pool
         self.sla = sla

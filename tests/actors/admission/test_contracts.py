@@ -6,14 +6,16 @@ from contextlib import AsyncExitStack, suppress
 
 import pytest
 
-from tests.actors.admission.bench import Worker, fill, outcome, start
+from tests.actors.admission.bench import Worker, fill, now, outcome, start
 from tests.world import passes
 from unknot import (
     SLA,
     Admission,
     ArrivalBound,
+    DeadlineExceeded,
     ReducedConcurrency,
     SLALoadAssumptionUncertifiable,
+    call_options,
     contract,
     delegate,
     residual_capacity,
@@ -151,3 +153,33 @@ def test_a_dead_proposer_s_contract_and_reservations_are_freed():
     before, after = simulate(scenario, faults=Faults(crashes=[Crash("alpha", at=10.0)]))
     assert (before.contracted, before.running, before.queued) == (0.5, 1, 2)
     assert (after.contracted, after.running, after.queued) == (0, 0, 0)
+
+
+async def test_a_proposer_that_is_cancelled_as_it_signs_holds_nothing(bench):
+    worker = await bench.spawn(slots=4)
+    signing = asyncio.create_task(can_sign(worker, SLA(10.0), ArrivalBound(1.0, 4)))
+    await asyncio.sleep(0)
+    signing.cancel()
+    await asyncio.sleep(1.0)
+    assert (await residual_capacity(worker)).contracted == 0
+
+
+async def remote_worker(federation):
+    alpha, beta = await federation.domain("alpha"), await federation.domain("beta")
+    await beta.spawn(lambda: Worker([]), "worker", concurrency=4, admission=Admission())
+    worker = alpha.ref(Worker, "beta/worker")
+    await worker.run(1.0)
+    return worker
+
+
+def test_a_proposer_that_times_out_as_it_signs_is_told_on_time_and_holds_nothing():
+    async def scenario(federation):
+        worker = await remote_worker(federation)
+        began = now()
+        with call_options(timeout=0.15), pytest.raises(DeadlineExceeded):
+            await can_sign(worker, SLA(10.0), ArrivalBound(1.0, 4))
+        assert now() - began == pytest.approx(0.15)
+        await asyncio.sleep(1.0)
+        assert (await residual_capacity(worker)).contracted == 0
+
+    simulate(scenario, faults=Faults(delay=(0.1, 0.1)))
