@@ -13,6 +13,7 @@ from unknot.actors.admission.questions import QUESTIONS
 from unknot.actors.call import current_turn
 from unknot.actors.chain import changed_options
 from unknot.actors.handlers import Handler, require_plain
+from unknot.actors.hub import log
 from unknot.actors.ref import Ref, UntypedRef, require_ref, target_of
 from unknot.actors.sending import send
 from unknot.transport.admission import (
@@ -41,6 +42,9 @@ _ANSWER_SLACK = 0.25
 """The executor enforces the deadline, and knows whether the task started. The proposer waits this
 much longer for its word before it gives up by itself."""
 _RELEASE_SECONDS = 1.0
+_LONGEST_RENEWAL_GAP = 5.0
+"""An executor that was respawned, or took this domain for lost, has dropped the contract."""
+_LAPSED = "the contract with %s is not in force, so its tasks may be refused until it is: %s"
 
 
 def delegate(
@@ -152,7 +156,8 @@ def contract(
     """Reserve capacity until the block ends, and yield a function like `method` that uses it.
 
     Tasks within `bound` are always accepted; those beyond it take the ordinary test. If the
-    contract is refused, `accept` may take the smaller bound that is offered.
+    contract is refused, `accept` may take the smaller bound that is offered. An outage or a respawn
+    voids it until it can be signed again, which is tried every 5 s; a failure is logged.
     """
     ref, handler = target_of(method, "contract")
     require_type("sla", sla, SLA)
@@ -214,13 +219,22 @@ class _Holder:
             raise
 
     async def _renew(self) -> None:
+        label, in_force = f"{self._ref.address}.{self._handler.name}", True
         while True:
-            await asyncio.sleep(max(1.0, self._lease.seconds / 3))
-            with suppress(UnknotError):  # tasks take the ordinary test until it is signed again
+            await asyncio.sleep(min(max(1.0, self._lease.seconds / 3), _LONGEST_RENEWAL_GAP))
+            try:
                 if lease := await _ask(self._own_ref, "renew", self._lease.contract):
                     self._lease = lease
                 else:
                     await self._sign(None)
+            except UnknotError as error:
+                if in_force:
+                    log.warning(_LAPSED, label, error)
+                in_force = False
+            else:
+                if not in_force:
+                    log.info("the contract with %s is in force again", label)
+                in_force = True
 
     async def _release(self) -> None:
         with suppress(UnknotError), changed_options(timeout=_RELEASE_SECONDS):  # or else it lapses

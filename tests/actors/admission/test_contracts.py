@@ -19,8 +19,9 @@ from unknot import (
     contract,
     delegate,
     residual_capacity,
+    stop,
 )
-from unknot.testing import Crash, Faults, simulate
+from unknot.testing import Crash, Faults, Partition, simulate
 
 pytestmark = pytest.mark.virtual
 
@@ -183,3 +184,28 @@ def test_a_proposer_that_times_out_as_it_signs_is_told_on_time_and_holds_nothing
         assert (await residual_capacity(worker)).contracted == 0
 
     simulate(scenario, faults=Faults(delay=(0.1, 0.1)))
+
+
+def test_a_contract_is_signed_again_soon_after_an_outage():
+    async def scenario(federation):
+        worker = await remote_worker(federation)
+        async with contract(worker.run, SLA(10.0), ArrivalBound(1.0, 4)):
+            await asyncio.sleep(25.0)
+            return (await residual_capacity(worker)).contracted
+
+    faults = Faults(partitions=[Partition(["beta"], start=5.0, end=15.0)])
+    assert simulate(scenario, faults=faults) == pytest.approx(1.0)
+
+
+async def test_a_contract_that_cannot_be_signed_again_is_logged_once(bench, caplog):
+    worker = await bench.spawn()
+    async with contract(worker.run, SLA(10.0), ArrivalBound(1.0, 1)):
+        await stop(worker)
+        await bench.spawn(learn=0)
+        await asyncio.sleep(30.0)
+        (warning,) = caplog.messages
+        assert "not in force" in warning
+        assert "never run" in warning
+        await worker.run(1.0)
+        await asyncio.sleep(5.0)
+        assert (await residual_capacity(worker)).contracted == pytest.approx(1.0)
