@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, ParamSpec, TypeVar, cast
@@ -122,11 +123,22 @@ async def _call(
         wait = send(ref, handler, kind, args, kwargs, reply)
     domain = wait.domain
     remote = ref.address not in domain.cells
+    patience = gives_up = math.inf
     if terms is not None and remote and not isinstance(terms.taken, ReducedConcurrency):
         patience = terms.sla.deadline + domain.port.link.round_trip + _ANSWER_SLACK
-        domain.deadlines.watch(wait, domain.time() + patience)
+        gives_up = domain.time() + patience
+        domain.deadlines.watch(wait, gives_up)
+    by_itself = wait.expiry is not None and wait.expiry.when == gives_up
     try:
         return await reply
+    except DeadlineExceeded as error:
+        if not by_itself or error.started is not None:
+            raise
+        raise DeadlineExceeded(
+            f"{wait.label} gave no answer in {patience:.3g} s, though an executor answers by the "
+            "deadline. The task may have run. Check that its domain is up, and can be reached",
+            started=None,
+        ) from None
     finally:
         wait.cancel()
         wait.delist()

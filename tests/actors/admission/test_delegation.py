@@ -27,6 +27,7 @@ from unknot import (
     residual_capacity,
     stop,
 )
+from unknot.testing import Faults, Partition, simulate
 
 pytestmark = pytest.mark.virtual
 
@@ -169,6 +170,23 @@ async def test_a_miss_of_the_chain_s_own_deadline_counts(bench):
         await delegate(worker.run, SLA(60.0))(100.0)
     await passes()
     assert (await account(worker)).missed == 1
+
+
+def test_an_executor_that_is_silent_is_not_blamed_on_the_deadline():
+    async def scenario(federation):
+        alpha, beta = await federation.domain("alpha"), await federation.domain("beta")
+        await beta.spawn(lambda: Worker([]), "worker", admission=Admission())
+        run = delegate(alpha.ref(Worker, "beta/worker").run, SLA(1.0))
+        with pytest.raises(DeadlineExceeded, match="Allow more time"):
+            await run(5.0)
+        await asyncio.sleep(10.0)
+        with call_options(timeout=0.1), pytest.raises(DeadlineExceeded, match="Allow more time"):
+            await run(0.5)
+        with pytest.raises(DeadlineExceeded, match="Check that its domain is up") as silence:
+            await run(0.5)
+        assert silence.value.started is None
+
+    simulate(scenario, faults=Faults(partitions=[Partition(["beta"], start=11.0, end=60.0)]))
 
 
 async def test_the_deadline_reaches_what_the_task_calls(bench):
