@@ -245,8 +245,8 @@ class Gate(Cell):
             DelegationEvicted, call, address=self.address, method=call.method, proposer=name
         )
         problem = f"{call.label} was evicted: certified work needed its slot. Propose it again"
-        if isinstance(call.reply, SharedRun):
-            call.reply.evicted = True
+        if call.terms is not None and call.terms.key is not None:
+            problem += " under a new key: this one keeps the eviction as its outcome"
         call.fail(Evicted(problem, started=call.started))
 
     def _end(self, call: Call) -> None:

@@ -21,8 +21,6 @@ class SharedRun:
     """The `Reply` of a keyed run. Once started it outlives its callers, who may ask again."""
 
     run: Call | None = None
-    evicted = False
-    """Its method is safe to cancel part-way, so the key is free for another try."""
 
     def __init__(self, table: "KeyTable", key: Key) -> None:
         self._table = table
@@ -53,8 +51,7 @@ class SharedRun:
 
     def set_exception(self, error: BaseException) -> None:
         self.error = error
-        never_started = isinstance(error, UnknotError) and error.started is False
-        self._finish(keep=not (never_started or self.evicted))
+        self._finish(keep=not isinstance(error, UnknotError) or error.started is not False)
 
     def cancel(self) -> None:
         if not self._done:

@@ -114,13 +114,11 @@ async def test_an_evictable_task_that_finds_no_idle_slot_ends_at_its_deadline(be
     assert (await account(worker)).missed == 0
 
 
-async def test_an_evicted_task_can_be_proposed_again_under_its_key(bench):
+async def test_an_evicted_task_with_a_key_is_told_to_take_a_new_one(bench):
     worker = await bench.spawn(slots=1)
     spare = await start(delegate(worker.spare, SLA(0.9), key="k", accept=taking(Evictable))(0.8))
     await delegate(worker.run, SLA(10.0))(1.0)
-    assert "Propose it again" in str(await spare)
-    again = delegate(worker.spare, SLA(10.0), key="k")
-    assert [await again(0.8, "second"), await again(0.8, "third")] == ["second", "second"]
+    assert "under a new key" in str(await spare)
 
 
 async def test_only_a_listed_method_is_offered_as_evictable(bench):

@@ -64,7 +64,7 @@ def scenario_for(seed, fates):
         for result in await asyncio.gather(*tasks, return_exceptions=True):
             assert isinstance(result, UnknotError | asyncio.CancelledError | None)
             fates[type(result).__name__] += 1
-        await asyncio.sleep(700)  # a contract whose answer was cancelled lapses
+        await asyncio.sleep(60)  # keyed runs outlive their callers
         assert all(count == 1 for (_, key), count in ran.items() if key)
         return federation.snapshot()
 
