@@ -1,11 +1,12 @@
 """Contracts: capacity that is set aside for a proposer whose arrivals are bounded."""
 
 from collections.abc import Iterator
+from heapq import nlargest
 
 from msgspec.structs import replace
 
 from unknot.policies.admission.caution import Cautions, planned_time
-from unknot.policies.admission.ledger import USABLE_SHARE, Contract, Ledger, Outlook, Reserve
+from unknot.policies.admission.ledger import USABLE_SHARE, Contract, Ledger, Outlook, Reserve, Slots
 from unknot.transport.admission import ArrivalBound
 
 MAX_CONTRACTS = 256
@@ -55,17 +56,17 @@ class Contracts:
         return Reserve(burst * pool.mean, rate * pool.mean, due_in - own_time, due_in)
 
     def headroom(
-        self, new: Contract, bound: ArrivalBound, ledger: Ledger, outlook: Outlook, mean: float
+        self, new: Contract, bound: ArrivalBound, ledger: Ledger, outlook: Outlook
     ) -> tuple[float, float]:
         """With `bound` added: the slots left for rates, and the least slack in the worst case.
 
         Both only fall as the bound grows. The worst case has every bucket full, and every slot
-        taken by work that cannot be cut short.
+        taken: by what it holds now, or else by one of this contract's tasks, half done.
         """
         bounds = [*((each, each.bound) for each in self.signed.values()), (new, bound)]
         reserves = [self.reserve(each, it.burst, it.rate, outlook.drift) for each, it in bounds]
-        in_slots = max(outlook.in_slots, ledger.slots * mean / 2)
-        worst = replace(outlook, in_slots=in_slots, reserves=reserves)
+        held = nlargest(ledger.slots, [*outlook.slots.left, *[new.pool.mean / 2] * ledger.slots])
+        worst = replace(outlook, slots=Slots(ledger.slots, held), reserves=reserves)
         slack = min(ledger.slack_of(reserve, worst) for reserve in reserves)
         # A queued task that is short of slack already is not harmed by a contract that is not due.
         before = ledger.least_slack(outlook)

@@ -164,7 +164,7 @@ class Executor:
             return Refused("it holds as many contracts as it may: end one", 0.0, 0.0, term, ())
 
         def headroom(candidate: ArrivalBound) -> tuple[float, float]:
-            return self.contracts.headroom(contract, candidate, ledger, outlook, self.model.mean)
+            return self.contracts.headroom(contract, candidate, ledger, outlook)
 
         spare_rate, slack = headroom(bound)
         if spare_rate >= 0 and slack >= 0:
@@ -194,8 +194,8 @@ class Executor:
         proposer = self.proposers.get(name, now) if name is not None else None
         burst_length = proposer.arrivals.burst_length() if proposer else 0.0
         horizon = max(ledger.last_due() - now, burst_length or LEAST_TERM)
-        committed = outlook.in_slots + ledger.queued_work()
-        spare = USABLE_SHARE * outlook.speed * horizon - committed
+        committed = outlook.slots.work + ledger.queued_work()
+        spare = USABLE_SHARE * outlook.pace * ledger.slots * horizon - committed
         return ResidualCapacity(
             slot_seconds=max(0.0, spare - reserved(outlook.reserves, horizon)),
             horizon=horizon,
@@ -213,9 +213,9 @@ class Executor:
 
     def _outlook(self, now: float) -> Outlook:
         drift = self.model.drift(now)
-        speed = self.ledger.slots / (drift * self._cautions.margin_of_accepted())
+        pace = 1 / (drift * self._cautions.margin_of_accepted())
         reserves = self.contracts.reserves(now, drift)
-        return Outlook(now, drift, self.ledger.work_in_slots(now), speed, reserves)
+        return Outlook(now, drift, self.ledger.in_slots(now), pace, reserves)
 
     def _basis(
         self, job: Job, promise: Promise, terms: Terms, certified: float, now: float
@@ -262,7 +262,7 @@ class Executor:
         ledger, proposer, now = self.ledger, promise.proposer, outlook.now
         counters: list[Counter] = []
         burst_length = proposer.arrivals.burst_length()
-        backlog = (outlook.in_slots + ledger.queued_work()) / outlook.speed
+        backlog = (outlook.slots.work + ledger.queued_work()) / (outlook.pace * ledger.slots)
         retry_after = min(backlog, burst_length)
         crowded, cold = len(ledger.queue) >= self._max_queued, job.pool.count < COLD_BELOW
         too_long = promise.latest_start < now and not cold

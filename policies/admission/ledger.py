@@ -19,12 +19,12 @@ from unknot.policies.admission.service import Durations, estimate
 from unknot.transport.admission import SLA, ArrivalBound, Basis
 
 USABLE_SHARE = 0.8
-"""A new task may count on this share of the slots. The rest absorbs the error in the estimates."""
+"""A new task may count on this share of its laxity. The rest absorbs the error in the estimates."""
 OWN_QUEUE_WEIGHT = 0.5
 """A proposer's own queued work counts this much again, so that one burst cannot crowd out all."""
 
 Certifier = Callable[[float, float], float]
-"""The most work that a new task could bring, given a share of the slots and a later deadline.
+"""The most work that a new task could bring, given a share of its laxity and a later deadline.
 
 It is the least of the task's own slack and that of each task which it would overtake.
 """
@@ -103,15 +103,34 @@ def reserved(reserves: list[Reserve], laxity: float) -> float:
     return work
 
 
+class Slots:
+    """The slots, with the work that is left in each. A run takes one, however long it goes on."""
+
+    __slots__ = ("_empty", "_sums", "left", "longest", "work")
+
+    def __init__(self, count: int, left: Iterable[float]) -> None:
+        self.left = sorted(left)
+        self._empty = count - len(self.left)
+        self._sums = [0.0, *accumulate(self.left)]
+        self.work = self._sums[-1]
+        self.longest = self.left[-1] if self.left else 0.0
+
+    def idle(self, window: float) -> float:
+        """The slot-seconds that come free within `window`. Below 0 if no slot does."""
+        ended = bisect_right(self.left, window)
+        if freed := self._empty + ended:
+            return freed * window - self._sums[ended]
+        return window - self.left[0]
+
+
 class Outlook(Struct, frozen=True):
     """What is the same for every question asked of the ledger at one instant."""
 
     now: float
     drift: float
-    in_slots: float
-    """The work that running jobs are expected still to need."""
-    speed: float
-    """The slots that accepted tasks may count on, after drift and caution."""
+    slots: Slots
+    pace: float
+    """The share of a slot that accepted tasks may count on, after drift and caution."""
     reserves: list[Reserve]
 
 
@@ -135,12 +154,12 @@ class Ledger:
     def last_due(self) -> float:
         return self._dues[-1] if self._dues else -math.inf
 
-    def work_in_slots(self, now: float) -> float:
-        work = 0.0
+    def in_slots(self, now: float) -> Slots:
+        left = []
         for job in self.running:
             assert job.started_at is not None
-            work += estimate(job.pool, job.kind).remaining(now - job.started_at)
-        return work
+            left.append(estimate(job.pool, job.kind).remaining(now - job.started_at))
+        return Slots(self.slots, left)
 
     def enqueue(self, job: Job, promise: Promise) -> None:
         index = bisect_right(self._dues, promise.due)
@@ -161,16 +180,16 @@ class Ledger:
         dues, reserves, now = self._dues, outlook.reserves, outlook.now
         first = bisect_right(dues, promise.due)
         before = list(accumulate(self._works[first:], initial=sum(self._works[:first])))
-        slacks = self._slacks(outlook, first, before)
+        slacks, common = self._slacks(outlook, first, before)
         least_of_all = min(slacks)
-        tightest, common = slacks.index(least_of_all), outlook.speed * now + outlook.in_slots
-        slots = self.slots / (outlook.drift * promise.caution.margin)
-        taken = outlook.in_slots + OWN_QUEUE_WEIGHT * promise.proposer.queued_work
+        tightest, idle = slacks.index(least_of_all), outlook.slots.idle
+        pace = 1 / (outlook.drift * promise.caution.margin)
+        own = OWN_QUEUE_WEIGHT * promise.proposer.queued_work
 
         def certified(share: float, delay: float) -> float:
             due, laxity = promise.due + delay, promise.latest_start + delay - now
             passed = bisect_right(dues, due, first) - first
-            slack = share * slots * laxity - taken - before[passed]
+            slack = idle(share * pace * laxity) - own - before[passed]
             least = (least_of_all if passed <= tightest else min(slacks[passed:])) - common
             if reserves:
                 slack -= reserved(reserves, laxity)
@@ -182,18 +201,27 @@ class Ledger:
         return certified
 
     def least_slack(self, outlook: Outlook) -> float:
-        slacks = self._slacks(outlook, 0, accumulate(self._works, initial=0.0))
-        return min(slacks) - outlook.speed * outlook.now - outlook.in_slots
+        slacks, common = self._slacks(outlook, 0, accumulate(self._works, initial=0.0))
+        return min(slacks) - common
 
-    def _slacks(self, outlook: Outlook, first: int, before: Iterable[float]) -> list[float]:
-        """Of the queued tasks from `first` on, less what is the same for all. Then infinity."""
-        starts = self._latest_starts[first:]
-        slacks = map(sub, map(mul, starts, repeat(outlook.speed)), before)
+    def _slacks(
+        self, outlook: Outlook, first: int, before: Iterable[float]
+    ) -> tuple[list[float], float]:
+        """Of the queued tasks from `first` on, then infinity; and what to take from them all."""
+        starts, slots = self._latest_starts[first:], outlook.slots
+        now, pace = outlook.now, outlook.pace
+        room: Iterable[float]
+        if starts and pace * (min(starts) - now) < slots.longest:
+            room, common = (slots.idle(pace * (start - now)) for start in starts), 0.0
+        else:  # every run ends in time, so what comes free is linear in the latest start
+            speed = pace * self.slots
+            room, common = map(mul, starts, repeat(speed)), speed * now + slots.work
+        slacks = map(sub, room, before)
         if reserves := outlook.reserves:
-            slacks = map(sub, slacks, (reserved(reserves, start - outlook.now) for start in starts))
-        return [*slacks, math.inf]
+            slacks = map(sub, slacks, (reserved(reserves, start - now) for start in starts))
+        return [*slacks, math.inf], common
 
     def slack_of(self, reserve: Reserve, outlook: Outlook) -> float:
         ahead = sum(self._works[: bisect_right(self._dues, outlook.now + reserve.due_in)])
         worst = reserved(outlook.reserves, reserve.laxity)
-        return outlook.speed * reserve.laxity - outlook.in_slots - ahead - worst
+        return outlook.slots.idle(outlook.pace * reserve.laxity) - ahead - worst

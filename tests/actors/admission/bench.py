@@ -32,14 +32,16 @@ class Bench:
     def __init__(self, world):
         self.world, self.log = world, []
 
-    async def spawn(self, name="worker", *, slots=2, learn=1.0, cls=Worker, **settings):
+    async def spawn(
+        self, name="worker", *, slots=2, learn=1.0, learn_spare=None, cls=Worker, **settings
+    ):
         """It has seen 20 runs of each method that took `learn` seconds, so it is not cold."""
         settings.setdefault("admission", Admission(evictable=["spare"]))
         await self.world.spawn(lambda: cls(self.log), name, concurrency=slots, **settings)
         ref = self.world.ref(cls, name)
-        for method in (ref.run, ref.spare) if learn else ():
-            for _ in range(20):
-                await method(learn)
+        for method, seconds in [(ref.run, learn), (ref.spare, learn_spare or learn)]:
+            for _ in range(20 if seconds else 0):
+                await method(seconds)
         self.log.clear()
         return ref
 

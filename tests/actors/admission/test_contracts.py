@@ -209,3 +209,13 @@ async def test_a_contract_that_cannot_be_signed_again_is_logged_once(bench, capl
         await worker.run(1.0)
         await asyncio.sleep(5.0)
         assert (await residual_capacity(worker)).contracted == pytest.approx(1.0)
+
+
+async def test_another_method_s_long_runs_do_not_stand_in_a_contract_s_way(bench):
+    worker = await bench.spawn(slots=8, learn_spare=600.0)
+    assert await can_sign(worker, SLA(10.0), ArrivalBound(0.1, 1))
+    long = [await start(worker.spare(600.0))]
+    assert await can_sign(worker, SLA(10.0), ArrivalBound(0.1, 1))
+    long += [await start(worker.spare(600.0)) for _ in range(7)]
+    assert not await can_sign(worker, SLA(10.0), ArrivalBound(0.1, 1))
+    await asyncio.gather(*long)

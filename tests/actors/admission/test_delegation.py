@@ -328,3 +328,17 @@ async def test_other_mistakes_are_named(bench):
             mistake()
     with pytest.raises(ValueError, match="no handler 'rnu'"):
         await bench.spawn("other", admission=Admission(evictable=["rnu"]))
+
+
+async def test_long_runs_cost_short_tasks_only_their_own_slots(bench):
+    worker = await bench.spawn(slots=8, learn_spare=600.0)
+    long = [await start(worker.spare(600.0))]
+    lax, _ = await fill(worker, SLA(10.0))
+    urgent, _ = await fill(worker, SLA(5.0))
+    assert len(lax) > 30
+    assert urgent, "those that it overtakes have slack too"
+    assert set(await asyncio.gather(*lax, *urgent)) == {""}
+    long += [await start(worker.spare(600.0)) for _ in range(7)]
+    tasks, _ = await fill(worker, SLA(10.0))
+    assert tasks == []
+    await asyncio.gather(*long)
