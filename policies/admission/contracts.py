@@ -6,6 +6,7 @@ from heapq import nlargest
 from msgspec.structs import replace
 
 from unknot.policies.admission.caution import Cautions, planned_time
+from unknot.policies.admission.crowding import room_for_contracts
 from unknot.policies.admission.ledger import USABLE_SHARE, Contract, Ledger, Outlook, Reserve, Slots
 from unknot.transport.admission import ArrivalBound
 
@@ -46,14 +47,18 @@ class Contracts:
             return []
         self.signed = {key: each for key, each in self.signed.items() if now < each.lapses_at}
         return [
-            self.reserve(each, each.tokens(now), each.bound.rate, drift)
-            for each in self.signed.values()
+            self.reserve(each, each.bound, each.tokens(now), drift) for each in self.signed.values()
         ]
 
-    def reserve(self, contract: Contract, burst: float, rate: float, drift: float) -> Reserve:
+    def reserve(
+        self, contract: Contract, bound: ArrivalBound, tokens: float, drift: float
+    ) -> Reserve:
         pool, due_in = contract.pool, planned_time(contract.sla)
         own_time = drift * pool.quantile(self._cautions.of(contract.sla).quantile)
-        return Reserve(burst * pool.mean, rate * pool.mean, due_in - own_time, due_in)
+        each = pool.mean
+        return Reserve(
+            tokens * each, bound.rate * each, due_in - own_time, due_in, each, bound.burst * each
+        )
 
     def headroom(
         self, new: Contract, bound: ArrivalBound, ledger: Ledger, outlook: Outlook
@@ -64,10 +69,12 @@ class Contracts:
         taken: by what it holds now, or else by one of this contract's tasks, half done.
         """
         bounds = [*((each, each.bound) for each in self.signed.values()), (new, bound)]
-        reserves = [self.reserve(each, it.burst, it.rate, outlook.drift) for each, it in bounds]
+        reserves = [self.reserve(each, it, it.burst, outlook.drift) for each, it in bounds]
         held = nlargest(ledger.slots, [*outlook.slots.left, *[new.pool.mean / 2] * ledger.slots])
         worst = replace(outlook, slots=Slots(ledger.slots, held), reserves=reserves)
         slack = min(ledger.slack_of(reserve, worst) for reserve in reserves)
+        if longer := [work for work in ledger.held(outlook) if work > new.pool.mean]:
+            slack = min(slack, room_for_contracts(ledger.slots, longer, reserves, outlook.pace))
         # A queued task that is short of slack already is not harmed by a contract that is not due.
         before = ledger.least_slack(outlook)
         after = ledger.least_slack(replace(outlook, reserves=[*outlook.reserves, reserves[-1]]))

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from unknot.policies.admission.caution import Cautions, planned_budget, planned_time
 from unknot.policies.admission.contracts import LEAST_TERM, Contracts
 from unknot.policies.admission.counters import largest_bound, relaxed_deadline
+from unknot.policies.admission.crowding import crowds_out_a_contract
 from unknot.policies.admission.envelope import Envelope
 from unknot.policies.admission.ledger import (
     USABLE_SHARE,
@@ -88,9 +89,10 @@ class Executor:
         certifier = ledger.certifier(promise, outlook)
         certified = max(0.0, certifier(USABLE_SHARE, 0.0))
 
-        basis = self._basis(job, promise, terms, certified, now)
+        barred = self._bar(work, outlook)
+        basis = self._basis(job, promise, terms, None if barred else certified, now)
         if basis is None:
-            return self._refuse(job, promise, outlook, certified, certifier)
+            return self._refuse(job, promise, outlook, certified, certifier, barred)
         promise.basis = basis
         proposer.account.accepted += 1
         self.total.accepted += 1
@@ -217,9 +219,18 @@ class Executor:
         reserves = self.contracts.reserves(now, drift)
         return Outlook(now, drift, self.ledger.in_slots(now), pace, reserves)
 
+    def _bar(self, work: float, outlook: Outlook) -> str | None:
+        """Why a task of this much work cannot be had now, whatever its deadline."""
+        if (queued := len(self.ledger.queue)) >= self._max_queued:
+            return f"its mailbox is full, with {queued} tasks"
+        if outlook.reserves and crowds_out_a_contract(work, self.ledger, outlook):
+            return "so long a task would take a slot that its contracts need"
+        return None
+
     def _basis(
-        self, job: Job, promise: Promise, terms: Terms, certified: float, now: float
+        self, job: Job, promise: Promise, terms: Terms, certified: float | None, now: float
     ) -> Basis | None:
+        """`certified` is None for a task that is barred."""
         ledger = self.ledger
         if isinstance(terms.taken, Evictable):
             return "evictable" if job.method in self.evictable else None
@@ -228,7 +239,7 @@ class Executor:
             covered = contract and (contract.method, contract.sla) == (job.method, terms.sla)
             if contract and covered and contract.spend(now):
                 return "contract"
-        if len(ledger.queue) >= self._max_queued:
+        if certified is None:
             return None
         free = ledger.free_slots() > 0
         if job.pool.count < COLD_BELOW:
@@ -257,17 +268,23 @@ class Executor:
         return now + promise.work <= promise.due
 
     def _refuse(
-        self, job: Job, promise: Promise, outlook: Outlook, certified: float, certifier: Certifier
+        self,
+        job: Job,
+        promise: Promise,
+        outlook: Outlook,
+        certified: float,
+        certifier: Certifier,
+        barred: str | None,
     ) -> Refused:
         ledger, proposer, now = self.ledger, promise.proposer, outlook.now
         counters: list[Counter] = []
         burst_length = proposer.arrivals.burst_length()
         backlog = (outlook.slots.work + ledger.queued_work()) / (outlook.pace * ledger.slots)
         retry_after = min(backlog, burst_length)
-        crowded, cold = len(ledger.queue) >= self._max_queued, job.pool.count < COLD_BELOW
+        cold = job.pool.count < COLD_BELOW
         too_long = promise.latest_start < now and not cold
-        if crowded:
-            reason, certified = f"its mailbox is full, with {len(ledger.queue)} tasks", 0.0
+        if barred:
+            reason, certified = barred, 0.0
         elif cold:
             reason, certified = "it is still learning how long this takes, and is busy", 0.0
         elif too_long:
@@ -276,7 +293,7 @@ class Executor:
             certified, retry_after = 0.0, burst_length
         else:
             reason = f"it has promised {backlog:.3g} s of work already"
-        if not (crowded or cold) and (relaxed := relaxed_deadline(ledger, promise, certifier, now)):
+        if not (barred or cold) and (relaxed := relaxed_deadline(ledger, promise, certifier, now)):
             counters.append(relaxed)
         if proposer.open_tasks and not too_long:
             counters.append(ReducedConcurrency(proposer.open_tasks))

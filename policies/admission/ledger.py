@@ -92,6 +92,10 @@ class Reserve(Struct, frozen=True):
     rate: float
     laxity: float
     due_in: float
+    each: float
+    """The work in one task."""
+    full: float
+    """The work in a full bucket."""
 
 
 def reserved(reserves: list[Reserve], laxity: float) -> float:
@@ -160,6 +164,10 @@ class Ledger:
             assert job.started_at is not None
             left.append(estimate(job.pool, job.kind).remaining(now - job.started_at))
         return Slots(self.slots, left)
+
+    def held(self, outlook: Outlook) -> list[float]:
+        """The work of each job that has a slot, or will get one."""
+        return outlook.slots.left + self._works
 
     def enqueue(self, job: Job, promise: Promise) -> None:
         index = bisect_right(self._dues, promise.due)

@@ -46,6 +46,36 @@ async def test_a_burst_within_the_bound_is_on_time_however_hard_others_push(benc
     assert set(await asyncio.gather(*theirs)) == {""}
 
 
+@pytest.mark.parametrize("seconds", [30.0, 8.5], ids=["beyond its laxity", "within its laxity"])
+async def test_long_tasks_leave_a_contract_its_slots(bench, seconds):
+    worker, other = await bench.spawn(slots=4, learn_spare=seconds), await bench.proposer("other")
+    async with contract(worker.run, SLA(10.0), ArrivalBound(0.5, 12)) as run:
+        theirs = [await start(delegate(other.spare, SLA(300.0))(seconds)) for _ in range(8)]
+        assert await asyncio.gather(*(run(1.0, "mine") for _ in range(12))) == ["mine"] * 12
+    first, second, *_, last = await asyncio.gather(*theirs)
+    assert first == second == ""
+    assert "a slot that its contracts need" in str(last)
+
+
+async def test_no_contract_is_signed_if_long_tasks_are_about_to_take_every_slot(bench):
+    worker = await bench.spawn(learn_spare=30.0)
+    tasks = [await start(worker.run(1.0)) for _ in range(2)]
+    tasks += [await start(delegate(worker.spare, SLA(300.0))(30.0)) for _ in range(2)]
+    assert not await can_sign(worker, SLA(10.0), ArrivalBound(0.1, 1))
+    await asyncio.gather(*tasks)
+
+
+async def test_long_tasks_that_come_later_do_not_make_a_certified_one_late(bench):
+    worker, other = await bench.spawn(slots=4, learn_spare=30.0), await bench.proposer("other")
+    tasks = []
+    for _ in range(100):
+        tasks.append(await start(delegate(worker.run, SLA(10.0))(1.0, "short")))
+        tasks.append(await start(delegate(other.spare, SLA(300.0))(30.0, "long")))
+        await asyncio.sleep(1.0)
+    assert {"short", "long"} <= set(await asyncio.gather(*tasks))
+    assert bench.world.seen("delegation.missed") == []
+
+
 async def test_tasks_beyond_the_bound_take_the_ordinary_test(bench):
     worker = await bench.spawn(slots=4)
     async with contract(worker.run, SLA(6.0), ArrivalBound(0.5, 4)) as run:

@@ -1,0 +1,32 @@
+"""A slot cannot be taken back, so long tasks must leave some to short ones that have yet to come.
+
+The ledger cannot see to that: a task with a distant deadline harms nothing that is queued.
+"""
+
+import math
+from heapq import nlargest
+
+from unknot.policies.admission.ledger import USABLE_SHARE, Ledger, Outlook, Reserve, Slots
+
+
+def room_for_contracts(
+    slots: int, held: list[float], reserves: list[Reserve], pace: float
+) -> float:
+    """The least slack of a full bucket, if the longest of the `held` work had the slots."""
+    worst, least = Slots(slots, nlargest(slots, held)), math.inf
+    for reserve in reserves:
+        window = max(pace * reserve.laxity, reserve.each)  # drift can leave no laxity at all
+        sooner = [each for each in reserves if each.laxity <= reserve.laxity]
+        open_slots = slots - sum(left > window for left in worst.left)
+        needed_slots = sum(each.rate for each in sooner) / USABLE_SHARE
+        for_burst = worst.idle(window) - sum(each.full for each in sooner)
+        least = min(least, for_burst, (open_slots - needed_slots) * window)
+    return least
+
+
+def crowds_out_a_contract(work: float, ledger: Ledger, outlook: Outlook) -> bool:
+    """Tasks no longer than a contract's own were allowed for when it was signed."""
+    if not any(work > reserve.each for reserve in outlook.reserves):
+        return False
+    held = [*ledger.held(outlook), work]
+    return room_for_contracts(ledger.slots, held, outlook.reserves, outlook.pace) < 0
