@@ -18,6 +18,7 @@ from unknot.replay import workloads
 from unknot.replay.driver import DEFAULT_ERROR_BUDGET
 from unknot.replay.reader import Layout, read
 from unknot.replay.report import compare
+from unknot.replay.trace import Recording, Trace
 
 SLOTS, LOAD, SEED = 8, 0.85, 1
 BURST_SEEDS = (1, 2, 3)
@@ -47,6 +48,29 @@ def heavy_tailed(trace, sigma=1.5):
     rng, mu = random.Random(SEED), math.log(workloads.MEAN_SERVICE) - sigma**2 / 2
     trace.service = array("d", (rng.lognormvariate(mu, sigma) for _ in trace.service))
     return trace
+
+
+def poisson(draw, methods, tasks):
+    """One proposer. `draw(rng)` gives a task's method, by number, and its service time."""
+    rng, trace, now = random.Random(SEED), Trace(["steady"], methods), 0.0
+    for _ in range(tasks):
+        now += rng.expovariate(1.0)
+        method, seconds = draw(rng)
+        trace.add(now, seconds, math.nan, math.nan, 0, method)
+    recording = Recording(trace, [range(tasks)], in_tokens=False)
+    return workloads.from_recording(recording, SLOTS, LOAD, SEED)
+
+
+def mixed_scales(tasks=20_000):
+    def draw(rng):
+        is_batch = rng.random() < 0.02
+        return int(is_batch), rng.expovariate(1 / 100 if is_batch else 1.0)
+
+    return poisson(draw, ["chat", "batch"], tasks)
+
+
+def pareto(tasks=20_000):
+    return poisson(lambda rng: (0, rng.paretovariate(1.5)), ["generate"], tasks)
 
 
 def pair_goals(report):
@@ -97,6 +121,8 @@ def cases(folder):
         day = partial(workloads.bursts, SLOTS, LOAD, seed)
         yield f"bursts, seed {seed}", day, burst_goals, {}
         yield f"counters taken, seed {seed}", day, counter_goals, {"take_counters": True}
+    yield "mixed scales", mixed_scales, budget_goals, {}
+    yield "Pareto", pareto, budget_goals, {}
     yield "short, doubling", lambda: slowed(short_bursts()), budget_goals, {}
     yield "short, heavy tail", lambda: heavy_tailed(short_bursts()), budget_goals, {}
     yield "short, load 0.3", lambda: short_bursts(load=0.3), calm_goals, {}
@@ -110,7 +136,8 @@ def show(name, report, goals):
         row = result.total
         print(
             f"  {result.label:28}{row.missed_share:7.2%} missed {row.refused_share:6.1%} refused "
-            f"{row.countered_share:6.1%} countered {row.goodput:6.1%} goodput"
+            f"{row.countered_share:6.1%} countered {row.goodput:6.1%} goodput "
+            f"{row.goodput_by_work:6.1%} by work"
         )
     for goal, met in goals.items():
         print(f"  {'met' if met else 'FALLS SHORT'}: {goal}", flush=True)

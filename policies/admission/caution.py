@@ -4,9 +4,12 @@ import math
 
 from unknot.transport.admission import SLA
 
-_STEP = 0.05
-_LEAST, _MOST = -1.2, 3.0
-_TAIL = 0.03
+_AIM = 0.9
+"""The share of the budget that may be spent. With a heavy tail, what is held back costs dearly."""
+_STEP = 0.2
+_LEAST, _MOST = -3.0, 3.0
+_FIRST_TAIL_IN_BUDGETS = 2.0
+_WIDEST_TAIL = 0.1
 _P99_BUDGET = 0.01
 _STRICTEST_CLASS = -30
 
@@ -20,20 +23,26 @@ def planned_budget(sla: SLA) -> float:
 
 
 class Caution:
-    """It steers the miss rate toward half the budget."""
+    """Its level counts the misses beyond the aim. Budget that was saved pays for riskier tasks."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: float) -> None:
         self.open_tasks = 0
         self.margin = 1.0
         """What the capacity is divided by."""
-        self.quantile = 1 - _TAIL
+        self.quantile = _quantile(budget, 0.0)
         """The share of runs that a task's own service time is planned to cover."""
         self._level = 0.0
 
     def note(self, budget: float, *, missed: bool) -> None:
-        level = self._level = min(max(self._level + _STEP * (missed - budget / 2), _LEAST), _MOST)
+        level = self._level = min(
+            max(self._level + _STEP * (missed - _AIM * budget), _LEAST), _MOST
+        )
         self.margin = 1 + max(level, 0.0)
-        self.quantile = 1 - _TAIL * math.exp(-level)
+        self.quantile = _quantile(budget, level)
+
+
+def _quantile(budget: float, level: float) -> float:
+    return 1 - min(_FIRST_TAIL_IN_BUDGETS * budget * math.exp(-level), max(_WIDEST_TAIL, budget))
 
 
 class Cautions:
@@ -43,8 +52,9 @@ class Cautions:
         self._by_class: dict[int, Caution] = {}
 
     def of(self, sla: SLA) -> Caution:
-        key = max(math.frexp(planned_budget(sla))[1], _STRICTEST_CLASS)
-        return self._by_class.get(key) or self._by_class.setdefault(key, Caution())
+        budget = planned_budget(sla)
+        key = max(math.frexp(budget)[1], _STRICTEST_CLASS)
+        return self._by_class.get(key) or self._by_class.setdefault(key, Caution(budget))
 
     def margin_of_accepted(self) -> float:
         margin = 1.0

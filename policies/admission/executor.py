@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from unknot.policies.admission.caution import Cautions, planned_budget, planned_time
 from unknot.policies.admission.contracts import LEAST_TERM, Contracts
 from unknot.policies.admission.counters import largest_bound, relaxed_deadline
-from unknot.policies.admission.crowding import crowds_out_a_contract
+from unknot.policies.admission.crowding import Squeeze, crowds_out_a_contract
 from unknot.policies.admission.envelope import Envelope
 from unknot.policies.admission.ledger import (
     USABLE_SHARE,
@@ -62,6 +62,7 @@ class Executor:
         self.evictable = frozenset(settings.evictable)
         self._max_queued = max_queued
         self._cautions = Cautions()
+        self._squeeze = Squeeze()
         self.model = ServiceModel()
         self.ledger = Ledger(slots)
         self.contracts = Contracts(self._cautions, ids)
@@ -225,6 +226,8 @@ class Executor:
             return f"its mailbox is full, with {queued} tasks"
         if outlook.reserves and crowds_out_a_contract(work, self.ledger, outlook):
             return "so long a task would take a slot that its contracts need"
+        if self._squeeze.bars(work, self.ledger, outlook):
+            return "long tasks hold half its slots or more, and short ones are being turned away"
         return None
 
     def _basis(
@@ -293,6 +296,7 @@ class Executor:
             certified, retry_after = 0.0, burst_length
         else:
             reason = f"it has promised {backlog:.3g} s of work already"
+            self._squeeze.note_refusal(promise, outlook)
         if not (barred or cold) and (relaxed := relaxed_deadline(ledger, promise, certifier, now)):
             counters.append(relaxed)
         if proposer.open_tasks and not too_long:

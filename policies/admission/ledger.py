@@ -7,8 +7,7 @@ It counts the work that runs, the work that is queued, and what contracts may st
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
-from itertools import accumulate, repeat
-from operator import mul, sub
+from itertools import accumulate
 from typing import Any
 
 from msgspec import Struct
@@ -21,7 +20,10 @@ from unknot.transport.admission import SLA, ArrivalBound, Basis
 USABLE_SHARE = 0.8
 """A new task may count on this share of its laxity. The rest absorbs the error in the estimates."""
 OWN_QUEUE_WEIGHT = 0.5
-"""A proposer's own queued work counts this much again, so that one burst cannot crowd out all."""
+"""A proposer's own queued work counts this much again, so that one burst cannot crowd out all.
+
+Its tasks count as no longer than the new one, or its batch work would shut out its own urgent work.
+"""
 
 Certifier = Callable[[float, float], float]
 """The most work that a new task could bring, given a share of its laxity and a later deadline.
@@ -144,7 +146,7 @@ class Ledger:
         self.running: dict[Job, None] = {}
         """Evictable jobs are not here: their slots count as free."""
         self.queue: list[Job] = []
-        """Earliest due first. The lists below mirror it, so that a scan runs at the speed of C."""
+        """Earliest due first. The lists below mirror it, so that a scan is quick."""
         self._dues: list[float] = []
         self._works: list[float] = []
         self._latest_starts: list[float] = []
@@ -176,58 +178,57 @@ class Ledger:
         self._works.insert(index, promise.work)
         self._latest_starts.insert(index, promise.latest_start)
         promise.proposer.queued_work += promise.work
+        promise.proposer.queued_tasks += 1
 
     def dequeue(self, job: Job, promise: Promise) -> None:
         index = self.queue.index(job, bisect_left(self._dues, promise.due))
         del self.queue[index], self._dues[index], self._works[index], self._latest_starts[index]
         proposer = promise.proposer
-        proposer.queued_work = proposer.queued_work - promise.work if self.queue else 0.0
+        proposer.queued_tasks -= 1
+        proposer.queued_work = proposer.queued_work - promise.work if proposer.queued_tasks else 0.0
 
     def certifier(self, promise: Promise, outlook: Outlook) -> Certifier:
-        """One scan of the queue serves the decision and every counter that is tried after it."""
+        """One scan of the queue mostly serves the decision and every counter tried after it."""
         dues, reserves, now = self._dues, outlook.reserves, outlook.now
         first = bisect_right(dues, promise.due)
-        before = list(accumulate(self._works[first:], initial=sum(self._works[:first])))
-        slacks, common = self._slacks(outlook, first, before)
-        least_of_all = min(slacks)
-        tightest, idle = slacks.index(least_of_all), outlook.slots.idle
-        pace = 1 / (outlook.drift * promise.caution.margin)
-        own = OWN_QUEUE_WEIGHT * promise.proposer.queued_work
+        ahead, overtaken = sum(self._works[:first]), self.least_slack(outlook, first)
+        idle, pace = outlook.slots.idle, 1 / (outlook.drift * promise.caution.margin)
+        proposer = promise.proposer
+        own = OWN_QUEUE_WEIGHT * min(proposer.queued_work, proposer.queued_tasks * promise.work)
+        besides = promise.work - ahead - own
 
         def certified(share: float, delay: float) -> float:
             due, laxity = promise.due + delay, promise.latest_start + delay - now
-            passed = bisect_right(dues, due, first) - first
-            slack = idle(share * pace * laxity) - own - before[passed]
-            least = (least_of_all if passed <= tightest else min(slacks[passed:])) - common
+            slack, least = idle(share * pace * laxity) + besides, overtaken
+            if (place := bisect_right(dues, due, first)) > first:
+                slack -= sum(self._works[first:place])
+                if least < promise.work <= slack:
+                    least = self.least_slack(outlook, place)
             if reserves:
                 slack -= reserved(reserves, laxity)
                 for reserve in reserves:  # its next task is as good as queued
                     if now + reserve.due_in > due:
                         least = min(least, self.slack_of(reserve, outlook))
-            return min(promise.work + slack, least)
+            return least if least < slack else slack
 
         return certified
 
-    def least_slack(self, outlook: Outlook) -> float:
-        slacks, common = self._slacks(outlook, 0, accumulate(self._works, initial=0.0))
-        return min(slacks) - common
-
-    def _slacks(
-        self, outlook: Outlook, first: int, before: Iterable[float]
-    ) -> tuple[list[float], float]:
-        """Of the queued tasks from `first` on, then infinity; and what to take from them all."""
-        starts, slots = self._latest_starts[first:], outlook.slots
-        now, pace = outlook.now, outlook.pace
-        room: Iterable[float]
-        if starts and pace * (min(starts) - now) < slots.longest:
-            room, common = (slots.idle(pace * (start - now)) for start in starts), 0.0
-        else:  # every run ends in time, so what comes free is linear in the latest start
-            speed = pace * self.slots
-            room, common = map(mul, starts, repeat(speed)), speed * now + slots.work
-        slacks = map(sub, room, before)
-        if reserves := outlook.reserves:
-            slacks = map(sub, slacks, (reserved(reserves, start - now) for start in starts))
-        return [*slacks, math.inf], common
+    def least_slack(self, outlook: Outlook, first: int = 0) -> float:
+        """Of the queued tasks from `first` on."""
+        now, pace, slots, reserves = outlook.now, outlook.pace, outlook.slots, outlook.reserves
+        speed, all_ended = pace * self.slots, now + slots.longest / pace
+        least, ahead, works = math.inf, slots.work + sum(self._works[:first]), self._works
+        for index, start in enumerate(self._latest_starts[first:], first):
+            if start >= all_ended:  # the usual case, which needs no search
+                slack = speed * (start - now) - ahead
+            else:
+                slack = slots.idle(pace * (start - now)) + slots.work - ahead
+            if reserves:
+                slack -= reserved(reserves, start - now)
+            if slack < least:
+                least = slack
+            ahead += works[index]
+        return least
 
     def slack_of(self, reserve: Reserve, outlook: Outlook) -> float:
         ahead = sum(self._works[: bisect_right(self._dues, outlook.now + reserve.due_in)])

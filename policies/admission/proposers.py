@@ -54,6 +54,7 @@ class Proposer:
         self.account = Account()
         self.arrivals = Arrivals(now)
         self.open_tasks = 0
+        self.queued_tasks = 0
         self.queued_work = 0.0
         self._misses_allowed = 0.0
 

@@ -12,6 +12,7 @@ OWN_ESTIMATE_FROM = 100
 
 _LARGEST_CLASS = 62
 _DRIFT_WEIGHT = 1 / 32
+_NOISE_WEIGHT = 1 / 128
 _DRIFT_FADES_IN_MEANS = 30
 _OUTLIER_IN_MEANS = 5
 
@@ -60,7 +61,9 @@ class ServiceModel:
         self._kinds: dict[tuple[str, int | None], Durations] = {}
         self.mean = 0.0
         """Of recent work of every kind."""
-        self._observed = 0.0
+        self._slowness = 1.0
+        """Recent runs over their own kind's mean, so that a long kind does not drown the rest."""
+        self._variance = 0.0
         self._updated = 0.0
 
     def pool(self, method: str) -> Durations:
@@ -75,11 +78,12 @@ class ServiceModel:
         return self._kinds.get(key) or self._kinds.setdefault(key, Durations())
 
     def drift(self, now: float) -> float:
-        """How much slower than its history work has been of late; never below 1."""
-        if self._observed <= self.mean or not self.mean:
-            return 1.0
-        fading = math.exp((self._updated - now) / (_DRIFT_FADES_IN_MEANS * self.mean))
-        return 1.0 + (self._observed / self.mean - 1.0) * fading
+        """How much slower than its history work has been of late, beyond noise; never below 1."""
+        excess = self._slowness - 1.0 - math.sqrt(self._variance * _DRIFT_WEIGHT / 2)
+        return 1.0 + excess * self._fading(now) if excess > 0 else 1.0
+
+    def _fading(self, now: float) -> float:
+        return math.exp((self._updated - now) / (_DRIFT_FADES_IN_MEANS * self.mean))
 
     def learn(
         self, pool: Durations, kind: Durations, seconds: float, now: float, *, cut_short: bool
@@ -87,13 +91,14 @@ class ServiceModel:
         known = estimate(pool, kind)
         if cut_short and seconds < known.quantile(1.0):
             seconds += known.remaining(seconds)
-        expected = known.mean or seconds
-        if self._observed > self.mean:
-            self._observed = self.drift(now) * self.mean
-        weight = _DRIFT_WEIGHT if self.mean else 1.0
-        self._observed += weight * (min(seconds, _OUTLIER_IN_MEANS * expected) - self._observed)
-        self.mean += weight * (expected - self.mean)
-        self._updated = now
+        if expected := known.mean or seconds:
+            if self._slowness > 1:
+                self._slowness = 1.0 + (self._slowness - 1.0) * self._fading(now)
+            surprise = min(seconds / expected, _OUTLIER_IN_MEANS) - self._slowness
+            self._slowness += _DRIFT_WEIGHT * surprise
+            self._variance += _NOISE_WEIGHT * (surprise**2 - self._variance)
+            self.mean += (_DRIFT_WEIGHT if self.mean else 1.0) * (expected - self.mean)
+            self._updated = now
         for durations in (pool,) if kind is pool else (pool, kind):
             durations.add(seconds)
             durations.cut_short_at = now if cut_short else None

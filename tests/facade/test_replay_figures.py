@@ -4,13 +4,14 @@ The Azure traces run whole: their load is uneven, so no part of the hour stands 
 """
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks import admission_figures as figures
-from unknot.replay import workloads
+from unknot.replay import baselines, workloads
 from unknot.replay.driver import drive
-from unknot.replay.report import compare, measure
+from unknot.replay.report import measure
 
 TRACES = Path(__file__).parents[3] / "shared" / "traces"
 needs_traces = pytest.mark.skipif(not TRACES.is_dir(), reason=f"no Azure traces in {TRACES}")
@@ -20,8 +21,18 @@ def unmet(goals):
     return [goal for goal, met in goals.items() if not met]
 
 
-def totals(trace, slots=8, **settings):
-    return measure("", trace, drive(trace, slots, **settings)).total
+def report_of(trace, **settings):
+    """As `compare` gives, with only the baselines that the goals name."""
+    runs = {
+        "admission": drive(trace, 8, **settings),
+        "rule_60s_fifo": baselines.trailing_rule(trace, 8),
+        "queue_cap": baselines.queue_cap(trace, 8, 8),
+    }
+    return SimpleNamespace(policies={name: measure("", trace, run) for name, run in runs.items()})
+
+
+def totals(trace):
+    return measure("", trace, drive(trace, 8)).total
 
 
 @needs_traces
@@ -38,24 +49,24 @@ def test_calm_azure_traffic_is_let_in():
 
 
 def test_bursts():
-    report = compare(workloads.bursts(8, 0.85, 1, 7200), 8)
+    report = report_of(workloads.bursts(8, 0.85, 1, 7200))
     assert unmet(figures.burst_goals(report)) == []
 
 
 def test_bursts_with_counters_taken():
-    report = compare(workloads.bursts(8, 0.85, 1, 7200), 8, take_counters=True)
+    report = report_of(workloads.bursts(8, 0.85, 1, 7200), take_counters=True)
     assert report.policies["admission"].total.countered > 0
     assert unmet(figures.counter_goals(report)) == []
 
 
 def test_service_time_that_doubles_stays_within_the_budget():
-    report = compare(figures.slowed(workloads.bursts(8, 0.85, 1, 3600)), 8)
+    report = report_of(figures.slowed(workloads.bursts(8, 0.85, 1, 3600)))
     assert report.policies["rule_60s_fifo"].total.missed_share > figures.BUDGET
     assert unmet(figures.budget_goals(report)) == []
 
 
 def test_a_contract_shelters_a_calm_proposer_from_a_flood():
-    report = compare(workloads.flood(8, 0.85, 1, 1500), 8)
+    report = report_of(workloads.flood(8, 0.85, 1, 1500))
     assert report.policies["queue_cap"].proposers["calm"].refused_share > 0.5
     assert unmet(figures.contract_goals(report)) == []
 
