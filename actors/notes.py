@@ -66,7 +66,7 @@ async def read_notes(call: Call, context: Context, turns_left: Iterator[int]) ->
     """
     cell, task, ready = call.cell, call.runner, call.domain.runner.ready
     assert task is not None
-    body, args, reply = getattr(cell.actor, call.method), call.args, call.reply
+    actor, method, args, reply = cell.actor, call.method, call.args, call.reply
     weak_call = weakref.ref(call)
     # A turn that starts a task or a timer shares the context's table with it. One that sets a
     # variable makes a new table, which refers to the call once more while we keep the old.
@@ -74,11 +74,12 @@ async def read_notes(call: Call, context: Context, turns_left: Iterator[int]) ->
     to_call, to_task, to_table = getrefcount(call), getrefcount(task), getrefcount(table)
     asked: Asked | None = None
     for _ in turns_left:
+        body = getattr(actor, method)  # each time, since a turn may replace a handler
         result = await (body(args[0]) if len(args) == 1 else body(*args))
-        queue = cell.queue
+        queue, queued = cell.queue, cell.queued
         if (
             queue is None
-            or cell.queued == 1  # the last takes the slow path, which tidies the mailbox
+            or queued == 1  # the last takes the slow path, which tidies the mailbox
             or cell.door
             or ready  # it may hold an earlier call for another slot of this actor
             or not cell.ordinary
@@ -109,9 +110,8 @@ async def read_notes(call: Call, context: Context, turns_left: Iterator[int]) ->
         else:
             return result
         queue.popleft()
-        cell.queued -= 1
+        cell.queued = queued - 1
         cell.completed += 1
         if method is not call.method:
             call.method = method
-        body = getattr(cell.actor, method)  # each time, since a turn may replace a handler
-    return await body(*args)
+    return await getattr(actor, method)(*args)
