@@ -3,7 +3,7 @@ import asyncio
 import msgspec
 import pytest
 
-from tests.actors.test_deadlocks import Cast, failures, outcomes
+from tests.actors.cast import Cast, failures, outcomes
 from tests.world import World
 from unknot.transport.inprocess import InProcessTransport
 
