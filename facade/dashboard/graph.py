@@ -69,6 +69,7 @@ class _Web:
             # Nearly every turn was begun from outside, so those arrows would only hide the rest.
             if "/" in wait.caller or wait.state != "running":
                 self._waits.setdefault((wait.caller, wait.callee), []).append(wait)
+        self._name_remote_callers()
         self._graph: nx.DiGraph[str] = nx.DiGraph(list(self._waits))
         members = list(dict.fromkeys(caller for caller, _ in self._knotted))
         # NetworkX puts the first layer through a set, which would reorder them from run to run.
@@ -78,6 +79,15 @@ class _Web:
         self._roles.update(dict.fromkeys(members, "knot"))
         self._in_full = _drawn_in_full(knots)
         self.order = list(dict.fromkeys(chain(self._in_full, behind, self._most_awaited_first())))
+
+    def _name_remote_callers(self) -> None:
+        """A callee's process knows only the caller's domain. A knot says which actor it is."""
+        for caller, callee in self._knotted:
+            own, nameless = self._waits[caller, callee], (domain_of(caller), callee)
+            if not own and (caller, callee) != self._victim and nameless in self._waits:
+                own.append(self._waits[nameless].pop())
+                if not self._waits[nameless]:
+                    del self._waits[nameless]
 
     def _most_awaited_first(self) -> Iterable[str]:
         graph = self._graph

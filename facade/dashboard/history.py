@@ -77,7 +77,7 @@ class History:
     def end(self, source: int) -> None:
         """The process has gone while time goes on, so its last sample no longer stands."""
         self._close_quiet_stretch()
-        del self._situation.processes[source]
+        self._situation.note_end(source)
         self._keep_moment()
 
     def advance(self, time: float, *, keeping: float) -> None:

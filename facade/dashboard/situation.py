@@ -1,5 +1,6 @@
 """What stands at one instant, pieced together from the records of one process or several."""
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -43,10 +44,13 @@ class Situation:
         self.completed = 0
         self.completed_at = 0.0
         self.broken = 0
+        self.ended: set[str] = set()
+        """Domains whose journals have ended, until a sample has them again."""
         self._broken_at: OrderedDict[frozenset[str], tuple[float, str]] = OrderedDict()
 
     def note_sample(self, process: Process, sample: Sample) -> None:
         last, process.sample = process.sample, sample
+        self.ended.difference_update(sample.domains)
         if last is not None and sample.counters.completed > last.counters.completed:
             self.completed += sample.counters.completed - last.counters.completed
             self.completed_at = self.now
@@ -56,6 +60,10 @@ class Situation:
             if not stands and not sample.recoveries_omitted:
                 del process.alarms[domain]
                 process.interlocks.pop(domain, None)
+
+    def note_end(self, source: int) -> None:
+        if (last := self.processes.pop(source).sample) is not None:
+            self.ended.update(set(last.domains).difference(self.domains()))
 
     def note_event(self, process: Process, event: Event) -> None:
         if isinstance(event, RecoveryStalled):
@@ -123,11 +131,18 @@ class Situation:
     def knots(self, waits: list[WaitInfo]) -> list[Cycle]:
         """Each once, first those that hold up the most calls. A recovery can outlast its knot."""
         seen = {(wait.caller, wait.callee) for wait in waits}
-        whole = {name for each in self.samples() if not each.waits_omitted for name in each.domains}
+        # Another process's sample may be older than the knot, and then says nothing of it.
+        sampled_at = {
+            name: each.sample.time + each.offset
+            for each in self.processes.values()
+            if each.sample is not None and not each.sample.waits_omitted
+            for name in each.sample.domains
+        }
         knots: dict[frozenset[str], Cycle] = {}
         for recovery in self.recoveries():
             dissolved = recovery.phase == "aborting" and any(
-                domain_of(pair[0]) in whole and pair not in seen for pair in pairs(recovery.cycle)
+                sampled_at.get(domain_of(pair[0]), -math.inf) >= recovery.since and pair not in seen
+                for pair in pairs(recovery.cycle)
             )
             if recovery.cycle and not dissolved and not self.is_broken(recovery):
                 knots.setdefault(frozenset(recovery.cycle), recovery.cycle)

@@ -120,6 +120,8 @@ def caveats(situation: Situation, executors_shown: int) -> list[str]:
         (sum(sample.recoveries_omitted for sample in samples), "recovery", "recoveries"),
     )
     notes = [f"The sample left out {counted(*each)}." for each in omitted if each[0]]
+    if situation.ended:
+        notes.append(f"No longer recorded: {listed(sorted(situation.ended))}.")
     if hidden := len(situation.executors()) - executors_shown:
         notes.append(f"Not shown: {counted(hidden, 'quieter executor')}.")
     return notes
@@ -133,7 +135,7 @@ def entry(event: events.Event, time: float) -> Entry:
         case events.DeadlockBroken():
             tone, text = "good", f"The call to {event.victim} gave way in {circle(event.cycle)}"
         case events.RecoveryEscalated():
-            text = f"{circle(event.cycle)}: {event.reason}"
+            text = f"{circle(event.cycle)}: {event.reason}" if event.cycle else event.reason
         case events.RecoveryStalled():
             recoveries = counted(event.in_progress, "recovery", "recoveries")
             tone, text = "alarm", f"{recoveries} with no progress for {duration(event.seconds)}"

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from unknot.actors.federation import Federation
 from unknot.actors.snapshot import Snapshot, WaitInfo
 from unknot.journal.records import VERSION, Record, Sample, Start
-from unknot.policies.events import DeadlockDetected, Event
+from unknot.policies.events import DeadlockDetected, Event, RecoveryStalled
+from unknot.policies.recovery.alarm import _STALL_IN_TIMEOUTS
 from unknot.transport.checks import require_positive, require_type
 
 DEFAULT_INTERVAL = 0.5
@@ -45,11 +46,25 @@ class Observer:
         sink(Start(time=self._loop.time(), version=VERSION, unix_time=time.time(), mode=mode))
         self._unsubscribe = federation.subscribe(self._on_event)
         self._tick()
+        self._repeat_alarms()
 
     def close(self) -> None:
         self._unsubscribe()
         self._timer.cancel()
         self._sample(may_skip=False)
+
+    def _repeat_alarms(self) -> None:
+        """An alarm is announced once, which may have been before this observer began."""
+        for domain in self._federation._cores():
+            if not domain.halted and (detector := domain.watcher.detector).is_stalled():
+                self._sink(
+                    RecoveryStalled(
+                        time=self._loop.time(),
+                        domain=domain.name,
+                        in_progress=len(detector.recoveries()),
+                        seconds=_STALL_IN_TIMEOUTS * self._federation._hub.recovery.timeout,
+                    )
+                )
 
     def _on_event(self, event: Event) -> None:
         rested = self._extra < _MAX_EXTRA_SAMPLES and event.time >= self._rested_at

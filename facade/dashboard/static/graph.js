@@ -61,8 +61,10 @@ function picture(graph, plan, label) {
   const width = Math.max(...boxes.map((box) => box.x + box.width)) + MARGIN - left;
   const height = Math.max(...boxes.map((box) => box.y + box.height)) + MARGIN - top;
   const links = graph.links.toSorted((a, b) => LAYERS.indexOf(a.role) - LAYERS.indexOf(b.role));
+  // A scene also has boxes for domains that this moment knows nothing of, as in other processes.
+  const isIdle = (name) => graph.domains.includes(name) && !graph.nodes.some((node) => node.domain === name);
   return svg("svg", { viewBox: `${left} ${top} ${width} ${height}`, role: "img", "aria-label": label },
-    Object.entries(plan.boxes).map(([name, box]) => domainBox(name, box, !graph.nodes.some((node) => node.domain === name))),
+    Object.entries(plan.boxes).map(([name, box]) => domainBox(name, box, isIdle(name))),
     links.map((link) => arrow(
       `${link.role}${link.presumed ? " presumed" : ""}`, route(link, plan.places), link.label, link.hint)),
     graph.nodes.map((node) => nodeBox(node, plan.places[node.id])));

@@ -10,7 +10,8 @@ import pytest
 from playwright.sync_api import expect
 
 import unknot.dashboard
-from tests.facade.dashboard.apps import HOSTILE, HOSTILE_ERROR, Cast, record, tangle
+from tests.facade.dashboard.apps import HOSTILE, HOSTILE_ERROR, Cast, record, tangle, write
+from tests.facade.dashboard.records import broken, sample, start
 from unknot import Federation, Recovery, tell
 from unknot.cli import main
 
@@ -68,6 +69,13 @@ def test_the_demo_opens_on_the_interlock_beside_its_cure(visit, demo):
     page.set_viewport_size({"width": 380, "height": 800})
     page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
     assert failure.bounding_box()["y"] < cure.bounding_box()["y"]
+
+
+def test_only_a_recorded_domain_is_said_to_have_no_waits(visit, write_page, tmp_path):
+    records = [start(), sample(0), broken(0.2, "a/x", "b/y"), sample(0.5)]
+    page = visit(write_page("dashboard", write(tmp_path / "j", records)).as_uri())
+    page.get_by_role("slider").press("End")
+    expect(page.locator(".stage .domain")).to_have_text(["aano waits", "bb"])
 
 
 def test_each_kind_of_wait_has_its_own_shape_and_nothing_else_may_load(

@@ -10,16 +10,15 @@ import pytest
 from msgspec.structs import replace
 
 from tests.facade.dashboard.apps import DETECT, Cast, record, tangle, write
+from tests.facade.dashboard.records import broken, sample, start
 from unknot import Federation, Recovery, tell
-from unknot.actors.snapshot import Counters, RecoveryInfo, WaitInfo
-from unknot.events import DeadlockBroken, RecoveryStalled
+from unknot.actors.snapshot import RecoveryInfo, WaitInfo
+from unknot.events import DeadlockBroken, RecoveryEscalated, RecoveryStalled
 from unknot.journal.observer import Observer
 from unknot.journal.reader import read
-from unknot.journal.records import Sample, Start
+from unknot.journal.records import Sample
 from unknot.testing.loop import VirtualLoop
 from unknot.transport.inprocess import InProcessTransport
-
-ZERO = Counters(*[0] * 11)
 
 
 @pytest.fixture
@@ -37,40 +36,6 @@ def opening(run):
 
 def links(moment):
     return {(link["source"], link["target"]): link for link in moment["graph"]["links"]}
-
-
-def start(time=0.0, unix_time=1e9):
-    return Start(time=time, version=1, unix_time=unix_time, mode="ticketed")
-
-
-def sample(time, domains=("a",), waits=(), recoveries=(), completed=0):
-    return Sample(
-        time=time,
-        domains=list(domains),
-        counters=replace(ZERO, completed=completed),
-        waits=list(waits),
-        waits_omitted=0,
-        recoveries=list(recoveries),
-        recoveries_omitted=0,
-        executors=[],
-    )
-
-
-def broken(time, *cycle):
-    return DeadlockBroken(
-        time=time,
-        domain="a",
-        cycle=cycle,
-        methods=("ask",) * len(cycle),
-        ticket=(1, "a"),
-        by="a",
-        call_id="a:1",
-        victim=f"{cycle[0]}.answer",
-        retryable=True,
-        waiting=0.002,
-        probing=0.001,
-        claiming=0.001,
-    )
 
 
 def test_processes_are_lined_up_and_the_sides_of_a_call_joined(run_of, tmp_path):
@@ -113,7 +78,45 @@ def test_a_knot_through_two_federations_is_whole_in_their_merged_journals(run_of
         "b/x waits for a/x: answer (queued)",
     ]
     alone = links(opening(run_of(paths[0])))
-    assert alone["a/x", "b/x"]["role"] == alone["b/x", "a/x"]["role"] == "knot"
+    assert {ends: link["role"] for ends, link in alone.items()} == {
+        ("a/x", "b/x"): "knot",
+        ("b/x", "a/x"): "knot",
+    }
+    assert alone["b/x", "a/x"]["hint"] == "b/x waits for a/x: answer (queued)"
+
+
+def test_only_a_sample_newer_than_a_knot_can_show_that_it_has_dissolved(run_of, tmp_path):
+    aborting = [RecoveryInfo("a", ("a/x", "b/y"), None, "aborting", ("b",), 1.0)]
+    sent = [WaitInfo("a:1", "a/x", "b/y", "answer", "sent", certain=True)]
+    one = [start(), sample(1, waits=sent, recoveries=aborting)]
+    other = [start(), sample(0.9, "b"), sample(1.4, "b", completed=1)]
+    run = run_of(write(tmp_path / "a", one), write(tmp_path / "b", other))
+    knots = {round(moment["time"], 1): moment["knots"] for moment in run["moments"]}
+    assert (knots[1], knots[1.4]) == (1, 0)
+
+
+def test_a_process_that_was_killed_is_named_until_it_is_back(run_of, tmp_path):
+    silence = RecoveryEscalated(time=4, domain="a", cycle=(), reason="no answer from b")
+    one = [start(), sample(0), silence, sample(5, completed=1), sample(10, completed=1)]
+    killed = [start(), sample(0, "b"), start(0, 1e9 + 10), sample(0, "b")]
+    run = run_of(write(tmp_path / "a", one), write(tmp_path / "b", killed))
+    caveats = {moment["time"]: moment.get("caveats", []) for moment in run["moments"]}
+    assert (caveats[5], caveats[10]) == (["No longer recorded: b."], [])
+    assert [event["text"] for event in run["events"]] == ["no answer from b"]
+
+
+@pytest.mark.parametrize(("after", "headline"), [(1, "1 deadlock stands"), (60, "has stalled")])
+def test_a_recording_that_begins_late_has_the_alarm_that_stands(run_of, tmp_path, after, headline):
+    records = []
+
+    async def scene(cast):
+        await cast.ring("a/x", "a/y")
+        await asyncio.sleep(after)
+        with closing(Observer(cast.federation, records.append)):
+            await asyncio.sleep(2)
+
+    record(tmp_path / "whole", scene, seconds=0)
+    assert headline in run_of(write(tmp_path / "late", records))["moments"][-1]["headline"]
 
 
 def test_a_crashed_runs_alarm_does_not_last_until_the_next_run(run_of, tmp_path):
