@@ -57,7 +57,7 @@ def measure(
 
 def main() -> None:
     row = "{:>7} {:>9} {:>12} {:>11} {:>11} {:>13}  {}".format
-    print(f"{SEEDS} seeds for each timing. * marks a rate within the reported 30 to 60%.")
+    print(f"{SEEDS} seeds for each timing. * marks an intermittent interlock: 30 to 60% of runs.")
     print(
         row("scan", "link", "knots apart", "both fired", "interlock", "with tickets", "").rstrip()
     )
