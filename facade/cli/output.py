@@ -1,6 +1,7 @@
 """What every command shares: `--json`, progress, and the error for bad input."""
 
 import io
+import os
 import sys
 from collections.abc import Callable
 from typing import Annotated, TypeVar
@@ -27,10 +28,15 @@ def console(*, stderr: bool = False) -> Console:
 def show(report: R, render: Callable[[R], RenderableType], *, json: bool) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a user's name may not fit the locale
         sys.stdout.reconfigure(encoding="utf-8" if json else None, errors="replace")
-    if json:
-        print(msgspec.json.format(msgspec.json.encode(report)).decode())
-    else:
-        console().print(render(report), crop=False)
+    try:
+        if json:
+            print(msgspec.json.format(msgspec.json.encode(report)).decode(), flush=True)
+        else:
+            console().print(render(report), crop=False)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        with open(os.devnull, "wb") as nowhere:  # or the flush at exit would fail again
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        sys.exit(1)
 
 
 def progress() -> Progress:

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from importlib.metadata import version
@@ -15,6 +16,15 @@ from unknot.cli.output import show
 def test_version(capsys):
     main(["--version"])
     assert capsys.readouterr().out == f"unknot {version('unknot')}\n"
+
+
+def test_json_into_a_closed_pipe_ends_without_a_traceback(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        with pytest.raises(SystemExit, match="1"):
+            show(interlock.Reading(1, 0, 6), str, json=True)
 
 
 def test_no_command_shows_help(capsys):
