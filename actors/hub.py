@@ -6,6 +6,8 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import asdict
+
 from unknot.actors.chain import Chain
 from unknot.actors.tracer import Tracer
 from unknot.policies.events import Event
@@ -47,9 +49,18 @@ class Hub:
 
     def publish(self, event: Event) -> None:
         if event.noteworthy:
-            log.warning("%s: %r", event.kind, event)
+            log.warning("%s in %s: %s", event.kind, event.domain, _details(event))
         for subscriber in list(self.subscribers.values()):
             try:
                 subscriber(event)
             except Exception:
                 log.exception("a subscriber raised on %s", event.kind)
+
+
+def _details(event: Event) -> str:
+    """`repr` keeps a line break in another domain's text from forging a line of the log."""
+    return ", ".join(
+        f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value!r}"
+        for name, value in asdict(event).items()
+        if name not in ("time", "domain")
+    )

@@ -11,7 +11,7 @@ from unknot.actors.federation import Federation
 from unknot.actors.snapshot import Snapshot, WaitInfo
 from unknot.journal.records import VERSION, Record, Sample, Start
 from unknot.policies.events import DeadlockDetected, Event, RecoveryStalled
-from unknot.policies.recovery.alarm import _STALL_IN_TIMEOUTS
+from unknot.policies.recovery.alarm import STALL_IN_TIMEOUTS
 from unknot.transport.checks import require_positive, require_type
 
 DEFAULT_INTERVAL = 0.5
@@ -62,7 +62,7 @@ class Observer:
                         time=self._loop.time(),
                         domain=domain.name,
                         in_progress=len(detector.recoveries()),
-                        seconds=_STALL_IN_TIMEOUTS * self._federation._hub.recovery.timeout,
+                        seconds=STALL_IN_TIMEOUTS * self._federation._hub.recovery.timeout,
                     )
                 )
 

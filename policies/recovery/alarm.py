@@ -11,7 +11,7 @@ from unknot.policies.recovery.desk import Desk
 from unknot.policies.recovery.mode import Mode
 from unknot.transport.recovery import Trace
 
-_STALL_IN_TIMEOUTS = 3
+STALL_IN_TIMEOUTS = 3
 """Longer than a lease, which a healthy recovery may have to sit out after a lost release."""
 _MAX_TRACE = 1024
 
@@ -77,11 +77,11 @@ class Alarm:
         if self._saw_progress(knotted) or not cases:
             self._start_over()
         quiet = desk.now - self._quiet_since
-        if not self._stalled and quiet >= _STALL_IN_TIMEOUTS * desk.timeout:
+        if not self._stalled and quiet >= STALL_IN_TIMEOUTS * desk.timeout:
             self._stalled = True
             desk.emit(RecoveryStalled, in_progress=len(cases), seconds=quiet)
         if self._stalled and not self._traced:
             self.trace(Trace(next(desk.ids), ()))
         # Once all is said, there is only the end of the stall to notice.
-        gap = _STALL_IN_TIMEOUTS * desk.timeout if self._traced else desk.settings.scan_interval
+        gap = STALL_IN_TIMEOUTS * desk.timeout if self._traced else desk.settings.scan_interval
         self._next_check = desk.after(gap, self._check)
