@@ -1,7 +1,6 @@
 """Async tests run on asyncio and on uvloop. Those marked `virtual` run in virtual time instead."""
 
 import asyncio
-import gc
 import sys
 
 import pytest
@@ -14,10 +13,6 @@ from unknot.testing.loop import VirtualLoop
 def pytest_configure(config):
     config.addinivalue_line("markers", "virtual: runs on the virtual-time loop")
     config.addinivalue_line("markers", "one_loop: runs on asyncio only, since it is slow")
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would walk every library that any test imports
 
 
 def pytest_asyncio_loop_factories(config, item):
