@@ -1,10 +1,9 @@
 """A chain is a first call and all that follows from it. Its limits travel with it."""
 
 import enum
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, Final
+from typing import Any, Final, NoReturn
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -98,16 +97,30 @@ def call_options(
     return changed_options(**changes)
 
 
-@contextmanager
-def changed_options(**changes: Any) -> Iterator[None]:
-    outer = current_options.get() or Options()
-    if "timeout" in changes and outer.timeout is not None and not changes.get("new_chain"):
-        changes["timeout"] = min(changes["timeout"], outer.timeout)
-    token = current_options.set(replace(outer, **changes))
-    try:
-        yield
-    finally:
-        current_options.reset(token)
+def changed_options(**changes: Any) -> AbstractContextManager[None]:
+    return _OptionsBlock(changes)
+
+
+class _OptionsBlock:
+    """Not a `contextmanager`: as a decorator, that would end before an `async def` began."""
+
+    def __init__(self, changes: dict[str, Any]) -> None:
+        self._changes: dict[str, Any] | None = changes
+
+    def __enter__(self) -> None:
+        changes, self._changes = self._changes, None
+        if changes is None:
+            raise RuntimeError("this call_options(...) has been used: call it anew for each block")
+        outer = current_options.get() or Options()
+        if "timeout" in changes and outer.timeout is not None and not changes.get("new_chain"):
+            changes["timeout"] = min(changes["timeout"], outer.timeout)
+        self._token = current_options.set(replace(outer, **changes))
+
+    def __exit__(self, *error: object) -> None:
+        current_options.reset(self._token)
+
+    def __call__(self, function: object) -> NoReturn:
+        raise TypeError("call_options is no decorator: put the calls in `with call_options(...):`")
 
 
 def check_hops(chain: Chain, hops: int, trail: tuple[str, ...]) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import aiorwlock
 
+from unknot.actors.blocks import SingleUse
 from unknot.actors.call import Wait, turn_or_errand
 
 if TYPE_CHECKING:
@@ -43,10 +44,10 @@ class RWLock:
         self._writers: dict[LockWait, None] = {}
 
     def read(self) -> AbstractAsyncContextManager[None]:
-        return self._held(writes=False)
+        return SingleUse("lock.read()", self._held(writes=False))
 
     def write(self) -> AbstractAsyncContextManager[None]:
-        return self._held(writes=True)
+        return SingleUse("lock.write()", self._held(writes=True))
 
     @asynccontextmanager
     async def _held(self, *, writes: bool) -> AsyncIterator[None]:

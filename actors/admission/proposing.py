@@ -11,6 +11,7 @@ import anyio
 from msgspec.structs import replace
 
 from unknot.actors.admission.questions import QUESTIONS
+from unknot.actors.blocks import SingleUse
 from unknot.actors.call import current_turn
 from unknot.actors.chain import changed_options
 from unknot.actors.handlers import Handler, require_plain
@@ -176,7 +177,7 @@ def contract(
     require_type("bound", bound, ArrivalBound)
     if accept is not None:
         require_plain("accept", accept)
-    return _Holder(ref, handler, sla, bound).held(accept)
+    return SingleUse("contract(...)", _Holder(ref, handler, sla, bound).held(accept))
 
 
 class _Holder:

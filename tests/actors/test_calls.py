@@ -311,3 +311,31 @@ async def test_lock_shares_reads_and_survives_a_cancelled_writer():
             await take(lock.write)
     await take(lock.write)
     assert order == ["read", "read", "write"]
+
+
+def test_call_options_used_twice_names_the_cause():
+    options = call_options(timeout=1)
+    with options:
+        pass
+    with pytest.raises(RuntimeError, match="call it anew for each block"), options:
+        pass
+
+
+def test_call_options_as_a_decorator_is_refused_since_its_terms_would_be_lost():
+    with pytest.raises(TypeError, match="no decorator"):
+
+        @call_options(timeout=1)
+        async def work(): ...
+
+
+@pytest.mark.parametrize("side", ["read", "write"])
+async def test_a_lock_block_used_twice_names_the_cause_and_holds_nothing(side):
+    lock = RWLock()
+    block = getattr(lock, side)()
+    async with block:
+        pass
+    with pytest.raises(RuntimeError, match=rf"lock\.{side}\(\) has been used"):
+        async with block:
+            pass
+    async with asyncio.timeout(1), lock.write():
+        pass

@@ -249,3 +249,13 @@ async def test_another_method_s_long_runs_do_not_stand_in_a_contract_s_way(bench
     long += [await start(worker.spare(600.0)) for _ in range(7)]
     assert not await can_sign(worker, SLA(10.0), ArrivalBound(0.1, 1))
     await asyncio.gather(*long)
+
+
+async def test_a_contract_entered_twice_names_the_cause_and_stays_in_force(bench):
+    worker = await bench.spawn(slots=4)
+    block = contract(worker.run, SLA(6.0), ArrivalBound(1.0, 8))
+    async with block as run:
+        with pytest.raises(RuntimeError, match="call it anew for each block"):
+            async with block:
+                pass
+        assert await run(1.0, "mine") == "mine"
