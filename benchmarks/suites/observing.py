@@ -77,7 +77,7 @@ def run(quick: bool) -> Iterator[Finding]:
     with_otel = bool(find_spec("opentelemetry") and find_spec("opentelemetry.sdk"))
     if not with_otel:
         yield Skipped("the cost of OpenTelemetry", "opentelemetry-sdk is not installed")
-    columns = unknot.run(measure, with_otel, *((1000, 1) if quick else (4000, 11)))
+    columns = unknot.run(measure, with_otel, *((1000, 1) if quick else (4000, 35)))
     rows = {
         name: [Figure.ratio(rates[name], rates[PLAIN]) for rates in columns]
         for name in columns[0]
