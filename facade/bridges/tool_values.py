@@ -96,7 +96,7 @@ class _ByMsgspec:
 
 def _model_schema(cls: Any) -> Schema:
     if not is_model(cls):
-        raise NotImplementedError
+        raise NotImplementedError  # how a hook declines a type; msgspec then names it in its error
     return _inlined(cls.model_json_schema())
 
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, get_type_hints
 
+import msgspec
 import pytest
 
 from unknot import SLA, Actor, Federation
@@ -41,7 +42,16 @@ class Job:
     reviewer: Reviews
 
 
+class Opaque: ...
+
+
+class Parcel(msgspec.Struct):
+    content: Opaque
+
+
 class Awkward(Actor):
+    async def no_schema(self, parcel: Parcel) -> None: ...
+
     async def ref_needed(self, peer: Reviewer) -> None: ...
 
     async def ref_in_a_field(self, jobs: list[Job]) -> None: ...
@@ -107,6 +117,7 @@ async def test_only_chooses_and_prefix_renames(open_domain):
         ("ref_needed", "'peer' takes a ref"),
         ("ref_in_a_field", "'jobs' takes a ref"),
         ("callback", "'then' takes a ref or a function"),
+        ("no_schema", "'parcel' cannot be read (?s:.*)Opaque"),
         ("variadic", r"cannot fill \*numbers"),
         ("unresolved", "'price' cannot be read .*Decimal"),
     ],
