@@ -27,6 +27,10 @@ class Hold(Wait):
 class LockWait(Wait):
     lock: "RWLock"
     writes: bool
+    granted: asyncio.Future[None]
+
+    def is_open(self) -> bool:
+        return super().is_open() and not self.granted.done()
 
 
 class RWLock:
@@ -73,21 +77,24 @@ class RWLock:
             granted: asyncio.Future[None] = acquiring.send(None)
         except StopIteration:
             return
-        granted._asyncio_future_blocking = False  # what a task does with a future that it is given
-        wait = LockWait(granted, hold.owner, None, self, writes)
+        # aiorwlock takes an exception on its own future for a grant, so errors go to another.
+        woken: asyncio.Future[None] = granted.get_loop().create_future()
+        granted.add_done_callback(lambda _: woken.done() or woken.set_result(None))
+        wait = LockWait(woken, hold.owner, None, self, writes, granted)
         waiters = self._writers if writes else self._readers
         waiters[wait] = None
         wait.enlist()
         if (domain := self._domain_of(wait)) is not None:
             domain.watcher.notice(wait, True)
         try:
-            await granted
-        except BaseException as error:
-            try:
-                acquiring.throw(error)
-            finally:
-                if writes:
-                    self._unpark_readers()
+            await woken
+        except BaseException:
+            granted.cancel()
+            with suppress(asyncio.CancelledError):  # it gives back a grant only when cancelled
+                acquiring.throw(asyncio.CancelledError())
+            if writes:
+                self._unpark_readers()
+            raise
         else:
             with suppress(StopIteration):
                 acquiring.send(None)
