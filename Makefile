@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCE := actors facade policies transport
+SOURCE := actors facade policies storage transport
 
 .PHONY: demo test lint bench soak campaign install
 
@@ -43,7 +43,7 @@ $(VENV)/.base: $(LAYOUT) | $(BIN)/uv
 	@touch $@
 
 $(VENV)/.dev: $(LAYOUT) | $(BIN)/uv
-	$(INSTALL) --editable '.[a2a,dashboard,mcp,nats,otel]' --group dev
+	$(INSTALL) --editable '.[a2a,dashboard,mcp,nats,otel,postgres]' --group dev
 	@touch $@ $(VENV)/.base
 
 $(VENV)/.bench: $(LAYOUT) | $(BIN)/uv

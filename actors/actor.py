@@ -11,8 +11,8 @@ from unknot.actors.ref import make_ref, target_of
 from unknot.transport.checks import require_positive
 
 if TYPE_CHECKING:
+    from unknot.actors.api.domain import Domain
     from unknot.actors.cell import Cell
-    from unknot.actors.domain import Domain
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
 from msgspec import Struct
 
 from unknot.actors.chain import UNBORN, Chain
-from unknot.policies.agenda import Appointment
+from unknot.policies.timers import TimerEntry
 from unknot.transport.admission import Terms
 from unknot.transport.errors import DeadlineExceeded, DeadlockError, UnknotError
 from unknot.transport.workload import CallKind
@@ -51,7 +51,7 @@ class _Notes(Struct, eq=False, weakref=True, kw_only=True):
     joined: bool = False
     in_counted_round: bool = False
     """It was already open when its turn last gave way, so it is no new try."""
-    expiry: Appointment | None = None
+    expiry: TimerEntry | None = None
 
 
 class Wait(_Notes):

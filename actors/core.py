@@ -43,7 +43,7 @@ from unknot.transport.workload import (
 )
 
 if TYPE_CHECKING:
-    from unknot.actors.domain import Domain
+    from unknot.actors.api.domain import Domain
 
 _MAX_REMEMBERED_STOPS = 10_000
 _MAX_REFUSALS_PER_SECOND = 10

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from unknot.actors.call import DONE, Call, Wait
-from unknot.policies.agenda import Agenda
+from unknot.policies.timers import TimerQueue
 
 if TYPE_CHECKING:
     from unknot.actors.border.outbound import RemoteCall
@@ -40,25 +40,25 @@ class Timer:
 
 class Deadlines:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._agenda = Agenda()
+        self._timers = TimerQueue()
         self._timer = Timer(loop, self._ring)
 
     def watch(self, call: "Call | RemoteCall", deadline: float) -> None:
         """The earlier of two deadlines stands."""
         if call.state != DONE and (call.expiry is None or deadline < call.expiry.when):
-            self._agenda.cancel(call.expiry)
-            call.expiry = self._agenda.at(deadline, call.expire)
+            self._timers.cancel(call.expiry)
+            call.expiry = self._timers.at(deadline, call.expire)
             self._timer.set(deadline)
 
     def forget(self, call: Wait) -> None:
         if call.expiry is not None:
-            self._agenda.cancel(call.expiry)
+            self._timers.cancel(call.expiry)
             call.expiry = None
-            self._timer.set(self._agenda.next_time())
+            self._timer.set(self._timers.next_time())
 
     def pending(self) -> bool:
-        return self._agenda.next_time() is not None
+        return self._timers.next_time() is not None
 
     def _ring(self, now: float) -> None:
-        self._agenda.run_due(now)
-        self._timer.set(self._agenda.next_time())
+        self._timers.run_due(now)
+        self._timer.set(self._timers.next_time())

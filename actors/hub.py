@@ -14,7 +14,7 @@ from unknot.policies.events import Event
 from unknot.policies.recovery.settings import Recovery
 
 if TYPE_CHECKING:
-    from unknot.actors.federation import Federation
+    from unknot.actors.api.federation import Federation
 
 log = logging.getLogger("unknot")
 

@@ -11,13 +11,13 @@ from unknot.actors.admission.proposing import (
     published_envelope,
     residual_capacity,
 )
+from unknot.actors.api.domain import Domain
+from unknot.actors.api.federation import Federation, run
+from unknot.actors.api.snapshot import Snapshot
 from unknot.actors.chain import call_options
-from unknot.actors.domain import Domain
-from unknot.actors.federation import Federation, run
 from unknot.actors.lifecycle import Restart
 from unknot.actors.lock import RWLock
 from unknot.actors.ref import stop, tell
-from unknot.actors.snapshot import Snapshot
 from unknot.policies.admission.settings import Admission
 from unknot.policies.events import Event
 from unknot.policies.recovery.settings import Recovery

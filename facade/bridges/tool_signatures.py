@@ -4,8 +4,7 @@ import inspect
 from inspect import BoundArguments, Parameter, Signature
 from typing import Any
 
-from unknot.actors.border.values import annotation_of
-from unknot.actors.handlers import Handler
+from unknot.actors.api.support import Handler, annotation_of
 from unknot.bridges.tool_values import can_be_written, for_pydantic, is_json_type
 from unknot.transport.errors import InvalidCall
 

@@ -9,10 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
-from unknot.actors.actor import Actor
-from unknot.actors.border.values import as_plain_data, is_model
-from unknot.actors.handlers import is_protocol
-from unknot.actors.ref import as_ref
+from unknot.actors.api.support import Actor, as_plain_data, as_ref, is_model, is_protocol
 from unknot.transport.errors import InvalidCall
 
 Schema = dict[str, Any]

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from unknot.actors.handlers import require_async
+from unknot.actors.api.support import require_async
 from unknot.cli.output import BadInput
 from unknot.testing.blame import describe, locate
 

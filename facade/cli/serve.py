@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from unknot import Federation, Recovery, UnknotError, run
+from unknot.actors.api.support import domains_of
 from unknot.cli.loading import load_async
 from unknot.cli.output import BadInput
 from unknot.cli.watching import Watching
@@ -185,9 +186,9 @@ async def _set_up(federation: Federation, setup: Setup) -> list[str]:
         cause = error if isinstance(error, UnknotError) else describe(error)
         where = locate(error)
         raise BadInput(f"setup failed: {cause}" + (f" (at {where})" if where else "")) from None
-    if not federation._domains:
+    if not domains_of(federation):
         raise BadInput("setup made no domain: call `await federation.domain(name)` in it")
-    return list(federation._domains)
+    return list(domains_of(federation))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Literal
 import networkx as nx
 from msgspec.structs import replace
 
-from unknot.actors.snapshot import RecoveryInfo, WaitInfo
+from unknot.actors.api.snapshot import RecoveryInfo, WaitInfo
 from unknot.dashboard.situation import Cycle, Pair, Situation, domain_of, pairs
 from unknot.dashboard.view import Graph, Link, Node, Role
 from unknot.dashboard.wording import clipped, counted, duration, listed

@@ -6,7 +6,7 @@ from itertools import count, takewhile
 
 from msgspec.structs import replace
 
-from unknot.actors.snapshot import ExecutorInfo
+from unknot.actors.api.snapshot import ExecutorInfo
 from unknot.dashboard import wording
 from unknot.dashboard.graph import draw
 from unknot.dashboard.layout import Stage

@@ -13,7 +13,7 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
-from unknot.actors.federation import Federation
+from unknot.actors.api.federation import Federation
 from unknot.dashboard.history import History
 from unknot.dashboard.page import render
 from unknot.dashboard.server import LOOPBACK, Server

@@ -6,8 +6,8 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from unknot.actors.federation import Federation
-from unknot.actors.snapshot import ExecutorInfo
+from unknot.actors.api.federation import Federation
+from unknot.actors.api.snapshot import ExecutorInfo
 from unknot.dashboard import wording
 from unknot.dashboard.history import MAX_MOMENTS, History, trimmed
 from unknot.dashboard.view import Executor, Moment, Recording, Run

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from unknot.actors.snapshot import ExecutorInfo, RecoveryInfo, WaitInfo
+from unknot.actors.api.snapshot import ExecutorInfo, RecoveryInfo, WaitInfo
 from unknot.events import DeadlockBroken, Event, RecoveryInterlocked, RecoveryStalled
 from unknot.journal.records import Sample
 

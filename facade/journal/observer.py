@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from unknot.actors.federation import Federation
-from unknot.actors.snapshot import Snapshot, WaitInfo
+from unknot.actors.api.federation import Federation
+from unknot.actors.api.snapshot import Snapshot, WaitInfo
 from unknot.journal.records import VERSION, Record, Sample, Start
 from unknot.policies.events import DeadlockDetected, Event, RecoveryStalled
 from unknot.policies.recovery.alarm import STALL_IN_TIMEOUTS

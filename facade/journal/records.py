@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from unknot import events
-from unknot.actors.snapshot import Counters, ExecutorInfo, RecoveryInfo, WaitInfo
+from unknot.actors.api.snapshot import Counters, ExecutorInfo, RecoveryInfo, WaitInfo
 
 VERSION = 1
 MAX_LINE_BYTES = 16 * 1024 * 1024

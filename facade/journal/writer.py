@@ -9,8 +9,8 @@ from typing import BinaryIO, Self
 import anyio
 import msgspec
 
-from unknot.actors.federation import Federation
-from unknot.actors.hub import log
+from unknot.actors.api.federation import Federation
+from unknot.actors.api.support import log
 from unknot.journal.observer import DEFAULT_INTERVAL, Observer, check_settings
 from unknot.journal.records import MAX_LINE_BYTES, Dropped, Record, Start
 from unknot.transport.checks import require_count

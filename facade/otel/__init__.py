@@ -10,7 +10,7 @@ except ModuleNotFoundError as error:
         'unknot.otel needs the otel extra: run pip install ".[otel]" in a clone of unknot'
     ) from error
 
-from unknot.actors.federation import Federation
+from unknot.actors.api.federation import Federation
 from unknot.otel.measures import Measures, instruments_of
 from unknot.otel.spans import Spans
 from unknot.transport.checks import require_type

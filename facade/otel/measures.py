@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from opentelemetry.metrics import CallbackOptions, Meter, MeterProvider, Observation
 
-from unknot.actors.federation import Federation
+from unknot.actors.api.federation import Federation
 from unknot.policies.events import DeadlockBroken, DelegationRefused, Event
 
 MAX_DOMAIN_LABELS = 100

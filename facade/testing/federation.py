@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from unknot.actors.actor import Actor
+from unknot.actors.api.domain import Domain
+from unknot.actors.api.federation import Federation
 from unknot.actors.call import Call, current_turn
 from unknot.actors.core import Core
-from unknot.actors.domain import Domain
-from unknot.actors.federation import Federation
 from unknot.actors.shutdown import fail_open_calls, halt
 from unknot.policies.recovery.settings import Recovery
 from unknot.testing.faults import BadSetUp, Crash

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
+from unknot.actors.api.federation import Federation
+from unknot.actors.api.snapshot import Snapshot
 from unknot.actors.deadlines import Timer
-from unknot.actors.federation import Federation
 from unknot.actors.handlers import require_async
-from unknot.actors.snapshot import Snapshot
 from unknot.policies.events import CallLost, Event
 from unknot.policies.recovery.settings import DEFAULT_GRACE, Recovery, check_round_trip
 from unknot.testing.faults import BadSetUp, Faults

@@ -4,11 +4,11 @@ The first alarm needs no cycle: recoveries are in progress, their count has not 
 actors concerned complete nothing. Only then does it trace who waits for whom among the recoveries.
 """
 
-from unknot.policies.agenda import Appointment
 from unknot.policies.events import RecoveryInterlocked, RecoveryStalled
 from unknot.policies.recovery.cases import Case, Casebook
 from unknot.policies.recovery.desk import Desk
 from unknot.policies.recovery.mode import Mode
+from unknot.policies.timers import TimerEntry
 from unknot.transport.recovery import Trace
 
 STALL_IN_TIMEOUTS = 3
@@ -21,7 +21,7 @@ class Alarm:
         self._desk = desk
         self._casebook = casebook
         self._mode = mode
-        self._next_check: Appointment | None = None
+        self._next_check: TimerEntry | None = None
         self._quiet_since = 0.0
         self._closed = 0
         self._completed: dict[str, int] = {}
@@ -32,7 +32,7 @@ class Alarm:
         """Call this whenever a case may have opened or closed."""
         desk = self._desk
         if not self._casebook.cases:
-            desk.agenda.cancel(self._next_check)
+            desk.timers.cancel(self._next_check)
             self._next_check = None
         elif self._next_check is None:
             self._closed, self._completed = self._casebook.closed, {}

@@ -8,13 +8,13 @@ domain's actor, which may be doing the same.
 from collections import deque
 from functools import partial
 
-from unknot.policies.agenda import Appointment
 from unknot.policies.recovery.cases import Case, Casebook
 from unknot.policies.recovery.desk import Desk
 from unknot.policies.recovery.effects import AskTurn, EndTurn
 from unknot.policies.recovery.mode import Mode
 from unknot.policies.recovery.pins import MAX_CLAIMS, withdraw
 from unknot.policies.recovery.trigger import Trigger
+from unknot.policies.timers import TimerEntry
 from unknot.transport.recovery import Abort, Aborted, Claim, Control, Declined, Verdict
 
 
@@ -25,7 +25,7 @@ class Autonomous(Mode):
         super().__init__(desk, casebook, trigger)
         self._jobs: deque[tuple[Case, Verdict]] = deque()
         self._in_turn: tuple[Case, Abort] | None = None
-        self._retry: Appointment | None = None
+        self._retry: TimerEntry | None = None
 
     def pursue(self, case: Case) -> None:
         if len(self._jobs) < MAX_CLAIMS and (verdict := self.judge(case)) is not None:
@@ -72,7 +72,7 @@ class Autonomous(Mode):
         self._retry = self.desk.after(self.desk.settings.timeout, partial(self._send, abort))
 
     def _finish(self, case: Case) -> None:
-        self.desk.agenda.cancel(self._retry)
+        self.desk.timers.cancel(self._retry)
         self._in_turn = None
         case.phase, case.waiting_for = "", ()
         self.conclude(case)

@@ -6,7 +6,6 @@ turn while it asks.
 
 from functools import partial
 
-from unknot.policies.agenda import Appointment
 from unknot.policies.recovery.cases import Case, Casebook
 from unknot.policies.recovery.coordinator import TokenOffice
 from unknot.policies.recovery.desk import Desk, Resender
@@ -14,6 +13,7 @@ from unknot.policies.recovery.effects import AskTurn, EndTurn
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR
 from unknot.policies.recovery.ticketed import Attempt, Ticketed
 from unknot.policies.recovery.trigger import Trigger
+from unknot.policies.timers import TimerEntry
 from unknot.transport.recovery import Control, TokenAnswer, TokenRelease, TokenRequest, Verdict
 
 
@@ -28,7 +28,7 @@ class Coordinated(Ticketed):
         self._token = 0
         """The id of the token that is asked for or held."""
         self._asking: Resender | None = None
-        self._next_ask: Appointment | None = None
+        self._next_ask: TimerEntry | None = None
         self._ask_gap = desk.settings.probe_after
         self._under_token: Case | None = None
         self._needs_turn: Attempt | None = None
@@ -146,7 +146,7 @@ class Coordinated(Ticketed):
         if self._asking is not None:
             self._asking.stop()
             self._asking, self._token = None, 0
-        self.desk.agenda.cancel(self._next_ask)
+        self.desk.timers.cancel(self._next_ask)
         self._next_ask = None
         waiting, self._waiting = self._waiting, {}
         for case in waiting:

@@ -6,9 +6,9 @@ from graphlib import CycleError, TopologicalSorter
 
 from msgspec import Struct
 
-from unknot.policies.agenda import Appointment
 from unknot.policies.recovery.desk import Desk
 from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS, MAX_TIMEOUT_STRETCH
+from unknot.policies.timers import TimerEntry
 from unknot.transport.checks import require_type
 from unknot.transport.errors import RecoveryInterlockError
 from unknot.transport.recovery import TokenAnswer, TokenRequest
@@ -77,7 +77,7 @@ def _checked(edges: Iterable[RecoveryEdge]) -> dict[RecoveryEdge, None]:
 class _Token(Struct):
     request: TokenRequest
     edges: list[RecoveryEdge]
-    expiry: Appointment
+    expiry: TimerEntry
 
 
 class TokenOffice:
@@ -122,6 +122,6 @@ class TokenOffice:
 
     def _revoke(self, owner: str) -> None:
         token = self.tokens.pop(owner)
-        self._desk.agenda.cancel(token.expiry)
+        self._desk.timers.cancel(token.expiry)
         self._coordinator.release(token.edges)
         self._taken.difference_update(token.request.domains)

@@ -1,10 +1,9 @@
-"""What the parts of one domain's detector share: the time, the agenda and the outgoing effects."""
+"""What the parts of one domain's detector share: the time, the timers and the outgoing effects."""
 
 import itertools
 from collections.abc import Callable
 from typing import Any
 
-from unknot.policies.agenda import Agenda, Appointment
 from unknot.policies.events import Event, RecoverySlow
 from unknot.policies.recovery.effects import Effect, Send, WaitView
 from unknot.policies.recovery.settings import (
@@ -12,6 +11,7 @@ from unknot.policies.recovery.settings import (
     ROUND_TRIPS_PER_TIMEOUT,
     Recovery,
 )
+from unknot.policies.timers import TimerEntry, TimerQueue
 from unknot.transport.clock import LamportClock
 from unknot.transport.recovery import Control
 
@@ -28,7 +28,7 @@ class Desk:
         self.view = view
         self.clock = clock
         self.now = 0.0
-        self.agenda = Agenda()
+        self.timers = TimerQueue()
         self.effects: list[Effect] = []
         self.ids = itertools.count(first_id)
         self._round_trip = 0.0
@@ -60,8 +60,8 @@ class Desk:
     def emit(self, event: type[Event], **fields: Any) -> None:
         self.effects.append(event(time=self.now, domain=self.domain, **fields))
 
-    def after(self, delay: float, action: Callable[[], object]) -> Appointment:
-        return self.agenda.at(self.now + delay, action)
+    def after(self, delay: float, action: Callable[[], object]) -> TimerEntry:
+        return self.timers.at(self.now + delay, action)
 
 
 class Resender:
@@ -84,7 +84,7 @@ class Resender:
         self._excused = False
 
     def stop(self) -> None:
-        self._desk.agenda.cancel(self._next)
+        self._desk.timers.cancel(self._next)
 
     def _ring(self) -> None:
         desk = self._desk
@@ -96,7 +96,7 @@ class Resender:
         late = desk.now - self._next.when
         self._excused = late > _BUSY_WHEN_LATE_BY and not self._excused
         self._gap = min(2 * self._gap, self._longest_gap)
-        self._next = desk.agenda.at(
+        self._next = desk.timers.at(
             min(desk.now + max(self._gap, 2 * late), self._deadline), self._ring
         )
         if not self._excused:

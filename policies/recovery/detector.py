@@ -91,7 +91,7 @@ class Detector:
         return self._effects(run_due=True)
 
     def next_tick(self) -> float | None:
-        return self._desk.agenda.next_time()
+        return self._desk.timers.next_time()
 
     def is_stalled(self) -> bool:
         return self._alarm.is_raised()
@@ -112,7 +112,7 @@ class Detector:
             if to_self:
                 self._dispatch(desk.domain, to_self.popleft())
             elif run_due and (due := self.next_tick()) is not None and due <= desk.now:
-                desk.agenda.run_due(desk.now)
+                desk.timers.run_due(desk.now)
             else:
                 self._alarm.watch()
                 return

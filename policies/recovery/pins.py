@@ -8,11 +8,11 @@ from functools import partial
 
 from msgspec import msgpack
 
-from unknot.policies.agenda import Appointment
 from unknot.policies.events import DeadlockBroken
 from unknot.policies.recovery.desk import Desk
 from unknot.policies.recovery.effects import GiveWay, WaitView, Withdraw
 from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS, MAX_TIMEOUT_STRETCH
+from unknot.policies.timers import TimerEntry
 from unknot.transport.recovery import (
     PRESUMED,
     Abort,
@@ -89,7 +89,7 @@ class Pin:
         self.withdrawn: bool | None = None
         self.waiters: dict[Pin, None] = {}
         self.waits_for: Pin | None = None
-        self.expiry: Appointment | None = None
+        self.expiry: TimerEntry | None = None
 
 
 class PinTable:
@@ -147,7 +147,7 @@ class PinTable:
 
     def clear(self) -> None:
         for pin in self.pins.values():
-            self._desk.agenda.cancel(pin.expiry)
+            self._desk.timers.cancel(pin.expiry)
         self.pins.clear()
         self._holder.clear()
         self._claimed.clear()
@@ -182,7 +182,7 @@ class PinTable:
         desk, timeout = self._desk, self._timeout(pin.claim)
         pin.id, pin.waits_for = str(next(desk.ids)), None
         pin.abort_by = desk.now + timeout
-        desk.agenda.cancel(pin.expiry)
+        desk.timers.cancel(pin.expiry)
         pin.expiry = desk.after(LEASE_IN_TIMEOUTS * timeout, partial(self._drop, pin))
         self._holder.update((node.key, pin) for node in pin.claim.nodes)
         desk.send(pin.owner, Granted(pin.claim.id, pin.id))
@@ -196,7 +196,7 @@ class PinTable:
         del self.pins[pin.owner, pin.claim.id]
         if left := self._claimed.pop(pin.owner, 0) - pin.size:
             self._claimed[pin.owner] = left
-        self._desk.agenda.cancel(pin.expiry)
+        self._desk.timers.cancel(pin.expiry)
         if pin.waits_for is not None:  # or a claim that has lapsed would be kept, uncounted
             pin.waits_for.waiters.pop(pin, None)
         for node in pin.claim.nodes:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from unknot.policies.agenda import Appointment
 from unknot.policies.recovery.desk import Desk, Resender
 from unknot.policies.recovery.effects import WaitView
 from unknot.policies.recovery.graph import successors
 from unknot.policies.recovery.trigger import Suspect
+from unknot.policies.timers import TimerEntry
 from unknot.transport.recovery import Fragment, Node, NodeId, Probe
 
 MAX_SURVEYS = 64
@@ -63,7 +63,7 @@ class Prober:
         self._desk = desk
         self._review = review
         self._due: dict[Suspect, None] = {}
-        self._launch: Appointment | None = None
+        self._launch: TimerEntry | None = None
         self._launched_at = float("-inf")
         self._leading: Survey | None = None
         self.surveys: dict[int, Survey] = {}
@@ -91,7 +91,7 @@ class Prober:
         busy = self._leading is not None or len(self.surveys) >= MAX_SURVEYS
         if self._due and self._launch is None and not busy:
             when = max(desk.now, self._launched_at + desk.settings.probe_after / 2)
-            self._launch = desk.agenda.at(when, self._start)
+            self._launch = desk.timers.at(when, self._start)
 
     def _start(self) -> None:
         desk = self._desk

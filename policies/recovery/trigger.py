@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from unknot.policies.agenda import Appointment
 from unknot.policies.recovery.desk import Desk
 from unknot.policies.recovery.effects import Looked
 from unknot.policies.recovery.settings import DEFAULT_GRACE
+from unknot.policies.timers import TimerEntry
 
 # A busy, healthy actor would cost a probe for every call. So probes that send messages and find
 # nothing draw on an allowance, refilled by one each `scan_interval`. Repeats for the same wait
@@ -39,7 +39,7 @@ class Suspect:
         self.probing = False
         self.overdue = False
         self.stall_reported = False
-        self.next_look: Appointment | None = None
+        self.next_look: TimerEntry | None = None
 
 
 class Trigger:
@@ -75,7 +75,7 @@ class Trigger:
 
     def forget(self, key: str) -> None:
         if (suspect := self.suspects.pop(key, None)) is not None:
-            self._desk.agenda.cancel(suspect.next_look)
+            self._desk.timers.cancel(suspect.next_look)
             self._desk.effects.append(Looked(key, watched=False))
             self._on_free(key)
 
@@ -158,8 +158,8 @@ class Trigger:
 
     def _look_by(self, suspect: Suspect, when: float) -> None:
         if suspect.next_look is None or when < suspect.next_look.when:
-            self._desk.agenda.cancel(suspect.next_look)
-            suspect.next_look = self._desk.agenda.at(when, partial(self._look, suspect))
+            self._desk.timers.cancel(suspect.next_look)
+            suspect.next_look = self._desk.timers.at(when, partial(self._look, suspect))
 
     def _spent(self, key: str) -> float:
         now = self._desk.now

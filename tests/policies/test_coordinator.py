@@ -4,9 +4,9 @@ import pytest
 
 from unknot import RecoveryInterlockError
 from unknot.policies import RecoveryCoordinator
-from unknot.policies.agenda import Agenda
 from unknot.policies.recovery.coordinator import TokenOffice
 from unknot.policies.recovery.settings import Recovery
+from unknot.policies.timers import TimerQueue
 from unknot.transport.recovery import TokenRequest
 
 AB, BC, CA = ("alpha", "beta"), ("beta", "gamma"), ("gamma", "alpha")
@@ -97,8 +97,8 @@ class Office:
     domain, settings = "coordinator", Recovery("coordinated")
 
     def __init__(self):
-        self.agenda = Agenda()
-        self.after = self.agenda.at  # the time stays 0
+        self.timers = TimerQueue()
+        self.after = self.timers.at  # the time stays 0
         self.tokens = TokenOffice(self)
 
     def send(self, peer, answer):
@@ -127,7 +127,7 @@ def test_a_token_whose_release_is_lost_lapses_or_yields_to_its_owners_next():
     assert office.ask("alpha", "beta")
     assert office.ask("alpha", "gamma", request=2)
     assert not office.ask("alpha", "beta", request=1)
-    office.agenda.run_due(4.9)
+    office.timers.run_due(4.9)
     assert not office.ask("gamma", "beta")
-    office.agenda.run_due(5.0)
+    office.timers.run_due(5.0)
     assert office.ask("gamma", "beta")

@@ -7,7 +7,7 @@ from a2a.helpers import get_data_parts, get_text_parts, new_data_part, new_text_
 from a2a.types import Message, Part
 from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
 
-from unknot.actors.border import failures
+from unknot.actors.api.support import failures
 from unknot.bridges.outside.entrance import Entrance, explain
 from unknot.bridges.outside.shapes import Json
 from unknot.bridges.outside.skills import Skill, measure

@@ -5,7 +5,7 @@ from functools import partial
 
 import msgspec
 
-from unknot.actors.admission.proposing import delegate
+from unknot.actors.api.support import delegate
 from unknot.bridges.outside.entrance import Method
 from unknot.bridges.outside.shapes import Json
 from unknot.transport.admission import SLA, Counter, RelaxedDeadline

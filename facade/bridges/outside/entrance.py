@@ -10,12 +10,18 @@ from weakref import WeakKeyDictionary
 
 from starlette.requests import Request
 
-from unknot.actors.border.failures import text_of
-from unknot.actors.domain import Domain
-from unknot.actors.federation import Federation
-from unknot.actors.handlers import require_plain
-from unknot.actors.hub import log
-from unknot.actors.ref import require_ref
+from unknot.actors.api.domain import Domain
+from unknot.actors.api.federation import Federation
+from unknot.actors.api.support import (
+    domains_of,
+    federation_of,
+    handlers_behind,
+    is_closing,
+    log,
+    require_plain,
+    require_ref,
+    text_of,
+)
 from unknot.bridges.advice import advice
 from unknot.bridges.outside.skills import Arguments, Skill, skills_of
 from unknot.transport.address import check_domain_name, domain_of
@@ -48,7 +54,7 @@ class Entrance:
         self._max_domains = max_domains
         self._names: set[str] = set()
         self.address = self._ref.address
-        self.description = inspect.cleandoc(self._ref._handlers.cls.__doc__ or "") or None
+        self.description = inspect.cleandoc(handlers_behind(self._ref).cls.__doc__ or "") or None
         require_count("max_domains", max_domains)
         if isinstance(caller, str):
             self._check_name(caller)
@@ -136,8 +142,8 @@ class Entrance:
                 reading.exception()  # the caller has gone, and has no use for it
 
     async def _method(self, caller: str, skill: Skill) -> Any:
-        domain = await _domain(self._ref._home.hub.federation, caller)
-        return getattr(domain.ref(self._ref._handlers.cls, self.address), skill.name)
+        domain = await _domain(federation_of(self._ref), caller)
+        return getattr(domain.ref(handlers_behind(self._ref).cls, self.address), skill.name)
 
     def _check_name(self, name: str) -> None:
         check_domain_name(name)
@@ -154,13 +160,13 @@ def _afresh(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 
 
 async def _domain(federation: Federation, name: str) -> Domain:
-    if name not in federation._domains:
+    if name not in domains_of(federation):
         async with _starting.setdefault(federation, asyncio.Lock()):
             try:
-                if name not in federation._domains:
+                if name not in domains_of(federation):
                     await federation.domain(name, allow=())
             except (ValueError, RuntimeError) as error:
-                if federation._hub.closing:
+                if is_closing(federation):
                     raise ActorStopped(
                         "this server takes no more calls: it has shut down"
                     ) from None
@@ -168,7 +174,7 @@ async def _domain(federation: Federation, name: str) -> Domain:
                 log.error("outside callers cannot enter as domain %s: %s", name, error)
                 problem = f"domain {name} could not be started: try again, or tell the owner"
                 raise DomainUnreachable(problem) from None
-    return federation._domains[name].public
+    return domains_of(federation)[name]
 
 
 def _overflow(skill: Skill) -> InvalidCall:

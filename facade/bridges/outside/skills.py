@@ -4,11 +4,16 @@ import inspect
 from inspect import Parameter
 from typing import Annotated, Any, get_args, get_origin
 
-from unknot.actors.border.failures import text_of
-from unknot.actors.border.values import MAX_DEPTH, annotation_of
-from unknot.actors.handlers import Handler
-from unknot.actors.hub import log
-from unknot.actors.ref import Ref, UntypedRef
+from unknot.actors.api.support import (
+    MAX_DEPTH,
+    Handler,
+    Ref,
+    UntypedRef,
+    annotation_of,
+    handlers_behind,
+    log,
+    text_of,
+)
 from unknot.bridges.outside.shapes import Json, Schema, Shape
 from unknot.transport.errors import InvalidCall
 
@@ -109,15 +114,15 @@ def skills_of(ref: Ref) -> dict[str, Skill]:
     if isinstance(ref, UntypedRef):
         raise TypeError(f"this ref has no class: make one with domain.ref(cls, {ref.address!r})")
     skills = {}
-    for name, handler in sorted(ref._handlers.all().items()):
+    for name, handler in sorted(handlers_behind(ref).all().items()):
         try:
             skills[name] = Skill(ref.address, handler)
         except Exception as error:  # such as a handler that passes refs between actors
             log.warning("%s.%s is not served: %s", ref.address, name, error)
     if not skills:
         raise TypeError(
-            f"{ref.address} has nothing to serve: give {ref._handlers.cls.__name__} a public "
-            "`async def` method whose arguments and reply JSON can carry"
+            f"{ref.address} has nothing to serve: give {handlers_behind(ref).cls.__name__} a "
+            "public `async def` method whose arguments and reply JSON can carry"
         )
     return skills
 

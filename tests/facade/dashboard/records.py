@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from unknot.actors.snapshot import Counters
+from unknot.actors.api.snapshot import Counters
 from unknot.events import DeadlockBroken
 from unknot.journal.records import Sample, Start
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tests.facade.dashboard.apps import DETECT, Cast, record, tangle, write
 from tests.facade.dashboard.records import broken, sample, start
 from unknot import Federation, Recovery, tell
-from unknot.actors.snapshot import RecoveryInfo, WaitInfo
+from unknot.actors.api.snapshot import RecoveryInfo, WaitInfo
 from unknot.events import DeadlockBroken, RecoveryEscalated, RecoveryStalled
 from unknot.journal.observer import Observer
 from unknot.journal.reader import read

@@ -9,15 +9,15 @@ from typing import Any, Self, TypeVar, TypeVarTuple
 
 import anyio
 
+from unknot.actors.api.domain import Domain
+from unknot.actors.api.snapshot import Snapshot, take_snapshot
 from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.call import Call
 from unknot.actors.core import Core
-from unknot.actors.domain import Domain
 from unknot.actors.handlers import require_async
 from unknot.actors.hub import Hub, log
 from unknot.actors.lock import LockWait
 from unknot.actors.shutdown import fail_open_calls, halt, open_calls, shut_down
-from unknot.actors.snapshot import Snapshot, take_snapshot
 from unknot.actors.verdicts import operator_error
 from unknot.policies.events import Event
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery

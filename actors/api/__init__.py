@@ -1,0 +1,1 @@
+"""What users hold, and all that the facade may import from the runtime."""
