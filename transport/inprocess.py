@@ -1,4 +1,8 @@
-"""The default transport: domains on one event loop, sharing nothing but messages."""
+"""The default transport: domains on one event loop, sharing nothing but messages.
+
+The transport owns the table of links, and each link owns what has been sent to its domain. Work
+from one sender is delivered in order, and control frames go before work.
+"""
 
 import asyncio
 import contextvars
@@ -50,26 +54,35 @@ class InProcessLink:
         if link is None:
             known = ", ".join(itertools.islice(self._links, 10))
             raise ActorNotFound(f"there is no domain named {peer!r}; the domains are: {known}")
-        # A reply only wakes its caller, so if it overtakes nothing it need not wait for a pass.
-        if type(message) is Reply and not link._work:
-            link._receiver.on_handed_over(self._domain, time, message)
-            return
-        link._work.append((self._domain, time, message))
-        if not link._scheduled:
-            link._schedule()
+        link.accept_work(self._domain, time, message)
 
     def send_control(self, peer: str, frame: bytes, topic: Hashable) -> None:
-        link = self._links.get(peer)
-        if link is not None and len(link._control) < MAX_CONTROL_BACKLOG:
-            link._control[self._domain, topic] = frame
-            if not link._scheduled:
-                link._schedule()
+        if (link := self._links.get(peer)) is not None:
+            link.accept_control(self._domain, frame, topic)
 
     async def close(self) -> None:
         if self._links.pop(self._domain, None) is not None:
             for link in list(self._links.values()):
-                link._deliver()
-                link._receiver.on_peer_lost(self._domain, "it has shut down", reached=True)
+                link.on_peer_closed(self._domain)
+
+    def accept_work(self, sender: str, time: int, message: bytes | Request | Reply) -> None:
+        # A reply only wakes its caller, so if it overtakes nothing it need not wait for a pass.
+        if type(message) is Reply and not self._work:
+            self._receiver.on_handed_over(sender, time, message)
+            return
+        self._work.append((sender, time, message))
+        if not self._scheduled:
+            self._schedule()
+
+    def accept_control(self, sender: str, frame: bytes, topic: Hashable) -> None:
+        if len(self._control) < MAX_CONTROL_BACKLOG:
+            self._control[sender, topic] = frame
+            if not self._scheduled:
+                self._schedule()
+
+    def on_peer_closed(self, peer: str) -> None:
+        self._deliver()
+        self._receiver.on_peer_lost(peer, "it has shut down", reached=True)
 
     def _schedule(self) -> None:
         self._scheduled = True

@@ -1,5 +1,6 @@
-"""One connection to a server, from login to loss. All that relies on nats-py's insides is here.
+"""One connection to a server, from login to loss. It owns the socket and its output queue.
 
+This is the only file that uses private names of nats-py. A connection that has ended stays ended.
 nats-py's own reconnection is not used: it stops for good at any error that the server reports,
 and it replays what was published meanwhile, which the sessions above do better.
 """
@@ -19,7 +20,7 @@ MAX_OUTBOX_BYTES = 64 * 1024**2
 
 _PACKET_COST = 256
 _STRETCH_BYTES = 2048
-_FAREWELL_SECONDS = 0.5
+_FLUSH_SECONDS = 0.5
 
 Deliver = Callable[[bytes, bytes, bytes | None], None]
 """Takes a message's subject, payload and headers."""
@@ -80,7 +81,7 @@ class Connection:
         self._error: BaseException | None = None
         self._outbox: deque[tuple[str, bytes, str]] = deque()
         self._outbox_bytes = 0
-        self._has_mail = asyncio.Event()
+        self._has_output = asyncio.Event()
         self._writer: asyncio.Task[None] | None = None
 
     @property
@@ -145,12 +146,12 @@ class Connection:
         if self._outbox_bytes < MAX_OUTBOX_BYTES:
             self._outbox.append((subject, payload, reply))
             self._outbox_bytes += len(payload) + _PACKET_COST
-            self._has_mail.set()
+            self._has_output.set()
 
     async def finish(self) -> None:
         """Wait a moment for the server to have all that was published."""
         with suppress(Exception):
-            async with asyncio.timeout(_FAREWELL_SECONDS):
+            async with asyncio.timeout(_FLUSH_SECONDS):
                 await self._ping()
                 while self._outbox or self._client.pending_data_size:
                     await self._ping()
@@ -160,7 +161,7 @@ class Connection:
         """Its tasks then finish by themselves, so nothing is left if `close` is cancelled."""
         if not self.ended.done():
             self.ended.set_result(None)
-            self._has_mail.set()
+            self._has_output.set()
             self._client.abort()
 
     async def close(self) -> None:
@@ -190,8 +191,8 @@ class Connection:
         # `publish` can swallow a cancellation, so this does not count on one.
         while not ended.done():
             if not outbox:
-                self._has_mail.clear()
-                await self._has_mail.wait()
+                self._has_output.clear()
+                await self._has_output.wait()
                 continue
             subject, payload, reply = outbox.popleft()
             self._outbox_bytes -= len(payload) + _PACKET_COST

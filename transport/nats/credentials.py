@@ -1,4 +1,7 @@
-"""How a domain logs in. No message here repeats a value, since any may be a misplaced secret."""
+"""A domain's login, and the reading of .creds files.
+
+No message here repeats a value, since any may be a misplaced secret.
+"""
 
 import os
 import re
@@ -14,9 +17,23 @@ _SEED = re.compile(rb"BEGIN USER NKEY SEED-+\s+(SU[A-Z2-7]{56})\s")
 
 
 class Credentials:
-    """One login: `user` with `password`, or `token`, or `file`, the path of a .creds file.
+    """One login to a NATS server, for `NatsTransport(credentials=...)`.
 
-    The file is read at each connection, so it may be replaced while a domain runs.
+    Give `user` with `password`, or `token`, or `file`. No repr, log or error shows a secret.
+
+        Credentials(user="alpha", password=os.environ["ALPHA_PASSWORD"])
+
+    Args:
+        user: The name of a user in the server's configuration.
+        password: That user's password.
+        token: The server's authorization token.
+        file: The path of a .creds file, which holds a user's JWT and NKEY seed. It is read at
+            each connection, so it may be replaced while a domain runs.
+
+    Raises:
+        TypeError: A value is not a string, or `file` is not a path.
+        ValueError: There is no login or more than one, a value is empty, or the file cannot be
+            read or is not a .creds file.
     """
 
     __slots__ = ("_file", "_password", "_token", "_user")
@@ -42,7 +59,7 @@ class Credentials:
             raise ValueError("Credentials takes one of: user with password, token, or file")
         self._user, self._password, self._token = user, password, token
         self._file = None if file is None else _locate(os.fspath(file))
-        self._options()
+        self.connect_options()
 
     def __repr__(self) -> str:
         if self._file is not None:
@@ -51,8 +68,8 @@ class Credentials:
             return "Credentials(token=<hidden>)"
         return f"Credentials(user={self._user!r}, password=<hidden>)"
 
-    def _options(self) -> dict[str, Any]:
-        """The arguments for nats-py's `connect`."""
+    def connect_options(self) -> dict[str, Any]:
+        """The keyword arguments that log in with `nats.connect`. They hold the secrets."""
         if self._file is not None:
             return {"user_credentials": _read(self._file)}
         return {"user": self._user, "password": self._password, "token": self._token}

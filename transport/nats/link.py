@@ -1,4 +1,4 @@
-"""A reliable link over NATS, and its claim to the domain's name.
+"""A reliable link over NATS. It owns this process's claim to the domain's name.
 
 A process sends its claim to its own name, where only a rival hears it. Of two claims the better
 is answered with itself, and the worse gives way, so exactly one is left.
@@ -37,16 +37,16 @@ class NatsLink(ReliableLink):
 
     def __init__(self, settings: Settings, domain: str, receiver: Receiver) -> None:
         wire = NatsWire(settings, domain)
-        super().__init__(wire, secrets.token_hex(8), receiver, settings.patience)
+        super().__init__(wire, secrets.token_hex(8), receiver, settings.heartbeat)
         wire.owner = self
         self._domain = domain
         self._claim = Claim(True, time.time_ns(), self.incarnation)
-        self._claim_gap = _BEATS_BETWEEN_CLAIMS * self.patience.beat
+        self._claim_gap = _BEATS_BETWEEN_CLAIMS * self.heartbeat.interval
         self._next_claim: asyncio.TimerHandle | None = None
         self._alone = False
         self._refusal: Exception | None = None
-        self._news = asyncio.Event()
-        self._leaving: asyncio.Task[None] | None = None
+        self._answered = asyncio.Event()
+        self._closing: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         try:
@@ -62,8 +62,8 @@ class NatsLink(ReliableLink):
     async def close(self) -> None:
         if self._next_claim is not None:
             self._next_claim.cancel()
-        if self._leaving is not None:
-            await self._leaving
+        if self._closing is not None:
+            await self._closing
         else:
             await super().close()
 
@@ -99,7 +99,7 @@ class NatsLink(ReliableLink):
 
     def on_alone(self) -> None:
         self._alone = True
-        self._news.set()
+        self._answered.set()
 
     def on_stranger(self, sender: str) -> None:
         self._refuse(ascii(sender[:64]), "the sender in the subject cannot name a domain")
@@ -122,12 +122,14 @@ class NatsLink(ReliableLink):
         """With no other subscriber, the server says so at once. Otherwise a rival has a moment."""
         for _ in range(_ASKS):
             self._send_claim()
-            timer = self.call_later(self._claim_gap / _ASKS + self.wire.round_trip, self._news.set)
+            timer = self.call_later(
+                self._claim_gap / _ASKS + self.wire.round_trip, self._answered.set
+            )
             try:
-                await self._news.wait()
+                await self._answered.wait()
             finally:
                 timer.cancel()
-            self._news.clear()
+            self._answered.clear()
             if self._refusal is not None:
                 raise self._refusal
             if self._alone:
@@ -139,11 +141,11 @@ class NatsLink(ReliableLink):
         self._next_claim = self.call_later(self._claim_gap, self._keep_claiming)
 
     def _send_claim(self) -> None:
-        self.wire.call_own_name(msgpack.encode(self._claim), report_alone=self._claim.pending)
+        self.wire.send_to_own_name(msgpack.encode(self._claim), report_alone=self._claim.pending)
 
     def _give_up(self, error: Exception) -> None:
         self._refusal = error
-        self._news.set()
+        self._answered.set()
 
     def _give_way(self) -> None:
         reason = f"another process was already running a domain named {self._domain!r}"
@@ -151,7 +153,7 @@ class NatsLink(ReliableLink):
         self.sever(tell_peers=True, reason=reason)
         if self._next_claim is not None:
             self._next_claim.cancel()
-        self._leaving = asyncio.create_task(self.wire.close(), context=contextvars.Context())
+        self._closing = asyncio.create_task(self.wire.close(), context=contextvars.Context())
         for peer, reached in peers.items():
             self.receiver.on_peer_lost(peer, reason, reached=reached)
         self.receiver.on_displaced(f"{reason}, so this one has stopped: choose another name")

@@ -18,11 +18,30 @@ _MAX_PREFIX = 128
 
 
 class NatsTransport:
-    """Joins domains through NATS, on the subjects `<prefix>.<to>.<from>.<lane>`.
+    """Joins domains in different processes through NATS, as `Federation(transport=...)`.
 
-    `url` is one server, or the list of a cluster's servers, tried in order. `credentials` is one
-    login, or a mapping from each domain's name to its own. A peer that is silent for `dead_after`
-    seconds is lost. `connect_timeout` is how long each server has to accept a connection.
+    Nothing connects until a domain starts. Each domain then opens two connections, and uses the
+    subjects `<prefix>.<to>.<from>.<lane>`.
+
+        async with Federation(transport=NatsTransport("nats://127.0.0.1:4222")) as federation:
+            alpha = await federation.domain("alpha")
+
+    Args:
+        url: One server's `nats://` or `tls://` URL, or the list of a cluster's, which are tried
+            in order. A URL may hold a login, as `user:password@` or `token@`.
+        prefix: The first part of every subject. Federations with different prefixes can share a
+            server without meeting.
+        credentials: One login for every domain, or a mapping from each domain's name to its own.
+        tls: A client's TLS context. With one, or with a `tls://` URL, a server that offers no TLS
+            is refused before the login is sent.
+        dead_after: The seconds of silence after which a peer is lost, and open calls to it fail
+            with `DomainUnreachable`.
+        connect_timeout: The seconds that each server has to accept a connection.
+
+    Raises:
+        TypeError: A setting has the wrong type.
+        ValueError: A URL or the prefix is malformed, a time is not above 0, `tls` is a server's
+            context, or there is a login both in a URL and in `credentials`.
     """
 
     def __init__(
@@ -58,6 +77,7 @@ class NatsTransport:
         return f"<NatsTransport {urls} prefix={self._settings.prefix}>"
 
     async def attach(self, domain: str, receiver: Receiver) -> Link:
+        """Connect one domain and take its name. `Federation.domain` calls this."""
         check_domain_name(domain)
         login = self._login_of(domain)
         servers = [Server(url, own or login) for url, own in self._settings.servers]

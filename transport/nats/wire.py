@@ -1,4 +1,8 @@
-"""A domain's two connections, kept up for ever, and the subjects that they use."""
+"""A `Wire` over NATS. It owns a domain's two connections and the subjects that they use.
+
+Both connections go to the same server. One that ends is opened again until the wire is closed,
+and what is sent meanwhile is dropped. A packet's sender is taken from its subject alone.
+"""
 
 import asyncio
 import contextvars
@@ -28,7 +32,7 @@ class Settings(NamedTuple):
     servers: list[Server]
     prefix: str
     tls: ssl.SSLContext | None
-    patience: Patience
+    heartbeat: Patience
     connect_timeout: float
 
 
@@ -39,7 +43,7 @@ class Owner(Protocol):
         """A packet from another process that uses this domain's name."""
 
     def on_alone(self) -> None:
-        """The server had nobody to give this domain's `call_own_name` to."""
+        """The server had nobody to give this domain's `send_to_own_name` to."""
 
     def on_stranger(self, sender: str) -> None:
         """A packet whose subject names no possible domain."""
@@ -64,7 +68,7 @@ class NatsWire:
         """The one in use comes first."""
         self._sender_at = len(f"{settings.prefix}.{domain}.")
         self._connections: dict[Lane, Connection] = {}
-        self._keeper: asyncio.Task[None] | None = None
+        self._reconnector: asyncio.Task[None] | None = None
         self._closed = False
 
     async def open(self) -> None:
@@ -72,13 +76,15 @@ class NatsWire:
         problem = await asyncio.create_task(self._connect(), context=contextvars.Context())
         if problem is not None:
             raise DomainUnreachable(f"domain {self._domain} cannot connect to NATS at {problem}")
-        self._keeper = asyncio.create_task(self._keep_connected(), context=contextvars.Context())
+        self._reconnector = asyncio.create_task(
+            self._keep_connected(), context=contextvars.Context()
+        )
 
     def send(self, peer: str, lane: Lane, packet: bytes) -> None:
         if connection := self._connections.get(lane):
             connection.publish(f"{self._settings.prefix}.{peer}.{self._domain}.{lane}", packet)
 
-    def call_own_name(self, packet: bytes, *, report_alone: bool) -> None:
+    def send_to_own_name(self, packet: bytes, *, report_alone: bool) -> None:
         subject = f"{self._settings.prefix}.{self._domain}.{self._domain}.control"
         if connection := self._connections.get("control"):
             connection.publish(subject, packet, subject if report_alone else "")
@@ -86,9 +92,9 @@ class NatsWire:
     async def close(self) -> None:
         self._closed = True
         try:
-            if self._keeper is not None:
-                self._keeper.cancel()
-                await asyncio.wait([self._keeper])
+            if self._reconnector is not None:
+                self._reconnector.cancel()
+                await asyncio.wait([self._reconnector])
             await asyncio.gather(*(each.finish() for each in self._connections.values()))
         finally:
             await self._disconnect(*_LANES)
@@ -133,7 +139,7 @@ class NatsWire:
                 self.owner.on_reconnected()
                 return
             self._report(problem)
-            gap = min(2 * gap, max(self._settings.patience.beat / 2, _FIRST_RETRY_SECONDS))
+            gap = min(2 * gap, max(self._settings.heartbeat.interval / 2, _FIRST_RETRY_SECONDS))
 
     def _report(self, problem: str) -> None:
         if problem != self.outage:
@@ -164,7 +170,7 @@ class NatsWire:
         if lane in self._connections:
             return None
         settings = self._settings
-        options: dict[str, Any] = server.login._options() if server.login is not None else {}
+        options: dict[str, Any] = server.login.connect_options() if server.login is not None else {}
         connection = Connection(partial(self._receive, lane), self._on_forbidden)
         if not await connection.open(
             server.url,
@@ -173,7 +179,7 @@ class NatsWire:
             name=f"unknot {self._domain} {lane}",
             tls=settings.tls,
             # Pings on the work lane wait behind workload, so the control lane judges the server.
-            ping_interval=settings.patience.beat * (1 if lane == "control" else 20),
+            ping_interval=settings.heartbeat.interval * (1 if lane == "control" else 20),
             max_outstanding_pings=_MISSED_PINGS,
             **options,
         ):

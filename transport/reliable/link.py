@@ -1,4 +1,8 @@
-"""A `Link` over any `Wire`. It batches what each pass of the loop sends."""
+"""A `Link` over any `Wire`. It owns the table of sessions and the control frames not yet sent.
+
+There is at most one session for each peer. What is sent in one pass of the loop leaves as a batch
+in the next, control frames first. A closed link sends and delivers nothing.
+"""
 
 import asyncio
 import contextvars
@@ -9,13 +13,19 @@ from unknot.transport.errors import DomainUnreachable
 from unknot.transport.link import MAX_CONTROL_BACKLOG, MAX_FRAME_BYTES, Receiver
 from unknot.transport.port import UNDECODABLE, version_problem
 from unknot.transport.reliable import packets
-from unknot.transport.reliable.packets import PACKET_VERSION, Data, NotePart, Notes, Packet
+from unknot.transport.reliable.packets import (
+    PACKET_VERSION,
+    ControlBatch,
+    ControlPart,
+    Data,
+    Packet,
+)
 from unknot.transport.reliable.session import Session
 from unknot.transport.reliable.wire import Lane, Patience, Wire
 
 MAX_PEERS = 4096
 
-_MAX_UNFINISHED_NOTES = 8
+_MAX_PARTIAL_FRAMES = 8
 _OVERHEAD = 128
 _GOODBYE_SECONDS = 1.0
 _GOODBYE_POLL_SECONDS = 0.005
@@ -23,20 +33,20 @@ _GOODBYE_POLL_SECONDS = 0.005
 
 class ReliableLink:
     def __init__(
-        self, wire: Wire, incarnation: str, receiver: Receiver, patience: Patience
+        self, wire: Wire, incarnation: str, receiver: Receiver, heartbeat: Patience
     ) -> None:
         self.wire = wire
         self.incarnation = incarnation
         self.receiver = receiver
-        self.patience = patience
+        self.heartbeat = heartbeat
         self.round_trip = wire.round_trip
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.Context()
         self._numbers = itertools.count(1)
         self._sessions: dict[str, Session] = {}
         self._dirty: dict[Session, None] = {}
-        self._notes: dict[tuple[str, Hashable], bytes] = {}
-        self._unfinished: dict[tuple[str, int], _LongNote] = {}
+        self._unsent_control: dict[tuple[str, Hashable], bytes] = {}
+        self._partial_frames: dict[tuple[str, int], _PartialFrame] = {}
         self._flush_scheduled = False
         self._closed = ""
         """Why the link is closed, once it is."""
@@ -50,8 +60,8 @@ class ReliableLink:
         self.flush_soon(session)
 
     def send_control(self, peer: str, frame: bytes, topic: Hashable) -> None:
-        if len(self._notes) < MAX_CONTROL_BACKLOG and not self._closed:
-            self._notes[peer, topic] = frame
+        if len(self._unsent_control) < MAX_CONTROL_BACKLOG and not self._closed:
+            self._unsent_control[peer, topic] = frame
             self._schedule_flush()
 
     async def close(self) -> None:
@@ -66,7 +76,7 @@ class ReliableLink:
 
     def sever(self, *, tell_peers: bool, reason: str = "this domain's link is closed") -> None:
         self._closed = reason
-        self._notes.clear()
+        self._unsent_control.clear()
         for session in list(self._sessions.values()):
             session.close(tell_peer=tell_peers)
 
@@ -76,7 +86,7 @@ class ReliableLink:
             session.lose(reason)
 
     def explain_silence(self, *, ever_answered: bool) -> str:
-        seconds = f"{self.patience.dead_after:g} s"
+        seconds = f"{self.heartbeat.dead_after:g} s"
         if ever_answered:
             return f"it has not answered for {seconds}"
         return f"it has not answered for {seconds}, so check its name and that its process is up"
@@ -93,13 +103,13 @@ class ReliableLink:
             self.receiver.on_refused(sender, version_problem(data, PACKET_VERSION) or malformed)
             return
         packet = envelope.packet
-        if isinstance(packet, Data if lane == "control" else Notes | NotePart):
+        if isinstance(packet, Data if lane == "control" else ControlBatch | ControlPart):
             self.receiver.on_refused(sender, f"a packet on the {lane} lane belongs on the other")
-        elif isinstance(packet, Notes):
+        elif isinstance(packet, ControlBatch):
             for frame in packet.frames:
                 self.receiver.on_control(sender, frame)
-            self._flush_notes()  # the next pass of a busy loop is far off
-        elif isinstance(packet, NotePart):
+            self._flush_control()  # the next pass of a busy loop is far off
+        elif isinstance(packet, ControlPart):
             self._assemble(sender, packet)
         elif (session := self._sessions.get(sender) or self._open(sender)) is not None:
             session.receive(packet)
@@ -140,55 +150,55 @@ class ReliableLink:
 
     def _flush(self) -> None:
         self._flush_scheduled = False
-        if self._notes:
-            self._flush_notes()
+        if self._unsent_control:
+            self._flush_control()
         while self._dirty:
             session = next(iter(self._dirty))
             del self._dirty[session]
             session.flush()
 
-    def _flush_notes(self) -> None:
-        notes, self._notes = self._notes, {}
+    def _flush_control(self) -> None:
+        unsent, self._unsent_control = self._unsent_control, {}
         capacity = self.wire.max_packet - _OVERHEAD
         batches: dict[str, tuple[list[bytes], int]] = {}
-        for (peer, _), frame in notes.items():
+        for (peer, _), frame in unsent.items():
             if len(frame) > capacity:
-                self._send_long_note(peer, frame, capacity)
+                self._send_in_parts(peer, frame, capacity)
                 continue
             frames, size = batches.get(peer) or ([], 0)
             if len(frames) == packets.FRAMES_PER_PACKET or (
                 frames and size + len(frame) > capacity
             ):
-                self.send(peer, "control", Notes(frames))
+                self.send(peer, "control", ControlBatch(frames))
                 frames, size = [], 0
             frames.append(frame)
             batches[peer] = (frames, size + len(frame) + 5)
         for peer, (frames, _) in batches.items():
-            self.send(peer, "control", Notes(frames))
+            self.send(peer, "control", ControlBatch(frames))
 
-    def _send_long_note(self, peer: str, frame: bytes, capacity: int) -> None:
-        note, starts = next(self._numbers), range(0, len(frame), capacity)
+    def _send_in_parts(self, peer: str, frame: bytes, capacity: int) -> None:
+        number, starts = next(self._numbers), range(0, len(frame), capacity)
         for index, start in enumerate(starts):
-            part = NotePart(note, index, len(starts), frame[start : start + capacity])
+            part = ControlPart(number, index, len(starts), frame[start : start + capacity])
             self.send(peer, "control", part)
 
-    def _assemble(self, sender: str, part: NotePart) -> None:
-        note = self._unfinished.pop((sender, part.note), None) or _LongNote()
-        note.parts[part.index] = part.data
-        note.size += len(part.data) + _OVERHEAD
-        if part.index >= part.count or note.size > 2 * MAX_FRAME_BYTES:
+    def _assemble(self, sender: str, part: ControlPart) -> None:
+        partial = self._partial_frames.pop((sender, part.frame_number), None) or _PartialFrame()
+        partial.parts[part.index] = part.data
+        partial.size += len(part.data) + _OVERHEAD
+        if part.index >= part.count or partial.size > 2 * MAX_FRAME_BYTES:
             self.receiver.on_refused(sender, "a control frame is misnumbered, or over 16 MiB")
-        elif len(note.parts) >= part.count:
+        elif len(partial.parts) >= part.count:
             self.receiver.on_control(
-                sender, b"".join(data for _, data in sorted(note.parts.items()))
+                sender, b"".join(data for _, data in sorted(partial.parts.items()))
             )
         else:
-            self._unfinished[sender, part.note] = note
-            if len(self._unfinished) > _MAX_UNFINISHED_NOTES:
-                del self._unfinished[next(iter(self._unfinished))]
+            self._partial_frames[sender, part.frame_number] = partial
+            if len(self._partial_frames) > _MAX_PARTIAL_FRAMES:
+                del self._partial_frames[next(iter(self._partial_frames))]
 
 
-class _LongNote:
+class _PartialFrame:
     def __init__(self) -> None:
         self.parts: dict[int, bytes] = {}
         self.size = 0

@@ -1,4 +1,8 @@
-"""What travels on a wire. Frames are opaque here."""
+"""The packets that travel on a wire, and their encoding. The frames inside are opaque here.
+
+Version 1 is released, so no tag or field may change. A field may be added at the end of a packet,
+with a default: an older process skips it.
+"""
 
 from typing import Annotated
 
@@ -58,20 +62,22 @@ class Bye(InSession):
     """If not, the sender runs on, but has given the receiver up."""
 
 
-class Notes(_Packet):
+class ControlBatch(_Packet, tag="Notes"):
     """Control frames. They need no session, since recovery resends and expects repeats."""
 
     frames: Frames
 
 
-class NotePart(_Packet):
-    note: Number
+class ControlPart(_Packet, tag="NotePart"):
+    """Part `index` of `count`, of a control frame that is too long for one packet."""
+
+    frame_number: Number
     index: Number
     count: Number
     data: bytes
 
 
-Packet = Data | Beat | Poll | Missing | Bye | Notes | NotePart
+Packet = Data | Beat | Poll | Missing | Bye | ControlBatch | ControlPart
 
 
 class Envelope(Struct, array_like=True, gc=False):

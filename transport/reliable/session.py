@@ -1,4 +1,4 @@
-"""The conversation between two domains: numbering, acknowledgement, resends and heartbeats.
+"""A session with one peer. It owns the numbering, acknowledgements, resends and heartbeats.
 
 A session is a pair of tokens. When either side restarts, or gives the other up, it takes a new
 token, and whatever was open under the old pair fails on both sides. So a frame is delivered once
@@ -7,15 +7,22 @@ or its loss is reported, and it is never delivered in a later session.
 
 import asyncio
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol
 
-from unknot.transport.link import MAX_FRAME_BYTES
+from unknot.transport.link import MAX_FRAME_BYTES, Receiver
 from unknot.transport.reliable import packets
-from unknot.transport.reliable.packets import Beat, Bye, Data, InSession, Missing, Poll, Token
-from unknot.transport.reliable.wire import BEATS
-
-if TYPE_CHECKING:
-    from unknot.transport.reliable.link import ReliableLink
+from unknot.transport.reliable.packets import (
+    Beat,
+    Bye,
+    Data,
+    InSession,
+    Missing,
+    Packet,
+    Poll,
+    Token,
+)
+from unknot.transport.reliable.wire import BEATS, Lane, Patience, Wire
 
 WINDOW_BYTES = 4 * 1024 * 1024
 WINDOW_PACKETS = 512
@@ -32,8 +39,31 @@ _MAX_RETIRED = 16
 _GAVE_UP = "it lost touch with this domain"
 
 
+class SessionOwner(Protocol):
+    """What a session needs from the link that holds it."""
+
+    @property
+    def wire(self) -> Wire: ...
+
+    @property
+    def receiver(self) -> Receiver: ...
+
+    @property
+    def heartbeat(self) -> Patience: ...
+
+    def send(self, peer: str, lane: Lane, packet: Packet) -> None: ...
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> asyncio.TimerHandle: ...
+
+    def flush_soon(self, session: "Session") -> None: ...
+
+    def drop(self, session: "Session") -> None: ...
+
+    def explain_silence(self, *, ever_answered: bool) -> str: ...
+
+
 class Session:
-    def __init__(self, link: "ReliableLink", peer: str, mine: Token) -> None:
+    def __init__(self, link: SessionOwner, peer: str, mine: Token) -> None:
         self._link = link
         self.peer = peer
         self.mine = mine
@@ -224,7 +254,7 @@ class Session:
             self._early_bytes += size
         if self._owed_bytes > WINDOW_BYTES // 4 or self._owed_packets > WINDOW_PACKETS // 4:
             self._send_beat(wants_answer=False)
-        elif self._ack is None:  # most acknowledgements ride on a reply before this rings
+        elif self._ack is None:  # most acknowledgements ride on a reply before this timer fires
             self._ack = self._link.call_later(_ACK_DELAY, self._on_ack_due)
 
     def _deliver(self, packet: Data) -> None:
@@ -266,7 +296,7 @@ class Session:
         else:
             self._arm_resend()
             return
-        self._resend_gap = min(2 * self._resend_gap, max(self._link.patience.beat, 0.1))
+        self._resend_gap = min(2 * self._resend_gap, max(self._link.heartbeat.interval, 0.1))
         self._arm_resend()
 
     def _try_again(self) -> None:
@@ -283,7 +313,7 @@ class Session:
 
     def _wake(self) -> None:
         self._silent_beats = self._stuck_beats = 0
-        self._beat = self._link.call_later(self._link.patience.beat, self._on_beat_due)
+        self._beat = self._link.call_later(self._link.heartbeat.interval, self._on_beat_due)
 
     def _on_beat_due(self) -> None:
         """Silence is counted in beats and not in seconds, so a stall here blames no peer."""
@@ -297,6 +327,6 @@ class Session:
         elif self._stuck_beats > _STUCK_BEATS:
             self.lose("it answers heartbeats, but no workload reaches it")
         else:
-            self._beat = link.call_later(link.patience.beat, self._on_beat_due)
+            self._beat = link.call_later(link.heartbeat.interval, self._on_beat_due)
             if self._silent_beats > 1:
                 self._send_beat(wants_answer=True)

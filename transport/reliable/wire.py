@@ -1,4 +1,4 @@
-"""What a reliable link needs from the network under it."""
+"""What a reliable link needs from the network under it, and the timing of its heartbeats."""
 
 from typing import Literal, Protocol
 
@@ -24,7 +24,7 @@ class Patience(Struct, frozen=True):
     dead_after: float = 4.0
 
     @property
-    def beat(self) -> float:
+    def interval(self) -> float:
         return self.dead_after / BEATS
 
 
