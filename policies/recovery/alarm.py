@@ -1,12 +1,13 @@
-"""The watch on recovery itself, kept apart from the search for knots in the workload.
+"""Alarms about recovery itself, kept apart from the search for knots in the workload.
 
-The first alarm needs no cycle: recoveries are in progress, their count has not fallen, and the
-actors concerned complete nothing. Only then does it trace who waits for whom among the recoveries.
+It owns the time since recovery last made progress, and raises each alarm once for each stall.
+`recovery.stalled` needs no cycle: recoveries are in progress, none has ended, and the actors
+concerned complete nothing. Only then does it trace which recoveries wait for each other.
 """
 
 from unknot.policies.events import RecoveryInterlocked, RecoveryStalled
-from unknot.policies.recovery.cases import Case, Casebook
-from unknot.policies.recovery.desk import Desk
+from unknot.policies.recovery.cases import Case, CaseTable, Phase
+from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.mode import Mode
 from unknot.policies.timers import TimerEntry
 from unknot.transport.recovery import Trace
@@ -17,9 +18,9 @@ _MAX_TRACE = 1024
 
 
 class Alarm:
-    def __init__(self, desk: Desk, casebook: Casebook, mode: Mode) -> None:
-        self._desk = desk
-        self._casebook = casebook
+    def __init__(self, env: Environment, cases: CaseTable, mode: Mode) -> None:
+        self._env = env
+        self._cases = cases
         self._mode = mode
         self._next_check: TimerEntry | None = None
         self._quiet_since = 0.0
@@ -30,58 +31,59 @@ class Alarm:
 
     def watch(self) -> None:
         """Call this whenever a case may have opened or closed."""
-        desk = self._desk
-        if not self._casebook.cases:
-            desk.timers.cancel(self._next_check)
+        env = self._env
+        if not self._cases.by_id:
+            env.timers.cancel(self._next_check)
             self._next_check = None
         elif self._next_check is None:
-            self._closed, self._completed = self._casebook.closed, {}
+            self._closed, self._completed = self._cases.closed, {}
             self._start_over()
-            self._next_check = desk.after(desk.settings.scan_interval, self._check)
+            self._next_check = env.after(env.settings.scan_interval, self._check)
 
     def is_raised(self) -> bool:
         return self._stalled and self._next_check is not None
 
     def trace(self, trace: Trace) -> None:
         """Follow the domain actors that hold their turns for each other."""
-        desk, awaited = self._desk, self._mode.holding_for()
+        env, awaited = self._env, self._mode.holding_for()
         if awaited is None or len(trace.path) > _MAX_TRACE:
             return
-        if desk.domain not in trace.path:
-            desk.send(awaited, Trace(trace.id, (*trace.path, desk.domain)))
-        elif trace.path[0] == desk.domain and self._stalled and not self._traced:
+        if env.domain not in trace.path:
+            env.send(awaited, Trace(trace.id, (*trace.path, env.domain)))
+        elif trace.path[0] == env.domain and self._stalled and not self._traced:
             self._traced = True
-            desk.emit(RecoveryInterlocked, domains=trace.path)
+            env.emit(RecoveryInterlocked, domains=trace.path)
 
     def _start_over(self) -> None:
-        self._quiet_since = self._desk.now
+        self._quiet_since = self._env.now
         self._stalled = self._traced = False
 
     def _saw_progress(self, knotted: list[Case]) -> bool:
-        """Since the last look. A knot that has only joined the others is no sign of life."""
+        """Whether a case has closed, or a knotted actor finished a turn, since the last check."""
         closed, completed = self._closed, self._completed
         addresses = (node.address for case in knotted for node in case.knot.nodes.values())
-        self._closed = self._casebook.closed
-        self._completed = {address: self._desk.view.completed(address) for address in addresses}
+        self._closed = self._cases.closed
+        self._completed = {address: self._env.view.completed(address) for address in addresses}
         return closed != self._closed or any(
             count != completed.get(address, count) for address, count in self._completed.items()
         )
 
     def _check(self) -> None:
-        desk, casebook = self._desk, self._casebook
-        cases = [case for case in casebook.standing() if case.phase or case.escalation]
-        # An abort can stay stuck after timeouts have freed its actors. They then say nothing of it.
+        env, cases = self._env, self._cases
+        active = [case for case in cases.standing() if case.phase or case.escalation]
+        # An abort can stay stuck after timeouts have freed its actors. What those actors then
+        # complete is no progress of recovery, so they are left out.
         knotted = [
-            case for case in cases if case.phase != "aborting" or casebook.still_stands(case)
+            case for case in active if case.phase != Phase.ABORTING or cases.still_stands(case)
         ]
-        if self._saw_progress(knotted) or not cases:
+        if self._saw_progress(knotted) or not active:
             self._start_over()
-        quiet = desk.now - self._quiet_since
-        if not self._stalled and quiet >= STALL_IN_TIMEOUTS * desk.timeout:
+        quiet = env.now - self._quiet_since
+        if not self._stalled and quiet >= STALL_IN_TIMEOUTS * env.timeout:
             self._stalled = True
-            desk.emit(RecoveryStalled, in_progress=len(cases), seconds=quiet)
+            env.emit(RecoveryStalled, in_progress=len(active), seconds=quiet)
         if self._stalled and not self._traced:
-            self.trace(Trace(next(desk.ids), ()))
-        # Once all is said, there is only the end of the stall to notice.
-        gap = STALL_IN_TIMEOUTS * desk.timeout if self._traced else desk.settings.scan_interval
-        self._next_check = desk.after(gap, self._check)
+            self.trace(Trace(next(env.ids), ()))
+        # If both alarms have fired, check less often.
+        gap = STALL_IN_TIMEOUTS * env.timeout if self._traced else env.settings.scan_interval
+        self._next_check = env.after(gap, self._check)

@@ -1,5 +1,7 @@
 """Recovery with no guard. It exists to show the interlock, and is refused unless `unsafe=True`.
 
+It owns the queue of aborts that wait for the domain actor, which sends one at a time.
+
 Each step is reasonable. The domain actor takes a turn, sends an abort to the victim's domain, waits
 for the acknowledgement, and tries again at each timeout. But the abort needs a turn of that
 domain's actor, which may be doing the same.
@@ -8,9 +10,9 @@ domain's actor, which may be doing the same.
 from collections import deque
 from functools import partial
 
-from unknot.policies.recovery.cases import Case, Casebook
-from unknot.policies.recovery.desk import Desk
+from unknot.policies.recovery.cases import Case, CaseTable, Phase
 from unknot.policies.recovery.effects import AskTurn, EndTurn
+from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.mode import Mode
 from unknot.policies.recovery.pins import MAX_CLAIMS, withdraw
 from unknot.policies.recovery.trigger import Trigger
@@ -21,43 +23,43 @@ from unknot.transport.recovery import Abort, Aborted, Claim, Control, Declined, 
 class Autonomous(Mode):
     in_band = True
 
-    def __init__(self, desk: Desk, casebook: Casebook, trigger: Trigger) -> None:
-        super().__init__(desk, casebook, trigger)
+    def __init__(self, env: Environment, cases: CaseTable, trigger: Trigger) -> None:
+        super().__init__(env, cases, trigger)
         self._jobs: deque[tuple[Case, Verdict]] = deque()
         self._in_turn: tuple[Case, Abort] | None = None
         self._retry: TimerEntry | None = None
 
-    def pursue(self, case: Case) -> None:
-        if len(self._jobs) < MAX_CLAIMS and (verdict := self.judge(case)) is not None:
-            self.casebook.report(case)
-            case.phase = "queued"
+    def recover(self, case: Case) -> None:
+        if len(self._jobs) < MAX_CLAIMS and (verdict := self.decide(case)) is not None:
+            self.cases.report(case)
+            case.phase = Phase.QUEUED
             self._jobs.append((case, verdict))
-            self.desk.effects.append(AskTurn())
+            self.env.effects.append(AskTurn())
 
     def take_turn(self) -> None:
-        desk = self.desk
+        env = self.env
         if not self._jobs:
-            desk.effects.append(EndTurn())
+            env.effects.append(EndTurn())
             return
         case, verdict = self._jobs.popleft()
-        if not self.casebook.still_stands(case):
+        if not self.cases.still_stands(case):
             self._finish(case)
             return
-        ticket = (desk.clock.tick(), desk.domain)
-        abort = Abort(next(desk.ids), "", ticket, verdict, case.phases(desk.now))
-        case.phase, case.waiting_for = "aborting", (verdict.victim[0],)
+        ticket = (env.clock.tick(), env.domain)
+        abort = Abort(next(env.ids), "", ticket, verdict, case.phases(env.now))
+        case.phase, case.waiting_for = Phase.ABORTING, (verdict.victim[0],)
         self._in_turn = (case, abort)
         self._send(abort)
 
     def receive(self, sender: str, message: Control) -> None:
-        desk = self.desk
+        env = self.env
         match message:
             case Abort():
-                desk.send(sender, Aborted(message.id, withdraw(desk, sender, message)))
+                env.send(sender, Aborted(message.id, withdraw(env, sender, message)))
             case Aborted() if self._in_turn is not None and self._in_turn[1].id == message.id:
                 self._finish(self._in_turn[0])
             case Claim():
-                desk.send(sender, Declined(message.id, "refused"))
+                env.send(sender, Declined(message.id, "refused"))
 
     def reset(self) -> None:
         self._jobs.clear()
@@ -68,12 +70,12 @@ class Autonomous(Mode):
         return self._in_turn[1].verdict.victim[0] if self._in_turn is not None else None
 
     def _send(self, abort: Abort) -> None:
-        self.desk.send(abort.verdict.victim[0], abort)
-        self._retry = self.desk.after(self.desk.settings.timeout, partial(self._send, abort))
+        self.env.send(abort.verdict.victim[0], abort)
+        self._retry = self.env.after(self.env.settings.timeout, partial(self._send, abort))
 
     def _finish(self, case: Case) -> None:
-        self.desk.timers.cancel(self._retry)
+        self.env.timers.cancel(self._retry)
         self._in_turn = None
-        case.phase, case.waiting_for = "", ()
-        self.conclude(case)
-        self.desk.effects.append(EndTurn())
+        case.phase, case.waiting_for = Phase.IDLE, ()
+        self.close_case(case)
+        self.env.effects.append(EndTurn())

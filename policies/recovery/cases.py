@@ -1,16 +1,39 @@
-"""The knots that a domain is part of, from first sight until they are gone."""
+"""The knots that a domain is part of, from when it finds them until they are gone.
+
+The table owns the cases and their indexes. A knot that is found again keeps its case, and a case's
+knot is not replaced while an attempt on it runs.
+"""
+
+from enum import StrEnum
 
 from unknot.policies.events import DeadlockDetected, RecoveryEscalated
-from unknot.policies.recovery.desk import Desk
+from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.graph import Knot, cycle_through
 from unknot.policies.recovery.pins import stands
-from unknot.policies.recovery.probe import Survey
+from unknot.policies.recovery.probe import Search
 from unknot.policies.recovery.trigger import Suspect
 from unknot.transport.recovery import Phases, Step, Ticket
 
 
+class Phase(StrEnum):
+    """What the attempt to break a knot is doing."""
+
+    IDLE = ""
+    """No attempt is running."""
+    QUEUED = "queued"
+    """It waits for a turn of the domain actor (autonomous mode)."""
+    ASKING = "asking"
+    """It waits for the coordinator's token (coordinated mode)."""
+    CLAIMING = "claiming"
+    ABORTING = "aborting"
+
+
 class Case:
-    """One knot, as one domain follows it. Its anchors are its unstarted waits in that domain."""
+    """One knot, as one domain follows it.
+
+    `anchors` are the keys of its unstarted waits in that domain, by which it is recognised again.
+    `roots` are the keys of its suspects, from which it is probed.
+    """
 
     knot: Knot
     anchors: list[str]
@@ -25,11 +48,10 @@ class Case:
         self.ticket: Ticket | None = None
         """Kept from one attempt to the next, so that the case grows older than its rivals."""
         self.confirmed = False
-        """Seen unchanged twice: fragments read at different times can show a false knot."""
+        """True once it is seen twice unchanged. One search can show a knot that never was."""
         self.reported = False
         self.escalation = ""
-        self.phase = ""
-        """What the running attempt is doing, if there is one."""
+        self.phase = Phase.IDLE
         self.waiting_for: tuple[str, ...] = ()
 
     def cycle(self) -> tuple[Step, ...]:
@@ -44,19 +66,19 @@ class Case:
 _ANCHOR_KINDS = ("queued", "lock", "stop")
 
 
-class Casebook:
-    def __init__(self, desk: Desk, suspects: dict[str, Suspect]) -> None:
-        self._desk = desk
+class CaseTable:
+    def __init__(self, env: Environment, suspects: dict[str, Suspect]) -> None:
+        self._env = env
         self._suspects = suspects
         self.closed = 0
-        self.cases: dict[int, Case] = {}
+        self.by_id: dict[int, Case] = {}
         self._by_anchor: dict[str, Case] = {}
         self._by_root: dict[str, dict[Case, None]] = {}
 
-    def record(self, knot: Knot, survey: Survey) -> Case | None:
+    def record(self, knot: Knot, search: Search) -> Case | None:
         """None for a knot that this domain only waits behind, or is already acting on."""
-        desk = self._desk
-        own = [node for (domain, _), node in knot.nodes.items() if domain == desk.domain]
+        env = self._env
+        own = [node for (domain, _), node in knot.nodes.items() if domain == env.domain]
         anchors = [node.key for node in own if node.kind in _ANCHOR_KINDS]
         roots = [node.key for node in own if node.key in self._suspects]
         if not anchors or not roots:
@@ -64,20 +86,20 @@ class Casebook:
         case = next((self._by_anchor[key] for key in anchors if key in self._by_anchor), None)
         if case is None:
             changed_at = max(self._suspects[key].changed_at for key in roots)
-            waiting = max(0.0, survey.began - changed_at)
-            case = Case(next(desk.ids), desk.now, waiting, desk.now - survey.began)
-            self.cases[case.id] = case
+            waiting = max(0.0, search.began - changed_at)
+            case = Case(next(env.ids), env.now, waiting, env.now - search.began)
+            self.by_id[case.id] = case
         elif case.phase:
-            case.last_seen = desk.now
+            case.last_seen = env.now
             return None
         else:
-            if survey.began >= case.last_seen:
+            if search.began >= case.last_seen:
                 case.confirmed = knot.nodes.keys() == case.knot.nodes.keys() and (
                     not knot.certain or _same_edges(knot, case.knot)
                 )
             self._unindex(case)
         case.confirmed |= len(own) == len(knot.nodes)
-        case.knot, case.anchors, case.roots, case.last_seen = knot, anchors, roots, desk.now
+        case.knot, case.anchors, case.roots, case.last_seen = knot, anchors, roots, env.now
         self._index(case)
         return case
 
@@ -86,20 +108,20 @@ class Casebook:
 
     def still_stands(self, case: Case) -> bool:
         """Whether this domain's own part of the knot is as it was."""
-        desk = self._desk
+        env = self._env
         return all(
-            stands(desk.view, node, epochs=False)
+            stands(env.view, node, epochs=False)
             for (domain, _), node in case.knot.nodes.items()
-            if domain == desk.domain
+            if domain == env.domain
         )
 
     def standing(self) -> list[Case]:
         """The knots that still stand, and those whose abort is not yet acknowledged."""
-        cases = self.cases.values()
-        return [case for case in cases if case.phase == "aborting" or self.still_stands(case)]
+        cases = self.by_id.values()
+        return [case for case in cases if case.phase == Phase.ABORTING or self.still_stands(case)]
 
     def close(self, case: Case) -> None:
-        if self.cases.pop(case.id, None) is not None:
+        if self.by_id.pop(case.id, None) is not None:
             self._unindex(case)
             self.closed += 1
 
@@ -107,7 +129,7 @@ class Casebook:
         if not case.reported:
             case.reported = True
             cycle = case.cycle()
-            self._desk.emit(
+            self._env.emit(
                 DeadlockDetected,
                 cycle=tuple(step.address for step in cycle),
                 methods=tuple(step.method for step in cycle),
@@ -119,7 +141,7 @@ class Casebook:
         if case.escalation != reason:
             case.escalation = reason
             cycle = tuple(step.address for step in case.cycle())
-            self._desk.emit(RecoveryEscalated, cycle=cycle, reason=reason)
+            self._env.emit(RecoveryEscalated, cycle=cycle, reason=reason)
 
     def _index(self, case: Case) -> None:
         self._by_anchor.update(dict.fromkeys(case.anchors, case))

@@ -1,4 +1,8 @@
-"""The coordinator: it shows that recoveries cannot wait in a circle before any abort is sent."""
+"""The coordinator: it shows that recoveries cannot wait in a circle before any abort is sent.
+
+`RecoveryCoordinator` owns the recovery edges in flight, which never form a cycle. `TokenServer`
+owns the tokens: no two of them cover the same domain, and each lapses at the end of its lease.
+"""
 
 from collections.abc import Iterable
 from functools import partial
@@ -6,7 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from msgspec import Struct
 
-from unknot.policies.recovery.desk import Desk
+from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS, MAX_TIMEOUT_STRETCH
 from unknot.policies.timers import TimerEntry
 from unknot.transport.checks import require_type
@@ -18,7 +22,24 @@ RecoveryEdge = tuple[str, str]
 
 
 class RecoveryCoordinator:
-    """Keeps the recovery edges in flight free of cycles. It grants or refuses at once."""
+    """Keeps the recoveries that are in flight from waiting on each other in a circle.
+
+    A recovery is a list of edges `(waiter, awaited)`: the first domain will wait for the second to
+    acknowledge an abort. The coordinator grants or refuses at once, and never waits. The
+    `"coordinated"` mode runs one for you, so make your own only to check a protocol of your own.
+
+        coordinator = RecoveryCoordinator("alpha", serialized=True)
+        coordinator.propose_recovery([("alpha", "beta")])
+        coordinator.propose_recovery([("beta", "alpha")])  # raises RecoveryInterlockError
+
+    Args:
+        domain_id: The name of the domain that coordinates. Errors mention it.
+        serialized: Whether every recovery is proposed here before it starts. If False, no
+            guarantee can be given, and so every proposal is refused.
+
+    Raises:
+        TypeError: `domain_id` is not a string, or `serialized` is not a bool.
+    """
 
     def __init__(self, domain_id: str, serialized: bool) -> None:
         require_type("domain_id", domain_id, str)
@@ -29,10 +50,17 @@ class RecoveryCoordinator:
 
     @property
     def in_flight(self) -> frozenset[RecoveryEdge]:
+        """The edges that have been proposed and not yet released."""
         return frozenset(self._in_flight)
 
     def propose_recovery(self, edges: Iterable[RecoveryEdge]) -> None:
-        """Take all of `edges` into flight, or raise `RecoveryInterlockError` and take none."""
+        """Take all of `edges` into flight, or none of them.
+
+        Raises:
+            RecoveryInterlockError: An edge is already in flight, the edges would close a cycle,
+                or the coordinator is not `serialized`.
+            TypeError: An edge is not a pair of domain names.
+        """
         proposed = _checked(edges)
         if not self.serialized:
             raise RecoveryInterlockError(
@@ -57,7 +85,11 @@ class RecoveryCoordinator:
         self._in_flight |= proposed
 
     def release(self, edges: Iterable[RecoveryEdge]) -> None:
-        """Take `edges` out of flight. One that is not in flight is ignored."""
+        """Take `edges` out of flight. One that is not in flight is ignored.
+
+        Raises:
+            TypeError: An edge is not a pair of domain names.
+        """
         for edge in _checked(edges):
             self._in_flight.pop(edge, None)
 
@@ -80,12 +112,12 @@ class _Token(Struct):
     expiry: TimerEntry
 
 
-class TokenOffice:
+class TokenServer:
     """Gives out one token at a time for each connected set of domains, on a lease."""
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
-        self._coordinator = RecoveryCoordinator(desk.domain, serialized=True)
+    def __init__(self, env: Environment) -> None:
+        self._env = env
+        self._coordinator = RecoveryCoordinator(env.domain, serialized=True)
         self.tokens: dict[str, _Token] = {}
         self._taken: set[str] = set()
 
@@ -95,7 +127,7 @@ class TokenOffice:
             self._revoke(sender)  # a domain asks for one at a time, so its release was lost
             held = None
         granted = held.request.id == request.id if held else self._grant(sender, request)
-        self._desk.send(sender, TokenAnswer(request.id, granted))
+        self._env.send(sender, TokenAnswer(request.id, granted))
 
     def release(self, sender: str, request_id: int) -> None:
         if (held := self.tokens.get(sender)) is not None and held.request.id == request_id:
@@ -106,7 +138,7 @@ class TokenOffice:
             self._revoke(owner)
 
     def _grant(self, owner: str, request: TokenRequest) -> bool:
-        desk = self._desk
+        env = self._env
         edges = [] if request.callee == owner else [(owner, request.callee)]
         if not self._taken.isdisjoint(request.domains):
             return False
@@ -114,14 +146,14 @@ class TokenOffice:
             self._coordinator.propose_recovery(edges)
         except RecoveryInterlockError:
             return False
-        timeout = min(request.timeout, MAX_TIMEOUT_STRETCH * desk.settings.timeout)
-        expiry = desk.after(LEASE_IN_TIMEOUTS * timeout, partial(self._revoke, owner))
+        timeout = min(request.timeout, MAX_TIMEOUT_STRETCH * env.settings.timeout)
+        expiry = env.after(LEASE_IN_TIMEOUTS * timeout, partial(self._revoke, owner))
         self.tokens[owner] = _Token(request, edges, expiry)
         self._taken.update(request.domains)
         return True
 
     def _revoke(self, owner: str) -> None:
         token = self.tokens.pop(owner)
-        self._desk.timers.cancel(token.expiry)
+        self._env.timers.cancel(token.expiry)
         self._coordinator.release(token.edges)
         self._taken.difference_update(token.request.domains)

@@ -1,4 +1,8 @@
-"""One domain's detector: give it what happened and the time, and it says what to do."""
+"""One domain's detector: give it what happened and the time, and it says what to do.
+
+It owns the parts of detection and recovery, and passes each input to the right one. None of them
+awaits, reads a clock or sends: they read waits through a `WaitView` and return effects.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -6,13 +10,13 @@ from collections.abc import Iterator
 from unknot.policies.events import RecoveryEscalated, TurnStalled
 from unknot.policies.recovery.alarm import Alarm
 from unknot.policies.recovery.autonomous import Autonomous
-from unknot.policies.recovery.cases import Case, Casebook
+from unknot.policies.recovery.cases import Case, CaseTable
 from unknot.policies.recovery.coordinated import Coordinated
-from unknot.policies.recovery.desk import Desk
 from unknot.policies.recovery.effects import Effect, Send, WaitView
+from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.graph import find_knots, reachable
 from unknot.policies.recovery.mode import Detect, Mode, Off
-from unknot.policies.recovery.probe import Prober, Survey
+from unknot.policies.recovery.probe import Prober, Search
 from unknot.policies.recovery.settings import ModeName, Recovery
 from unknot.policies.recovery.ticketed import Ticketed
 from unknot.policies.recovery.trigger import Suspect, Trigger
@@ -44,75 +48,75 @@ class Detector:
         clock: LamportClock,
         first_id: int = 1,
     ) -> None:
-        self._desk = desk = Desk(domain, settings, view, clock, first_id)
-        self._prober = Prober(desk, self._review, self._still_due)
+        self._env = env = Environment(domain, settings, view, clock, first_id)
+        self._prober = Prober(env, self._review, self._still_due)
         self._trigger = Trigger(
-            desk, self._prober.request, self._on_free, self._is_recovering, self._is_pinned
+            env, self._prober.request, self._on_free, self._is_recovering, self._is_pinned
         )
-        self._casebook = Casebook(desk, self._trigger.suspects)
-        self.mode = _MODES[settings.mode](desk, self._casebook, self._trigger)
-        self._alarm = Alarm(desk, self._casebook, self.mode)
+        self._cases = CaseTable(env, self._trigger.suspects)
+        self.mode = _MODES[settings.mode](env, self._cases, self._trigger)
+        self._alarm = Alarm(env, self._cases, self.mode)
         self._silent: dict[str, None] = {}
 
     def notice(self, key: str, now: float, *, from_turn: bool) -> Iterator[Effect]:
         """Something has begun to wait at `key`."""
-        self._desk.now = now
+        self._env.now = now
         self._trigger.notice(key, from_turn=from_turn)
         return self._effects()
 
     def forget(self, key: str, now: float) -> Iterator[Effect]:
         """Nothing waits at `key` any more."""
-        self._desk.now = now
+        self._env.now = now
         self._trigger.forget(key)
         return self._effects()
 
     def receive(self, sender: str, message: Control, now: float) -> Iterator[Effect]:
-        self._desk.now = now
+        self._env.now = now
         self._silent.pop(sender, None)
         self._dispatch(sender, message)
         return self._effects(run_due=True)
 
     def take_turn(self, now: float) -> Iterator[Effect]:
         """The domain actor's turn that `AskTurn` asked for has come."""
-        self._desk.now = now
+        self._env.now = now
         self.mode.take_turn()
         return self._effects(run_due=True)
 
     def tick(self, now: float) -> Iterator[Effect]:
-        self._desk.now = now
+        self._env.now = now
         return self._effects(run_due=True)
 
     def reset(self, now: float) -> Iterator[Effect]:
         """Abandon every recovery."""
-        self._desk.now = now
+        self._env.now = now
         self.mode.reset()
-        for case in list(self._casebook.cases.values()):
-            self._casebook.close(case)
+        for case in list(self._cases.by_id.values()):
+            self._cases.close(case)
         return self._effects(run_due=True)
 
     def next_tick(self) -> float | None:
-        return self._desk.timers.next_time()
+        return self._env.timers.next_time()
 
     def is_stalled(self) -> bool:
         return self._alarm.is_raised()
 
     def recoveries(self) -> list[Case]:
-        return self._casebook.standing()
+        return self._cases.standing()
 
     def _effects(self, *, run_due: bool = False) -> Iterator[Effect]:
-        desk = self._desk
+        env = self._env
         to_self: deque[Control] = deque()
         while True:
-            effects, desk.effects = desk.effects, []
+            effects, env.effects = env.effects, []
             for effect in effects:
-                if isinstance(effect, Send) and effect.peer == desk.domain:
+                if isinstance(effect, Send) and effect.peer == env.domain:
                     to_self.append(effect.message)
                 else:
                     yield effect
             if to_self:
-                self._dispatch(desk.domain, to_self.popleft())
-            elif run_due and (due := self.next_tick()) is not None and due <= desk.now:
-                desk.timers.run_due(desk.now)
+                self._dispatch(env.domain, to_self.popleft())
+            elif run_due and (due := self.next_tick()) is not None and due <= env.now:
+                env.timers.run_due(env.now)
             else:
                 self._alarm.watch()
                 return
@@ -127,35 +131,35 @@ class Detector:
         else:
             self.mode.receive(sender, message)
 
-    def _review(self, survey: Survey, final: bool) -> None:
-        for knot in find_knots(survey.graph):
-            survey.found_knot |= knot.certain
-            if (case := self._casebook.record(knot, survey)) is not None:
+    def _review(self, search: Search, final: bool) -> None:
+        for knot in find_knots(search.graph):
+            search.found_knot |= knot.certain
+            if (case := self._cases.record(knot, search)) is not None:
                 if case.confirmed:
-                    self._casebook.report(case)
-                self.mode.pursue(case)
-                if not case.phase and case.opened == self._desk.now:
-                    self._trigger.hurry(case.roots[0])  # to confirm it
+                    self._cases.report(case)
+                self.mode.recover(case)
+                if not case.phase and case.opened == self._env.now:
+                    self._trigger.probe_soon(case.roots[0])  # to confirm it
         if not final:
             return
-        self._escalate_silence(survey)
-        for suspect in survey.roots:
-            for case in self._casebook.rooted_at(suspect.key):
-                unseen = case.last_seen < survey.began and not survey.unanswered
-                if not case.phase and (unseen or not self._casebook.still_stands(case)):
-                    self._casebook.close(case)
+        self._escalate_silence(search)
+        for suspect in search.roots:
+            for case in self._cases.rooted_at(suspect.key):
+                unseen = case.last_seen < search.began and not search.unanswered
+                if not case.phase and (unseen or not self._cases.still_stands(case)):
+                    self._cases.close(case)
             if suspect.overdue:
-                self._report_stalls(suspect, survey)
-            wasted = survey.round > 0 and not survey.found_knot
-            self._trigger.probed(suspect, self._desk.now - survey.began, wasted_messages=wasted)
+                self._report_stalls(suspect, search)
+            wasted = search.round > 0 and not search.found_knot
+            self._trigger.probed(suspect, self._env.now - search.began, wasted_messages=wasted)
 
     def _on_free(self, key: str) -> None:
-        for case in self._casebook.rooted_at(key):
+        for case in self._cases.rooted_at(key):
             if not case.phase:
-                self._casebook.close(case)
+                self._cases.close(case)
 
     def _is_recovering(self, key: str) -> bool:
-        cases = self._casebook.rooted_at(key)
+        cases = self._cases.rooted_at(key)
         return bool(cases) and all(case.phase for case in cases)
 
     def _is_pinned(self, key: str) -> bool:
@@ -164,19 +168,19 @@ class Detector:
     def _still_due(self, suspect: Suspect) -> bool:
         return self._trigger.still_due(suspect)
 
-    def _escalate_silence(self, survey: Survey) -> None:
-        for peer in survey.silent():
+    def _escalate_silence(self, search: Search) -> None:
+        for peer in search.silent():
             if peer not in self._silent:
                 self._silent[peer] = None
                 if len(self._silent) > _MAX_SILENT_PEERS:  # made-up names must not mute real ones
                     del self._silent[next(iter(self._silent))]
                 reason = f"no answer from {peer}, so a knot through it cannot be seen or broken"
-                self._desk.emit(RecoveryEscalated, cycle=(), reason=reason)
+                self._env.emit(RecoveryEscalated, cycle=(), reason=reason)
 
-    def _report_stalls(self, suspect: Suspect, survey: Survey) -> None:
-        desk = self._desk
+    def _report_stalls(self, suspect: Suspect, search: Search) -> None:
+        env = self._env
         suspect.overdue, suspect.stall_reported = False, True
-        for node in reachable(survey.graph, (desk.domain, suspect.key)):
+        for node in reachable(search.graph, (env.domain, suspect.key)):
             if node.kind in ("turn", "task") and not node.edges:
-                seconds = desk.now - suspect.standing_since
-                desk.emit(TurnStalled, address=node.address, method=node.method, seconds=seconds)
+                seconds = env.now - suspect.standing_since
+                env.emit(TurnStalled, address=node.address, method=node.method, seconds=seconds)

@@ -1,7 +1,8 @@
 """The wait graph: which waits can never finish, and which of them form knots.
 
-A `slots` node waits for any one of its edges, and every other node for all of them. So a cycle
-alone proves nothing. What is deadlocked is what stands after striking out whatever can finish.
+These are pure functions. A `slots` node waits for any one of its edges, and every other node for
+all of them, so a cycle alone proves nothing. The deadlocked waits are those that remain after
+everything that can finish is struck out.
 """
 
 from collections import deque

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from unknot.policies.recovery.cases import Case, Casebook
-from unknot.policies.recovery.desk import Desk
+from unknot.policies.recovery.cases import Case, CaseTable
 from unknot.policies.recovery.effects import EndTurn
+from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.trigger import Trigger
 from unknot.policies.recovery.victim import choose_victim
 from unknot.transport.recovery import Claim, Control, Declined, Verdict
@@ -18,13 +18,13 @@ class Mode(ABC):
     in_band: ClassVar[bool] = False
     """Whether recovery messages travel on the work lane."""
 
-    def __init__(self, desk: Desk, casebook: Casebook, trigger: Trigger) -> None:
-        self.desk = desk
-        self.casebook = casebook
+    def __init__(self, env: Environment, cases: CaseTable, trigger: Trigger) -> None:
+        self.env = env
+        self.cases = cases
         self.trigger = trigger
 
     @abstractmethod
-    def pursue(self, case: Case) -> None:
+    def recover(self, case: Case) -> None:
         """A probe has found this knot, and no attempt on it is running."""
 
     @abstractmethod
@@ -42,48 +42,46 @@ class Mode(ABC):
 
     def take_turn(self) -> None:
         """The turn that `AskTurn` asked for has come."""
-        self.desk.effects.append(EndTurn())
+        self.env.effects.append(EndTurn())
 
     def holding_for(self) -> str | None:
         """The domain whose acknowledgement this domain's actor holds its turn for."""
         return None
 
     def is_past_grace(self, case: Case) -> bool:
-        grace = self.desk.settings.grace
-        return grace is not None and self.desk.now - case.opened >= grace
+        grace = self.env.settings.grace
+        return grace is not None and self.env.now - case.opened >= grace
 
-    def judge(self, case: Case) -> Verdict | None:
+    def decide(self, case: Case) -> Verdict | None:
         """Who gives way, or None if nobody can or should yet."""
         if not case.knot.certain and not self.is_past_grace(case):
             return None
         choice = choose_victim(case.knot)
         if choice is None:
             if case.confirmed:
-                self.casebook.escalate(
-                    case, "every call in the knot has started: abort one by hand"
-                )
+                self.cases.escalate(case, "every call in the knot has started: abort one by hand")
             return None
         if choice.futile:
-            self.casebook.escalate(case, "its members call again after each DeadlockError")
-            if self.desk.now - case.opened < self.desk.settings.scan_interval:
+            self.cases.escalate(case, "its members call again after each DeadlockError")
+            if self.env.now - case.opened < self.env.settings.scan_interval:
                 return None
         return choice.verdict
 
-    def conclude(self, case: Case) -> None:
+    def close_case(self, case: Case) -> None:
         """The knot is broken. Probe again: an overlapping cycle may need a victim of its own."""
-        self.casebook.close(case)
+        self.cases.close(case)
         for key in case.roots:
-            self.trigger.hurry(key)
+            self.trigger.probe_soon(key)
 
 
 class Detect(Mode):
-    def pursue(self, case: Case) -> None:
+    def recover(self, case: Case) -> None:
         if case.confirmed and (case.knot.certain or self.is_past_grace(case)):
-            self.casebook.escalate(case, "recovery is in detect mode: abort one call by hand")
+            self.cases.escalate(case, "recovery is in detect mode: abort one call by hand")
 
     def receive(self, sender: str, message: Control) -> None:
         if isinstance(message, Claim):
-            self.desk.send(sender, Declined(message.id, "refused"))
+            self.env.send(sender, Declined(message.id, "refused"))
 
     def reset(self) -> None:
         """There is never anything to abandon."""

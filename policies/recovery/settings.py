@@ -23,7 +23,30 @@ class _Mode(Struct, frozen=True):
 
 
 class Recovery(_Mode, frozen=True, kw_only=True):
-    """How a federation looks for deadlocks and what it does about them. Times are seconds."""
+    """How a federation looks for deadlocks and what it does about them. Times are in seconds.
+
+        Federation(recovery=Recovery("detect", grace=10))
+
+    Args:
+        mode: `"ticketed"` breaks each knot by failing one call that has not started.
+            `"coordinated"` does the same over a link with one lane. `"detect"` only reports knots,
+            and `"off"` does not look for them. `"autonomous"` reproduces the interlock.
+        probe_after: How long a call must be queued behind one turn before its waits are followed.
+        scan_interval: The longest gap between two probes of a wait that lasts.
+        timeout: How long another domain may take to answer a recovery message. It must cover four
+            round trips. A pin lasts for 2.5 times as long.
+        grace: How long a knot stands before it is broken, if one of its waits is presumed and so
+            may yet end by itself. With None, such a knot is reported and never broken.
+        unsafe: Allow settings under which recoveries can wait on each other for ever.
+        coordinator: The domain that gives out tokens in the coordinated mode. By default the
+            federation starts one for the purpose, named "coordinator".
+
+    Raises:
+        ValueError: The mode is unknown, a time is out of range, or `scan_interval` is below
+            `probe_after`.
+        TypeError: A setting has the wrong type.
+        RecoveryInterlockError: The settings are unsafe, and `unsafe` is False.
+    """
 
     probe_after: float = 0.002
     scan_interval: float = 0.5
@@ -31,8 +54,6 @@ class Recovery(_Mode, frozen=True, kw_only=True):
     grace: float | None = DEFAULT_GRACE
     unsafe: bool = False
     coordinator: str | None = None
-    """The domain that gives out tokens in the coordinated mode. By default the federation starts
-    one for the purpose, named "coordinator"."""
 
     def __post_init__(self) -> None:
         if self.mode not in get_args(ModeName):

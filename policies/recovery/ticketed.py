@@ -1,14 +1,19 @@
-"""Recovery under a ticket: claim the whole knot, abort one wait, release."""
+"""Recovery under a ticket: claim the whole knot, abort one wait, release.
+
+This mode owns the domain's attempts, at most one for each case. An abort is sent only while the
+attempt holds a pin in every domain of the knot.
+"""
 
 from collections import OrderedDict
 from functools import partial
 
 from msgspec.structs import replace
 
-from unknot.policies.recovery.cases import Case, Casebook
-from unknot.policies.recovery.desk import Desk, Resender
+from unknot.policies.recovery.cases import Case, CaseTable, Phase
+from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.mode import Mode
 from unknot.policies.recovery.pins import MAX_CLAIMS, PinTable
+from unknot.policies.recovery.resend import Resender
 from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS
 from unknot.policies.recovery.trigger import Trigger
 from unknot.transport.recovery import (
@@ -41,16 +46,16 @@ class Attempt:
 
 
 class Ticketed(Mode):
-    def __init__(self, desk: Desk, casebook: Casebook, trigger: Trigger) -> None:
-        super().__init__(desk, casebook, trigger)
-        self.pins = PinTable(desk)
+    def __init__(self, env: Environment, cases: CaseTable, trigger: Trigger) -> None:
+        super().__init__(env, cases, trigger)
+        self.pins = PinTable(env)
         self.attempts: dict[int, Attempt] = {}
         # Attempts that sent an abort, and until when. A late copy of a grant for one must not be
         # answered with a bare release, which would unpin the caller before it has its error.
         self._aborting_until: OrderedDict[int, float] = OrderedDict()
 
-    def pursue(self, case: Case) -> None:
-        if (verdict := self.judge(case)) is not None:
+    def recover(self, case: Case) -> None:
+        if (verdict := self.decide(case)) is not None:
             self.begin(case, verdict)
 
     def receive(self, sender: str, message: Control) -> None:
@@ -64,7 +69,7 @@ class Ticketed(Mode):
                 self.pins.release(sender, message)
             case Granted() if attempt is None:
                 if message.id not in self._aborting_until:
-                    self.desk.send(sender, Release(message.id, message.pin, None))
+                    self.env.send(sender, Release(message.id, message.pin, None))
             case Granted() if attempt is not None and self._awaits_grant(attempt, sender):
                 self._granted(attempt, sender, message.pin)
             case Declined() if attempt is not None and self._awaits_grant(attempt, sender):
@@ -84,9 +89,9 @@ class Ticketed(Mode):
         return self.pins.holds(key)
 
     def begin(self, case: Case, verdict: Verdict) -> None:
-        desk = self.desk
-        case.ticket = case.ticket or (desk.clock.tick(), desk.domain)
-        attempt = Attempt(next(desk.ids), case, case.ticket, verdict)
+        env = self.env
+        case.ticket = case.ticket or (env.clock.tick(), env.domain)
+        attempt = Attempt(next(env.ids), case, case.ticket, verdict)
         self.attempts[attempt.id] = attempt
         # After `grace` even a presumed wait counts, so a polling turn cannot stay stale for ever.
         loosely = self.is_past_grace(case)
@@ -94,63 +99,63 @@ class Ticketed(Mode):
         for (domain, _), node in case.knot.nodes.items():
             quoted.setdefault(domain, []).append(_without_epochs(node) if loosely else node)
         for domain, nodes in quoted.items():
-            attempt.claims[domain] = Claim(attempt.id, attempt.ticket, tuple(nodes), desk.timeout)
-        case.phase = "claiming"
+            attempt.claims[domain] = Claim(attempt.id, attempt.ticket, tuple(nodes), env.timeout)
+        case.phase = Phase.CLAIMING
         attempt.resender = Resender(
-            desk,
-            desk.timeout,
+            env,
+            env.timeout,
             partial(self._send_claims, attempt),
             partial(self._claims_timed_out, attempt),
         )
         self._send_claims(attempt)
 
     def abort(self, attempt: Attempt) -> None:
-        desk, case = self.desk, attempt.case
+        env, case = self.env, attempt.case
         callee = attempt.verdict.victim[0]
         timeout = attempt.claims[callee].timeout
         self._remember_abort(attempt.id, 2 * LEASE_IN_TIMEOUTS * timeout)
-        case.phase, case.waiting_for = "aborting", (callee,)
+        case.phase, case.waiting_for = Phase.ABORTING, (callee,)
         abort = Abort(
-            attempt.id, attempt.pins[callee], attempt.ticket, attempt.verdict, case.phases(desk.now)
+            attempt.id, attempt.pins[callee], attempt.ticket, attempt.verdict, case.phases(env.now)
         )
-        send = partial(desk.send, callee, abort)
-        attempt.resender = Resender(desk, timeout, send, partial(self._abort_timed_out, attempt))
+        send = partial(env.send, callee, abort)
+        attempt.resender = Resender(env, timeout, send, partial(self._abort_timed_out, attempt))
         send()
 
     def release(self, attempt: Attempt, verdict: Verdict | None) -> None:
         for domain, pin in attempt.pins.items():
-            self.desk.send(domain, Release(attempt.id, pin, verdict))
+            self.env.send(domain, Release(attempt.id, pin, verdict))
         self.end(attempt)
 
     def end(self, attempt: Attempt) -> None:
         del self.attempts[attempt.id]
         attempt.resender.stop()
         case = attempt.case
-        case.phase, case.waiting_for = "", ()
-        if not self.casebook.still_stands(case):
-            self.conclude(case)
+        case.phase, case.waiting_for = Phase.IDLE, ()
+        if not self.cases.still_stands(case):
+            self.close_case(case)
 
     def _awaits_grant(self, attempt: Attempt, domain: str) -> bool:
         return domain in attempt.claims and domain not in attempt.pins
 
     def _awaits_ack(self, attempt: Attempt, domain: str) -> bool:
-        return attempt.case.phase == "aborting" and domain == attempt.verdict.victim[0]
+        return attempt.case.phase == Phase.ABORTING and domain == attempt.verdict.victim[0]
 
     def _send_claims(self, attempt: Attempt) -> None:
         """The domain's own part comes first: a rival that got here already saves the messages."""
-        own = self.desk.domain
+        own = self.env.domain
         domains = [domain for domain in attempt.claims if domain not in attempt.pins]
         attempt.case.waiting_for = (own,) if own in domains else tuple(domains)
         for domain in attempt.case.waiting_for:
-            self.desk.send(domain, attempt.claims[domain])
+            self.env.send(domain, attempt.claims[domain])
 
     def _granted(self, attempt: Attempt, domain: str, pin: str) -> None:
         attempt.pins[domain] = pin
         if len(attempt.pins) == len(attempt.claims):
             attempt.resender.stop()
-            self.casebook.report(attempt.case)
+            self.cases.report(attempt.case)
             self.abort(attempt)
-        elif domain == self.desk.domain:
+        elif domain == self.env.domain:
             self._send_claims(attempt)
 
     def _declined(self, attempt: Attempt, domain: str, reason: str) -> None:
@@ -158,29 +163,27 @@ class Ticketed(Mode):
             attempt.queued_at.add(domain)
             return
         if reason == "refused":
-            self.casebook.escalate(
-                attempt.case, f"domain {domain} refuses to take part in recovery"
-            )
+            self.cases.escalate(attempt.case, f"domain {domain} refuses to take part in recovery")
         self.release(attempt, None)
 
     def _acknowledged(self, attempt: Attempt, withdrawn: bool) -> None:
         self.release(attempt, attempt.verdict if withdrawn else None)
         if withdrawn:
-            self.conclude(attempt.case)
+            self.close_case(attempt.case)
 
     def _claims_timed_out(self, attempt: Attempt) -> None:
-        answered = attempt.queued_at | attempt.pins.keys() | {self.desk.domain}
+        answered = attempt.queued_at | attempt.pins.keys() | {self.env.domain}
         if silent := [domain for domain in attempt.case.waiting_for if domain not in answered]:
-            self.casebook.escalate(attempt.case, f"no answer from {', '.join(silent)}")
+            self.cases.escalate(attempt.case, f"no answer from {', '.join(silent)}")
         self.release(attempt, None)
 
     def _abort_timed_out(self, attempt: Attempt) -> None:
         """The abort may have landed, so the pins must stay until their leases lapse."""
-        self.casebook.escalate(attempt.case, f"no answer from {attempt.verdict.victim[0]}")
+        self.cases.escalate(attempt.case, f"no answer from {attempt.verdict.victim[0]}")
         self.end(attempt)
 
     def _remember_abort(self, attempt_id: int, seconds: float) -> None:
-        table, now = self._aborting_until, self.desk.now
+        table, now = self._aborting_until, self.env.now
         while table and (len(table) >= MAX_CLAIMS or next(iter(table.values())) < now):
             table.popitem(last=False)
         table[attempt_id] = now + seconds

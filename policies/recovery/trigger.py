@@ -1,11 +1,15 @@
-"""When a wait has stood long enough to be worth a probe."""
+"""When a wait has stood long enough to be worth a probe.
+
+The trigger owns the suspects and their timers. While a suspect's wait lasts, it is looked at once
+in each `scan_interval` or more often.
+"""
 
 import math
 from collections.abc import Callable
 from functools import partial
 
-from unknot.policies.recovery.desk import Desk
 from unknot.policies.recovery.effects import Looked
+from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.settings import DEFAULT_GRACE
 from unknot.policies.timers import TimerEntry
 
@@ -45,13 +49,13 @@ class Suspect:
 class Trigger:
     def __init__(
         self,
-        desk: Desk,
+        env: Environment,
         probe: Callable[[Suspect], None],
         on_free: Callable[[str], None],
         is_recovering: Callable[[str], bool],
         is_pinned: Callable[[str], bool],
     ) -> None:
-        self._desk = desk
+        self._env = env
         self._probe = probe
         self._on_free = on_free
         self._is_recovering = is_recovering
@@ -61,25 +65,25 @@ class Trigger:
 
     def notice(self, key: str, *, from_turn: bool) -> None:
         """Something has begun to wait at `key`."""
-        desk = self._desk
-        progress = desk.view.progress(key)
+        env = self._env
+        progress = env.view.progress(key)
         suspect = self.suspects.get(key)
         if suspect is None:
-            suspect = self.suspects[key] = Suspect(key, progress, desk.now)
+            suspect = self.suspects[key] = Suspect(key, progress, env.now)
         elif progress != suspect.progress:
             self._start_over(suspect, progress)
         suspect.from_turn |= from_turn
-        suspect.changed_at = desk.now
+        suspect.changed_at = env.now
         suspect.fresh = True
         self._look_soon(suspect)
 
     def forget(self, key: str) -> None:
         if (suspect := self.suspects.pop(key, None)) is not None:
-            self._desk.timers.cancel(suspect.next_look)
-            self._desk.effects.append(Looked(key, watched=False))
+            self._env.timers.cancel(suspect.next_look)
+            self._env.effects.append(Looked(key, watched=False))
             self._on_free(key)
 
-    def hurry(self, key: str) -> None:
+    def probe_soon(self, key: str) -> None:
         """A knot here has changed, so look again without the back-off."""
         if (suspect := self.suspects.get(key)) is not None:
             suspect.fresh = True
@@ -104,9 +108,9 @@ class Trigger:
         return False
 
     def _look(self, suspect: Suspect) -> None:
-        desk = self._desk
+        env = self._env
         suspect.next_look = None
-        progress = desk.view.progress(suspect.key)
+        progress = env.view.progress(suspect.key)
         if progress is None:
             self.forget(suspect.key)
             return
@@ -117,13 +121,13 @@ class Trigger:
             # That look covers any arrival until then, which saves a busy actor half its notices.
             self._look_soon(suspect)
             return
-        desk.effects.append(Looked(suspect.key, watched=True))
+        env.effects.append(Looked(suspect.key, watched=True))
         if moved:
             self._back_off(suspect)
             return
         if suspect.probing and not suspect.fresh:
             return
-        stood = desk.now - suspect.standing_since
+        stood = env.now - suspect.standing_since
         suspect.overdue = not suspect.stall_reported and stood >= self._stall_after()
         if suspect.overdue or (suspect.from_turn and self._may_probe(suspect)):
             suspect.fresh = False
@@ -133,22 +137,22 @@ class Trigger:
             self._back_off(suspect)
 
     def _stall_after(self) -> float:
-        return self._desk.settings.grace or DEFAULT_GRACE
+        return self._env.settings.grace or DEFAULT_GRACE
 
     def _start_over(self, suspect: Suspect, progress: int | None) -> None:
-        stood = self._desk.now - suspect.standing_since
+        stood = self._env.now - suspect.standing_since
         suspect.longest_stand = max(stood, _MEMORY * suspect.longest_stand)
         suspect.progress = progress
-        suspect.standing_since = suspect.changed_at = self._desk.now
+        suspect.standing_since = suspect.changed_at = self._env.now
         suspect.fresh = True
         suspect.stall_reported = False
 
     def _look_soon(self, suspect: Suspect) -> None:
-        suspect.gap = self._desk.settings.probe_after
-        self._look_by(suspect, self._desk.now + suspect.gap)
+        suspect.gap = self._env.settings.probe_after
+        self._look_by(suspect, self._env.now + suspect.gap)
 
     def _back_off(self, suspect: Suspect) -> None:
-        now, scan = self._desk.now, self._desk.settings.scan_interval
+        now, scan = self._env.now, self._env.settings.scan_interval
         # With no waiter that could be on a cycle, there is only a stall to watch for.
         suspect.gap = min(2 * suspect.gap, scan) if suspect.from_turn else scan
         if suspect.gap < scan:
@@ -158,15 +162,15 @@ class Trigger:
 
     def _look_by(self, suspect: Suspect, when: float) -> None:
         if suspect.next_look is None or when < suspect.next_look.when:
-            self._desk.timers.cancel(suspect.next_look)
-            suspect.next_look = self._desk.timers.at(when, partial(self._look, suspect))
+            self._env.timers.cancel(suspect.next_look)
+            suspect.next_look = self._env.timers.at(when, partial(self._look, suspect))
 
     def _spent(self, key: str) -> float:
-        now = self._desk.now
-        return max(0.0, self._refilled_at.get(key, now) - now) / self._desk.settings.scan_interval
+        now = self._env.now
+        return max(0.0, self._refilled_at.get(key, now) - now) / self._env.settings.scan_interval
 
     def _may_probe(self, suspect: Suspect) -> bool:
-        if self._is_in_hand(suspect):
+        if self._is_being_recovered(suspect):
             return False
         allowed = _ALLOWANCE - (1 if suspect.fresh else _RESERVE)
         return self._is_scanning(suspect) or (
@@ -174,11 +178,11 @@ class Trigger:
         )
 
     def _is_usual(self, suspect: Suspect) -> bool:
-        usual, stood = _UNUSUAL * suspect.longest_stand, self._desk.now - suspect.standing_since
+        usual, stood = _UNUSUAL * suspect.longest_stand, self._env.now - suspect.standing_since
         saturated = suspect.wasted_probes >= _ALLOWANCE
-        return saturated and stood < usual < self._desk.settings.scan_interval
+        return saturated and stood < usual < self._env.settings.scan_interval
 
-    def _is_in_hand(self, suspect: Suspect) -> bool:
+    def _is_being_recovered(self, suspect: Suspect) -> bool:
         """Leaving a knot to the attempt that is on it saves most of its probes."""
         if self._is_pinned(suspect.key):
             return True
@@ -189,10 +193,10 @@ class Trigger:
 
     def _is_scanning(self, suspect: Suspect) -> bool:
         """Probes at the slowest pace need no allowance."""
-        return suspect.gap >= self._desk.settings.scan_interval
+        return suspect.gap >= self._env.settings.scan_interval
 
     def _charge(self, key: str) -> None:
         spent = min(self._spent(key) + 1, _ALLOWANCE)
         if len(self._refilled_at) >= _MAX_REMEMBERED_ALLOWANCES:
             self._refilled_at.clear()
-        self._refilled_at[key] = self._desk.now + spent * self._desk.settings.scan_interval
+        self._refilled_at[key] = self._env.now + spent * self._env.settings.scan_interval

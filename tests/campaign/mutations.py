@@ -4,14 +4,14 @@ from unittest import mock
 
 from unknot.actors.waits.view import View
 from unknot.policies.recovery import pins
-from unknot.policies.recovery.desk import Resender
+from unknot.policies.recovery.resend import Resender
 from unknot.transport.recovery import FIXED
 from unknot.transport.reliable.session import Session
 
 
 def _never_resending(init):
-    def without_resend(self, desk, timeout, resend, give_up):
-        init(self, desk, timeout, lambda: None, give_up)
+    def without_resend(self, env, timeout, resend, give_up):
+        init(self, env, timeout, lambda: None, give_up)
 
     return without_resend
 

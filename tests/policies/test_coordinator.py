@@ -4,7 +4,7 @@ import pytest
 
 from unknot import RecoveryInterlockError
 from unknot.policies import RecoveryCoordinator
-from unknot.policies.recovery.coordinator import TokenOffice
+from unknot.policies.recovery.coordinator import TokenServer
 from unknot.policies.recovery.settings import Recovery
 from unknot.policies.timers import TimerQueue
 from unknot.transport.recovery import TokenRequest
@@ -91,15 +91,15 @@ def test_bad_settings_are_named(arguments, cause):
         RecoveryCoordinator(*arguments)
 
 
-class Office:
-    """A token office, and as much of a desk as it uses."""
+class Server:
+    """A token server, and as much of an environment as it uses."""
 
     domain, settings = "coordinator", Recovery("coordinated")
 
     def __init__(self):
         self.timers = TimerQueue()
         self.after = self.timers.at  # the time stays 0
-        self.tokens = TokenOffice(self)
+        self.tokens = TokenServer(self)
 
     def send(self, peer, answer):
         self.answer = answer
@@ -110,24 +110,24 @@ class Office:
 
 
 def test_one_token_covers_all_that_is_connected_and_others_go_side_by_side():
-    office = Office()
-    assert office.ask("alpha", "beta")
-    assert office.ask("alpha", "beta")  # a resend
-    assert not office.ask("gamma", "beta")  # it closes no cycle, but it touches beta
-    assert office.ask("delta", "epsilon")
-    office.tokens.release("gamma", 1)
-    office.tokens.release("alpha", 0)
-    assert not office.ask("gamma", "beta")
-    office.tokens.release("alpha", 1)
-    assert office.ask("gamma", "beta")
+    server = Server()
+    assert server.ask("alpha", "beta")
+    assert server.ask("alpha", "beta")  # a resend
+    assert not server.ask("gamma", "beta")  # it closes no cycle, but it touches beta
+    assert server.ask("delta", "epsilon")
+    server.tokens.release("gamma", 1)
+    server.tokens.release("alpha", 0)
+    assert not server.ask("gamma", "beta")
+    server.tokens.release("alpha", 1)
+    assert server.ask("gamma", "beta")
 
 
 def test_a_token_whose_release_is_lost_lapses_or_yields_to_its_owners_next():
-    office = Office()
-    assert office.ask("alpha", "beta")
-    assert office.ask("alpha", "gamma", request=2)
-    assert not office.ask("alpha", "beta", request=1)
-    office.timers.run_due(4.9)
-    assert not office.ask("gamma", "beta")
-    office.timers.run_due(5.0)
-    assert office.ask("gamma", "beta")
+    server = Server()
+    assert server.ask("alpha", "beta")
+    assert server.ask("alpha", "gamma", request=2)
+    assert not server.ask("alpha", "beta", request=1)
+    server.timers.run_due(4.9)
+    assert not server.ask("gamma", "beta")
+    server.timers.run_due(5.0)
+    assert server.ask("gamma", "beta")

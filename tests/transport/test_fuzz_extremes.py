@@ -70,11 +70,11 @@ async def test_a_knot_that_an_extreme_request_began_is_broken(changes):
 async def test_a_false_round_trip_is_soon_forgotten():
     async with beside_a_rogue() as (federation, alpha, beta, rogue):
         rogue.port.send_control("alpha", Fragment(1, 1, (), -1e300))
-        desk = alpha._core.watcher.detector._desk
-        await until(lambda: desk.timeout > desk.settings.timeout)
+        env = alpha._core.watcher.detector._env
+        await until(lambda: env.timeout > env.settings.timeout)
         for _ in range(20):
             await check_that_they_serve(federation, alpha, beta)
-        assert desk.timeout == desk.settings.timeout
+        assert env.timeout == env.settings.timeout
 
 
 async def test_one_domain_cannot_fill_the_table_of_pins(monkeypatch):

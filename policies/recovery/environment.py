@@ -1,4 +1,8 @@
-"""What the parts of one domain's detector share: the time, the timers and the outgoing effects."""
+"""What the parts of one domain's detector share.
+
+The environment owns the current time, the timers, the effects that are not yet applied, and the
+estimate of the round trip. Only the detector sets the time, once for each input.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -16,10 +20,9 @@ from unknot.transport.clock import LamportClock
 from unknot.transport.recovery import Control
 
 _LEAST_RESEND_GAP = 0.02
-_BUSY_WHEN_LATE_BY = 0.002
 
 
-class Desk:
+class Environment:
     def __init__(
         self, domain: str, settings: Recovery, view: WaitView, clock: LamportClock, first_id: int
     ) -> None:
@@ -48,7 +51,7 @@ class Desk:
         if not 0 <= round_trip < float("inf"):
             return
         was_slow = self.timeout > self.settings.timeout
-        # The peer echoes the stamp. A false one must be forgotten as soon as a slow answer is.
+        # The peer echoes our stamp and could falsify it. The cap limits how long that has effect.
         counted = min(round_trip, MAX_TIMEOUT_STRETCH * self.settings.timeout)
         self._round_trip = max(counted, 0.75 * self._round_trip + 0.25 * counted)
         if self.timeout > self.settings.timeout and not was_slow:
@@ -62,42 +65,3 @@ class Desk:
 
     def after(self, delay: float, action: Callable[[], object]) -> TimerEntry:
         return self.timers.at(self.now + delay, action)
-
-
-class Resender:
-    """Calls `resend` with back-off until it is stopped, or `give_up` after `timeout`."""
-
-    def __init__(
-        self,
-        desk: Desk,
-        timeout: float,
-        resend: Callable[[], object],
-        give_up: Callable[[], object],
-    ) -> None:
-        self._desk = desk
-        self._resend = resend
-        self._give_up = give_up
-        self._deadline = desk.now + timeout
-        self._gap = desk.resend_gap
-        self._longest_gap = max(self._gap, timeout / 8)
-        self._next = desk.after(self._gap, self._ring)
-        self._excused = False
-
-    def stop(self) -> None:
-        self._desk.timers.cancel(self._next)
-
-    def _ring(self) -> None:
-        desk = self._desk
-        if desk.now >= self._deadline:
-            self._give_up()
-            return
-        # A late ring means a busy loop, in which the answer may be waiting. Sending again at once
-        # would double the load just then. Never twice running, so that a lost message is resent.
-        late = desk.now - self._next.when
-        self._excused = late > _BUSY_WHEN_LATE_BY and not self._excused
-        self._gap = min(2 * self._gap, self._longest_gap)
-        self._next = desk.timers.at(
-            min(desk.now + max(self._gap, 2 * late), self._deadline), self._ring
-        )
-        if not self._excused:
-            self._resend()
