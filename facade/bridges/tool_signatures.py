@@ -1,6 +1,7 @@
 """What a tool shows of its handler: a description, and the parameters that a model can fill."""
 
 import inspect
+import sys
 from inspect import BoundArguments, Parameter, Signature
 from typing import Any
 
@@ -76,6 +77,15 @@ def handler_arguments(
             f"wrong arguments for {label}: {str(error)[:200]}. Its parameters are: {names}"
         ) from None
     for parameter in handler.signature.parameters.values():
+        if parameter.name not in given and _is_pydantic_field(field := parameter.default):
+            if field.is_required():
+                raise InvalidCall(f"{label} needs the argument {parameter.name!r}: add it")
+            given[parameter.name] = field.get_default(call_default_factory=True, validated_data={})
         if parameter.kind is Parameter.POSITIONAL_ONLY:  # these can have no gap between them
             given.setdefault(parameter.name, parameter.default)
     return BoundArguments(handler.signature, given)
+
+
+def _is_pydantic_field(default: object) -> bool:
+    fields = sys.modules.get("pydantic.fields")
+    return fields is not None and isinstance(default, fields.FieldInfo)

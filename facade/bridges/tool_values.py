@@ -19,13 +19,31 @@ _COMBINERS = (typing.Union, types.UnionType)
 
 
 def as_json_data(result: object, label: str) -> Any:
-    """pydantic-ai cannot write a Struct or a ref, and LangGraph shows any object as its `repr`."""
+    """pydantic-ai cannot write a Struct or a ref, and LangGraph shows any object as its `repr`.
+
+    What an agent library gives a meaning of its own, such as an image, is left as it is.
+    """
+    native = _native_results()
+    if isinstance(result, native):
+        return result
+    if isinstance(result, list | tuple) and any(isinstance(each, native) for each in result):
+        return [as_json_data(each, label) for each in result]
     try:
         return msgspec.to_builtins(result, str_keys=True, enc_hook=_encode_unknown)
-    except (TypeError, RecursionError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise InvalidCall(
             f"the reply of {label} cannot be shown to a model: {error}", started=True
         ) from None
+
+
+def _native_results() -> tuple[type, ...]:
+    """No value can be of a library that is not loaded, so none is imported."""
+    classes: list[type] = []
+    if messages := sys.modules.get("pydantic_ai.messages"):
+        classes += [*messages.MULTI_MODAL_CONTENT_TYPES, messages.ToolReturn]
+    if messages := sys.modules.get("langchain_core.messages.tool"):
+        classes.append(messages.ToolOutputMixin)  # a ToolMessage, or LangGraph's Command
+    return tuple(classes)
 
 
 def _encode_unknown(value: Any) -> object:
@@ -54,15 +72,23 @@ def can_be_written(annotation: Any) -> bool:
     )
 
 
-def for_pydantic(annotation: Any) -> Any:
-    """The annotation, with help for pydantic if it holds what only msgspec understands."""
-    needs_help = any(
+def needs_msgspec(annotation: Any) -> bool:
+    """Whether the annotation holds what pydantic does not understand, and msgspec does."""
+    return any(
         _is_subclass(part, msgspec.Struct)
         or isinstance(part, msgspec.Meta)
         or (sys.version_info < (3, 12) and typing.is_typeddict(part))
         for part in _parts(annotation)
     )
-    return Annotated[annotation, _ByMsgspec(annotation)] if needs_help else annotation
+
+
+def for_pydantic(annotation: Any) -> Any:
+    """The annotation, with help for pydantic if it needs any."""
+    if not needs_msgspec(annotation):
+        return annotation
+    # pydantic's own constraints go last, so that they apply to what msgspec has built.
+    bare, *metadata = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
+    return Annotated[(bare, _ByMsgspec(annotation), *metadata)]
 
 
 class _ByMsgspec:

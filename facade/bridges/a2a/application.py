@@ -17,12 +17,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from unknot.actors.api.support import log
 from unknot.bridges.a2a.card import describe
-from unknot.bridges.a2a.executor import Executor, FirstMessages
+from unknot.bridges.a2a.executor import CheckedRequests, Executor
 from unknot.bridges.a2a.messages import MAX_DEPTH, text_skill
 from unknot.bridges.a2a.sla import SLA_EXTENSION
 from unknot.bridges.a2a.store import CALLER, BoundedTaskStore
-from unknot.bridges.outside.entrance import MAX_DOMAINS, Caller, Entrance
+from unknot.bridges.outside.gateway import MAX_DOMAINS, Caller, Gateway
 from unknot.bridges.outside.skills import measure
 from unknot.transport.checks import require_type
 from unknot.transport.errors import CallDenied
@@ -45,13 +46,30 @@ def app(
 ) -> Starlette:
     """An A2A agent whose skills are the actor's handlers. Serve it on the federation's loop.
 
-    Clients call as the domain named `caller`, which is started on first use. It may be a function
-    from the HTTP request to a name, or to None for a caller to turn away; it may give up to
-    `max_domains` names. `text` names the handler for plain text, if several could take it. `url`
-    is where clients reach the app, if not where they found its card. `card` is merged into the
-    card that is made from the actor.
+    One task is one call. A data part `{"skill": name, "arguments": {...}}` chooses the handler.
+    The app's lifespan cancels open tasks at shutdown. Starlette runs no lifespan of a mounted app,
+    so give the outer app `lifespan=agent.router.lifespan_context`.
+
+    Args:
+        ref: The actor to serve. A ref typed with a `Protocol` serves only that protocol's handlers.
+        caller: The domain that clients call as, which is started on first use. It may instead be a
+            function from the Starlette request to a domain's name, or to None to deny the call.
+        max_domains: How many different names a `caller` function may give.
+        text: The handler for a message of plain text, if several can be called with one `str`.
+        url: Where clients reach the app, if not where they found its card.
+        card: Merged into the card that is made from the actor. A skill in it adds to the skill
+            with the same id.
+
+    Raises:
+        TypeError: `ref` is no typed ref, or has no handler whose values JSON can carry.
+        ValueError: `caller` is no domain's name, or is the name of the actor's own domain; `text`
+            names no handler that takes one `str`; or `url` is not a whole URL.
+
+    Example:
+        agent = unknot.bridges.a2a.app(await shop.spawn(Till, "till"))
+        await uvicorn.Server(uvicorn.Config(agent, port=8000)).serve()
     """
-    entrance = Entrance(ref, "app", caller, max_domains)
+    gateway = Gateway(ref, "app", caller, max_domains)
     if url is not None:
         require_type("url", url, str)
         if not url.startswith(("http://", "https://")):
@@ -60,25 +78,27 @@ def app(
             )
     if card is not None:
         require_type("card", card, AgentCard)
-    for_text = text_skill(entrance, text)
+    for_text = text_skill(gateway, text)
     handler = DefaultRequestHandler(
-        Executor(entrance, for_text),
+        Executor(gateway, for_text),
         BoundedTaskStore(),
-        describe(entrance, for_text, url or "/", card),
-        request_context_builder=FirstMessages(),
+        describe(gateway, for_text, url or "/", card),
+        request_context_builder=CheckedRequests(),
     )
+    lifespan = _Lifespan(handler, gateway.address)
     (rpc,) = create_jsonrpc_routes(handler, "/", _CallerContexts(), enable_v0_3_compat=True)
 
     async def show_card(request: Request) -> Response:
         here = str(request.url.replace(query="")).removesuffix(AGENT_CARD_WELL_KNOWN_PATH) + "/"
-        return JSONResponse(agent_card_to_dict(describe(entrance, for_text, url or here, card)))
+        return JSONResponse(agent_card_to_dict(describe(gateway, for_text, url or here, card)))
 
     async def answer(request: Request) -> Response:
+        lifespan.check(request)
         # A web page may post other types to any address, loopback too, without asking first.
         if not request.headers.get("content-type", "").partition(";")[0].strip().endswith("json"):
             raise HTTPException(415, "send the request with Content-Type: application/json")
         try:
-            request.scope[CALLER] = entrance.identify(request)
+            request.scope[CALLER] = gateway.identify(request)
         except CallDenied as denial:
             raise HTTPException(403, str(denial)) from None
         response: Response = await _refuse_excess(request) or await rpc.endpoint(request)
@@ -88,15 +108,36 @@ def app(
             response.headers[HTTP_EXTENSION_HEADER] = SLA_EXTENSION
         return response
 
+    routes = [Route(AGENT_CARD_WELL_KNOWN_PATH, show_card), Route("/", answer, methods=["POST"])]
+    return Starlette(routes=routes, lifespan=lifespan.run, max_body_size=MAX_REQUEST_BYTES)
+
+
+class _Lifespan:
+    """Cancels the open tasks at shutdown, and says so if nobody is going to ask for that."""
+
+    def __init__(self, handler: DefaultRequestHandler, address: str) -> None:
+        self._handler = handler
+        self._address = address
+        self._needs_warning = True
+
     @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+    async def run(self, _: Starlette) -> AsyncIterator[None]:
+        self._needs_warning = False
         try:
             yield
         finally:
-            await handler.aclose()
+            await self._handler.aclose()
 
-    routes = [Route(AGENT_CARD_WELL_KNOWN_PATH, show_card), Route("/", answer, methods=["POST"])]
-    return Starlette(routes=routes, lifespan=lifespan, max_body_size=MAX_REQUEST_BYTES)
+    def check(self, request: Request) -> None:
+        is_mounted = "app_root_path" in request.scope
+        if is_mounted and self._needs_warning:
+            self._needs_warning = False
+            log.warning(
+                "the A2A app of %s is mounted without its lifespan, so its open tasks will run "
+                "until the federation ends: give the outer app "
+                "lifespan=agent.router.lifespan_context, or enter that in its own lifespan",
+                self._address,
+            )
 
 
 async def _refuse_excess(request: Request) -> Response | None:

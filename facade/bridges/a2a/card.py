@@ -1,29 +1,34 @@
 """The agent's card."""
 
+from collections.abc import MutableSequence
+from operator import attrgetter
+from typing import Any
+
 from a2a.types import AgentCapabilities, AgentCard, AgentExtension, AgentInterface, AgentSkill
 
 from unknot.bridges.a2a.sla import SLA_EXTENSION
-from unknot.bridges.outside.entrance import Entrance
+from unknot.bridges.outside.gateway import Gateway
 from unknot.bridges.outside.skills import Skill
 
 SKILLS_EXTENSION = "urn:unknot:a2a:skills:v1"
 
 _JSON, _TEXT = "application/json", "text/plain"
+_IDENTITIES = {"skills": "id", "extensions": "uri"}
 
 
 def describe(
-    entrance: Entrance, for_text: Skill | None, url: str, own: AgentCard | None
+    gateway: Gateway, for_text: Skill | None, url: str, own: AgentCard | None
 ) -> AgentCard:
     card = AgentCard(
-        name=entrance.address,
-        description=entrance.description or f"The actor {entrance.address}.",
+        name=gateway.address,
+        description=gateway.description or f"The actor {gateway.address}.",
         version="1",
         supported_interfaces=[
             AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version=version)
             for version in ("1.0", "0.3")
         ],
         capabilities=AgentCapabilities(
-            streaming=True, push_notifications=False, extensions=_extensions(entrance)
+            streaming=True, push_notifications=False, extensions=_extensions(gateway)
         ),
         default_input_modes=[_JSON] if for_text is None else [_JSON, _TEXT],
         default_output_modes=[_JSON, _TEXT],
@@ -35,19 +40,38 @@ def describe(
                 tags=["stream" if skill.streams else "call"],
                 input_modes=[_JSON, _TEXT] if skill is for_text else [_JSON],
             )
-            for skill in entrance.skills.values()
+            for skill in gateway.skills.values()
         ],
     )
     if own is not None:
-        card.MergeFrom(own)
+        _merge(card, own)
     return card
 
 
-def _extensions(entrance: Entrance) -> list[AgentExtension]:
+def _merge(made: Any, own: Any) -> None:
+    """Like protobuf's `MergeFrom`, which would list twice what both messages hold."""
+    for field, value in own.ListFields():
+        target = getattr(made, field.name)
+        if field.name == "capabilities":
+            _merge(target, value)
+        elif field.name in _IDENTITIES:
+            identity = attrgetter(_IDENTITIES[field.name])
+            for entry in value:
+                same = [each for each in target if identity(each) == identity(entry)]
+                _merge(same[0] if same else target.add(), entry)
+        elif isinstance(value, MutableSequence):
+            target.extend([each for each in value if each not in target])
+        elif hasattr(target, "MergeFrom"):
+            target.MergeFrom(value)
+        else:
+            setattr(made, field.name, value)
+
+
+def _extensions(gateway: Gateway) -> list[AgentExtension]:
     """A skill has no field for a schema, so the schemas are an extension's parameters."""
     schemas = {
         name: {"input": skill.input_schema, "output": skill.output_schema}
-        for name, skill in entrance.skills.items()
+        for name, skill in gateway.skills.items()
     }
     return [
         AgentExtension(

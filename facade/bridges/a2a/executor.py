@@ -9,12 +9,12 @@ from a2a.server.context import ServerCallContext
 from a2a.server.events import EventQueue
 from a2a.server.tasks import TaskUpdater
 from a2a.types import SendMessageRequest, Task, TaskState
-from a2a.utils.errors import UnsupportedOperationError
+from a2a.utils.errors import ContentTypeNotSupportedError, UnsupportedOperationError
 
 from unknot.bridges.a2a.messages import error_parts, metadata_of, read_call, reply_part
 from unknot.bridges.a2a.sla import SLA_EXTENSION, read_proposal
 from unknot.bridges.a2a.store import caller_of
-from unknot.bridges.outside.entrance import Entrance
+from unknot.bridges.outside.gateway import Gateway
 from unknot.bridges.outside.skills import Skill
 from unknot.transport.errors import CallDenied, InvalidCall, UnknotError
 
@@ -23,8 +23,8 @@ MAX_OPEN_TASKS = 1024
 _ARTIFACT = "result"
 
 
-class FirstMessages(SimpleRequestContextBuilder):
-    """Refuses a second message to a task, which the SDK would queue behind the call."""
+class CheckedRequests(SimpleRequestContextBuilder):
+    """Refuses a message before it makes a task, where A2A has an error for the mistake."""
 
     async def build(
         self,
@@ -34,14 +34,19 @@ class FirstMessages(SimpleRequestContextBuilder):
         context_id: str | None = None,
         task: Task | None = None,
     ) -> RequestContext:
-        if task_id is not None:
+        if task_id is not None:  # the SDK would queue the message behind the call
             raise UnsupportedOperationError("a task takes one message: send this without a taskId")
+        parts = params.message.parts if params is not None else ()
+        if any(part.WhichOneof("content") in ("raw", "url") for part in parts):
+            raise ContentTypeNotSupportedError(
+                "this agent takes no files: send text, or a data part with the bytes as base64"
+            )
         return await super().build(context, params, task_id, context_id, task)
 
 
 class Executor(AgentExecutor):
-    def __init__(self, entrance: Entrance, for_text: Skill | None) -> None:
-        self._entrance = entrance
+    def __init__(self, gateway: Gateway, for_text: Skill | None) -> None:
+        self._gateway = gateway
         self._for_text = for_text
         self._open: Counter[str] = Counter()
 
@@ -75,23 +80,24 @@ class Executor(AgentExecutor):
                 "let some finish first"
             )
         assert context.message is not None
-        skill, values = read_call(context.message, self._entrance, self._for_text)
-        arguments = skill.read(values)
+        skill, arguments = read_call(context.message, self._gateway, self._for_text)
         metadata = metadata_of(context.metadata, context.message)
         delegated = read_proposal(metadata[SLA_EXTENSION]) if SLA_EXTENSION in metadata else None
         if skill.streams and delegated is not None:
             raise InvalidCall(f"{skill.label} is a stream, which takes no SLA: send it without one")
         await task.start_work()
         if not skill.streams:
-            reply = await self._entrance.call(caller, skill, arguments, delegated)
+            reply = await self._gateway.call(caller, skill, arguments, delegated)
             await task.add_artifact([reply_part(skill, reply)], _ARTIFACT, last_chunk=True)
             return
-        begun = False
-        async with aclosing(self._entrance.stream(caller, skill, arguments)) as batches:
-            async for batch in batches:
+        begun = ended = False
+        async with aclosing(self._gateway.stream(caller, skill, arguments)) as batches:
+            async for batch, ended in batches:
                 parts = [reply_part(skill, item) for item in batch]
-                await task.add_artifact(parts, _ARTIFACT, append=begun)
+                await task.add_artifact(parts, _ARTIFACT, append=begun, last_chunk=ended)
                 begun = True
+        if begun and not ended:  # an item is not held back to learn whether it is the last
+            await task.add_artifact([], _ARTIFACT, append=True, last_chunk=True)
 
 
 def _updater(context: RequestContext, event_queue: EventQueue) -> TaskUpdater:

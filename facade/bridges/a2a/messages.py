@@ -1,5 +1,6 @@
 """From a message's parts to a call, and from replies and errors to parts."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -8,9 +9,9 @@ from a2a.types import Message, Part
 from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
 
 from unknot.actors.api.support import failures
-from unknot.bridges.outside.entrance import Entrance, explain
-from unknot.bridges.outside.shapes import Json
-from unknot.bridges.outside.skills import Skill, measure
+from unknot.bridges.outside.gateway import Gateway, explain
+from unknot.bridges.outside.schemas import Json, alternatives, members
+from unknot.bridges.outside.skills import Arguments, Skill, measure
 from unknot.transport.errors import InvalidCall, SLALoadAssumptionUncertifiable
 
 MAX_DEPTH = 30
@@ -25,47 +26,67 @@ class _Choice(msgspec.Struct, forbid_unknown_fields=True):
     arguments: dict[str, Any] = {}
 
 
-def text_skill(entrance: Entrance, name: str | None) -> Skill | None:
+def text_skill(gateway: Gateway, name: str | None) -> Skill | None:
     """The skill that takes plain text: the one named, or else the only one that can."""
-    able = {key: skill for key, skill in entrance.skills.items() if skill.text_parameter()}
+    able = {key: skill for key, skill in gateway.skills.items() if skill.text_parameter()}
     if name is None:
         return next(iter(able.values())) if len(able) == 1 else None
     if name not in able:
         raise ValueError(
             f"text={name!r} must name a handler that can be called with one str; "
-            f"those of {entrance.address} are: {', '.join(able) or 'none'}"
+            f"those of {gateway.address} are: {', '.join(able) or 'none'}"
         )
     return able[name]
 
 
 def read_call(
-    message: Message, entrance: Entrance, for_text: Skill | None
-) -> tuple[Skill, dict[str, Json]]:
+    message: Message, gateway: Gateway, for_text: Skill | None
+) -> tuple[Skill, Arguments]:
     data, texts = get_data_parts(message.parts), get_text_parts(message.parts)
-    advice = f"send one data part {_FORM}; the skills are: {', '.join(entrance.skills)}"
+    advice = f"send one data part {_FORM}; the skills are: {', '.join(gateway.skills)}"
     if len(data) > 1 or len(data) + len(texts) < len(message.parts):
-        raise InvalidCall(f"{entrance.address} takes no files, and one call a message: {advice}")
-    if data:
-        try:
-            choice = msgspec.convert(_with_integers(data[0]), _Choice)
-        except msgspec.ValidationError as error:
-            raise InvalidCall(f"the data part was refused ({str(error)[:200]}): {advice}") from None
-        return entrance.skill(choice.skill), choice.arguments
-    if for_text is None:
-        raise InvalidCall(f"{entrance.address} has no one skill for plain text: {advice}")
-    return for_text, {str(for_text.text_parameter()): "\n".join(texts)}
+        raise InvalidCall(f"{gateway.address} takes one call a message: {advice}")
+    if not data:
+        if for_text is None:
+            raise InvalidCall(f"{gateway.address} has no one skill for plain text: {advice}")
+        text = {str(for_text.text_parameter()): "\n".join(texts)}
+        return for_text, for_text.read(text, unquote=False)
+    try:
+        choice = msgspec.convert(with_integers(data[0]), _Choice)
+    except msgspec.ValidationError as error:
+        raise InvalidCall(f"the data part was refused ({str(error)[:200]}): {advice}") from None
+    skill = gateway.skill(choice.skill)
+    _refuse_rounded(skill, choice.arguments)
+    return skill, skill.read(choice.arguments)
+
+
+def _refuse_rounded(skill: Skill, arguments: dict[str, Json]) -> None:
+    """pydantic takes a whole float for an int, but one this large may differ from what was sent."""
+
+    def is_rounded(value: Json, schemas: Iterable[Json]) -> bool:
+        options = alternatives(schemas, skill.input_schema.get("$defs", {}))
+        if isinstance(value, float):
+            types = [each.get("type") for each in options]
+            return abs(value) > _MAX_EXACT and "integer" in types and "number" not in types
+        return any(is_rounded(each, inner) for _, each, inner in members(value, options))
+
+    if is_rounded(arguments, [skill.input_schema]):
+        raise InvalidCall(
+            f"an argument of {skill.label} holds an integer from 2**53 up, which A2A rounds: "
+            "send it as a string"
+        )
 
 
 def metadata_of(request: dict[str, Json], message: Message) -> Json:
-    return _with_integers(request | MessageToDict(message.metadata))
+    return with_integers(request | MessageToDict(message.metadata))
 
 
-def _with_integers(value: Json) -> Json:
+def with_integers(value: Json) -> Json:
     """Protobuf holds every number as a float. One that may have been rounded stays a float."""
     if isinstance(value, dict):
-        return {key: _with_integers(each) for key, each in value.items()}
+        return {key: with_integers(each) for key, each in value.items()}
     if isinstance(value, list):
-        return [_with_integers(each) for each in value]
+        return [with_integers(each) for each in value]
     exact = isinstance(value, float) and value.is_integer() and abs(value) <= _MAX_EXACT
     return int(value) if exact else value
 

@@ -6,8 +6,8 @@ from functools import partial
 import msgspec
 
 from unknot.actors.api.support import delegate
-from unknot.bridges.outside.entrance import Method
-from unknot.bridges.outside.shapes import Json
+from unknot.bridges.outside.gateway import Method
+from unknot.bridges.outside.schemas import Json
 from unknot.transport.admission import SLA, Counter, RelaxedDeadline
 from unknot.transport.errors import InvalidCall
 

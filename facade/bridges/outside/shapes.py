@@ -1,66 +1,87 @@
 """An annotation as JSON sees it: its schema, and the way from and to JSON values."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 from pydantic import BaseModel, TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
 
-Json = Any
-Schema = dict[str, Any]
+from unknot.bridges.outside.schemas import BASE64, Json, Schema, holds_bytes
+
 Mode = Literal["validation", "serialization"]
 
 
-class Shape:
-    """As at the border, an annotation that names a pydantic model is pydantic's to check."""
+class _Generator(GenerateJsonSchema):
+    """Has pydantic describe values as msgspec does."""
 
-    def __init__(self, annotation: Any) -> None:
-        self.annotation = annotation
-        self._adapter = TypeAdapter[Any](annotation) if _names_model(annotation) else None
+    # A default that JSON cannot show still applies.
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 
-    def schema(self, name: str, mode: Mode, definitions: Schema) -> Schema:
-        """Adds to `definitions`, under `name`, since two classes may be called the same."""
-        template = f"#/$defs/{name}.{{}}"
-        if self._adapter is not None:
-            schema = self._adapter.json_schema(mode=mode, ref_template=template.format("{model}"))
-            found = schema.pop("$defs", {})
-        else:
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
 
-            def describe(cls: type) -> Schema:
-                if cls is object:
-                    return {"description": "any value"}
-                if not _names_model(cls):
-                    raise TypeError(f"JSON cannot carry a {cls.__name__}")
-                return Shape(cls).schema(f"{name}.{cls.__name__}", mode, definitions)
-
-            (schema,), found = msgspec.json.schema_components(
-                [self.annotation], schema_hook=describe, ref_template=template.format("{name}")
-            )
-        definitions.update({f"{name}.{key}": value for key, value in found.items()})
-        return schema
-
-    def read(self, value: Json) -> Any:
-        """What to hand to the border, whose msgpack has real bytes and keys of any type."""
-        if self._adapter is not None:
-            return value
-        return msgspec.convert(value, self.annotation, str_keys=True, dec_hook=_read_model)
-
-    def write(self, value: Any) -> bytes:
-        if self._adapter is not None:
-            return self._adapter.dump_json(value, by_alias=True)
-        return msgspec.json.encode(value, enc_hook=_write_model)
-
-    def default(self, value: Any) -> Schema:
-        """A default that JSON cannot show still applies: the handler fills it in."""
-        with suppress(TypeError, ValueError):
-            return {"default": msgspec.json.decode(msgspec.json.encode(value))}
-        return {}
+    def bytes_schema(self, schema: object) -> Schema:
+        return dict(BASE64)
 
 
-def _names_model(annotation: Any) -> bool:
+def pydantic_schema(annotation: Any, name: str, mode: Mode, definitions: Schema) -> Schema:
+    """Adds to `definitions`, under `name`, since two classes may be called the same."""
+    schema = TypeAdapter(annotation).json_schema(
+        mode=mode, ref_template=f"#/$defs/{name}.{{model}}", schema_generator=_Generator
+    )
+    definitions.update({f"{name}.{key}": each for key, each in schema.pop("$defs", {}).items()})
+    return schema
+
+
+def msgspec_schema(annotation: Any, name: str, mode: Mode, definitions: Schema) -> Schema:
+    """Like `pydantic_schema`. Raises `TypeError` if JSON cannot carry the type."""
+
+    def describe(cls: type) -> Schema:
+        if cls is object:
+            return {"description": "any value"}
+        if not names_model(cls):
+            raise TypeError(f"JSON cannot carry a {cls.__name__}")
+        return pydantic_schema(cls, f"{name}.{cls.__name__}", mode, definitions)
+
+    (schema,), found = msgspec.json.schema_components(
+        [annotation], schema_hook=describe, ref_template=f"#/$defs/{name}.{{name}}"
+    )
+    definitions.update({f"{name}.{key}": each for key, each in found.items()})
+    return schema
+
+
+def read_with_msgspec(annotation: Any, value: Json) -> Any:
+    return msgspec.convert(value, annotation, strict=False, str_keys=True, dec_hook=_read_model)
+
+
+def reply_shape(annotation: Any, definitions: Schema) -> tuple[Schema, Callable[[Any], bytes]]:
+    """The schema of a reply, and what writes one as JSON."""
+    if names_model(annotation):
+        schema = pydantic_schema(annotation, "result", "serialization", definitions)
+        return schema, _pydantic_writer(annotation)
+    schema = msgspec_schema(annotation, "result", "serialization", definitions)
+    return schema, msgspec.json.Encoder(enc_hook=_write_model).encode
+
+
+def names_model(annotation: Any) -> bool:
     cls = get_origin(annotation) or annotation
     is_model = isinstance(cls, type) and issubclass(cls, BaseModel)
-    return is_model or any(map(_names_model, get_args(annotation)))
+    return is_model or any(map(names_model, get_args(annotation)))
+
+
+def _pydantic_writer(annotation: Any) -> Callable[[Any], bytes]:
+    adapter = TypeAdapter[Any](annotation)
+    if not holds_bytes(adapter.json_schema(mode="serialization", schema_generator=_Generator)):
+        return lambda value: adapter.dump_json(value, by_alias=True)
+    # pydantic would write the bytes as UTF-8, which most are not.
+    encode = msgspec.json.Encoder(enc_hook=to_jsonable_python).encode
+    return lambda value: encode(adapter.dump_python(value, by_alias=True))
+
+
+_model_writer = lru_cache(maxsize=1024)(_pydantic_writer)
 
 
 def _read_model(cls: Any, value: Json) -> Any:
@@ -69,5 +90,5 @@ def _read_model(cls: Any, value: Json) -> Any:
 
 def _write_model(value: object) -> Json:
     if isinstance(value, BaseModel):
-        return value.model_dump(mode="json", by_alias=True)
+        return msgspec.Raw(_model_writer(type(value))(value))
     raise TypeError(f"JSON cannot carry {value!r}")

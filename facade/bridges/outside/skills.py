@@ -2,7 +2,7 @@
 
 import inspect
 from inspect import Parameter
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any
 
 from unknot.actors.api.support import (
     MAX_DEPTH,
@@ -14,12 +14,12 @@ from unknot.actors.api.support import (
     log,
     text_of,
 )
-from unknot.bridges.outside.shapes import Json, Schema, Shape
+from unknot.bridges.outside.parameters import JsonParameter
+from unknot.bridges.outside.schemas import Json, Schema
+from unknot.bridges.outside.shapes import reply_shape
 from unknot.transport.errors import InvalidCall
 
 Arguments = tuple[list[Any], dict[str, Any]]
-
-_ANYTHING = Shape(Any)
 
 
 class Skill:
@@ -28,79 +28,97 @@ class Skill:
         self.streams = handler.streams
         self.label = f"{address}.{handler.name}"
         self.description = inspect.getdoc(handler.function) or f"Calls {self.label}."
-        self._signature = handler.signature
-        self._parameters: list[Parameter] = []
-        self._shapes: dict[str, Shape] = {}
-        self._others: Shape | None = None
-        for parameter in handler.signature.parameters.values():
-            if parameter.kind is Parameter.VAR_KEYWORD:
-                self._others = Shape(annotation_of(handler, parameter.name))
-            elif parameter.kind is not Parameter.VAR_POSITIONAL:
-                self._parameters.append(parameter)
-                self._shapes[parameter.name] = Shape(annotation_of(handler, parameter.name))
-        self._reply = Shape(annotation_of(handler, "return"))
-        self.input_schema = self._describe_input()
+        self._parameters: dict[str, JsonParameter] = {}
+        self._others: JsonParameter | None = None
         definitions: Schema = {}
-        reply = self._reply.schema("result", "serialization", definitions)
+        for declared in handler.signature.parameters.values():
+            if declared.kind is not Parameter.VAR_POSITIONAL:
+                each = JsonParameter(declared, annotation_of(handler, declared.name), definitions)
+                if each.kind is Parameter.VAR_KEYWORD:
+                    self._others = each
+                else:
+                    self._parameters[each.key] = each
+        self.input_schema = _document(self._describe_input(), definitions)
+        self.reply_type = annotation_of(handler, "return")
+        definitions = {}
+        reply, self._write = reply_shape(self.reply_type, definitions)
         self.output_schema = _document(reply, definitions)
         """Of the reply, or of one item of a stream."""
 
     def text_parameter(self) -> str | None:
         """The parameter that a text fills, if a text alone makes a whole call."""
-        required = self.input_schema["required"] or list(self._shapes)[:1]
+        required = self.input_schema["required"] or list(self._parameters)[:1]
         if len(required) != 1:
             return None
-        annotation = self._shapes[required[0]].annotation
-        if get_origin(annotation) is Annotated:
-            annotation = get_args(annotation)[0]
-        return required[0] if annotation in (str, str | None, Any) else None
+        takes_text = self._parameters[required[0]].bare_type in (str, str | None, Any)
+        return required[0] if takes_text else None
 
-    def read(self, arguments: dict[str, Json]) -> Arguments:
-        """Names that are missing or unknown are left for the border to refuse."""
-        depth, _ = measure(arguments)
-        if depth > MAX_DEPTH + 1:
-            raise InvalidCall(
-                f"an argument of {self.label} is nested more than {MAX_DEPTH} levels deep: "
-                "flatten it"
-            )
+    def read(self, arguments: dict[str, Json], *, unquote: bool = True) -> Arguments:
+        """Check an outside caller's arguments. Raises `InvalidCall`.
+
+        With `unquote`, a string of JSON may stand for the list or object that it spells.
+        """
         named = {}
-        for name, value in arguments.items():
-            try:
-                named[name] = self._shapes.get(name, self._others or _ANYTHING).read(value)
-            except Exception as error:  # a user's validator may raise anything
-                raise InvalidCall(
-                    f"argument {name[:80]!r} of {self.label} was refused: {text_of(error)[:1000]}. "
-                    f"It is declared as {self.name}{self._signature}"
-                ) from None
-        leading = [each for each in self._parameters if each.kind is Parameter.POSITIONAL_ONLY]
+        for key, value in arguments.items():
+            parameter = self._parameters.get(key, self._others)
+            if parameter is None or (parameter is self._others and self._is_renamed(key)):
+                raise self._wrong(f"got an unexpected keyword argument {key[:80]!r}")
+            name = key if parameter is self._others else parameter.name
+            named[name] = self._read(key, parameter, parameter.unquote(value) if unquote else value)
         positional = []
-        while any(each.name in named for each in leading):
-            parameter = leading.pop(0)
-            positional.append(named.pop(parameter.name, parameter.default))
-            if positional[-1] is Parameter.empty:
-                raise InvalidCall(f"{self.label} needs the argument {parameter.name!r}: add it")
-        return positional, named
+        for key, parameter in self._parameters.items():
+            by_position = parameter.kind is Parameter.POSITIONAL_ONLY
+            if key not in arguments:
+                if parameter.required:
+                    raise self._wrong(f"missing a required argument: {key!r}")
+                if by_position or not parameter.handler_has_default():
+                    named[parameter.name] = parameter.default()
+            if by_position:
+                positional.append((key, named.pop(parameter.name)))
+        while positional and self._can_be_left_out(positional[-1][0], arguments):
+            positional.pop()
+        return [value for _, value in positional], named
 
     def write(self, reply: Any) -> bytes:
         try:
-            return self._reply.write(reply)
+            return self._write(reply)
         except Exception as error:  # a user's serialiser may raise anything
             problem = f"the reply of {self.label} cannot be sent as JSON: {text_of(error)[:1000]}"
             raise InvalidCall(problem, started=True) from None
 
+    def _read(self, key: str, parameter: JsonParameter, value: Json) -> Any:
+        if measure(value)[0] > MAX_DEPTH:
+            raise InvalidCall(
+                f"an argument of {self.label} is nested more than {MAX_DEPTH} levels deep: "
+                "flatten it"
+            )
+        try:
+            return parameter.read(value)
+        except Exception as error:  # a user's validator may raise anything
+            raise InvalidCall(
+                f"argument {key[:80]!r} of {self.label} was refused: {text_of(error)[:1000]}"
+            ) from None
+
+    def _is_renamed(self, name: str) -> bool:
+        """If `**kwargs` took this name, its value would reach a parameter without its checks."""
+        return any(each.name == name for each in self._parameters.values())
+
+    def _can_be_left_out(self, key: str, arguments: dict[str, Json]) -> bool:
+        return key not in arguments and self._parameters[key].handler_has_default()
+
+    def _wrong(self, problem: str) -> InvalidCall:
+        names = ", ".join(self._parameters) or "none"
+        return InvalidCall(
+            f"wrong arguments for {self.label}: {problem}. Its parameters are: {names}"
+        )
+
     def _describe_input(self) -> Schema:
-        definitions: Schema = {}
-        properties, required = {}, []
-        for parameter in self._parameters:
-            name, shape = parameter.name, self._shapes[parameter.name]
-            properties[name] = shape.schema(name, "validation", definitions)
-            if parameter.default is Parameter.empty:
-                required.append(name)
-            else:
-                properties[name] |= shape.default(parameter.default)
-        others = self._others is not None and self._others.schema("_", "validation", definitions)
-        schema = {"type": "object", "properties": properties, "required": required}
-        return _document(schema | {"additionalProperties": others}, definitions)
+        return {
+            "type": "object",
+            "properties": {key: each.schema for key, each in self._parameters.items()},
+            "required": [key for key, each in self._parameters.items() if each.required],
+            "additionalProperties": self._others is not None and self._others.schema,
+        }
 
 
 def _document(schema: Schema, definitions: Schema) -> Schema:

@@ -116,6 +116,10 @@ class Shop(Actor):
         yield "first"
         yield await self.hold()
 
+    async def linger(self) -> AsyncIterator[str]:
+        yield "only"
+        await self.opened.wait()
+
     async def history(self) -> list[str]:
         return self.log
 

@@ -1,18 +1,16 @@
 import asyncio
-import os
 from contextlib import aclosing, asynccontextmanager
 
 import httpx
 import jsonschema
 import pytest
-
-# Otherwise the SDK warns, on import, of its own deprecated tracing.
-os.environ["OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"] = "false"
-
 from a2a.client import A2ACardResolver, ClientCallContext, ClientConfig, create_client
 from a2a.helpers import get_data_parts, get_text_parts, new_data_part, new_message, new_text_part
 from a2a.types import (
+    AgentCapabilities,
     AgentCard,
+    AgentExtension,
+    AgentSkill,
     CancelTaskRequest,
     GetTaskRequest,
     ListTasksRequest,
@@ -22,7 +20,12 @@ from a2a.types import (
     SubscribeToTaskRequest,
     TaskState,
 )
-from a2a.utils.errors import InvalidParamsError, TaskNotFoundError, UnsupportedOperationError
+from a2a.utils.errors import (
+    ContentTypeNotSupportedError,
+    InvalidParamsError,
+    TaskNotFoundError,
+    UnsupportedOperationError,
+)
 from google.protobuf.json_format import MessageToDict
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -133,6 +136,24 @@ async def test_the_card():
     assert {each.url for each in other.supported_interfaces} == {"https://agents.example/shop/"}
 
 
+async def test_a_given_card_adds_to_what_is_listed_and_repeats_nothing():
+    own = AgentCard(
+        skills=[AgentSkill(id="add", name="Add", tags=["call", "sums"]), AgentSkill(id="more")],
+        default_input_modes=["text/plain"],
+        capabilities=AgentCapabilities(
+            streaming=False, extensions=[AgentExtension(uri=SLA_EXTENSION, required=True)]
+        ),
+    )
+    async with open_shop() as (_, ref, _), serving(app(ref, card=own)) as url, http_client() as h:
+        card = await A2ACardResolver(h, url).get_agent_card()
+    (add,) = [each for each in card.skills if each.id == "add"]
+    assert (add.name, add.description, add.tags) == ("Add", "Adds two numbers.", ["call", "sums"])
+    assert card.skills[-1].id == "more"
+    assert card.default_input_modes == ["application/json", "text/plain"]
+    assert [each.required for each in card.capabilities.extensions] == [False, True]
+    assert not card.capabilities.streaming
+
+
 @pytest.mark.parametrize("version", ["1.0", "0.3"])
 async def test_text_and_data_make_calls(version):
     async with open_shop() as (_, ref, _), serving(app(ref)) as url, http_client() as http:
@@ -165,19 +186,31 @@ async def test_mistakes_are_rejected_and_failures_fail():
         for name in [*PRIVATE, "nothing"]:
             assert f"does not offer {name!r}" in error_of(await send(client, skill(name)))
         for parts, why in [
-            ([skill("add", a=1.5)], "Expected `int`, got `float`"),
-            ([skill("add", a=2**53 + 1)], "Expected `int`, got `float`"),
+            ([skill("add", a=1.5)], "should be a valid integer"),
+            ([skill("add", a=2**53 + 1)], "A2A rounds: send it as a string"),
             ([skill("add")], "missing a required argument: 'a'"),
             ([new_data_part({"skill": "add", "a": 1})], "unknown field `a`"),
             ([new_data_part([1])], "Expected `object`"),
             ([skill("add", a=1), skill("add", a=2)], "one call a message"),
-            (["read this", Part(raw=b"file")], "takes no files"),
         ]:
             assert why in error_of(await send(client, *parts))
         task = await send(client, skill("fail"))
         assert error_of(task, "failed") == "KeyError: 'no such shelf'"
         assert details_of(task)["started"] is True
         assert result_of(await send(client, skill("add", a=2**53 - 1, b=2))) == [str(2**53 + 1)]
+        assert result_of(await send(client, skill("add", a=str(2**53 + 1)))) == [str(2**53 + 11)]
+
+
+@pytest.mark.parametrize("version", ["1.0", "0.3"])
+@pytest.mark.parametrize("streaming", [False, True])
+async def test_a_file_is_a_content_type_error(version, streaming):
+    async with open_shop() as (_, ref, _), serving(app(ref)) as url, http_client() as http:
+        card = await A2ACardResolver(http, url).get_agent_card()
+        del card.supported_interfaces[version == "1.0"]
+        async with connect(card, streaming=streaming) as client:
+            for file in (Part(raw=b"file"), Part(url="http://127.0.0.1/file")):
+                with pytest.raises(ContentTypeNotSupportedError, match="takes no files"):
+                    await send(client, "read this", file)
 
 
 async def test_size_and_nesting_are_bounded():
@@ -202,15 +235,20 @@ async def test_a_stream_arrives_in_chunks_as_it_runs():
     async with open_shop() as (_, ref, shop), client_of(ref, streaming=True) as client:
 
         async def read(part):
-            chunks = []
+            chunks, lasts = [], []
             async for event in client.send_message(request_of(part)):
                 if event.HasField("artifact_update"):
                     assert event.artifact_update.append == bool(chunks)
                     chunks.append(values_of(event.artifact_update.artifact.parts))
+                    lasts.append(event.artifact_update.last_chunk)
                     shop.opened.set()
-            return chunks, state_of(event.status_update)
+            state = state_of(event.status_update)
+            assert lasts == [False] * (len(chunks) - 1) + [state == "completed"][: len(chunks)]
+            return [chunk for chunk in chunks if chunk], state
 
         assert await read(skill("drip")) == ([["first"], ["let go"]], "completed")
+        shop.opened.clear()
+        assert await read(skill("linger")) == ([["only"]], "completed")
         assert await read(skill("count", to=0)) == ([], "completed")
         chunks, state = await read(skill("count", to=3000, fail=True))
         assert ([item for chunk in chunks for item in chunk], state) == ([*range(3000)], "failed")
@@ -260,6 +298,31 @@ async def test_shutdown_leaves_no_task():
             await send(client, skill("drip"), wait=False)
             await until(lambda: len(shop.log) == 2)
         await until(lambda: shop.log.count("cancelled") == 2 and len(server_tasks()) <= before)
+
+
+async def test_a_mounted_app_shuts_down_with_the_lifespan_that_it_is_given(caplog):
+    async with open_shop() as (_, ref, shop):
+        agent = app(ref)
+        outer = Starlette(routes=[Mount("/shop", agent)], lifespan=agent.router.lifespan_context)
+        async with serving(outer) as url, connect(f"{url}/shop") as client:
+            await send(client, skill("hold"), wait=False)
+            await until(lambda: shop.log)
+        await until(lambda: shop.log == ["held", "cancelled"])
+    assert "without its lifespan" not in caplog.text
+
+
+async def test_a_mounted_app_with_no_lifespan_warns_and_ends_with_its_federation(caplog):
+    before = len(server_tasks())
+    async with (
+        open_shop() as (_, ref, shop),
+        serving(Starlette(routes=[Mount("/shop", app(ref))])) as url,
+        connect(f"{url}/shop") as client,
+    ):
+        for _ in range(2):
+            await send(client, skill("hold"), wait=False)
+        await until(lambda: len(shop.log) == 2)
+    await until(lambda: shop.log.count("cancelled") == 2 and len(server_tasks()) <= before)
+    assert caplog.text.count("without its lifespan") == 1
 
 
 async def test_allow_applies_and_nothing_is_inherited():
@@ -379,7 +442,7 @@ async def test_terms_reach_admission():
     async with open_executor() as (client, _, events):
         relaxed = {"type": "RelaxedDeadline", "deadline": 90, "latency_p99": None, "expires_in": 1}
         assert result_of(await send(client, "a", sla={"deadline": 60, "counter": relaxed})) == ["A"]
-        assert events[-1].deadline == 90
+        assert events[-1].deadline == pytest.approx(90)
 
         keyed = {"deadline": 60, "key": "once", "size": 3}
         assert result_of(await send(client, "first", sla=keyed)) == ["FIRST"]

@@ -93,8 +93,8 @@ async def test_mistakes_and_failures_are_readable_tool_errors(caplog):
         assert "town/shop.link is not served: JSON cannot carry a Shop" in caplog.text
         for name in [*PRIVATE, "nothing"]:
             assert f"does not offer {name!r}; it offers: add, " in await error_of(client, name)
-        assert "'a' of town/shop.add was refused: Expected `int`" in await error_of(
-            client, "add", a="1"
+        assert "'a' of town/shop.add was refused: Input should be" in await error_of(
+            client, "add", a="one"
         )
         assert "missing a required argument: 'a'" in await error_of(client, "add")
         assert "unexpected keyword argument 'c'" in await error_of(client, "add", a=1, c=2)

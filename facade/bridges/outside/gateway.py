@@ -42,12 +42,15 @@ Method = Callable[..., Awaitable[Any]]
 MAX_DOMAINS = 256
 MAX_STREAM_ITEMS = 100_000
 _BATCH_SECONDS = 0.05
+_END_SECONDS = 0.005
 
 _starting: WeakKeyDictionary[Federation, asyncio.Lock] = WeakKeyDictionary()
 """One lock for all of a federation's bridges, since two may want the same domain."""
 
 
-class Entrance:
+class Gateway:
+    """Makes outside callers' calls to one actor. `user` names the public function, for errors."""
+
     def __init__(self, ref: object, user: str, caller: Caller, max_domains: int) -> None:
         self._ref = require_ref(ref, user)
         self._caller = caller
@@ -109,8 +112,11 @@ class Entrance:
 
     async def stream(
         self, caller: str, skill: Skill, arguments: Arguments
-    ) -> AsyncGenerator[list[bytes]]:
-        """The items, as JSON. Quick ones come in batches: A2A copies a whole task for each."""
+    ) -> AsyncGenerator[tuple[list[bytes], bool]]:
+        """Batches of items as JSON, each with whether it is known to complete the stream.
+
+        Quick items share a batch, since A2A copies a whole task for each.
+        """
         items: list[bytes] = []
         news = asyncio.Event()
 
@@ -131,10 +137,11 @@ class Entrance:
         try:
             while items or not reading.done():
                 await news.wait()
+                await asyncio.wait([reading], timeout=_END_SECONDS)  # the end may be just behind
                 news.clear()
                 batch, items = items, []
                 if batch:
-                    yield batch
+                    yield batch, _has_succeeded(reading)
                     await asyncio.wait([reading], timeout=_BATCH_SECONDS)
             reading.result()
         finally:
@@ -175,6 +182,10 @@ async def _domain(federation: Federation, name: str) -> Domain:
                 problem = f"domain {name} could not be started: try again, or tell the owner"
                 raise DomainUnreachable(problem) from None
     return domains_of(federation)[name]
+
+
+def _has_succeeded(task: asyncio.Task[None]) -> bool:
+    return task.done() and not task.cancelled() and task.exception() is None
 
 
 def _overflow(skill: Skill) -> InvalidCall:

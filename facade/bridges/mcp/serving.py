@@ -1,0 +1,138 @@
+"""An actor's handlers as the tools of an MCP server."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+import msgspec
+from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
+from mcp.types import CallToolResult, ContentBlock, InputRequiredResult, TextContent, Tool
+from pydantic import TypeAdapter, ValidationError
+
+from unknot.bridges.outside.gateway import MAX_DOMAINS, Caller, Gateway, explain
+from unknot.bridges.outside.schemas import Json, Schema
+from unknot.bridges.outside.skills import Arguments, Skill
+
+_BLOCK = TypeAdapter[ContentBlock](ContentBlock)
+
+
+def server(
+    ref: object, *, caller: Caller = "mcp", max_domains: int = MAX_DOMAINS, **settings: Any
+) -> MCPServer:
+    """An `MCPServer` whose tools are the actor's handlers. Run it on the federation's loop.
+
+    Await its `run_stdio_async()`, or serve its `streamable_http_app()`. Arguments are checked as
+    the SDK's own `add_tool` checks them, except that an unknown one is refused.
+
+    Args:
+        ref: The actor to serve. A ref typed with a `Protocol` serves only that protocol's handlers.
+        caller: The domain that clients call as, which is started on first use. It may instead be a
+            function from the Starlette request to a domain's name, or to None to deny the call.
+        max_domains: How many different names a `caller` function may give.
+        **settings: Passed to `MCPServer`, such as `name`, `auth` and `token_verifier`.
+
+    Raises:
+        TypeError: `ref` is no typed ref, or has no handler whose values JSON can carry.
+        ValueError: `caller` is no domain's name, or is the name of the actor's own domain.
+
+    Example:
+        await unknot.bridges.mcp.server(await shop.spawn(Till, "till")).run_stdio_async()
+    """
+    gateway = Gateway(ref, "server", caller, max_domains)
+    # With a log level, the SDK would configure the whole program's logging.
+    defaults = {"name": gateway.address, "instructions": gateway.description, "log_level": None}
+    return _ActorServer(gateway, defaults | settings)
+
+
+class _ActorServer(MCPServer):
+    """`add_tool` would check arguments with pydantic alone, which knows no msgspec Struct."""
+
+    def __init__(self, gateway: Gateway, settings: dict[str, Any]) -> None:
+        super().__init__(**settings)
+        self._gateway = gateway
+
+    async def list_tools(self) -> list[Tool]:
+        return [*map(_tool, self._gateway.skills.values()), *await super().list_tools()]
+
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], context: Context[Any, Any] | None = None
+    ) -> CallToolResult | InputRequiredResult:
+        if any(tool.name == name for tool in await super().list_tools()):
+            return await super().call_tool(name, arguments, context)
+        try:
+            caller = self._gateway.identify(context.request_context.request if context else None)
+            skill = self._gateway.skill(name)
+            if skill.streams:
+                reply = await self._collect(caller, skill, skill.read(arguments), context)
+            else:
+                reply = await self._gateway.call(caller, skill, skill.read(arguments))
+        except Exception as error:
+            return CallToolResult(content=[TextContent(text=explain(error))], is_error=True)
+        value = msgspec.json.decode(reply)
+        if _returns_content(skill.reply_type):
+            return CallToolResult(content=_as_content(value))
+        return CallToolResult(
+            content=[TextContent(text=_text(reply))],
+            structured_content=value if _is_object(skill) else {"result": value},
+        )
+
+    async def _collect(
+        self, caller: str, skill: Skill, arguments: Arguments, context: Context[Any, Any] | None
+    ) -> bytes:
+        """A tool has one result, so a stream's is its list. Each item is also sent as progress."""
+        items = []
+        async with aclosing(self._gateway.stream(caller, skill, arguments)) as batches:
+            async for batch, _ in batches:
+                for item in batch:
+                    items.append(item)
+                    if context is not None:
+                        await context.report_progress(len(items), message=_text(item))
+        return b"[" + b",".join(items) + b"]"
+
+
+def _tool(skill: Skill) -> Tool:
+    structured = skill.output_schema if _is_object(skill) else _wrapped_schema(skill)
+    return Tool(
+        name=skill.name,
+        description=skill.description,
+        input_schema=skill.input_schema,
+        output_schema=None if _returns_content(skill.reply_type) else structured,
+    )
+
+
+def _returns_content(annotation: Any) -> bool:
+    """Whether it is one of MCP's content blocks, such as an image, or a list or union with one."""
+    if get_origin(annotation) in (list, tuple, Sequence, Union, UnionType, Annotated):
+        return any(map(_returns_content, get_args(annotation)))
+    return isinstance(annotation, type) and issubclass(annotation, get_args(ContentBlock))
+
+
+def _as_content(value: Json) -> list[ContentBlock]:
+    if isinstance(value, list):
+        return [block for each in value for block in _as_content(each)]
+    try:
+        return [] if value is None else [_BLOCK.validate_python(value)]
+    except ValidationError:
+        return [TextContent(text=_text(msgspec.json.encode(value)))]
+
+
+def _is_object(skill: Skill) -> bool:
+    """Before 2026-07-28 a structured result must be an object. Others go under `result`."""
+    return not skill.streams and skill.output_schema.get("type") == "object"
+
+
+def _wrapped_schema(skill: Skill) -> Schema:
+    inner = dict(skill.output_schema)
+    definitions = {"$defs": inner.pop("$defs")} if "$defs" in inner else {}
+    result = {"type": "array", "items": inner} if skill.streams else inner
+    return {
+        "type": "object",
+        "properties": {"result": result},
+        "required": ["result"],
+    } | definitions
+
+
+def _text(data: bytes) -> str:
+    return msgspec.json.decode(data, type=str) if data.startswith(b'"') else data.decode()
