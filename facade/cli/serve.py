@@ -47,6 +47,8 @@ class Connection:
         Use TLS, and show the server the certificate in this PEM file.
     tls_key
         That certificate's key, if it has a file of its own.
+    tls_first
+        Use TLS, and begin it before the server's greeting, as `handshake_first` asks.
     """
 
     nats: Annotated[
@@ -57,6 +59,7 @@ class Connection:
     tls_ca: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    tls_first: Annotated[bool, Parameter(negative=())] = False
 
     def transport(self) -> Transport | None:
         if not self.nats:
@@ -70,6 +73,7 @@ class Connection:
             prefix="unknot" if self.prefix is None else self.prefix,
             credentials=Credentials(file=self.credentials) if self.credentials else None,
             tls=self._tls(),
+            tls_first=self.tls_first,
         )
 
     def _tls(self) -> ssl.SSLContext | None:

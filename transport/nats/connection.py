@@ -6,12 +6,12 @@ and it replays what was published meanwhile, which the sessions above do better.
 """
 
 import asyncio
-import contextvars
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import anyio
 from nats import errors
 from nats.aio.client import Client
 from nats.protocol.command import pub_cmd
@@ -44,6 +44,11 @@ class _Client(Client):
             self._read_at_a_stretch = 0
             await asyncio.sleep(0)
 
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        # An account's or a user's own limit comes in a later INFO, from which nats-py takes none.
+        self._max_payload = info.get("max_payload", self._max_payload)
+        await super()._process_info(info, initial_connection)
+
     def write_if_idle(self, subject: str, payload: bytes, reply: str) -> bool:
         """Saves two passes of the loop, each of which is long in a busy process."""
         socket = self._transport._io_writer.transport  # type: ignore[union-attr]
@@ -65,6 +70,10 @@ class _Client(Client):
         if (writer := getattr(self._transport, "_bare_io_writer", None)) is not None:
             writer.transport.abort()
 
+    def may_want_tls_first(self) -> bool:
+        uses_tls_later = "tls" in self.options and not self.options["tls_handshake_first"]
+        return uses_tls_later and not self._server_info
+
     def tasks(self) -> list[asyncio.Task[Any]]:
         tasks = (self._reading_task, self._flusher_task, self._ping_interval_task)
         return [task for task in tasks if task is not None]
@@ -82,7 +91,7 @@ class Connection:
         self._outbox: deque[tuple[str, bytes, str]] = deque()
         self._outbox_bytes = 0
         self._has_output = asyncio.Event()
-        self._writer: asyncio.Task[None] | None = None
+        self._writing = anyio.CancelScope()
 
     @property
     def max_payload(self) -> int:
@@ -92,16 +101,18 @@ class Connection:
     def problem(self) -> str:
         """Why it ended, in words that hold no secret."""
         error = self._error or self._client.last_error
+        if error is None or isinstance(error, errors.UnexpectedEOF):  # a kind of "stale" too
+            return "it closed the connection"
         if isinstance(error, errors.StaleConnectionError):
             return "it does not answer pings"
+        if isinstance(error, TimeoutError) and self._client.may_want_tls_first():
+            return "it did not answer in time (a server that wants TLS first needs `tls_first`)"
         if isinstance(error, TimeoutError):
             return "it did not answer in time"
         if isinstance(error, errors.SecureConnWantedError):
             return "it does not offer TLS"
         if isinstance(error, ConnectionRefusedError):
             return "connection refused"
-        if error is None or isinstance(error, errors.UnexpectedEOF):
-            return "it closed the connection"
         text = " ".join(str(error).removeprefix("nats: ").strip("'").split())[:300]
         if "authorization violation" in text.lower() or "authorization failed" in text:
             return "it refused the login: check the credentials"
@@ -133,12 +144,10 @@ class Connection:
             if not isinstance(error, Exception):
                 raise
             return False
-        self._writer = self._loop.create_task(self._write(), context=contextvars.Context())
         return True
 
     def publish(self, subject: str, payload: bytes, reply: str = "") -> None:
         """What does not fit is dropped, as a network would drop it."""
-        # A packet is too large only if it was cut for another server. Its session will time out.
         if self.ended.done() or len(payload) > self._client.max_payload:
             return
         if not self._outbox and self._client.write_if_idle(subject, payload, reply):
@@ -161,16 +170,19 @@ class Connection:
         """Its tasks then finish by themselves, so nothing is left if `close` is cancelled."""
         if not self.ended.done():
             self.ended.set_result(None)
-            self._has_output.set()
+            self._writing.cancel()
             self._client.abort()
 
     async def close(self) -> None:
         tasks = self._client.tasks()
-        if self._writer is not None:
-            self._writer.cancel()
-            tasks.append(self._writer)
-        await self._client.close()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        with anyio.CancelScope(shield=True):
+            await self._client.close()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def keep_writing(self) -> None:
+        """Publish what could not be written at once, until the connection ends."""
+        with self._writing:
+            await self._write()
 
     async def _ping(self) -> float:
         """nats-py leaves a ping waiting when its connection ends."""
@@ -181,7 +193,8 @@ class Connection:
             await asyncio.wait([ping, self.ended], return_when=asyncio.FIRST_COMPLETED)
         finally:
             ping.cancel()
-            await asyncio.gather(ping, return_exceptions=True)
+            with anyio.CancelScope(shield=True):
+                await asyncio.gather(ping, return_exceptions=True)
         if self.ended.done():
             raise ConnectionError("it closed the connection")
         return float(ping.result())
@@ -198,6 +211,8 @@ class Connection:
             self._outbox_bytes -= len(payload) + _PACKET_COST
             try:
                 await publish(subject, payload, reply)
+            except errors.MaxPayloadError:  # the limit fell while it waited, so it counts as lost
+                continue
             except Exception as error:
                 self._error = self._error or error
                 self.end()

@@ -34,6 +34,8 @@ class NatsTransport:
         credentials: One login for every domain, or a mapping from each domain's name to its own.
         tls: A client's TLS context. With one, or with a `tls://` URL, a server that offers no TLS
             is refused before the login is sent.
+        tls_first: Begin TLS before the server's greeting. A server with `handshake_first` needs
+            this, and so does a proxy that ends TLS. It turns TLS on.
         dead_after: The seconds of silence after which a peer is lost, and open calls to it fail
             with `DomainUnreachable`.
         connect_timeout: The seconds that each server has to accept a connection.
@@ -51,6 +53,7 @@ class NatsTransport:
         prefix: str = "unknot",
         credentials: Credentials | Mapping[str, Credentials] | None = None,
         tls: ssl.SSLContext | None = None,
+        tls_first: bool = False,
         dead_after: float = 4.0,
         connect_timeout: float = 2.0,
     ) -> None:
@@ -65,12 +68,15 @@ class NatsTransport:
         if credentials is not None and any(server.login for server in servers):
             raise ValueError("there is a login in the NATS URL and in `credentials`: keep one")
         _check_tls(tls)
+        require_type("tls_first", tls_first, bool)
         require_positive("dead_after", dead_after)
         require_positive("connect_timeout", connect_timeout)
-        if tls is None and any(server.url.startswith("tls:") for server in servers):
+        if tls is None and (tls_first or any(server.url.startswith("tls:") for server in servers)):
             tls = ssl.create_default_context()  # so that no failover goes out in the clear
         self._credentials = dict(credentials) if isinstance(credentials, Mapping) else credentials
-        self._settings = Settings(servers, prefix, tls, Patience(dead_after), connect_timeout)
+        self._settings = Settings(
+            servers, prefix, tls, Patience(dead_after), connect_timeout, tls_first
+        )
 
     def __repr__(self) -> str:
         urls = ", ".join(server.url for server in self._settings.servers)

@@ -12,6 +12,8 @@ import ssl
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import anyio
+
 from unknot.transport.address import DOMAIN_NAME
 from unknot.transport.errors import DomainUnreachable
 from unknot.transport.nats.connection import Connection
@@ -34,6 +36,7 @@ class Settings(NamedTuple):
     tls: ssl.SSLContext | None
     heartbeat: Patience
     connect_timeout: float
+    tls_first: bool
 
 
 class Owner(Protocol):
@@ -58,7 +61,6 @@ class NatsWire:
     owner: Owner
 
     def __init__(self, settings: Settings, domain: str) -> None:
-        self.max_packet = MAX_PACKET
         self.round_trip = 0.0
         self.outage: str | None = None
         """Why there is no server, while there is none."""
@@ -68,17 +70,29 @@ class NatsWire:
         """The one in use comes first."""
         self._sender_at = len(f"{settings.prefix}.{domain}.")
         self._connections: dict[Lane, Connection] = {}
-        self._reconnector: asyncio.Task[None] | None = None
-        self._closed = False
+        self._host: asyncio.Task[None] | None = None
+        self._serving = anyio.CancelScope()
+
+    @property
+    def max_packet(self) -> int:
+        """It can fall at any time: an account has its own limit, and a reload may change it."""
+        limit = MAX_PACKET
+        for connection in self._connections.values():
+            limit = min(limit, connection.max_payload)
+        return max(limit, MIN_PAYLOAD)
 
     async def open(self) -> None:
-        # nats-py's tasks deliver calls, and must not inherit the starter's turn or options.
-        problem = await asyncio.create_task(self._connect(), context=contextvars.Context())
-        if problem is not None:
+        """Connect, or raise `DomainUnreachable`. Either way, `close` must follow."""
+        # A task group must be left by the task that entered it, and another task may close this.
+        # The context is empty, since nats-py's tasks deliver calls and must inherit no turn.
+        opened: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._host = asyncio.create_task(self._run(opened), context=contextvars.Context())
+        either: list[asyncio.Future[Any]] = [opened, self._host]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not opened.done():
+            self._host.result()
+        if (problem := opened.result()) is not None:
             raise DomainUnreachable(f"domain {self._domain} cannot connect to NATS at {problem}")
-        self._reconnector = asyncio.create_task(
-            self._keep_connected(), context=contextvars.Context()
-        )
 
     def send(self, peer: str, lane: Lane, packet: bytes) -> None:
         if connection := self._connections.get(lane):
@@ -90,14 +104,22 @@ class NatsWire:
             connection.publish(subject, packet, subject if report_alone else "")
 
     async def close(self) -> None:
-        self._closed = True
-        try:
-            if self._reconnector is not None:
-                self._reconnector.cancel()
-                await asyncio.wait([self._reconnector])
-            await asyncio.gather(*(each.finish() for each in self._connections.values()))
-        finally:
-            await self._disconnect(*_LANES)
+        """If this is cancelled, the closing still goes on to its end."""
+        self._serving.cancel()
+        if self._host is not None:
+            await asyncio.wait([self._host])
+
+    async def _run(self, opened: asyncio.Future[str | None]) -> None:
+        """The whole life of the wire. Its task group holds each connection's writer."""
+        async with anyio.create_task_group() as self._writers:
+            try:
+                with self._serving:
+                    opened.set_result(await self._connect())
+                    if opened.result() is None:
+                        await self._keep_connected()
+                await asyncio.gather(*(each.finish() for each in self._connections.values()))
+            finally:
+                await self._disconnect(*_LANES)
 
     def _receive(self, lane: Lane, subject: bytes, data: bytes, headers: bytes | None) -> None:
         sender = subject[self._sender_at : -len(lane) - 1].decode(errors="replace")
@@ -116,7 +138,7 @@ class NatsWire:
         self.owner.on_forbidden(peer, subject)
 
     async def _keep_connected(self) -> None:
-        while not self._closed:
+        while True:
             ends = [connection.ended for connection in self._connections.values()]
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             control, work = self._connections["control"], self._connections["work"]
@@ -131,7 +153,7 @@ class NatsWire:
 
     async def _reconnect(self) -> None:
         gap = _FIRST_RETRY_SECONDS
-        while not self._closed:
+        while True:
             await asyncio.sleep(gap * random.uniform(0.5, 1))
             if (problem := await self._connect()) is None:
                 self.outage = None
@@ -157,7 +179,6 @@ class NatsWire:
                 problem = str(error)
             if problem is None:
                 connections = self._connections.values()
-                self.max_packet = min(MAX_PACKET, *(each.max_payload for each in connections))
                 # There and back between two domains is twice there and back to the server.
                 self.round_trip = 2 * min(each.round_trip for each in connections)
                 return None
@@ -178,6 +199,7 @@ class NatsWire:
             settings.connect_timeout,
             name=f"unknot {self._domain} {lane}",
             tls=settings.tls,
+            tls_handshake_first=settings.tls_first,
             # Pings on the work lane wait behind workload, so the control lane judges the server.
             ping_interval=settings.heartbeat.interval * (1 if lane == "control" else 20),
             max_outstanding_pings=_MISSED_PINGS,
@@ -185,6 +207,7 @@ class NatsWire:
         ):
             return connection.problem
         self._connections[lane] = connection
+        self._writers.start_soon(connection.keep_writing)
         if connection.max_payload < MIN_PAYLOAD:
             return f"its max_payload is {connection.max_payload}: raise it to {MIN_PAYLOAD} or more"
         return None

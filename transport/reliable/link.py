@@ -18,6 +18,8 @@ from unknot.transport.reliable.packets import (
     ControlBatch,
     ControlPart,
     Data,
+    DataPart,
+    InSession,
     Packet,
 )
 from unknot.transport.reliable.session import Session
@@ -25,7 +27,7 @@ from unknot.transport.reliable.wire import Lane, Patience, Wire
 
 MAX_PEERS = 4096
 
-_MAX_PARTIAL_FRAMES = 8
+_MAX_PARTIAL = 8
 _OVERHEAD = 128
 _GOODBYE_SECONDS = 1.0
 _GOODBYE_POLL_SECONDS = 0.005
@@ -46,7 +48,7 @@ class ReliableLink:
         self._sessions: dict[str, Session] = {}
         self._dirty: dict[Session, None] = {}
         self._unsent_control: dict[tuple[str, Hashable], bytes] = {}
-        self._partial_frames: dict[tuple[str, int], _PartialFrame] = {}
+        self._partial: dict[tuple[str, int], _Partial] = {}
         self._flush_scheduled = False
         self._closed = ""
         """Why the link is closed, once it is."""
@@ -92,30 +94,25 @@ class ReliableLink:
         return f"it has not answered for {seconds}, so check its name and that its process is up"
 
     def on_packet(self, sender: str, lane: Lane, data: bytes) -> None:
-        if self._closed:
+        if self._closed or (packet := self._decode(sender, lane, data)) is None:
             return
-        try:
-            envelope = packets.decode(data)
-            if envelope.version != PACKET_VERSION:
-                raise ValueError("wrong version")
-        except UNDECODABLE as error:
-            malformed = f"malformed packet on the {lane} lane: {str(error)[:200]}"
-            self.receiver.on_refused(sender, version_problem(data, PACKET_VERSION) or malformed)
-            return
-        packet = envelope.packet
-        if isinstance(packet, Data if lane == "control" else ControlBatch | ControlPart):
+        if isinstance(packet, Data | DataPart if lane == "control" else ControlBatch | ControlPart):
             self.receiver.on_refused(sender, f"a packet on the {lane} lane belongs on the other")
+        elif isinstance(packet, InSession):
+            self._to_session(sender, packet)
         elif isinstance(packet, ControlBatch):
             for frame in packet.frames:
                 self.receiver.on_control(sender, frame)
             self._flush_control()  # the next pass of a busy loop is far off
-        elif isinstance(packet, ControlPart):
+        else:
             self._assemble(sender, packet)
-        elif (session := self._sessions.get(sender) or self._open(sender)) is not None:
-            session.receive(packet)
 
     def send(self, peer: str, lane: Lane, packet: Packet) -> None:
-        self.wire.send(peer, lane, packets.encode(packet))
+        data = packets.encode(packet)
+        if isinstance(packet, Data) and len(data) > self.wire.max_packet:
+            self._send_in_parts(peer, lane, data)
+        else:
+            self.wire.send(peer, lane, data)
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
         return self._loop.call_later(delay, callback, context=self._context)
@@ -128,6 +125,21 @@ class ReliableLink:
     def drop(self, session: Session) -> None:
         del self._sessions[session.peer]
         self._dirty.pop(session, None)
+
+    def _decode(self, sender: str, lane: Lane, data: bytes) -> Packet | None:
+        try:
+            envelope = packets.decode(data)
+            if envelope.version != PACKET_VERSION:
+                raise ValueError("wrong version")
+        except UNDECODABLE as error:
+            malformed = f"malformed packet on the {lane} lane: {str(error)[:200]}"
+            self.receiver.on_refused(sender, version_problem(data, PACKET_VERSION) or malformed)
+            return None
+        return envelope.packet
+
+    def _to_session(self, sender: str, packet: InSession) -> None:
+        if (session := self._sessions.get(sender) or self._open(sender)) is not None:
+            session.receive(packet)
 
     def _is_sending(self) -> bool:
         return any(not session.is_flushed() for session in self._sessions.values())
@@ -163,7 +175,7 @@ class ReliableLink:
         batches: dict[str, tuple[list[bytes], int]] = {}
         for (peer, _), frame in unsent.items():
             if len(frame) > capacity:
-                self._send_in_parts(peer, frame, capacity)
+                self._send_in_parts(peer, "control", frame)
                 continue
             frames, size = batches.get(peer) or ([], 0)
             if len(frames) == packets.FRAMES_PER_PACKET or (
@@ -176,29 +188,32 @@ class ReliableLink:
         for peer, (frames, _) in batches.items():
             self.send(peer, "control", ControlBatch(frames))
 
-    def _send_in_parts(self, peer: str, frame: bytes, capacity: int) -> None:
-        number, starts = next(self._numbers), range(0, len(frame), capacity)
+    def _send_in_parts(self, peer: str, lane: Lane, whole: bytes) -> None:
+        capacity = self.wire.max_packet - _OVERHEAD
+        kind = ControlPart if lane == "control" else DataPart
+        number, starts = next(self._numbers), range(0, len(whole), capacity)
         for index, start in enumerate(starts):
-            part = ControlPart(number, index, len(starts), frame[start : start + capacity])
-            self.send(peer, "control", part)
+            self.send(peer, lane, kind(number, index, len(starts), whole[start : start + capacity]))
 
-    def _assemble(self, sender: str, part: ControlPart) -> None:
-        partial = self._partial_frames.pop((sender, part.frame_number), None) or _PartialFrame()
+    def _assemble(self, sender: str, part: ControlPart | DataPart) -> None:
+        partial = self._partial.pop((sender, part.whole), None) or _Partial()
         partial.parts[part.index] = part.data
         partial.size += len(part.data) + _OVERHEAD
         if part.index >= part.count or partial.size > 2 * MAX_FRAME_BYTES:
-            self.receiver.on_refused(sender, "a control frame is misnumbered, or over 16 MiB")
-        elif len(partial.parts) >= part.count:
-            self.receiver.on_control(
-                sender, b"".join(data for _, data in sorted(partial.parts.items()))
-            )
+            self.receiver.on_refused(sender, "a frame's parts are misnumbered, or over 16 MiB")
+        elif len(partial.parts) < part.count:
+            self._partial[sender, part.whole] = partial
+            if len(self._partial) > _MAX_PARTIAL:
+                del self._partial[next(iter(self._partial))]
         else:
-            self._partial_frames[sender, part.frame_number] = partial
-            if len(self._partial_frames) > _MAX_PARTIAL_FRAMES:
-                del self._partial_frames[next(iter(self._partial_frames))]
+            whole = b"".join(data for _, data in sorted(partial.parts.items()))
+            if isinstance(part, ControlPart):
+                self.receiver.on_control(sender, whole)
+            elif isinstance(packet := self._decode(sender, "work", whole), Data):
+                self._to_session(sender, packet)
 
 
-class _PartialFrame:
+class _Partial:
     def __init__(self) -> None:
         self.parts: dict[int, bytes] = {}
         self.size = 0

@@ -68,16 +68,27 @@ class ControlBatch(_Packet, tag="Notes"):
     frames: Frames
 
 
-class ControlPart(_Packet, tag="NotePart"):
-    """Part `index` of `count`, of a control frame that is too long for one packet."""
+class Part(_Packet):
+    """Part `index` of `count`, of something that is too long for one packet."""
 
-    frame_number: Number
+    whole: Number
     index: Number
     count: Number
     data: bytes
 
 
-Packet = Data | Beat | Poll | Missing | Bye | ControlBatch | ControlPart
+class ControlPart(Part, tag="NotePart"):
+    """The whole is a control frame."""
+
+
+class DataPart(Part):
+    """The whole is a `Data` packet that was numbered before the wire's limit fell below its size.
+
+    The first release does not know it, and loses the session as it always did.
+    """
+
+
+Packet = Data | Beat | Poll | Missing | Bye | ControlBatch | ControlPart | DataPart
 
 
 class Envelope(Struct, array_like=True, gc=False):

@@ -10,8 +10,10 @@ Lane = Literal["work", "control"]
 class Wire(Protocol):
     """It may lose, repeat, delay and reorder packets, but it knows who sent each."""
 
-    max_packet: int
     round_trip: float
+
+    @property
+    def max_packet(self) -> int: ...
 
     def send(self, peer: str, lane: Lane, packet: bytes) -> None: ...
 

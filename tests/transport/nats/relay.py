@@ -5,7 +5,9 @@ from contextlib import suppress
 
 
 class Relay:
-    def __init__(self, server):
+    def __init__(self, server, tls=None):
+        """With a server's `tls` context, it wants the handshake before the greeting."""
+        self._tls = tls
         self._port = server.port
         self._sockets = []
         self._tasks = set()
@@ -15,7 +17,7 @@ class Relay:
         self.bytes_sent = 0
 
     async def __aenter__(self):
-        self._listener = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self._listener = await asyncio.start_server(self._serve, "127.0.0.1", 0, ssl=self._tls)
         self.url = f"nats://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
         return self
 

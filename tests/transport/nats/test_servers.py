@@ -112,6 +112,31 @@ async def test_packets_follow_a_small_max_payload(hosting):
             assert sorted(outcomes) == ["answered", "gave way"]
 
 
+async def test_packets_follow_the_max_payload_of_an_account(hosting):
+    config = "accounts { A { users: [{user: u, password: pw}], limits { max_payload: 4096 } } }"
+    with NatsServer(config) as server:
+        url = server.url.replace("://", "://u:pw@")
+        async with hosting(url, "alpha") as alpha, hosting(url, "beta"):
+            assert await alpha.worker("beta").echo(bytes(200_000)) == bytes(200_000)
+        assert "maximum payload" not in server.log.lower()
+
+
+async def test_calls_ride_out_a_reload_that_lowers_max_payload(nats_server, hosting):
+    async with hosting(nats_server.url, "alpha") as alpha, hosting(nats_server.url, "beta") as beta:
+        worker, load = alpha.worker("beta"), bytes(range(256)) * 1000
+        await worker.run(0)
+        nats_server.reload("max_payload: 4096")
+        assert await asyncio.gather(worker.echo(load), worker.run(1)) == [load, 1]
+        assert beta.journal.runs == [0, 1]
+
+
+async def test_a_server_that_shuts_down_is_not_said_to_miss_pings(nats_server, hosting, caplog):
+    async with hosting(nats_server.url, "alpha"):
+        nats_server.signal(signal.SIGTERM)
+        await eventually(lambda: caplog.messages)
+    assert caplog.messages[0].endswith("it closed the connection")
+
+
 async def test_a_call_waits_for_a_domain_that_is_still_starting(nats_server, hosting):
     async with hosting(nats_server.url, "alpha") as alpha:
         call = asyncio.ensure_future(alpha.worker("beta").run(1))

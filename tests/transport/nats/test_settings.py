@@ -16,6 +16,7 @@ import trustme
 
 from tests.nats_server import NatsServer
 from tests.transport.app import eventually
+from tests.transport.nats.relay import Relay
 from unknot import DomainUnreachable
 from unknot.transport.nats import Credentials, NatsTransport
 
@@ -175,6 +176,17 @@ async def test_tls_is_verified_and_never_dropped(nats_server, hosting, tmp_path)
             server.restart()
             assert await alpha.worker("beta").run(1) == 1
     assert "does not offer TLS" in await refusal(hosting, nats_server.url, tls=trusting)
+
+
+async def test_a_server_that_wants_tls_first_needs_the_setting(nats_server, hosting):
+    authority, trusting = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(trusting)
+    shown = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(shown)
+    async with Relay(nats_server, tls=shown) as proxy:
+        assert await call_works(hosting, proxy.url, tls=trusting, tls_first=True)
+        assert "certificate verify failed" in await refusal(hosting, proxy.url, tls_first=True)
+        assert "`tls_first`" in await refusal(hosting, proxy.url, tls=trusting, connect_timeout=0.3)
 
 
 def users(**changes):
