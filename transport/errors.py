@@ -110,3 +110,11 @@ class Evicted(UnknotError):
 
 class RecoveryInterlockError(UnknotError):
     """A recovery, or a setting for it, could leave recoveries waiting on each other."""
+
+
+class StoreError(UnknotError):
+    """The store could not be opened, read or written, or what it holds does not fit the code.
+
+    After a failed commit `started` is True and the turn was rolled back. If it is None, the commit
+    may or may not have been kept: send the call again only through `once`.
+    """

@@ -1,0 +1,211 @@
+"""One process's hold on one domain in a store: it owns the lease, and the one writer.
+
+Invariants: every write carries the lease's epoch. The lease is trusted only until its length has
+passed since the last successful renewal was *sent*, which is before the store lets another process
+have it. Once lost or released, it is never used again: a new `Ownership` takes a new epoch.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Callable
+
+import anyio
+
+from unknot.storage.rows import Change, Lease
+from unknot.storage.store import LeaseLost, OutcomeUnknown, Store, StoreUnavailable
+from unknot.transport.errors import StoreError
+
+LEASE_SECONDS = 3.0
+_ASK_EVERY = 0.1
+_MAX_GROUP = 1000
+
+_log = logging.getLogger("unknot")
+
+Outcome = asyncio.Future[StoreError | None]
+
+
+class Ownership:
+    """`await acquire()`, keep `run()` going in a task, and `await release()` at the end."""
+
+    def __init__(
+        self,
+        store: Store,
+        domain: str,
+        *,
+        seconds: float = LEASE_SECONDS,
+        on_lost: Callable[[LeaseLost], None] | None = None,
+    ) -> None:
+        self.store = store
+        self.domain = domain
+        self.token = secrets.token_hex(8)
+        """Tells this holder from every other, in any store."""
+        self.lease = Lease(domain, 0, "", 0.0)
+        self.lost: LeaseLost | None = None
+        self._seconds = seconds
+        self._on_lost = on_lost
+        self._loop = asyncio.get_running_loop()
+        self._trusted_until = float("-inf")
+        self._renewing = asyncio.Lock()
+        self._waiting: list[tuple[Change, Outcome]] = []
+        self._unsettled: list[tuple[Change, Outcome]] = []
+        self._work = asyncio.Event()
+
+    async def acquire(self, *, standby: bool = False) -> None:
+        """Take the domain, waiting for the lease of a dead owner to expire.
+
+        An owner that is seen to renew is alive: that raises `StoreError`, unless `standby` is
+        set. A standby waits for as long as it takes, also through an outage of the store.
+        """
+        holder = f"process {os.getpid()} on {socket.gethostname()} ({self.token})"
+        first_seen = None
+        give_up_at = self._loop.time() + 10 * self._seconds
+        while True:
+            asked_at = self._loop.time()
+            try:
+                lease = await self.store.acquire(self.domain, holder, self._seconds)
+            except (StoreUnavailable, OutcomeUnknown):
+                if not standby:
+                    raise
+            else:
+                if lease.holder == holder:
+                    self.lease = lease
+                    self._trusted_until = asked_at + self._seconds
+                    return
+                first_seen = first_seen or lease
+                if not standby and (lease != first_seen or asked_at > give_up_at):
+                    raise StoreError(
+                        f"domain {self.domain} is owned by {lease.holder} in {self.store.name}: "
+                        "stop that process first, or wait for it with standby=True"
+                    )
+            await asyncio.sleep(_ASK_EVERY)
+
+    async def run(self) -> None:
+        """Write and renew until cancelled."""
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._keep_renewing)
+                await self._keep_writing()
+        finally:
+            self._end(LeaseLost(f"this process has let go of domain {self.domain}"))
+            for _, outcome in self._unsettled:
+                _settle(outcome, OutcomeUnknown(f"domain {self.domain} stopped during a commit"))
+
+    async def release(self) -> None:
+        """Let the commits that have begun end, then free the name for a successor at once."""
+        await self.flush()
+        if self.lease.epoch:
+            self._end(LeaseLost(f"this process has let go of domain {self.domain}"))
+            # If this fails, the lease expires by itself.
+            with contextlib.suppress(StoreError):
+                async with self._renewing:
+                    await self.store.renew(self.lease, 0.0)
+
+    def is_certain(self) -> bool:
+        """True if no other process can have the domain now. If not, `confirm` finds out."""
+        return self._loop.time() < self._trusted_until
+
+    async def confirm(self) -> None:
+        """Return only if the domain was still ours at some moment of this call."""
+        if not self.is_certain():
+            await self._renew(unless_certain=True)
+
+    def commit(self, change: Change) -> Outcome:
+        """Add the change to the next group. The future gives None, or the error.
+
+        The change is written even if nobody waits for the future, or it is cancelled.
+        """
+        outcome: Outcome = self._loop.create_future()
+        if self.lost is not None:
+            outcome.set_result(self.lost)
+        else:
+            self._waiting.append((change, outcome))
+            self._work.set()
+        return outcome
+
+    async def flush(self, address: str | None = None) -> None:
+        """Wait until the commits made so far have ended, so that a read is not behind them."""
+        changes = (change for change, _ in self._unsettled + self._waiting)
+        if self.lost is None and any(address in (None, change.address) for change in changes):
+            await self.commit(_BARRIER)
+
+    async def _keep_writing(self) -> None:
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            while self._waiting:
+                self._unsettled = self._waiting[:_MAX_GROUP]
+                del self._waiting[:_MAX_GROUP]
+                await self._write(self._unsettled)
+                self._unsettled = []
+
+    async def _write(self, group: list[tuple[Change, Outcome]]) -> None:
+        changes = [change for change, _ in group if change is not _BARRIER]
+        failure = None
+        try:
+            if changes:
+                await self.store.commit(self.lease, changes)
+        except LeaseLost as error:
+            failure = error
+            self._lose(error)
+        except (StoreUnavailable, OutcomeUnknown) as error:
+            failure = error
+        except StoreError as error:
+            failure = error
+            if len(group) > 1:
+                # One row may be to blame, so halve the group until that row stands alone.
+                await self._write(group[: len(group) // 2])
+                await self._write(group[len(group) // 2 :])
+        for _, outcome in group:
+            _settle(outcome, failure)
+
+    async def _keep_renewing(self) -> None:
+        failing = False
+        while self.lost is None:
+            await asyncio.sleep(self._seconds / 3)
+            try:
+                await self._renew()
+            except StoreError as error:
+                if not failing and self.lost is None:
+                    _log.warning("domain %s cannot renew its lease: %s", self.domain, error)
+                failing = True
+            else:
+                failing = False
+
+    async def _renew(self, *, unless_certain: bool = False) -> None:
+        async with self._renewing:
+            if self.lost is None and not (unless_certain and self.is_certain()):
+                asked_at = self._loop.time()
+                try:
+                    await self.store.renew(self.lease, self._seconds)
+                except LeaseLost as error:
+                    self._lose(error)
+                if self.lost is None:
+                    self._trusted_until = asked_at + self._seconds
+            if self.lost is not None:
+                raise LeaseLost(str(self.lost))
+
+    def _lose(self, error: LeaseLost) -> None:
+        if self.lost is None:
+            self._end(error)
+            if self._on_lost is not None:
+                self._on_lost(error)
+
+    def _end(self, reason: LeaseLost) -> None:
+        self.lost = self.lost or reason
+        self._trusted_until = float("-inf")
+        for _, outcome in self._waiting:
+            _settle(outcome, self.lost)
+        self._waiting.clear()
+
+
+_BARRIER = Change("")
+"""Writes nothing. Its outcome is settled after those of the changes before it."""
+
+
+def _settle(outcome: Outcome, failure: StoreError | None) -> None:
+    if not outcome.done():
+        outcome.set_result(failure)

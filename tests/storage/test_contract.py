@@ -1,0 +1,239 @@
+"""What every store must do."""
+
+import asyncio
+
+import pytest
+from msgspec.structs import replace
+
+from unknot.storage.rows import TABLES, Backlog, Change, Receipt, ScheduledCall, State
+from unknot.storage.store import Conflict, LeaseLost
+from unknot.transport.errors import StoreError
+
+pytestmark = pytest.mark.one_loop
+
+ANN, BOB = "shop/chat/ann", "shop/chat/bob"
+LONG = 1000.0
+
+
+def write(address, revision, data=b"x", **parts):
+    return Change(address, revision, state=State(address, revision + 1, 1, data), **parts)
+
+
+def call(call_id, due, sender=ANN, target="bank/till", name=None, **fields):
+    return ScheduledCall(
+        call_id, sender, name, target, "pay", b"\x00\xff", due, None, due, **fields
+    )
+
+
+def schedule(*calls):
+    names = tuple(each.name for each in calls if each.name is not None)
+    return Change(calls[0].sender, 0, unschedule=names, schedule=calls)
+
+
+async def due_ids(store, now, limit=100, skip=()):
+    calls, _ = await store.due("shop", now, limit, skip)
+    return [each.id for each in calls]
+
+
+async def rows(store, tables=TABLES, prefix=""):
+    return [row async for page in store.scan(tables, prefix) for row in page]
+
+
+@pytest.fixture
+async def lease(store):
+    return await store.acquire("shop", "first", LONG)
+
+
+async def test_a_held_domain_is_not_given_to_another(connect, lease):
+    other = await connect()
+    assert (lease.domain, lease.epoch, lease.holder) == ("shop", 1, "first")
+    assert await other.acquire("shop", "second", LONG) == lease
+    assert (await other.acquire("bank", "second", LONG)).holder == "second"
+
+
+async def test_the_holder_may_ask_again_and_keeps_its_epoch(store, lease):
+    again = await store.acquire("shop", "first", 2 * LONG)
+    assert again.epoch == lease.epoch
+    assert again.expires > lease.expires
+
+
+async def test_exactly_one_of_many_takes_a_free_domain(connect, store, lease):
+    await store.renew(lease, 0)
+    rivals = [await connect() for _ in range(4)]
+    for domain, epoch in (("shop", 2), ("new", 1)):
+        seen = await asyncio.gather(
+            *(rival.acquire(domain, f"rival {n}", LONG) for n, rival in enumerate(rivals))
+        )
+        assert len({each.holder for each in seen}) == 1
+        assert {each.epoch for each in seen} == {epoch}
+
+
+async def test_an_expired_lease_works_until_it_is_taken(connect, store):
+    lease = await store.acquire("shop", "first", 0.001)
+    await asyncio.sleep(0.01)
+    await store.commit(lease, [write(ANN, 0)])
+    await store.renew(lease, 0.001)
+    await asyncio.sleep(0.01)
+    assert (await (await connect()).acquire("shop", "second", LONG)).epoch == 2
+    with pytest.raises(LeaseLost, match="shop"):
+        await store.commit(lease, [write(ANN, 1, b"stale")])
+    with pytest.raises(LeaseLost):
+        await store.commit(lease, [Change(ANN, finish="1")])
+    with pytest.raises(LeaseLost):
+        await store.renew(lease, 0)
+    assert (await store.state(ANN)).data == b"x"
+    assert (await store.acquire("shop", "third", LONG)).holder == "second"
+
+
+async def test_a_commit_is_seen_by_another_connection(connect, store, lease):
+    assert await store.state(ANN) is None
+    await store.commit(lease, [write(ANN, 0, b"\x00one"), write(BOB, 0, b"")])
+    await store.commit(lease, [Change(ANN, 1, state=State(ANN, 2, 7, b"two"))])
+    other = await connect()
+    assert await other.state(ANN) == State(ANN, 2, 7, b"two")
+    assert await other.state(BOB) == State(BOB, 1, 1, b"")
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        write(ANN, 0),
+        write(ANN, 2),
+        write("shop/chat/new", 1),
+        Change(ANN, 0, schedule=(call("2", 1),)),
+        Change(ANN, 2, forget=True),
+        Change("shop/chat/new", 1, unschedule=("x",)),
+    ],
+)
+async def test_a_wrong_revision_fails_the_whole_commit(store, lease, bad):
+    await store.commit(lease, [write(ANN, 0)])
+    before = await rows(store)
+    good = write(BOB, 0, schedule=(call("1", 1, BOB),), receipt=Receipt(BOB, "k", "f", b"", 1.0))
+    with pytest.raises(Conflict):
+        await store.commit(lease, [good, bad])
+    assert await rows(store) == before
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["o'brien\"; DROP TABLE states; --", "a/b//c d", "顧客/عميل/🙂", "100%_\\", "ANN", "$1 ?"],
+)
+async def test_any_text_is_only_a_key(store, lease, key):
+    address = f"shop/chat/{key}"
+    receipt = Receipt(address, key, key, b"r", 5.0)
+    scheduled = call("1", 1, address, address, name=key)
+    change = write(address, 0, receipt=receipt, unschedule=(key,), schedule=(scheduled,))
+    await store.commit(lease, [change, write(ANN, 0), write("shop/chat/100ab\\", 0)])
+    assert await rows(store, prefix=address) == [change.state, receipt, scheduled]
+    assert await store.receipt(address, key) == receipt
+    assert await due_ids(store, 1, skip=[(address, address)]) == []
+    assert await store.backlog("shop") == {"chat": Backlog(1, 0)}
+
+
+async def test_receipts_are_replaced_and_purged(store, lease):
+    bank = await store.acquire("shop2", "first", LONG)
+    await store.commit(bank, [Change("shop2/a", 0, receipt=Receipt("shop2/a", "k", "", b"", 1.0))])
+    for key, expires in (("a", 1.0), ("b", 2.0), ("c", 3.0), ("c", 9.0)):
+        await store.commit(lease, [Change(ANN, 0, receipt=Receipt(ANN, key, "f", b"r", expires))])
+    assert await store.receipt(BOB, "a") is None
+    assert [await store.purge("shop", 5.0, 1) for _ in range(3)] == [1, 1, 0]
+    assert [(row.key, row.expires) for row in await rows(store, ["receipts"])] == [
+        ("c", 9.0),
+        ("k", 1.0),
+    ]
+
+
+async def test_forget_deletes_state_and_calls_but_not_receipts(store, lease):
+    receipt = Receipt(ANN, "k", "f", b"r", 5.0)
+    calls = (call("1", 1), call("2", 2, dead=True))
+    await store.commit(lease, [write(ANN, 0, receipt=receipt, schedule=calls)])
+    await store.commit(lease, [schedule(call("3", 3, BOB, ANN))])
+    await store.commit(lease, [Change(ANN, 1, forget=True, schedule=(call("4", 4),))])
+    assert await store.state(ANN) is None
+    assert await store.receipt(ANN, "k") == receipt
+    assert await due_ids(store, 9) == ["3", "4"]
+    assert await store.backlog("shop") == {"chat": Backlog(2, 0)}
+    await store.commit(lease, [write(ANN, 0)])
+    await store.commit(lease, [write(ANN, 1, b"anew", forget=True)])
+    assert await store.state(ANN) == State(ANN, 2, 1, b"anew")
+
+
+async def test_only_the_head_of_each_queue_is_due(store, lease):
+    first = call("a", 2)
+    await store.commit(lease, [schedule(call("c", 3), call("b", 2), first)])
+    await store.commit(lease, [schedule(call("d", 1, BOB), call("e", 8, BOB, ANN))])
+    assert await store.due("shop", 0.5, 9) == ([], 1)
+    assert await store.due("shop", 5, 9) == ([call("d", 1, BOB), first], 8)
+    assert await store.due("bank", 5, 9) == ([], None)
+    assert await due_ids(store, 5, limit=1) == ["d"]
+    assert await due_ids(store, 5, limit=1, skip={(BOB, "bank/till")}) == ["a"]
+
+    await store.commit(lease, [Change(BOB, finish="d"), Change(BOB, finish="e")])
+    retry = replace(first, send_at=6.0, first_sent=2.5, attempts=2, failures=1, error="no")
+    await store.commit(lease, [Change(ANN, update=retry)])
+    assert await store.due("shop", 5, 9) == ([], 6)
+    assert await store.due("shop", 6, 9) == ([retry], None)
+    await store.commit(lease, [Change(ANN, update=replace(retry, dead=True))])
+    assert await due_ids(store, 5) == ["b"]
+    await store.commit(lease, [Change(ANN, update=call("b", 4))])
+    assert await due_ids(store, 5) == ["c"]
+    await store.commit(lease, [schedule(call("f", 1))])
+    assert await due_ids(store, 5) == ["f"]
+    await store.commit(lease, [Change(ANN, finish="f"), Change(ANN, finish="c")])
+    assert await due_ids(store, 5) == ["b"]
+
+
+async def test_a_name_replaces_only_that_actors_call(store, lease):
+    await store.commit(lease, [schedule(call("1", 1, name="n"), call("2", 2))])
+    await store.commit(lease, [schedule(call("3", 1, BOB, name="n"))])
+    await store.commit(lease, [schedule(call("4", 4, target=BOB, name="n"))])
+    assert await due_ids(store, 9) == ["3", "2", "4"]
+    await store.commit(lease, [Change(ANN, 0, unschedule=("n", "unknown"))])
+    await store.commit(lease, [Change(ANN, update=call("4", 5)), Change(ANN, finish="1")])
+    assert await store.call("4") is None
+    assert await store.call("2") == call("2", 2)
+    assert await due_ids(store, 9) == ["3", "2"]
+
+
+async def test_dead_letters_are_counted_and_revived(store, lease):
+    dead = call("1", 1, dead=True)
+    await store.commit(lease, [schedule(call("1", 1), call("2", 2))])
+    await store.commit(lease, [schedule(call("3", 9, "shop/clerk")), Change(ANN, update=dead)])
+    assert await store.backlog("shop") == {"chat": Backlog(1, 1), "clerk": Backlog(1, 0)}
+    assert await rows(store, ["dead"]) == [dead]
+    assert not await store.revive(call("2", 0))
+    assert await store.revive(call("1", 1))
+    assert await due_ids(store, 5) == ["1"]
+    await store.commit(lease, [Change("shop/clerk", finish="3")])
+    assert await store.backlog("shop") == {"chat": Backlog(2, 0)}
+    assert await store.backlog("bank") == {}
+
+
+async def test_a_scan_is_one_snapshot_and_holds_up_no_commit(store, lease):
+    await store.commit(lease, [write(f"shop/chat/{n:04}", 0) for n in range(1500)])
+    pages = store.scan(["states", "pending"])
+    seen = await anext(pages)
+    await store.commit(lease, [write("shop/chat/1499", 1), schedule(call("1", 1))])
+    seen += [row async for page in pages for row in page]
+    assert seen == [State(f"shop/chat/{n:04}", 1, 1, b"x") for n in range(1500)]
+
+
+async def test_a_copy_is_whole_or_nothing(connect, store, lease):
+    calls = (call("2", 2), call("1", 1, name="n"), call("3", 0, dead=True, error="gone"))
+    receipt = Receipt(ANN, "k", "f", b"r", 5.0)
+    await store.commit(lease, [write(ANN, 0, receipt=receipt, schedule=calls)])
+    target = await connect("target")
+
+    async def broken():
+        yield await rows(store)
+        raise StoreError("the source went away")
+
+    with pytest.raises(StoreError, match="went away"):
+        await target.fill(broken())
+    assert await rows(target) == []
+    await target.fill(store.scan(TABLES))
+    assert await rows(target) == await rows(store)
+    assert await due_ids(target, 9) == ["1"]
+    assert await target.backlog("shop") == {"chat": Backlog(2, 1)}
+    with pytest.raises(StoreError, match="not empty"):
+        await target.fill(store.scan(TABLES))
