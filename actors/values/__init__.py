@@ -1,0 +1,31 @@
+"""Values as bytes, for borders and for the store: they come back equal and of the same type.
+
+Writing follows the value, and records each type that msgpack would lose (`writer`). Reading
+follows the annotation, in two steps: `reader` rebuilds what was recorded, making only classes that
+the annotation allows, and `expected` checks the result. Plain data needs neither step.
+
+This package imports nothing else from `actors`. Refs come in through the `Refs` protocol.
+"""
+
+from unknot.actors.values.codec import Codec, encode
+from unknot.actors.values.context import NO_REFS, Refs, Trim, Unfit
+from unknot.actors.values.format import MAX_DEPTH, is_exact
+from unknot.actors.values.legacy import as_plain_data, encode_legacy
+from unknot.actors.values.models import is_model
+from unknot.actors.values.untyped import to_json, to_plain
+
+__all__ = [
+    "MAX_DEPTH",
+    "NO_REFS",
+    "Codec",
+    "Refs",
+    "Trim",
+    "Unfit",
+    "as_plain_data",
+    "encode",
+    "encode_legacy",
+    "is_exact",
+    "is_model",
+    "to_json",
+    "to_plain",
+]

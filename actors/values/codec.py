@@ -1,0 +1,219 @@
+"""Encoding a value, and decoding one by its annotation."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import cached_property, partial
+from typing import Any, Final
+
+from msgspec import DecodeError, msgpack
+
+from unknot.actors.values import hints, models
+from unknot.actors.values.context import NO_REFS, Loss, Place, Reading, Refs, Trim, Unfit, attempt
+from unknot.actors.values.expected import ANYTHING, Expected, Unsupported
+from unknot.actors.values.format import (
+    ATOMS,
+    MARK,
+    MAX_DEPTH,
+    TOO_DEEP,
+    check_depth,
+    open_document,
+)
+from unknot.actors.values.layouts import family_of, is_root, layout_of
+from unknot.actors.values.legacy import read_extension
+from unknot.actors.values.reader import Reader
+from unknot.actors.values.records import Instance, expect, report_dropped
+from unknot.actors.values.writer import pack, pack_if_plain, write
+
+_HARMLESS: Final[Collection[Loss]] = ("name", "private")
+"""What strict reading lets pass: a class may be renamed, and private attributes are transient."""
+
+_BUILT_FROM_ONE: Final = (Enum, str, int, float, bytes, list, tuple, set, frozenset, dict)
+
+
+def encode(value: object, refs: Refs = NO_REFS) -> bytes:
+    """The bytes of `value`. Raises `Unfit`, which names the part that cannot be encoded."""
+    cls = type(value)
+    try:
+        if cls in ATOMS:
+            return pack(value)
+        if (cls is list or cls is dict) and (data := pack_if_plain(value)) is not None:
+            return data
+        return write(value, refs)
+    except RecursionError:
+        raise Unfit(TOO_DEEP) from None
+    except Unfit:
+        raise
+    except Exception as error:  # a user's `__eq__` or `__iter__` may raise anything
+        raise Unfit(error) from None
+
+
+class _HoldsRef(Exception):
+    pass
+
+
+def _stop_at_ref(code: int, data: memoryview) -> object:
+    raise _HoldsRef
+
+
+class Codec:
+    """Decodes values of one annotation. Make it once and keep it: it learns as it is used."""
+
+    def __init__(self, annotation: Any) -> None:
+        self._annotation = annotation
+        try:
+            self._expected = expect(annotation)
+        except Exception as error:
+            self._expected = Unsupported(error)
+        self._decode_plain: Callable[[bytes], Any] | None = None
+        self._unbounded = False
+        with suppress(Exception):  # msgspec lacks some annotations, such as `str | bytes`
+            self._use_msgspec_if_enough()
+
+    def decode(
+        self, data: bytes, refs: Refs = NO_REFS, trimmed: Callable[[Trim], None] | None = None
+    ) -> Any:
+        """The value in `data`. Raises `Unfit` if it does not fit the annotation.
+
+        `trimmed` is told of each field or subclass that had to be dropped. Without it, reading is
+        strict, and any such loss raises `Unfit`.
+        """
+        if self._decode_plain is not None and data[:1] != MARK:
+            try:
+                value = self._decode_plain(data)
+            except Exception:
+                pass  # the general way reads refs, and words a refusal in the same way for all
+            else:
+                if self._unbounded and len(data) > MAX_DEPTH:
+                    check_depth(value)
+                return value
+        return self._decode(data, refs, trimmed, _HARMLESS)
+
+    def encode(self, value: object, refs: Refs = NO_REFS) -> bytes:
+        """Like `encode`, but raises `Unfit` unless a strict `decode` would accept the bytes."""
+        data = encode(value, refs)
+        self.decode(data, refs)
+        return data
+
+    def from_plain(self, plain: object, refs: Refs = NO_REFS) -> Any:
+        """The value for data such as `to_plain` gives. An unknown field raises `Unfit`."""
+        return self._decode(encode(plain, refs), refs, None, (*_HARMLESS, "class"))
+
+    def verify(self, refs: Refs = NO_REFS) -> None:
+        """Raise `Unfit` if the annotation names something that could never be decoded."""
+        try:
+            if self._validate_with_pydantic(refs) is None:
+                _verify(self._expected, refs, None, set())
+            for option in self._expected.options:
+                if isinstance(option, Instance) and models.is_model(option.cls):
+                    _verify(option, refs, None, set())
+        except Unfit:
+            raise
+        except Exception as error:
+            raise Unfit(Unsupported(error).problem) from None
+
+    def _decode(
+        self,
+        data: bytes,
+        refs: Refs,
+        trimmed: Callable[[Trim], None] | None,
+        harmless: Collection[Loss],
+    ) -> Any:
+        reading = Reading(refs)
+        try:
+            value = attempt(None, self._read, data, reading)
+        except RecursionError:
+            raise Unfit(TOO_DEEP) from None
+        for trim in reading.trims.values():
+            if trimmed is not None:
+                trimmed(trim)
+            elif trim.loss not in harmless:
+                raise Unfit(f"{trim.reason} - at `{trim.place}`")
+        return value
+
+    def _read(self, data: bytes, reading: Reading) -> Any:
+        if data[:1] == MARK:
+            given = Reader(open_document(data), reading).read(self._expected)
+        else:
+            try:
+                if len(data) > MAX_DEPTH:
+                    check_depth(msgpack.decode(data, ext_hook=lambda code, data: None))
+                given = msgpack.decode(data, ext_hook=partial(read_extension, reading.refs))
+            except (TypeError, DecodeError) as error:
+                if "hashable" not in str(error):
+                    raise
+                # Release 0.1.0 sends a record that is a dict's key as a map, which needs a type.
+                return self._read(
+                    write(msgpack.decode(data, type=self._annotation), NO_REFS), reading
+                )
+        if type(given) in self._expected.exact:
+            return given
+        if (validate := self._validate_with_pydantic(reading.refs)) is None:
+            return self._expected.check(given, None, reading)
+        value = validate(given)
+        report_dropped(given, value, self._expected, None, reading)
+        return value
+
+    def _validate_with_pydantic(self, refs: Refs) -> Callable[[Any], Any] | None:
+        """An annotation that names a model is pydantic's to check, if pydantic knows all of it."""
+        return None if any(map(refs.is_actor_type, self._classes)) else self._validator
+
+    @cached_property
+    def _classes(self) -> list[type]:
+        with suppress(Exception):
+            return [part for part in hints.parts_of(self._annotation) if isinstance(part, type)]
+        return []
+
+    @cached_property
+    def _validator(self) -> Callable[[Any], Any] | None:
+        if any(map(models.is_model, self._classes)):
+            with suppress(Exception):
+                return models.validator_of(self._annotation)
+        return None
+
+    def _use_msgspec_if_enough(self) -> None:
+        """It is, where there is no record whose unknown fields it would drop in silence."""
+        parts = list(_within(self._expected, set()))
+        if any(isinstance(part, Instance | Unsupported) for part in parts):
+            return
+        if any(models.checks_in(hints.parts_of(self._annotation))):
+            return
+        recurs = any(map(hints.is_alias, hints.parts_of(self._annotation)))
+        self._unbounded = recurs or ANYTHING in parts
+        self._decode_plain = msgpack.Decoder(self._annotation, ext_hook=_stop_at_ref).decode
+
+
+def _within(expected: Expected, seen: set[Expected]) -> Iterator[Expected]:
+    for option in expected.options:
+        if option not in seen:
+            seen.add(option)
+            yield option
+            for child in option.children():
+                yield from _within(child, seen)
+
+
+def _verify(expected: Expected, refs: Refs, at: Place, seen: set[Any]) -> None:
+    for part in _within(expected, seen):
+        if isinstance(part, Unsupported):
+            raise Unfit(part.problem, at)
+        if not isinstance(part, Instance) or refs.is_actor_type(part.cls):
+            continue
+        if (record := part.record) is None:
+            if not any(map(_can_be_built, family_of(part.cls))):
+                cause = "is too general" if is_root(part.cls) else "is not a kind of record"
+                raise Unfit(Unsupported(f"{part.name} {cause}").problem, at)
+        elif record not in seen and not record.layout.validates:
+            seen.add(record)
+            for key, field in record.fields.items():
+                # An optional field, such as a callback that stays None, may never be needed.
+                optional = key not in record.layout.required and len(field.options) > 1
+                if not optional:
+                    _verify(field, refs, (at, key), seen)
+
+
+def _can_be_built(cls: type) -> bool:
+    if models.is_model(cls):
+        return layout_of(cls) is not None
+    return cls is not Enum and (
+        issubclass(cls, _BUILT_FROM_ONE) or models.has_own_schema(cls) or bool(layout_of(cls))
+    )

@@ -1,0 +1,89 @@
+"""The bytes of a value. This format is stored and sent, so a change needs a new version.
+
+Plain data (None, bool, int, float, str, bytes, and lists and dicts of them) is bare msgpack.
+Anything else is in the exact form: `PREFIX`, then a `Document` in msgpack. Its nodes are:
+
+    a scalar of plain data          itself
+    ["plain", data]                 a list or dict that holds only plain data
+    [collection, nodes, *options]   see `standard.COLLECTIONS`; a mapping lists key, value, key, ...
+    [scalar, *parts]                see `standard.SCALARS`
+    ["ref", address, streams]       a ref to an actor
+    [number, content, *unset]       an instance of `Document.classes[number]`. Its content is a map
+                                    from fields to nodes, or one node. `unset` names the fields of a
+                                    pydantic model that hold their defaults.
+"""
+
+import gc
+from typing import Annotated, Any, Final
+
+from msgspec import Meta, Struct, msgpack
+
+from unknot.actors.values.context import Trim, Unfit
+
+MAX_DEPTH: Final = 100
+MAX_CLASSES: Final = 1024
+MAX_LINEAGE: Final = 32
+MAX_NOTES: Final = 64
+
+MARK: Final = b"\xc1"
+"""The one byte that msgpack never uses."""
+PREFIX: Final = MARK + b"\x01"
+"""The mark and the version."""
+
+TOO_DEEP: Final = f"it is nested more than {MAX_DEPTH} levels deep, or contains itself: flatten it"
+
+ATOMS: Final = frozenset({type(None), bool, int, float, str, bytes})
+PLAIN: Final = ATOMS | {list, dict}
+
+Lineage = Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_LINEAGE)]
+"""A class and then its bases, each as `module:qualified name`."""
+
+
+class Document(Struct, array_like=True):
+    root: Any
+    classes: Annotated[list[Lineage], Meta(max_length=MAX_CLASSES)]
+    withheld: Annotated[list[Trim], Meta(max_length=MAX_NOTES)] = []
+
+
+_decode = msgpack.Decoder(Document).decode
+
+
+def is_exact(data: bytes) -> bool:
+    """Whether `data` is in the exact form, which release 0.1.0 cannot read."""
+    return data[:1] == MARK
+
+
+def open_document(data: bytes) -> Document:
+    if not data.startswith(PREFIX):
+        raise Unfit("it is in a format of a later release: upgrade unknot")
+    return _decode(memoryview(data)[len(PREFIX) :])
+
+
+def holds_only_plain(value: object, depth: int = 0) -> bool:
+    """`value` lies `depth` levels down, and must not contain itself."""
+    level = [value]
+    # `get_referents` takes a whole level of containers apart at the speed of C.
+    while level := gc.get_referents(*level):
+        if not PLAIN.issuperset(map(type, level)):
+            return False
+        if (depth := depth + 1) > MAX_DEPTH:
+            raise Unfit(TOO_DEEP)
+    return True
+
+
+def check_depth(value: object) -> None:
+    """`value` must hold no instance of a class written in Python, which refers to its class."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := gc.get_referents(*level)):
+            return
+    raise Unfit(TOO_DEEP)
+
+
+def full_name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def short_name(name: str) -> str:
+    """`shop.orders:Page[shop.Item]` gives `Page`."""
+    return name.partition(":")[2].partition("[")[0].rpartition(".")[2][:80]

@@ -1,0 +1,110 @@
+"""Annotations as `typing` spells them: aliases, type variables, and the hints of a class."""
+
+import operator
+import sys
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import Any, TypeVar, get_args, get_origin
+
+Bindings = Mapping[Any, Any]
+"""What each type variable stands for."""
+
+
+def is_union(annotation: Any) -> bool:
+    return get_origin(annotation) in (typing.Union, types.UnionType)
+
+
+def is_alias(annotation: Any) -> bool:
+    """Whether it was made by a `type` statement, or by the class of typing_extensions."""
+    return type(get_origin(annotation) or annotation).__name__ == "TypeAliasType"
+
+
+def is_typed_dict(cls: object) -> bool:
+    return isinstance(cls, type) and issubclass(cls, dict) and hasattr(cls, "__required_keys__")
+
+
+def parts_of(annotation: Any, aliases: tuple[Any, ...] = ()) -> Iterator[Any]:
+    """All that is written in it, metadata too, but not the fields of the classes that it names."""
+    head = get_origin(annotation) or annotation
+    yield head
+    if is_alias(annotation) and head not in aliases:
+        yield from parts_of(head.__value__, (*aliases, head))
+    for argument in get_args(annotation):
+        yield from parts_of(argument, aliases)
+
+
+def resolve(written: Any, module: str, local: Mapping[str, Any]) -> Any:
+    """Evaluate the quoted parts of one of this process's own annotations."""
+    holder = types.SimpleNamespace(__annotations__={"it": written})
+    namespace = getattr(sys.modules.get(module), "__dict__", {})
+    return typing.get_type_hints(holder, namespace, dict(local), include_extras=True)["it"]
+
+
+def expand_alias(annotation: Any) -> Any:
+    alias = get_origin(annotation) or annotation
+    value = resolve(alias.__value__, alias.__module__, {alias.__name__: alias})
+    return substitute(value, dict(zip(alias.__type_params__, get_args(annotation), strict=False)))
+
+
+def substitute(annotation: Any, bindings: Bindings) -> Any:
+    if isinstance(annotation, TypeVar):
+        return bindings.get(annotation, annotation)
+    variables = getattr(annotation, "__parameters__", ())
+    if not bindings or not variables:
+        return annotation
+    if get_origin(annotation) is None and not hasattr(annotation, "__pydantic_generic_metadata__"):
+        return annotation  # a generic class that is named without arguments
+    return annotation[tuple(bindings.get(variable, variable) for variable in variables)]
+
+
+def meaning_of(variable: Any) -> Any:
+    """What a type variable that nothing binds may hold."""
+    if variable.__constraints__:
+        return resolve(reduce(operator.or_, variable.__constraints__), variable.__module__, {})
+    return resolve(variable.__bound__ or Any, variable.__module__, {})
+
+
+def bindings_by_class(cls: type, annotated: Any) -> dict[type, Bindings]:
+    """For `cls` and its generic bases. `annotated` is `cls` or a base, perhaps with arguments."""
+    found: dict[type, Bindings] = {}
+
+    def bind(generic: Any, outer: Bindings) -> None:
+        if isinstance(origin := get_origin(generic), type):
+            arguments = [substitute(argument, outer) for argument in get_args(generic)]
+            pairs = zip(getattr(origin, "__parameters__", ()), arguments, strict=False)
+            known = {key: value for key, value in pairs if not isinstance(value, TypeVar)}
+            found[origin] = {**found.get(origin, {}), **known}
+
+    bind(annotated, {})
+    for each in cls.__mro__:
+        for base in vars(each).get("__orig_bases__", ()):
+            bind(base, found.get(each, {}))
+    return found
+
+
+def hint_of(cls: type, name: str, bindings: Mapping[type, Bindings]) -> Any:
+    """One field's annotation, resolved alone so that a bad one spoils no other."""
+    for owner in cls.__mro__:
+        if name in (written := _own_annotations(owner)):
+            local = {key: value for key, value in vars(owner).items() if isinstance(value, type)}
+            local |= {each.__name__: each for each in getattr(owner, "__type_params__", ())}
+            hint = written[name]
+            if isinstance(hint, str):  # only this form may say `Final[...]`
+                hint = typing.ForwardRef(hint, is_argument=False, is_class=True)
+            hint = resolve(hint, owner.__module__, {owner.__name__: owner, **local})
+            if is_typed_dict(cls):  # it copies its bases' fields, and forgets the bases
+                return substitute(hint, {k: v for b in bindings.values() for k, v in b.items()})
+            return substitute(hint, bindings.get(owner, {}))
+    return Any
+
+
+def _own_annotations(cls: type) -> Mapping[str, Any]:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format, get_annotations
+
+        return get_annotations(cls, format=Format.FORWARDREF)
+    else:
+        written = vars(cls).get("__annotations__")
+        return written if isinstance(written, dict) else {}

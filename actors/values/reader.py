@@ -1,0 +1,235 @@
+"""Rebuilds a value from the exact form.
+
+The bytes may come from anyone. A class is made only if the annotation at its place names it or
+one of its bases, and it is loaded already: a name in the bytes is compared, and never looked up.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any, Final
+
+from unknot.actors.values import models, standard
+from unknot.actors.values.context import Place, Reading, Trim, Unfit, attempt
+from unknot.actors.values.expected import ANYTHING, KEY, Entries, Expected, Row
+from unknot.actors.values.format import (
+    ATOMS,
+    MAX_DEPTH,
+    PLAIN,
+    TOO_DEEP,
+    Document,
+    full_name,
+    holds_only_plain,
+    short_name,
+)
+from unknot.actors.values.layouts import family_of
+from unknot.actors.values.records import (
+    Instance,
+    Record,
+    ambiguous,
+    likeliest,
+    part_of,
+    record_of,
+    records_in,
+)
+
+_MALFORMED: Final = "its bytes are malformed"
+_WRAPPERS: Final = (str, int, float, bytes, list, tuple, set, frozenset, dict, Enum)
+
+Match = tuple[type, Record | None, bool]
+"""A class to make, its record if it has one, and whether it is the class that was sent."""
+
+
+class Reader:
+    def __init__(self, document: Document, reading: Reading) -> None:
+        self._document = document
+        self._reading = reading
+        self._matches: dict[tuple[Expected, int], Match | None] = {}
+        self._parts: dict[tuple[Expected, object], Expected] = {}
+
+    def read(self, expected: Expected) -> Any:
+        for place, loss, reason in self._document.withheld:
+            self._reading.add(Trim(place[:300], loss, reason[:300]))
+        return self.node(self._document.root, expected, None, 0)
+
+    def node(self, node: Any, expected: Expected, at: Place, depth: int) -> Any:
+        if type(node) in ATOMS:
+            return node
+        if depth > MAX_DEPTH:
+            raise Unfit(TOO_DEEP)
+        if type(node) is not list or len(node) < 2 or type(kind := node[0]) not in (int, str):
+            raise Unfit(_MALFORMED, at)
+        if type(kind) is int and 0 <= kind < len(self._document.classes):
+            if not all(type(name) is str for name in node[2:]):
+                raise Unfit(_MALFORMED, at)
+            return self.instance(kind, node[1], node[2:], expected, at, depth)
+        if kind == "plain" and type(node[1]) in PLAIN and holds_only_plain(node[1], depth):
+            return node[1]
+        if kind in standard.COLLECTION_BY_NAME and type(node[1]) is list:
+            return self._collection(node, expected, at, depth)
+        if not ATOMS.issuperset(map(type, node[:2] if kind == "ref" else node)):
+            raise Unfit(_MALFORMED, at)
+        if kind in standard.SCALAR_BY_NAME:
+            return attempt(at, self._scalar, node, at)
+        if kind == "ref":
+            return attempt(at, self._ref, expected, *node[1:])
+        raise Unfit(_MALFORMED, at)
+
+    def _scalar(self, node: list[Any], at: Place) -> Any:
+        try:
+            return standard.SCALAR_BY_NAME[node[0]].join(*node[1:])
+        except standard.UnknownZone as error:
+            self._reading.trim(at, "class", str(error))
+            return error.fixed
+
+    def _ref(self, expected: Expected, address: object, streams: object) -> Any:
+        listed = isinstance(streams, list) and all(type(name) is str for name in streams)
+        if not isinstance(address, str) or not isinstance(streams, list) or not listed:
+            raise ValueError(_MALFORMED)
+        refs = self._reading.refs
+        classes = (option.cls for option in expected.options if isinstance(option, Instance))
+        return refs.make(address, streams, next(filter(refs.is_actor_type, classes), None))
+
+    def _collection(self, node: list[Any], expected: Expected, at: Place, depth: int) -> Any:
+        name, nodes, *options = node
+        collection, below = standard.COLLECTION_BY_NAME[name], depth + 1
+        items: Any
+        if issubclass(collection.cls, dict):
+            items, keys = {}, self._part(expected, KEY)
+            if len(nodes) % 2:
+                raise Unfit(_MALFORMED, at)
+            for key_node, item in zip(nodes[::2], nodes[1::2], strict=True):
+                key = self.node(key_node, keys, at, below)
+                attempt(at, hash, key)
+                items[key] = self.node(item, self._part(expected, (key,)), (at, (key,)), below)
+            if 2 * len(items) != len(nodes):
+                raise Unfit("two of its keys became the same", at)
+        else:
+            items = [
+                item
+                if type(item) in ATOMS
+                else self.node(item, self._part(expected, index), (at, index), below)
+                for index, item in enumerate(nodes)
+            ]
+            if collection.cls in (set, frozenset) and any(type(each) is dict for each in items):
+                return items  # records that arrived as dicts, which no set can hold
+        return attempt(at, collection.join, items, *options)
+
+    def _part(self, expected: Expected, step: object) -> Expected:
+        """Remembered, so that the items of one collection share their tree and their matches."""
+        if not any(isinstance(option, Row | Instance) for option in expected.options):
+            step = 0 if isinstance(step, int) else step if step is KEY else (None,)
+        if (expected, step) not in self._parts:
+            self._parts[expected, step] = part_of(expected, step)
+        return self._parts[expected, step]
+
+    def instance(
+        self, number: int, content: Any, unset: list[str], expected: Expected, at: Place, depth: int
+    ) -> Any:
+        lineage = self._document.classes[number]
+        if (expected, number) not in self._matches:
+            self._matches[expected, number] = attempt(at, _match, lineage, expected, content)
+        match = self._matches[expected, number]
+        if match is not None and match[2]:
+            cls, record, _ = match
+            if record is not None:
+                return self._record(record, content, unset, at, depth)
+            return self._wrap(cls, content, at, depth)
+        sent = short_name(lineage[0])
+        base = match[1] if match is not None else None
+        record = base or _stand_in(expected, content, at)
+        if record is None:
+            reason = f"the annotation does not allow {sent}, so it arrived as plain data"
+            self._reading.trim(at, "class", reason)
+            if type(content) is dict:
+                return self.fields(content, lambda key: self._part(expected, (key,)), at, depth)
+            return self.node(content, expected, at, depth + 1)
+        keys = record.layout.keys
+        extra = [key for key in content if key not in keys] if type(content) is dict else []
+        reason = f"{sent} is not known here, so it arrived as {record.name}"
+        if base is not None and extra and record.layout.unknown != "keep":
+            for key in extra:
+                self._reading.trim((at, str(key)), "field", f"{reason}, without {key!r:.80}")
+            content = {key: item for key, item in content.items() if key in keys}
+        elif base is not None or not extra:
+            self._reading.trim(at, "name" if base is None else "class", reason)
+        return self._record(record, content, unset, at, depth)
+
+    def fields(
+        self,
+        content: dict[Any, Any],
+        field: Callable[[str], Expected | None],
+        at: Place,
+        depth: int,
+    ) -> dict[str, Any]:
+        return {
+            key: item
+            if type(item) in ATOMS
+            else self.node(item, field(key) or ANYTHING, (at, str(key)), depth + 1)
+            for key, item in content.items()
+        }
+
+    def _record(self, record: Record, content: Any, unset: list[str], at: Place, depth: int) -> Any:
+        layout = record.layout
+        if layout.positional and type(content) is list and content[:1] in (["list"], ["tuple"]):
+            content = record.by_name(content[-1])
+        if type(content) is not dict:
+            inner = record.fields["root"] if record.is_root else ANYTHING
+            values = self.node(content, inner, at, depth + 1)
+        else:
+            if layout.unknown == "drop" and not layout.validates:  # what is dropped is not read
+                content = {k: item if k in layout.keys else None for k, item in content.items()}
+            values = self.fields(content, record.fields.get, at, depth)
+        return record.build(values, at, self._reading, unset)
+
+    def _wrap(self, cls: type, content: Any, at: Place, depth: int) -> Any:
+        value = self.node(content, ANYTHING, at, depth + 1)
+        base = next((base for base in _WRAPPERS if issubclass(cls, base)), None)
+        if issubclass(cls, Enum) or (base is not None and isinstance(value, base)):
+            return attempt(at, cls, value)
+        if models.has_own_schema(cls):
+            return attempt(at, lambda: models.adapter_of(cls).validate_python(value))
+        raise Unfit(f"a {cls.__name__} cannot be built: make it a dataclass, Struct or model", at)
+
+
+def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match | None:
+    """The class that was sent, or else the nearest of its bases that the annotation allows."""
+    named = [option for option in expected.options if isinstance(option, Instance)]
+    for option in named:
+        if full_name(option.cls) == lineage[0] and len(named) == 1:
+            return option.cls, option.record, True
+    allowed = {cls: option for option in reversed(named) for cls in family_of(option.cls)}
+    for name in lineage:
+        # Programs that share no package, or that run a file as `__main__`, differ in the module.
+        found = [cls for cls in allowed if full_name(cls) == name] or [
+            cls
+            for cls in allowed
+            if short_name(full_name(cls)) == short_name(name)
+            and (models.origin_of(cls) is cls or allowed[cls].cls is cls)
+        ]
+        records = {cls: record_of(cls, allowed[cls].annotation) for cls in found}
+        if len(found) > 1:
+            likely = likeliest(filter(None, records.values()), content)
+            found = [cls for cls in found if records[cls] in likely] or found
+            found = [cls for cls in found if allowed[cls].cls is cls] or found
+        if len({full_name(cls) for cls in found}) > 1:
+            raise ValueError(f"several classes here are named {short_name(name)}: rename one")
+        if found:  # of classes with one full name, the last is the one that replaced the others
+            same = short_name(name) == short_name(lineage[0]) and (
+                name == lineage[0] or "[" in lineage[0]
+            )
+            return found[-1], records[found[-1]], same
+    return None
+
+
+def _stand_in(expected: Expected, content: Any, at: Place) -> Record | None:
+    """The record to make from the fields of a class that has no relative here."""
+    records = records_in(expected)
+    if type(content) is not dict or not records:
+        return None
+    takes_dict = any(each is ANYTHING or isinstance(each, Entries) for each in expected.options)
+    if len(records) == 1 and not takes_dict:
+        return records[0]
+    likely = likeliest(records, content)
+    if len(likely) > 1 and not takes_dict:
+        raise ambiguous(likely, at)
+    return likely[0] if len(likely) == 1 else None

@@ -1,0 +1,387 @@
+"""The tree for an annotation: its classes, its unions, and `expect`, which builds it.
+
+These refer to each other, since a record's fields are annotations in turn.
+"""
+
+import typing
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from enum import Enum
+from functools import cached_property, lru_cache
+from pathlib import PurePath
+from typing import Annotated, Any, Final, Literal, TypeVar, get_args, get_origin
+
+from msgspec import Meta, UnsetType
+
+from unknot.actors.values import hints, models
+from unknot.actors.values.context import Place, Reading, Unfit, attempt, mismatch
+from unknot.actors.values.expected import (
+    ANYTHING,
+    MAPPINGS,
+    SEQUENCES,
+    Choice,
+    Constrained,
+    Entries,
+    Expected,
+    Items,
+    Row,
+    Scalar,
+    Unsupported,
+    Wrapped,
+    convert,
+)
+from unknot.actors.values.format import ATOMS
+from unknot.actors.values.layouts import Field, Layout, ModelLayout, layout_of
+from unknot.actors.values.standard import SCALAR_BY_CLASS
+
+_QUALIFIERS: Final = {"Final", "Required", "NotRequired", "ReadOnly"}
+
+
+class Record:
+    """A record's class, with what each of its fields expects."""
+
+    def __init__(self, layout: Layout, annotated: Any) -> None:
+        self.layout = layout
+        self.name: str = layout.cls.__name__
+        self.is_root = isinstance(layout, ModelLayout) and layout.is_root
+        self.order = [*layout.tag[:1], *layout.fields] if layout.tag else list(layout.fields)
+        self._annotated = annotated
+
+    @cached_property
+    def fields(self) -> dict[str, Expected]:
+        bindings = hints.bindings_by_class(self.layout.cls, self._annotated)
+        fields = {}
+        for key, field in self.layout.fields.items():
+            try:
+                fields[key] = expect(self.layout.hint(field.name, bindings))
+            except Exception as error:
+                fields[key] = Unsupported(error)
+        return fields
+
+    def by_name(self, content: Any) -> Any:
+        """The content as a dict of fields, if it can be one."""
+        if not (self.layout.positional and isinstance(content, list | tuple)):
+            return content
+        extra = (f"item {index}" for index in range(len(self.order), len(content)))
+        return dict(zip([*self.order, *extra], content, strict=False))
+
+    def may_be(self, content: Any) -> bool:
+        """Judging only by the names of the fields, and by those with a fixed value."""
+        content, layout = self.by_name(content), self.layout
+        if not isinstance(content, dict) or not layout.required <= content.keys():
+            return False
+        if layout.tag is not None and content.get(layout.tag[0], layout.tag[1]) != layout.tag[1]:
+            return False
+        return all(
+            field.holds(content[key])
+            for key, field in self.fields.items()
+            if isinstance(field, Choice) and type(content.get(key, ())) in ATOMS
+        )
+
+    def build(
+        self, content: Any, at: Place, reading: Reading, unset: Collection[str] | None = None
+    ) -> Any:
+        """`unset` is None if the content was sent as plain data, and not as a record."""
+        layout = self.layout
+        content = self.by_name(content)
+        if layout.validates:
+            made = attempt(at, layout.make, content, unset or ())
+            report_dropped(content, made, self, at, reading)
+            return made
+        if not isinstance(content, dict):
+            raise mismatch(self.name, content, at)
+        if not layout.required <= content.keys():
+            missing = next(k for k in layout.fields if k in layout.required and k not in content)
+            raise Unfit(f"Object missing required field `{missing}`", at)
+        values, fields = {}, self.fields
+        for key, item in content.items():
+            if (field := fields.get(key)) is not None:
+                # A record stays as it was, with the int in `seconds: float = 0`.
+                fits = type(item) in field.exact or (
+                    type(item) is int and float in field.exact and unset is not None
+                )
+                values[key] = item if fits else field.check(item, (at, key), reading)
+            elif layout.tag is not None and key == layout.tag[0]:
+                if item != layout.tag[1]:
+                    raise Unfit(f"Invalid value {item!r:.80}", (at, key))
+            elif layout.unknown == "keep":
+                values[key] = item
+            elif layout.unknown == "refuse":
+                raise Unfit(f"Object contains unknown field `{key!s:.80}`", at)
+            else:
+                self.drop(key, at, reading)
+        return attempt(at, layout.make, values, ())
+
+    def drop(self, key: object, at: Place, reading: Reading) -> None:
+        reading.trim((at, str(key)), "field", f"{self.name} has no field {key!r:.80}")
+
+
+def record_of(cls: type, annotated: Any = None) -> Record | None:
+    """`annotated` is the annotation that allows `cls`, and may bind its type variables."""
+    try:
+        return _record_of(cls, annotated if get_origin(annotated) else None)
+    except TypeError:  # an annotation's metadata need not be hashable
+        return _record_of.__wrapped__(cls, annotated)
+
+
+@lru_cache(maxsize=4096)
+def _record_of(cls: type, annotated: Any) -> Record | None:
+    layout = _TypedDictLayout(cls) if hints.is_typed_dict(cls) else layout_of(cls)
+    return None if layout is None else Record(layout, annotated)
+
+
+class _TypedDictLayout(Layout):
+    def __init__(self, cls: Any) -> None:
+        keys = cls.__annotations__
+        super().__init__(cls, {key: Field(key, self._is_required(cls, key)) for key in keys})
+        extra = getattr(cls, "__pydantic_config__", {}).get("extra", "")
+        self.unknown = {"allow": "keep", "forbid": "refuse"}.get(extra, "drop")
+
+    @staticmethod
+    def _is_required(cls: Any, key: str) -> bool:
+        # `__required_keys__` misses a qualifier that is written in quotes.
+        written = getattr(cls.__annotations__[key], "__forward_arg__", "")
+        qualifier = written.partition("[")[0].rpartition(".")[2]
+        return {"Required": True, "NotRequired": False}.get(qualifier, key in cls.__required_keys__)
+
+    def make(self, values: Any, unset: Collection[str]) -> Any:
+        return values
+
+
+class Instance(Expected):
+    """A class of the app's: a record, an enum, an actor, or a base of some of these."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+        self.cls: type = get_origin(annotation) or annotation
+        self.name = self.cls.__name__
+        self.is_dict = hints.is_typed_dict(self.cls)
+        self.exact = frozenset() if self.is_dict else frozenset({self.cls})
+
+    @cached_property
+    def record(self) -> Record | None:
+        return record_of(self.cls, self.annotation)
+
+    def holds(self, value: object) -> bool:
+        return self.cls in type(value).__mro__
+
+    def part(self, step: object) -> Expected | None:
+        """For a record that comes as a dict or a list, and holds records that name their class."""
+        if (record := self.record) is None:
+            return None
+        if record.is_root:
+            return part_of(record.fields["root"], step)
+        if isinstance(step, int) and record.layout.positional and step < len(record.order):
+            return record.fields.get(record.order[step])
+        return record.fields.get(step[0]) if isinstance(step, tuple) else None
+
+    def check(self, value: Any, at: Place, reading: Reading) -> Any:
+        if self.holds(value):
+            return value
+        if reading.refs.is_actor_type(self.cls):
+            if (ref := reading.refs.describe(value)) is None:
+                raise mismatch(self.name, value, at)
+            return reading.refs.make(*ref, self.cls)
+        if (record := attempt(at, lambda: self.record)) is not None:
+            return record.build(value, at, reading)
+        if issubclass(self.cls, Enum):
+            return attempt(at, self.cls, value)
+        if models.has_own_schema(self.cls) and not models.is_model(self.cls):
+            return attempt(at, lambda: models.adapter_of(self.cls).validate_python(value))
+        for base in (str, int, float, bytes):
+            if issubclass(self.cls, base):
+                return attempt(at, self.cls, convert(value, base, at))
+        raise mismatch(self.name, value, at)
+
+
+class Either(Expected):
+    """A union."""
+
+    def __init__(self, members: Sequence[Expected]) -> None:
+        self.members = members
+        self.name = " | ".join(dict.fromkeys(member.name for member in members))[:300]
+        self.exact = frozenset().union(*(member.exact for member in members))
+
+    @cached_property
+    def options(self) -> Sequence[Expected]:
+        return [option for member in self.members for option in member.options]
+
+    def holds(self, value: object) -> bool:
+        return any(member.holds(value) for member in self.members)
+
+    def check(self, value: Any, at: Place, reading: Reading) -> Any:
+        if type(value) in self.exact:
+            return value
+        members = [member for member in self.members if member.holds(value)]
+        # A dict fits a TypedDict or a mapping as it is, and becomes a record only failing those.
+        others = [member for member in self.members if member not in members]
+        failures, converted = [], []
+        for member in members or self._narrow(others, value, at):
+            trial = Reading(reading.refs)
+            try:
+                checked = member.check(value, at, trial)
+            except Unfit as error:
+                failures.append(error)
+                continue
+            converted.append((checked, trial))
+            if checked is value or not members or (checked == value and not trial.trims):
+                converted.reverse()
+                break
+        if converted:
+            checked, trial = converted[0]
+            for trim in trial.trims.values():
+                reading.add(trim)
+            return checked
+        if members and isinstance(value, dict) and records_in(Either(others)):
+            return Either(others).check(value, at, reading)
+        raise failures[0] if len(failures) == 1 else mismatch(self.name, value, at)
+
+    def _narrow(self, members: list[Expected], value: object, at: Place) -> list[Expected]:
+        """Of several records, only the one that the value's fields point to is tried."""
+        members = [member for member in members if member.name != "None"]
+        records = records_in(Either(members))
+        if len(records) < 2 or not isinstance(value, dict | list | tuple):
+            return members
+        likely = likeliest(records, value)
+        if len(likely) > 1 and not all(hints.is_typed_dict(each.layout.cls) for each in likely):
+            raise ambiguous(likely, at)
+        return [
+            member
+            for member in members
+            if not (own := records_in(member)) or any(record in likely for record in own)
+        ]
+
+
+def records_in(expected: Expected) -> list[Record]:
+    found = (option.record for option in expected.options if isinstance(option, Instance))
+    return list(dict.fromkeys(record for record in found if record is not None))
+
+
+def likeliest(records: Iterable[Record], content: Any) -> list[Record]:
+    """The records that `content` may be, and of those the ones that would drop the least."""
+    dropped = {
+        record: len(record.by_name(content).keys() - record.layout.keys)
+        for record in records
+        if record.may_be(content)
+    }
+    least = min(dropped.values(), default=0)
+    return [record for record, count in dropped.items() if count == least]
+
+
+def ambiguous(records: Iterable[Record], at: Place) -> Unfit:
+    names = " or ".join(f"`{record.name}`" for record in records)
+    return Unfit(f"it could be {names}: send one of these, or give each a Literal field", at)
+
+
+def part_of(expected: Expected, step: object) -> Expected:
+    parts = [part for option in expected.options if (part := option.part(step)) is not None]
+    return parts[0] if len(parts) == 1 else Either(parts) if parts else ANYTHING
+
+
+def report_dropped(
+    given: Any, made: Any, expected: Expected | Record, at: Place, reading: Reading
+) -> None:
+    """Find what pydantic passed over, by comparing what it was given with what it made."""
+    if given is made or not isinstance(given, dict | list | tuple):
+        return
+    record = expected if isinstance(expected, Record) else _record_made(given, made, expected)
+    if record is not None and record.is_root:
+        report_dropped(given, made.root, record.fields["root"], at, reading)
+    elif record is not None:
+        if isinstance(expected, Expected) and not isinstance(made, dict):
+            rivals = likeliest(records_in(expected), given)
+            if len(rivals) > 1:
+                reading.trim(at, "class", f"it named no class, and was taken for {record.name}")
+        _report_fields(record.by_name(given), made, record, at, reading)
+    elif isinstance(expected, Record) or expected is ANYTHING or type(made) not in _WALKED:
+        return
+    elif isinstance(given, dict) and isinstance(made, dict):
+        for (key, old), new in zip(given.items(), made.values(), strict=False):
+            report_dropped(old, new, part_of(expected, (key,)), (at, (key,)), reading)
+    elif not ATOMS.issuperset(map(type, given)):
+        for index, (old, new) in enumerate(zip(given, made, strict=False)):
+            report_dropped(old, new, part_of(expected, index), (at, index), reading)
+
+
+_WALKED: Final = {*SEQUENCES.values(), *MAPPINGS.values()} - {set, frozenset}
+
+
+def _record_made(given: Any, made: object, expected: Expected) -> Record | None:
+    if type(made) is not dict:
+        return record_of(type(made))
+    typed = [record for record in records_in(expected) if hints.is_typed_dict(record.layout.cls)]
+    return next(iter(likeliest(typed, given)), None)
+
+
+def _report_fields(given: Any, made: Any, record: Record, at: Place, reading: Reading) -> None:
+    if not isinstance(given, dict):
+        return
+    layout = record.layout
+    for key, old in given.items():
+        if key not in layout.keys:
+            if layout.unknown != "keep" and not (isinstance(made, dict) and key in made):
+                record.drop(key, at, reading)
+        elif type(old) not in ATOMS and key in layout.fields:
+            new = made.get(key) if isinstance(made, dict) else getattr(made, key, None)
+            report_dropped(old, new, record.fields[key], (at, key), reading)
+
+
+def expect(annotation: Any) -> Expected:
+    """The tree that checks a value against `annotation`."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    head = origin or annotation
+    if annotation is Any or annotation is object or head is Hashable:
+        return ANYTHING
+    if annotation is None or annotation is typing.NoReturn or annotation is typing.Never:
+        return Scalar(type(None))
+    if annotation is typing.LiteralString:
+        return Scalar(str)
+    if origin is Annotated:
+        inner, metadata = expect(arguments[0]), arguments[1:]
+        limits = [item for item in metadata if isinstance(item, Meta)]
+        checks = list(models.checks_in(metadata))
+        return Constrained(inner, arguments[0], limits, checks) if limits or checks else inner
+    if origin is Literal:
+        enums = dict.fromkeys(type(each) for each in arguments if isinstance(each, Enum))
+        return Choice(arguments, [Instance(cls) for cls in enums])
+    if hints.is_union(annotation):
+        return Either([expect(member) for member in arguments if member is not UnsetType])
+    if hints.is_alias(annotation):
+        return _alias(annotation)
+    if isinstance(annotation, TypeVar):
+        return expect(hints.meaning_of(annotation))
+    if isinstance(annotation, typing.NewType):
+        return expect(annotation.__supertype__)
+    if not isinstance(head, type):
+        if getattr(head, "__name__", None) in _QUALIFIERS:
+            return expect(arguments[0]) if arguments else ANYTHING
+        return Unsupported(f"{annotation!r:.80} is not supported")
+    if head in ATOMS or head in SCALAR_BY_CLASS or issubclass(head, PurePath):
+        return Scalar(head)
+    if head is tuple and hasattr(annotation, "__args__") and arguments[-1:] != (...,):
+        return Row([expect(argument) for argument in arguments])
+    if head in SEQUENCES:
+        return Items(head, expect(arguments[0]) if arguments else ANYTHING)
+    if head in MAPPINGS:
+        key, value = (*arguments, int) if head is Counter and arguments else arguments or (Any, Any)
+        return Entries(head, expect(key), expect(value))
+    return Instance(annotation)
+
+
+def _alias(annotation: Any) -> Expected:
+    """One tree for each alias, so that one which recurs is finite."""
+    try:
+        return _cached_alias(annotation)
+    except TypeError:
+        return _cached_alias.__wrapped__(annotation)
+
+
+@lru_cache(maxsize=1024)
+def _cached_alias(annotation: Any) -> Expected:
+    def make() -> Expected:
+        try:
+            return expect(hints.expand_alias(annotation))
+        except Exception as error:
+            return Unsupported(error)
+
+    return Wrapped(annotation.__name__, make)

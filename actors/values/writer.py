@@ -1,0 +1,256 @@
+"""Writes a value in the exact form. It needs no annotation, and changes nothing in the value."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import datetime, time
+from enum import Enum
+from typing import Any, Final
+
+from msgspec import Raw, msgpack
+
+from unknot.actors.values import models, standard
+from unknot.actors.values.context import Loss, Place, Refs, Trim, Unfit, attempt, spell
+from unknot.actors.values.format import (
+    ATOMS,
+    MAX_CLASSES,
+    MAX_DEPTH,
+    MAX_NOTES,
+    PLAIN,
+    PREFIX,
+    TOO_DEEP,
+    Document,
+    holds_only_plain,
+)
+from unknot.actors.values.layouts import Layout, ModelLayout, layout_of, lineage_of
+from unknot.actors.values.legacy import cannot_encode
+
+pack: Final = msgpack.Encoder().encode
+PACK_ERRORS: Final = (TypeError, ValueError, OverflowError)
+
+_UNWRAP: Final[dict[type, Callable[[Any], object]]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    bytes: bytes.__bytes__,
+}
+"""These ignore what a subclass has overridden."""
+
+
+class Fields(dict[str, Any]):
+    """A record as plain data. It remembers its class, so that it can be written as one again."""
+
+    lineage: tuple[str, ...]
+    unset: list[str]
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        """The record may have been a key, or a member of a set."""
+        return hash(self.lineage)
+
+
+class UnknownType(Unfit):
+    """A model may still know how to write the field that holds it."""
+
+
+def pack_if_plain(value: Any, depth: int = 0) -> bytes | None:
+    """`value` is a list or a dict."""
+    if not PLAIN.issuperset(map(type, value.values() if type(value) is dict else value)):
+        return None
+    try:
+        data = pack(value)  # first, since this is what notices a value that contains itself
+    except PACK_ERRORS:
+        return None
+    return data if holds_only_plain(value, depth) else None
+
+
+def write(value: object, refs: Refs) -> bytes:
+    try:
+        return Writer(refs).document(value)
+    except Unfit:
+        raise
+    except PACK_ERRORS:  # msgpack refused a scalar, and does not say which
+        return Writer(refs, test_scalars=True).document(value)
+
+
+class Writer:
+    def __init__(self, refs: Refs, *, test_scalars: bool = False) -> None:
+        self._refs = refs
+        self._trusted = frozenset() if test_scalars else ATOMS
+        self._classes: dict[tuple[str, ...], int] = {}
+        self._withheld: dict[str, Trim] = {}
+
+    def document(self, value: object) -> bytes:
+        root = self._node(value, None, 0)
+        return PREFIX + pack(Document(root, list(self._classes), list(self._withheld.values())))
+
+    def _node(self, value: Any, at: Place, depth: int) -> Any:
+        cls = type(value)
+        if cls in ATOMS:
+            if cls not in self._trusted:
+                attempt(at, pack, value)
+            return value
+        if depth > MAX_DEPTH:
+            raise Unfit(TOO_DEEP)
+        if (cls is list or cls is dict) and (data := pack_if_plain(value, depth)) is not None:
+            return ["plain", Raw(data)]
+        if (collection := standard.COLLECTION_BY_CLASS.get(cls)) is not None:
+            return self._collection(collection, value, at, depth)
+        if (scalar := standard.SCALAR_BY_CLASS.get(cls)) is not None:
+            return self._scalar(scalar, value, at)
+        if (layout := attempt(at, layout_of, cls)) is not None:
+            if isinstance(layout, ModelLayout):
+                return self._model(layout, value, at, depth)
+            return [self._number(lineage_of(cls)), self._record(layout, value, at, depth)]
+        if (ref := self._refs.describe(value)) is not None:
+            return ["ref", *ref]
+        if cls is Fields:
+            return [self._number(value.lineage), self._fields(value, at, depth), *value.unset]
+        content = self._content(value, at, depth)
+        return [self._number(lineage_of(cls)), content]
+
+    def _scalar(self, scalar: standard.Scalar, value: Any, at: Place) -> list[Any]:
+        if isinstance(value, datetime | time) and standard.loses_zone(value):
+            self._withhold(at, "its time zone has no name, so only its offset stays: use ZoneInfo")
+        return [scalar.name, *attempt(at, scalar.split, value)]
+
+    def _collection(
+        self, collection: standard.Collection, value: Any, at: Place, depth: int
+    ) -> list[Any]:
+        node, below = self._node, depth + 1
+        if isinstance(value, dict):
+            items = []
+            for key, item in value.items():
+                here = (at, (key,))
+                items += [node(key, here, below), node(item, here, below)]
+            if isinstance(value, defaultdict) and standard.loses_factory(value):
+                self._withhold(at, "the factory of a defaultdict is kept only if it is built in")
+        else:
+            trusted = self._trusted
+            items = [
+                item if type(item) in trusted else node(item, (at, index), below)
+                for index, item in enumerate(value)
+            ]
+            if isinstance(value, set | frozenset):
+                items.sort(key=pack)  # so that an equal set has equal bytes in another process
+        return [collection.name, items, *collection.options(value)]
+
+    def _record(self, layout: Layout, value: object, at: Place, depth: int) -> Any:
+        fields = self._fields(attempt(at, layout.take_apart, value), at, depth)
+        if layout.positional:
+            return ["tuple" if isinstance(value, tuple) else "list", list(fields.values())]
+        return fields
+
+    def _fields(self, fields: dict[str, Any], at: Place, depth: int) -> dict[str, Any]:
+        trusted = self._trusted
+        return {
+            key: item if type(item) in trusted else self._node(item, (at, key), depth + 1)
+            for key, item in fields.items()
+        }
+
+    def _content(self, value: Any, at: Place, depth: int) -> Any:
+        """The one node in an enum's member, or in an instance of some other class."""
+        if isinstance(value, Enum):
+            return self._node(value.value, at, depth + 1)
+        for base in type(value).__mro__:
+            if base in _UNWRAP:
+                return self._node(_UNWRAP[base](value), at, depth)
+            if base in standard.COLLECTION_BY_CLASS:
+                return self._collection(standard.COLLECTION_BY_CLASS[base], value, at, depth)
+            if base in standard.SCALAR_BY_CLASS:
+                return self._scalar(standard.SCALAR_BY_CLASS[base], value, at)
+        if models.has_own_schema(type(value)):
+            with suppress(Exception):  # its schema may need the arguments in a model's field
+                dumped = models.adapter_of(type(value)).dump_python(value, mode="json")
+                if models.is_secret(value):
+                    self._withhold(at, "a secret is masked: use a str to pass it on")
+                return self._node(dumped, at, depth + 1)
+        raise UnknownType(cannot_encode(value), at)
+
+    def _model(self, layout: ModelLayout, model: Any, at: Place, depth: int) -> list[Any]:
+        held = layout.take_apart(model)
+        unset = [name for name in held if name not in model.model_fields_set]
+        head = self._number(lineage_of(layout.cls))
+        self._note_private(model, at)
+        for name, info in layout.infos.items():
+            excluded = info.exclude and name in held
+            if excluded and not models.holds_default(info, held.pop(name)):
+                self._withhold((at, name), "its model excludes it")
+        nodes, own = {}, set(held if layout.writes_itself else layout.serialized & held.keys())
+        for name, item in held.items():
+            if name not in own:
+                try:
+                    nodes[name] = self._node(item, at if layout.is_root else (at, name), depth + 1)
+                except UnknownType:
+                    own.add(name)
+        if own or layout.writes_itself:
+            dumped = self._dump(layout, model, held, own, at)
+            if layout.is_root or type(dumped) is not dict:
+                return [head, self._node(dumped, at, depth + 1)]
+            nodes |= self._fields(dumped, at, depth)
+        return [head, nodes["root"] if layout.is_root else nodes, *unset]
+
+    def _dump(
+        self, layout: ModelLayout, model: Any, held: dict[str, Any], own: set[str], at: Place
+    ) -> Any:
+        """The fields in `own` as the model writes them, in a mode that it reads back unchanged."""
+        whole = layout.is_root or layout.writes_itself
+        where = (at, min(own)) if len(own) == 1 and not whole else at
+        options = {"by_alias": False, "round_trip": True} | ({} if whole else {"include": own})
+        lossy: list[Any] = []
+        failure = None
+        for mode in ("json", "python"):
+            try:
+                dumped = attempt(where, model.model_dump, mode=mode, **options)
+                if mode == "python":
+                    self._rehearse(dumped, at)
+            except Unfit as error:
+                failure = failure or error
+                continue
+            try:
+                again = layout.take_apart(layout.make(dumped if whole else held | dumped, ()))
+            except Exception:
+                again = {}
+            if not (changed := list(self._changed(held, again, own))):
+                return dumped
+            lossy.append((dumped, changed))
+        if not lossy:
+            raise failure or AssertionError
+        dumped, changed = lossy[0]
+        for name in changed:
+            self._withhold((at, name), "its model's serializer changes it")
+        return dumped
+
+    def _rehearse(self, value: object, at: Place) -> Any:
+        trial = Writer(self._refs)
+        return [trial._node(value, at, 0), list(trial._classes)]
+
+    def _changed(self, old: dict[str, Any], new: dict[str, Any], names: set[str]) -> Iterator[str]:
+        for name in sorted(names):
+            try:
+                pair = old[name], new[name]
+                same = self._rehearse(pair[0], None) == self._rehearse(pair[1], None)
+                same = same and pair[0] == pair[1]
+            except UnknownType:  # an array, say, whose `==` gives no plain answer
+                same = (pair[0] == pair[1]) is not False
+            except KeyError:
+                same = False
+            if not same:
+                yield name
+
+    def _note_private(self, model: Any, at: Place) -> None:
+        for name, value in (model.__pydantic_private__ or {}).items():
+            declared = model.__private_attributes__.get(name)
+            if declared is None or not models.holds_default(declared, value):
+                self._withhold((at, name), "a private attribute is not sent", "private")
+
+    def _number(self, lineage: tuple[str, ...]) -> int:
+        number = self._classes.setdefault(lineage, len(self._classes))
+        if number >= MAX_CLASSES:
+            raise Unfit(f"it holds instances of over {MAX_CLASSES} classes: split it")
+        return number
+
+    def _withhold(self, at: Place, reason: str, loss: Loss = "withheld") -> None:
+        # Half of the room is kept for losses that strict reading must see.
+        if len(self._withheld) < (MAX_NOTES // 2 if loss == "private" else MAX_NOTES):
+            place = spell(at, general=True)
+            self._withheld[place] = Trim(place, loss, reason)
