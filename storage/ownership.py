@@ -144,7 +144,7 @@ class Ownership:
 
     async def _write(self, group: list[tuple[Change, Outcome]]) -> None:
         changes = [change for change, _ in group if change is not _BARRIER]
-        failure = None
+        failure: StoreError | None = None
         try:
             if changes:
                 await self.store.commit(self.lease, changes)

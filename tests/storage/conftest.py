@@ -3,6 +3,7 @@
 import pytest
 
 from unknot.storage.simulated import SimulatedStore
+from unknot.storage.sqlite import SqliteStore
 
 
 @pytest.fixture
@@ -12,7 +13,12 @@ def simulated_stores():
     return lambda label: stores.setdefault(label, SimulatedStore())
 
 
-@pytest.fixture(params=["simulated"])
+@pytest.fixture
+def sqlite_stores(tmp_path):
+    return lambda label: SqliteStore(tmp_path / f"{label}.db")
+
+
+@pytest.fixture(params=["simulated", "sqlite"])
 def stores(request):
     return request.getfixturevalue(f"{request.param}_stores")
 

@@ -1,0 +1,28 @@
+"""From what a user writes for `store=` to a store that is not yet open."""
+
+import os
+import re
+
+from unknot.storage.store import Store
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+
+
+def store_at(location: str | os.PathLike[str] | Store) -> Store:
+    """Each kind is imported only when it is asked for."""
+    if isinstance(location, Store):
+        return location
+    if not isinstance(location, str | os.PathLike):
+        raise TypeError(f"a store is a path or a postgresql:// URL, not {type(location).__name__}")
+    text = os.fspath(location)
+    if url := _URL.match(text):
+        # Only the scheme is shown, since the rest may hold a password.
+        raise ValueError(
+            f"a store cannot be a {url[1]}:// URL: give a SQLite file's path, such as 'shop.db', "
+            "or a postgresql:// URL"
+        )
+    if text in ("", ":memory:"):
+        raise ValueError(f"a store is a file, such as 'shop.db': {text!r} would keep nothing")
+    from unknot.storage.sqlite import SqliteStore
+
+    return SqliteStore(text)

@@ -1,0 +1,132 @@
+"""One SQLite connection and the thread that owns it. Errors leave here as `StoreError`s."""
+
+import asyncio
+import contextlib
+import os
+import queue
+import sqlite3
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from unknot.storage.store import OutcomeUnknown, StoreUnavailable
+from unknot.transport.errors import StoreError
+
+T = TypeVar("T")
+
+LOCK_SECONDS = 5.0
+
+
+class DiskFull(StoreError):
+    """It is not `StoreUnavailable`, since a smaller write may still fit."""
+
+
+class Connection:
+    """Jobs run in the order given, and each runs to its end even if its caller is cancelled."""
+
+    def __init__(self, path: Path, name: str, *, create: bool = False) -> None:
+        self._path = path
+        self._name = name
+        self._create = create
+        self._loop = asyncio.get_running_loop()
+        self._jobs: queue.SimpleQueue[tuple[Callable[..., Any] | None, Any, asyncio.Future[Any]]]
+        self._jobs = queue.SimpleQueue()
+        self._closed = False
+        threading.Thread(target=self._serve, name="unknot-sqlite", daemon=True).start()
+
+    def run(self, job: Callable[..., T], *args: object) -> asyncio.Future[T]:
+        """Call `job(db, *args)` on the thread."""
+        if self._closed:
+            raise StoreUnavailable(f"{self._name} is closed")
+        result: asyncio.Future[T] = self._loop.create_future()
+        self._jobs.put((job, args, result))
+        return result
+
+    async def aclose(self) -> None:
+        if not self._closed:
+            self._closed = True
+            done = self._loop.create_future()
+            self._jobs.put((None, (), done))
+            await done
+
+    def _serve(self) -> None:
+        db = None
+        while True:
+            job, args, result = self._jobs.get()
+            value = failure = None
+            try:
+                if job is not None:
+                    db = db or self._connect()
+                    value = job(db, *args)
+                elif db is not None:
+                    db.close()
+            except sqlite3.Error as error:
+                failure = self._explain(error)
+            except StoreError as error:
+                failure = error
+            except Exception as error:
+                failure = StoreError(f"{self._name} cannot take this value: {error}")
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(_settle, result, value, failure)
+            if job is None:
+                return
+            del args, result, value, failure  # an idle thread should not keep the last rows alive
+
+    def _connect(self) -> sqlite3.Connection:
+        uri = f"{self._path.as_uri()}?mode={'rwc' if self._create else 'rw'}"
+        db = sqlite3.connect(uri, uri=True, timeout=LOCK_SECONDS, isolation_level=None)
+        try:
+            db.execute("PRAGMA synchronous = FULL")
+            db.execute("PRAGMA fullfsync = ON")  # on macOS, a plain sync stops at the disk's cache
+            db.execute(f"PRAGMA journal_size_limit = {64 << 20}")
+        except sqlite3.Error:
+            db.close()
+            raise
+        return db
+
+    def _explain(self, error: sqlite3.Error) -> StoreError:
+        name, path = self._name, self._path
+        code = getattr(error, "sqlite_errorcode", 0)
+        match code & 0xFF:
+            case sqlite3.SQLITE_FULL:
+                return DiskFull(f"the disk that holds {name} is full: free some space")
+            case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED | sqlite3.SQLITE_PROTOCOL:
+                return StoreUnavailable(f"{name} is locked by another process")
+            case sqlite3.SQLITE_NOTADB:
+                return StoreError(f"{name} is not a SQLite database, so it is not an unknot store")
+            case sqlite3.SQLITE_CORRUPT:
+                return StoreUnavailable(f"{name} is damaged ({error}): restore it from a copy")
+            case sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_READONLY:
+                return StoreUnavailable(f"cannot use {name}: {self._why_shut(error)}")
+            case sqlite3.SQLITE_IOERR if code == sqlite3.SQLITE_IOERR_FSYNC:
+                return OutcomeUnknown(f"the disk did not confirm a write to {name} ({error})")
+            case sqlite3.SQLITE_IOERR:
+                return StoreUnavailable(
+                    f"{name} met a {error} ({error.sqlite_errorname}): check that the disk that "
+                    f"holds {path.parent} works and is not full, and that no quota is reached"
+                )
+        return StoreError(f"{name} refused the operation: {error}")
+
+    def _why_shut(self, error: sqlite3.Error) -> str:
+        path, folder = self._path, self._path.parent
+        if os.path.isdir(path):
+            return f"it is a folder; name a file in it, such as {path / 'store.db'}"
+        if not os.path.isdir(folder):
+            return f"the folder {folder} does not exist"
+        if not os.path.exists(path) and not self._create:
+            return "there is no such file"
+        if os.path.exists(path) and not os.access(path, os.R_OK | os.W_OK):
+            return "the file is read-only, or belongs to another user"
+        if not os.access(folder, os.W_OK):
+            return f"the folder {folder} is read-only, and SQLite keeps its log beside the file"
+        return str(error)
+
+
+def _settle(result: asyncio.Future[T], value: T, failure: StoreError | None) -> None:
+    if result.done():
+        return
+    if failure is None:
+        result.set_result(value)
+    else:
+        result.set_exception(failure)

@@ -1,0 +1,231 @@
+"""The SQL of each operation. These functions block, so they run on a connection's thread."""
+
+import json
+import time
+from collections.abc import Generator, Sequence
+from sqlite3 import Connection
+from typing import Any
+
+from msgspec.structs import astuple
+
+from unknot.storage.rows import (
+    Backlog,
+    Change,
+    Lease,
+    Receipt,
+    Row,
+    ScheduledCall,
+    State,
+    Table,
+    kind_of,
+)
+from unknot.storage.store import Conflict, LeaseLost
+from unknot.transport.errors import StoreError
+
+_PAGE_ROWS = 500
+_PAGE_BYTES = 8 << 20
+
+_RECEIPT = ", ".join(Receipt.__struct_fields__)
+_CALL = ", ".join(f"calls.{field}" for field in ScheduledCall.__struct_fields__)
+_UPDATE_CALL = "UPDATE calls SET {} WHERE id = ?".format(
+    ", ".join(f"{field} = ?" for field in ScheduledCall.__struct_fields__[1:])
+)
+_SCANS: dict[Table, str] = {
+    "leases": "SELECT * FROM leases WHERE domain >= ? AND domain < ? ORDER BY domain",
+    "states": "SELECT * FROM states WHERE address >= ? AND address < ? ORDER BY address",
+    "receipts": f"SELECT {_RECEIPT} FROM receipts WHERE address >= ? AND address < ? "
+    "ORDER BY address, key",
+    "pending": f"SELECT {_CALL} FROM calls WHERE dead = 0 AND sender >= ? AND sender < ? "
+    "ORDER BY sender, id",
+    "dead": f"SELECT {_CALL} FROM calls WHERE dead = 1 AND sender >= ? AND sender < ? "
+    "ORDER BY sender, id",
+}
+
+
+def acquire(db: Connection, domain: str, holder: str, seconds: float) -> Lease:
+    # Look before locking, so that a standby's polling never holds up the owner.
+    lease = _lease(db, domain)
+    if lease.holder != holder and lease.expires > time.time():
+        return lease
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        lease, now = _lease(db, domain), time.time()
+        if lease.holder == holder or lease.expires <= now:
+            lease = Lease(domain, lease.epoch + (lease.holder != holder), holder, now + seconds)
+            db.execute("INSERT OR REPLACE INTO leases VALUES (?, ?, ?, ?)", astuple(lease))
+    return lease
+
+
+def renew(db: Connection, lease: Lease, seconds: float) -> None:
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        _check_epoch(db, lease)
+        expires = time.time() + seconds
+        db.execute("UPDATE leases SET expires = ? WHERE domain = ?", (expires, lease.domain))
+
+
+def commit(db: Connection, lease: Lease, changes: Sequence[Change]) -> None:
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        _check_epoch(db, lease)
+        _write_states(db, changes)
+        for change in changes:
+            _write_calls(db, change)
+
+
+def _lease(db: Connection, domain: str) -> Lease:
+    row = db.execute("SELECT * FROM leases WHERE domain = ?", (domain,)).fetchone()
+    return Lease(*row) if row else Lease(domain, 0, "", 0.0)
+
+
+def _check_epoch(db: Connection, lease: Lease) -> None:
+    current = _lease(db, lease.domain)
+    if current.epoch != lease.epoch:
+        raise LeaseLost(f"domain {lease.domain} has been taken over by {current.holder}")
+
+
+def _write_states(db: Connection, changes: Sequence[Change]) -> None:
+    updates = []
+    for change in changes:
+        address, revision, state = change.address, change.revision, change.state
+        if revision is None:
+            continue
+        if revision and state is not None:
+            updates.append((state.state_version, state.data, address, revision))
+            continue
+        row = db.execute("SELECT revision FROM states WHERE address = ?", (address,)).fetchone()
+        if (row[0] if row else 0) != revision:
+            raise Conflict(f"the state of {address} was changed by another writer")
+        if state is not None:
+            _insert(db, state)
+        elif change.forget:
+            db.execute("DELETE FROM states WHERE address = ?", (address,))
+    if updates:
+        cursor = db.executemany(
+            "UPDATE states SET revision = revision + 1, state_version = ?, data = ? "
+            "WHERE address = ? AND revision = ?",
+            updates,
+        )
+        if cursor.rowcount != len(updates):
+            which = updates[0][2] if len(updates) == 1 else "an actor"
+            raise Conflict(f"the state of {which} was changed by another writer")
+
+
+def _write_calls(db: Connection, change: Change) -> None:
+    if change.forget:
+        db.execute("DELETE FROM calls WHERE dead IN (0, 1) AND sender = ?", (change.address,))
+    if change.receipt is not None:
+        _insert(db, change.receipt)
+    for name in change.unschedule:
+        db.execute("DELETE FROM calls WHERE sender = ? AND name = ?", (change.address, name))
+    for call in change.schedule:
+        _insert(db, call)
+    if change.update is not None:
+        db.execute(_UPDATE_CALL, (*astuple(change.update)[1:], change.update.id))
+    if change.finish is not None:
+        db.execute("DELETE FROM calls WHERE id = ?", (change.finish,))
+
+
+def _insert(db: Connection, row: Row) -> None:
+    values = astuple(row)
+    match row:
+        case Lease():
+            into = "INTO leases"
+        case State():
+            into = "INTO states"
+        case Receipt():
+            into = "OR REPLACE INTO receipts"
+            values += (row.address.partition("/")[0],)
+        case ScheduledCall():
+            into = "INTO calls"
+            values += (row.sender.partition("/")[0], kind_of(row.sender))
+    db.execute(f"INSERT {into} VALUES (?{', ?' * (len(values) - 1)})", values)
+
+
+def state(db: Connection, address: str) -> State | None:
+    row = db.execute("SELECT * FROM states WHERE address = ?", (address,)).fetchone()
+    return State(*row) if row else None
+
+
+def receipt(db: Connection, address: str, key: str) -> Receipt | None:
+    query = f"SELECT {_RECEIPT} FROM receipts WHERE address = ? AND key = ?"
+    row = db.execute(query, (address, key)).fetchone()
+    return Receipt(*row) if row else None
+
+
+def call(db: Connection, call_id: str) -> ScheduledCall | None:
+    row = db.execute(f"SELECT {_CALL} FROM calls WHERE id = ?", (call_id,)).fetchone()
+    return _call(*row) if row else None
+
+
+def _call(*columns: Any) -> ScheduledCall:
+    values: list[Any] = [*columns[:-1], bool(columns[-1])]
+    return ScheduledCall(*values)
+
+
+def due(
+    db: Connection, domain: str, now: float, limit: int, skip: Sequence[tuple[str, str]]
+) -> tuple[list[ScheduledCall], float | None]:
+    # An address holds no line break, so one can join the two.
+    skipped = json.dumps([f"{sender}\n{target}" for sender, target in skip])
+    rows = db.execute(
+        f"SELECT {_CALL} FROM queues CROSS JOIN calls ON id = head "
+        "WHERE queues.domain = ? AND head_send_at <= ? "
+        "AND queues.sender || char(10) || queues.target NOT IN (SELECT value FROM json_each(?)) "
+        "ORDER BY head_send_at LIMIT ?",
+        (domain, now, skipped, limit),
+    ).fetchall()
+    query = "SELECT min(head_send_at) FROM queues WHERE domain = ? AND head_send_at > ?"
+    return [_call(*row) for row in rows], db.execute(query, (domain, now)).fetchone()[0]
+
+
+def backlog(db: Connection, domain: str) -> dict[str, Backlog]:
+    query = "SELECT kind, pending, dead FROM backlog WHERE domain = ? AND pending + dead > 0"
+    return {kind: Backlog(pending, dead) for kind, pending, dead in db.execute(query, (domain,))}
+
+
+def purge(db: Connection, domain: str, now: float, limit: int) -> int:
+    return db.execute(
+        "DELETE FROM receipts WHERE rowid IN "
+        "(SELECT rowid FROM receipts WHERE domain = ? AND expires < ? LIMIT ?)",
+        (domain, now, limit),
+    ).rowcount
+
+
+def revive(db: Connection, call: ScheduledCall) -> bool:
+    return db.execute(f"{_UPDATE_CALL} AND dead = 1", (*astuple(call)[1:], call.id)).rowcount == 1
+
+
+def scan(db: Connection, tables: Sequence[Table], prefix: str) -> Generator[list[Row]]:
+    """The transaction, and with it the snapshot, lasts until the connection closes."""
+    db.execute("BEGIN")
+    for table in tables:
+        make: Any = {"leases": Lease, "states": State, "receipts": Receipt}.get(table, _call)
+        page: list[Row] = []
+        size = 0
+        # No address holds the last code point, which is not printable.
+        for columns in db.execute(_SCANS[table], (prefix, prefix + "\U0010ffff")):
+            page.append(make(*columns))
+            size += sum(len(column) for column in columns if isinstance(column, bytes))
+            if len(page) == _PAGE_ROWS or size > _PAGE_BYTES:
+                yield page
+                page, size = [], 0
+        if page:
+            yield page
+
+
+def begin_fill(db: Connection, name: str) -> None:
+    """Unless `end_fill` follows, closing the connection takes back what `fill` added."""
+    db.execute("BEGIN IMMEDIATE")
+    for table in ("leases", "states", "receipts", "calls"):
+        if db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone():
+            raise StoreError(f"{name} is not empty: copy into a new store")
+
+
+def fill(db: Connection, page: list[Row]) -> None:
+    for row in page:
+        _insert(db, row)
+
+
+def end_fill(db: Connection) -> None:
+    db.commit()
