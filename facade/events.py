@@ -16,7 +16,9 @@ from unknot.policies.events import (
     RecoveryInterlocked,
     RecoverySlow,
     RecoveryStalled,
+    RecoveryThrashing,
     TurnStalled,
+    TurnStallEnded,
 )
 
 __all__ = [
@@ -35,5 +37,7 @@ __all__ = [
     "RecoveryInterlocked",
     "RecoverySlow",
     "RecoveryStalled",
+    "RecoveryThrashing",
+    "TurnStallEnded",
     "TurnStalled",
 ]

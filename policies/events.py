@@ -78,14 +78,41 @@ class RecoverySlow(Event, frozen=True, tag="recovery.slow"):
     noteworthy = True
 
 
+class RecoveryThrashing(Event, frozen=True, tag="recovery.thrashing"):
+    """Jobs that begin with this method keep ending in `DeadlockError`, and few of them finish.
+
+    The counts are of jobs since the trouble began. The event is repeated while it lasts.
+    """
+
+    address: str
+    method: str
+    victims: int
+    finished: int
+
+    noteworthy = True
+
+
 class TurnStalled(Event, frozen=True, tag="turn.stalled"):
-    """Calls have queued for `seconds` behind a turn whose wait cannot be seen into."""
+    """Calls have queued for `seconds` behind a turn whose wait cannot be seen into.
+
+    The turn has run for much longer than is usual for its method. `outside` names the outside
+    parties that it waits for, if any are known.
+    """
 
     address: str
     method: str
     seconds: float
+    outside: tuple[str, ...] = ()
 
     noteworthy = True
+
+
+class TurnStallEnded(Event, frozen=True, tag="turn.stall_ended"):
+    """The turn of an earlier `turn.stalled` has ended or moved on, `seconds` after calls queued."""
+
+    address: str
+    method: str
+    seconds: float
 
 
 class CallLost(Event, frozen=True, tag="call.lost"):

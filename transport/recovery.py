@@ -1,10 +1,18 @@
-"""Recovery messages: what detectors say to each other. None of them is ever a workload edge."""
+"""Recovery messages: what detectors say to each other. None of them is ever a workload edge.
 
-from typing import Annotated, Literal
+A field with a default at the end of a message is ignored by a process that does not know it, and
+is missing from that process's messages. The protocol stays correct either way.
+"""
+
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
 from unknot.transport.clock import MAX_TIME
+
+T = TypeVar("T")
 
 MAX_SECONDS = 1e12
 
@@ -37,11 +45,12 @@ class Edge(Struct, frozen=True, array_like=True, gc=False):
 NodeKind = Literal["turn", "queued", "lock", "stop", "slots", "task", "group"]
 
 
-class Node(Struct, frozen=True, array_like=True, gc=False):
+class Node(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """One waiter of the wait graph. It holds ids and names, never arguments.
 
     A `turn` runs and a `task` is a part of one. `queued` (a call), `lock` and `stop` are waits that
-    have not begun. `slots` stands for an actor, and `group` for the holders or writers of a lock.
+    have not begun. `group` stands for the holders or writers of a lock. `slots` waits for any one
+    of its edges: it stands for an actor, or for the first of several tasks to finish.
     """
 
     key: Text
@@ -53,7 +62,32 @@ class Node(Struct, frozen=True, array_like=True, gc=False):
     priority: int = 0
     chain_age: Seconds = 0.0
     gave_way: int = 0
-    """How many times this turn has been handed a `DeadlockError`."""
+    """How often a call that this turn is making again has ended in a `DeadlockError`."""
+    began: int | None = None
+    """When the chain began, in microseconds of Unix time. Unlike its age, it reads the same in
+    every domain and at every moment."""
+    running: Seconds | None = None
+    usual: Seconds = 0.0
+    """How long this turn has been `running`, and how long its method usually takes."""
+    grace: Seconds | None = None
+    """For the presumed edges into and out of this node, it replaces `Recovery.grace`."""
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether it stands for a party that is no actor, such as another app's agent."""
+        return self.address.startswith("(outside)/")
+
+
+class Window(Struct, frozen=True, array_like=True, gc=False):
+    """Asks for no more than `width` of the things that a waiter needs all of."""
+
+    width: Annotated[int, Meta(ge=1, le=2**32)]
+    offset: Annotated[int, Meta(ge=0)]
+
+    def rotate(self, items: Collection[T]) -> Iterator[T]:
+        """All the items, from the one at which the window starts."""
+        start = self.offset % len(items) if len(items) > self.width else 0
+        return chain(islice(items, start, None), islice(items, start))
 
 
 class Step(Struct, frozen=True, array_like=True, gc=False):
@@ -91,18 +125,28 @@ class Probe(_Message, frozen=True):
     keys: tuple[Text, ...]
     stamp: float
     """The asker's own clock, echoed so that it can time the round trip."""
+    window: Window | None = None
+    stood: Seconds | None = None
+    """If given, the asker offers to hand the search over. Its own waits last changed this long
+    ago, so a search that began since then has seen whatever they closed."""
 
 
 class Fragment(_Message, frozen=True):
     round: int
     nodes: tuple[Node, ...]
     stamp: float
+    taken_over: bool = False
+    """The nodes stop short at a wait from which this domain searches itself."""
 
 
 class Claim(_Message, frozen=True):
     ticket: Ticket
     nodes: tuple[Node, ...]
     timeout: Seconds
+    domains: tuple[Text, ...] = ()
+    """All the domains of the knot."""
+    patience: Seconds | None = None
+    """For how much longer the claim yields to pins that involve any other domain."""
 
 
 class Granted(_Message, frozen=True):
@@ -116,10 +160,15 @@ class Declined(_Message, frozen=True):
 
 
 class Abort(_Message, frozen=True):
+    """A request to withdraw a call. The victim's domain checks it against evidence of its own."""
+
     pin: Text
     ticket: Ticket
     verdict: Verdict
     phases: Phases
+    leads: tuple[NodeId, ...] = ()
+    """Where the knot enters each domain. With `window`, it tells the check where to look."""
+    window: Window | None = None
 
 
 class Aborted(_Message, frozen=True):

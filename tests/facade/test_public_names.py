@@ -56,7 +56,8 @@ OTHER_MODULES = {
     "dashboard": "serve",
     "events": "ActorFailed ActorRestarted CallLost DeadlockBroken DeadlockDetected "
     "DelegationAccepted DelegationEvicted DelegationMissed DelegationRefused Event MessageRefused "
-    "RecoveryEscalated RecoveryInterlocked RecoverySlow RecoveryStalled TurnStalled",
+    "RecoveryEscalated RecoveryInterlocked RecoverySlow RecoveryStalled "
+    "RecoveryThrashing TurnStallEnded TurnStalled",
     "journal": "Journal",
     "otel": "instrument",
     "policies": "RecoveryCoordinator",
