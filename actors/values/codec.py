@@ -9,7 +9,7 @@ from typing import Any, Final
 from msgspec import DecodeError, msgpack
 
 from unknot.actors.values import hints, models
-from unknot.actors.values.context import NO_REFS, Loss, Place, Reading, Refs, Trim, Unfit, attempt
+from unknot.actors.values.context import NO_REFS, Loss, Place, Reading, Refs, Trim, Unfit
 from unknot.actors.values.expected import ANYTHING, Expected, Unsupported
 from unknot.actors.values.format import (
     ATOMS,
@@ -28,6 +28,7 @@ from unknot.actors.values.writer import pack, pack_if_plain, write
 _HARMLESS: Final[Collection[Loss]] = ("name", "private")
 """What strict reading lets pass: a class may be renamed, and private attributes are transient."""
 
+_TRIALS_PER_BYTE: Final = 32
 _BUILT_FROM_ONE: Final = (Enum, str, int, float, bytes, list, tuple, set, frozenset, dict)
 
 
@@ -119,11 +120,13 @@ class Codec:
         trimmed: Callable[[Trim], None] | None,
         harmless: Collection[Loss],
     ) -> Any:
-        reading = Reading(refs)
+        reading = Reading(refs, iter(range(_TRIALS_PER_BYTE * len(data))))
         try:
-            value = attempt(None, self._read, data, reading)
+            value = self._read(data, reading)
         except RecursionError:
             raise Unfit(TOO_DEEP) from None
+        except Exception as error:  # a user's validator may raise anything
+            raise error if isinstance(error, Unfit) else Unfit(error) from None
         for trim in reading.trims.values():
             if trimmed is not None:
                 trimmed(trim)
@@ -156,7 +159,8 @@ class Codec:
 
     def _validate_with_pydantic(self, refs: Refs) -> Callable[[Any], Any] | None:
         """An annotation that names a model is pydantic's to check, if pydantic knows all of it."""
-        return None if any(map(refs.is_actor_type, self._classes)) else self._validator
+        usable = self._validator is not None and not any(map(refs.is_actor_type, self._classes))
+        return self._validator if usable else None
 
     @cached_property
     def _classes(self) -> list[type]:

@@ -7,6 +7,7 @@ it, such as a list to a tuple or text to a date, and is otherwise refused.
 from collections import Counter, OrderedDict, abc, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from operator import is_
 from typing import Annotated, Any, Final
 
 from msgspec import Meta, Raw, msgpack
@@ -39,6 +40,10 @@ class Expected:
 
     def check(self, value: Any, at: Place, reading: Reading) -> Any:
         return value
+
+    def all_fit(self, values: Iterable[Any]) -> bool:
+        """True if that can be seen from the classes alone, which is far quicker than `check`."""
+        return self is ANYTHING or self.exact.issuperset(map(type, values))
 
     def holds(self, value: object) -> bool:
         """Whether the value is of this type on the outside, so that a union tries this first."""
@@ -158,10 +163,10 @@ class Items(Expected):
         if not isinstance(value, _ARRAYS):
             raise mismatch(self.name, value, at)
         items = value
-        if not self.item.exact.issuperset(map(type, value)):
+        if not self.item.all_fit(value):
             check = self.item.check
             items = [check(item, (at, index), reading) for index, item in enumerate(value)]
-            if all(new is old for new, old in zip(items, value, strict=True)):
+            if all(map(is_, items, value)):
                 items = value
         if not self.holds(value):
             return attempt(at, SEQUENCES[self.cls], items)
@@ -179,6 +184,11 @@ class Row(Expected):
     def __init__(self, items: Sequence[Expected]) -> None:
         self.items = items
 
+    def all_fit(self, values: Iterable[Any]) -> bool:
+        shaped = {tuple}.issuperset(map(type, values)) and {len(self.items)} >= {*map(len, values)}
+        columns = zip(self.items, zip(*values, strict=True), strict=False) if shaped else ()
+        return shaped and all(each.all_fit(column) for each, column in columns)
+
     def holds(self, value: object) -> bool:
         return isinstance(value, tuple) and len(value) == len(self.items)
 
@@ -193,8 +203,11 @@ class Row(Expected):
             raise mismatch("tuple", value, at)
         if len(value) != len(self.items):
             raise Unfit(f"Expected {len(self.items)} items, got {len(value)}", at)
-        pairs = enumerate(zip(self.items, value, strict=True))
-        return tuple(each.check(item, (at, index), reading) for index, (each, item) in pairs)
+        items = list(value)
+        for index, each in enumerate(self.items):
+            if type(items[index]) not in each.exact:
+                items[index] = each.check(items[index], (at, index), reading)
+        return value if isinstance(value, tuple) and all(map(is_, items, value)) else tuple(items)
 
 
 class Entries(Expected):
@@ -217,19 +230,23 @@ class Entries(Expected):
     def check(self, value: Any, at: Place, reading: Reading) -> Any:
         if not isinstance(value, dict):
             raise mismatch(self.name, value, at)
-        keys_fit = self.key.exact.issuperset(map(type, value))
-        if not (keys_fit and self.value.exact.issuperset(map(type, value.values()))):
+        if not (self.key.all_fit(value) and self.value.all_fit(value.values())):
             checked = {}
             for key, item in value.items():
                 here = (at, (key,))
                 checked[self.key.check(key, here, reading)] = self.value.check(item, here, reading)
             if len(checked) != len(value):
                 raise Unfit(f"two of its keys are the same `{self.key.name}`", at)
+            if all(map(is_, checked, value)) and all(map(is_, checked.values(), value.values())):
+                return self._as_annotated(value)
             # A copy, since a union may go on to try the value against another member.
             value = value.copy()
             value.clear()
             for key, item in checked.items():
                 value[key] = item
+        return self._as_annotated(value)
+
+    def _as_annotated(self, value: dict[Any, Any]) -> Any:
         if self.holds(value):
             return value
         return defaultdict(None, value) if self.cls is defaultdict else MAPPINGS[self.cls](value)

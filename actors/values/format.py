@@ -5,6 +5,7 @@ Anything else is in the exact form: `PREFIX`, then a `Document` in msgpack. Its 
 
     a scalar of plain data          itself
     ["plain", data]                 a list or dict that holds only plain data
+    ["rows", data]                  a list of tuples that hold only scalars of plain data
     [collection, nodes, *options]   see `standard.COLLECTIONS`; a mapping lists key, value, key, ...
     [scalar, *parts]                see `standard.SCALARS`
     ["ref", address, streams]       a ref to an actor
@@ -59,23 +60,30 @@ def open_document(data: bytes) -> Document:
     return _decode(memoryview(data)[len(PREFIX) :])
 
 
-def holds_only_plain(value: object, depth: int = 0) -> bool:
-    """`value` lies `depth` levels down, and must not contain itself."""
-    level = [value]
-    # `get_referents` takes a whole level of containers apart at the speed of C.
-    while level := gc.get_referents(*level):
+inside: Final = gc.get_referents
+"""All that some lists, tuples and dicts hold, at the speed of C. It may omit keys that are text."""
+
+
+def all_plain(level: list[Any], depth: int) -> bool:
+    """Whether these values are plain data. They lie `depth` levels down, and hold no loop."""
+    while not ATOMS.issuperset(map(type, level)):
         if not PLAIN.issuperset(map(type, level)):
             return False
-        if (depth := depth + 1) > MAX_DEPTH:
+        level, depth = inside(*level), depth + 1
+        if level and depth > MAX_DEPTH:
             raise Unfit(TOO_DEEP)
     return True
+
+
+def are_rows(items: list[Any], cls: type) -> bool:
+    return {cls}.issuperset(map(type, items)) and ATOMS.issuperset(map(type, inside(*items)))
 
 
 def check_depth(value: object) -> None:
     """`value` must hold no instance of a class written in Python, which refers to its class."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        if not (level := gc.get_referents(*level)):
+        if not (level := inside(*level)):
             return
     raise Unfit(TOO_DEEP)
 

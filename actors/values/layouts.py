@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Annotated, Any, Final, NamedTuple, TypeVar
 
 import msgspec
@@ -181,13 +181,19 @@ class ModelLayout(Layout):
             cls.model_config.get("extra"), "drop"
         )
         self.is_root: bool = cls.__pydantic_root_model__
-        self.writes_itself = bool(cls.__pydantic_decorators__.model_serializers) or any(
-            "model_dump" in vars(base) for base in cls.__mro__ if not is_root(base)
-        )
+        self.writes_itself = bool(cls.__pydantic_decorators__.model_serializers)
+        self._serialized = models.serialized_fields(cls)
+        self._overrides_dump = cls.model_dump is not models.base_dump()
 
-    @cached_property
-    def serialized(self) -> frozenset[str]:
-        return models.serialized_fields(self.cls)
+    def own_form(self, model: Any, held: dict[str, Any]) -> set[str]:
+        """Those of the fields in `held` that the model writes in a form of its own."""
+        if self.writes_itself:
+            return set(held)
+        own = held.keys() & self._serialized
+        if self._overrides_dump:
+            usual, its = models.base_dump()(model), model.model_dump()
+            own |= {name for name in held if its.get(name, UNSET) != usual.get(name, UNSET)}
+        return own
 
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
         return self.infos[name].annotation

@@ -23,7 +23,7 @@ def encode_legacy(value: object, refs: Refs = NO_REFS) -> bytes:
         return as_plain_data(value)
 
     try:
-        data: bytes = attempt(None, msgpack.encode, value, enc_hook=lower)
+        data: bytes = attempt(None, msgpack.Encoder(enc_hook=lower).encode, value)
     except RecursionError:
         raise Unfit(TOO_DEEP) from None
     return data

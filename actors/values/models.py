@@ -117,6 +117,10 @@ def holds_default(field: Any, value: object) -> bool:
     return value is default or (type(value) is type(default) and (value == default) is True)
 
 
+def base_dump() -> Any:
+    return sys.modules["pydantic.main"].BaseModel.model_dump
+
+
 def origin_of(cls: type) -> type:
     """`Page` for `Page[int]`, which pydantic makes a subclass."""
     return getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls

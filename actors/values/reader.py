@@ -14,11 +14,11 @@ from unknot.actors.values.expected import ANYTHING, KEY, Entries, Expected, Row
 from unknot.actors.values.format import (
     ATOMS,
     MAX_DEPTH,
-    PLAIN,
     TOO_DEEP,
     Document,
+    all_plain,
+    are_rows,
     full_name,
-    holds_only_plain,
     short_name,
 )
 from unknot.actors.values.layouts import family_of
@@ -37,6 +37,7 @@ _WRAPPERS: Final = (str, int, float, bytes, list, tuple, set, frozenset, dict, E
 
 Match = tuple[type, Record | None, bool]
 """A class to make, its record if it has one, and whether it is the class that was sent."""
+_UNKNOWN: Final[Match] = (object, None, False)
 
 
 class Reader:
@@ -59,11 +60,13 @@ class Reader:
         if type(node) is not list or len(node) < 2 or type(kind := node[0]) not in (int, str):
             raise Unfit(_MALFORMED, at)
         if type(kind) is int and 0 <= kind < len(self._document.classes):
-            if not all(type(name) is str for name in node[2:]):
+            if len(node) > 2 and not {str}.issuperset(map(type, node[2:])):
                 raise Unfit(_MALFORMED, at)
             return self.instance(kind, node[1], node[2:], expected, at, depth)
-        if kind == "plain" and type(node[1]) in PLAIN and holds_only_plain(node[1], depth):
+        if kind == "plain" and all_plain(node[1:2], depth):
             return node[1]
+        if kind == "rows" and type(node[1]) is list and are_rows(node[1], list):
+            return list(map(tuple, node[1]))
         if kind in standard.COLLECTION_BY_NAME and type(node[1]) is list:
             return self._collection(node, expected, at, depth)
         if not ATOMS.issuperset(map(type, node[:2] if kind == "ref" else node)):
@@ -103,11 +106,12 @@ class Reader:
                 items[key] = self.node(item, self._part(expected, (key,)), (at, (key,)), below)
             if 2 * len(items) != len(nodes):
                 raise Unfit("two of its keys became the same", at)
+        elif ATOMS.issuperset(map(type, nodes)):
+            items = nodes
         else:
+            same = None if _is_uneven(expected) else self._part(expected, 0)
             items = [
-                item
-                if type(item) in ATOMS
-                else self.node(item, self._part(expected, index), (at, index), below)
+                self.node(item, same or self._part(expected, index), (at, index), below)
                 for index, item in enumerate(nodes)
             ]
             if collection.cls in (set, frozenset) and any(type(each) is dict for each in items):
@@ -116,7 +120,7 @@ class Reader:
 
     def _part(self, expected: Expected, step: object) -> Expected:
         """Remembered, so that the items of one collection share their tree and their matches."""
-        if not any(isinstance(option, Row | Instance) for option in expected.options):
+        if not _is_uneven(expected):
             step = 0 if isinstance(step, int) else step if step is KEY else (None,)
         if (expected, step) not in self._parts:
             self._parts[expected, step] = part_of(expected, step)
@@ -126,9 +130,11 @@ class Reader:
         self, number: int, content: Any, unset: list[str], expected: Expected, at: Place, depth: int
     ) -> Any:
         lineage = self._document.classes[number]
-        if (expected, number) not in self._matches:
-            self._matches[expected, number] = attempt(at, _match, lineage, expected, content)
-        match = self._matches[expected, number]
+        if type(expected) is Instance and expected.full_name == lineage[0]:
+            match: Match | None = expected.cls, expected.record, True
+        elif (match := self._matches.get((expected, number), _UNKNOWN)) is _UNKNOWN:
+            match = attempt(at, _match, lineage, expected, content)
+            self._matches[expected, number] = match
         if match is not None and match[2]:
             cls, record, _ = match
             if record is not None:
@@ -175,6 +181,8 @@ class Reader:
         if type(content) is not dict:
             inner = record.fields["root"] if record.is_root else ANYTHING
             values = self.node(content, inner, at, depth + 1)
+        elif ATOMS.issuperset(map(type, content.values())):
+            values = content
         else:
             if layout.unknown == "drop" and not layout.validates:  # what is dropped is not read
                 content = {k: item if k in layout.keys else None for k, item in content.items()}
@@ -191,12 +199,16 @@ class Reader:
         raise Unfit(f"a {cls.__name__} cannot be built: make it a dataclass, Struct or model", at)
 
 
+def _is_uneven(expected: Expected) -> bool:
+    """Whether what it expects of an item depends on the item's index or key."""
+    return any(isinstance(option, Row | Instance) for option in expected.options)
+
+
 def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match | None:
     """The class that was sent, or else the nearest of its bases that the annotation allows."""
     named = [option for option in expected.options if isinstance(option, Instance)]
-    for option in named:
-        if full_name(option.cls) == lineage[0] and len(named) == 1:
-            return option.cls, option.record, True
+    if len(direct := [option for option in named if option.full_name == lineage[0]]) == 1:
+        return direct[0].cls, direct[0].record, True
     allowed = {cls: option for option in reversed(named) for cls in family_of(option.cls)}
     for name in lineage:
         # Programs that share no package, or that run a file as `__main__`, differ in the module.

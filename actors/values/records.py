@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from enum import Enum
 from functools import cached_property, lru_cache
+from operator import is_
 from pathlib import PurePath
 from typing import Annotated, Any, Final, Literal, TypeVar, get_args, get_origin
 
@@ -30,7 +31,7 @@ from unknot.actors.values.expected import (
     Wrapped,
     convert,
 )
-from unknot.actors.values.format import ATOMS
+from unknot.actors.values.format import ATOMS, full_name
 from unknot.actors.values.layouts import Field, Layout, ModelLayout, layout_of
 from unknot.actors.values.standard import SCALAR_BY_CLASS
 
@@ -83,7 +84,8 @@ class Record:
     ) -> Any:
         """`unset` is None if the content was sent as plain data, and not as a record."""
         layout = self.layout
-        content = self.by_name(content)
+        if layout.positional:
+            content = self.by_name(content)
         if layout.validates:
             made = attempt(at, layout.make, content, unset or ())
             report_dropped(content, made, self, at, reading)
@@ -110,7 +112,10 @@ class Record:
                 raise Unfit(f"Object contains unknown field `{key!s:.80}`", at)
             else:
                 self.drop(key, at, reading)
-        return attempt(at, layout.make, values, ())
+        made = attempt(at, layout.make, values, ())
+        # An unchanged TypedDict stays the same object, which tells a union that it fits exactly.
+        whole = made is values and len(values) == len(content)
+        return content if whole and all(map(is_, values.values(), content.values())) else made
 
     def drop(self, key: object, at: Place, reading: Reading) -> None:
         reading.trim((at, str(key)), "field", f"{self.name} has no field {key!r:.80}")
@@ -155,6 +160,7 @@ class Instance(Expected):
         self.annotation = annotation
         self.cls: type = get_origin(annotation) or annotation
         self.name = self.cls.__name__
+        self.full_name = full_name(self.cls)
         self.is_dict = hints.is_typed_dict(self.cls)
         self.exact = frozenset() if self.is_dict else frozenset({self.cls})
 
@@ -212,29 +218,18 @@ class Either(Expected):
     def check(self, value: Any, at: Place, reading: Reading) -> Any:
         if type(value) in self.exact:
             return value
-        members = [member for member in self.members if member.holds(value)]
-        # A dict fits a TypedDict or a mapping as it is, and becomes a record only failing those.
-        others = [member for member in self.members if member not in members]
-        failures, converted = [], []
-        for member in members or self._narrow(others, value, at):
-            trial = Reading(reading.refs)
-            try:
-                checked = member.check(value, at, trial)
-            except Unfit as error:
-                failures.append(error)
-                continue
-            converted.append((checked, trial))
-            if checked is value or not members or (checked == value and not trial.trims):
-                converted.reverse()
-                break
-        if converted:
-            checked, trial = converted[0]
-            for trim in trial.trims.values():
-                reading.add(trim)
-            return checked
-        if members and isinstance(value, dict) and records_in(Either(others)):
-            return Either(others).check(value, at, reading)
-        raise failures[0] if len(failures) == 1 else mismatch(self.name, value, at)
+        holders = [member for member in self.members if member.holds(value)]
+        others = [member for member in self.members if member not in holders]
+        failures: list[Unfit] = []
+        found = _best_of(holders, value, at, reading, failures)
+        # A dict becomes a record only if it fits no mapping.
+        if found is None and (not holders or isinstance(value, dict)):
+            found = _best_of(self._narrow(others, value, at), value, at, reading, failures)
+        if found is None:
+            raise failures[0] if len(failures) == 1 else mismatch(self.name, value, at)
+        for trim in found[1].trims.values():
+            reading.add(trim)
+        return found[0]
 
     def _narrow(self, members: list[Expected], value: object, at: Place) -> list[Expected]:
         """Of several records, only the one that the value's fields point to is tried."""
@@ -250,6 +245,26 @@ class Either(Expected):
             for member in members
             if not (own := records_in(member)) or any(record in likely for record in own)
         ]
+
+
+def _best_of(
+    members: list[Expected], value: object, at: Place, reading: Reading, failures: list[Unfit]
+) -> tuple[Any, Reading] | None:
+    """The value as it is, if some member takes it so, or else as the first one converts it."""
+    converted = None
+    for member in members:
+        trial = reading.trial()
+        try:
+            checked = member.check(value, at, trial)
+        except Unfit as error:
+            failures.append(error)
+            continue
+        if checked is value:
+            return checked, trial
+        converted = converted or (checked, trial)
+        if not isinstance(value, dict | list | tuple | set | frozenset):
+            break
+    return converted
 
 
 def records_in(expected: Expected) -> list[Record]:

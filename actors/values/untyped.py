@@ -19,7 +19,7 @@ from unknot.actors.values.writer import Fields
 
 class _PlainReader(Reader):
     def __init__(self, document: Document, refs: Refs) -> None:
-        super().__init__(document, Reading(refs))
+        super().__init__(document, Reading(refs, iter(())))
         self._classes = document.classes
 
     def instance(
@@ -36,7 +36,7 @@ def _read(data: bytes, refs: Refs) -> Any:
     try:
         if is_exact(data):
             return _PlainReader(attempt(None, open_document, data), refs).read(ANYTHING)
-        return attempt(None, msgpack.decode, data, ext_hook=partial(read_extension, refs))
+        return attempt(None, msgpack.Decoder(ext_hook=partial(read_extension, refs)).decode, data)
     except RecursionError:
         raise Unfit(TOO_DEEP) from None
 

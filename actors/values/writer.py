@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime, time
 from enum import Enum
+from functools import partial
 from typing import Any, Final
 
 from msgspec import Raw, msgpack
@@ -20,7 +21,9 @@ from unknot.actors.values.format import (
     PREFIX,
     TOO_DEEP,
     Document,
-    holds_only_plain,
+    all_plain,
+    are_rows,
+    inside,
 )
 from unknot.actors.values.layouts import Layout, ModelLayout, layout_of, lineage_of
 from unknot.actors.values.legacy import cannot_encode
@@ -54,13 +57,15 @@ class UnknownType(Unfit):
 
 def pack_if_plain(value: Any, depth: int = 0) -> bytes | None:
     """`value` is a list or a dict."""
-    if not PLAIN.issuperset(map(type, value.values() if type(value) is dict else value)):
+    level = inside(value)
+    flat = ATOMS.issuperset(map(type, level))
+    if not (flat or PLAIN.issuperset(map(type, level))):
         return None
     try:
-        data = pack(value)  # first, since this is what notices a value that contains itself
+        data = pack(value)  # before looking deeper, since this notices a value that contains itself
     except PACK_ERRORS:
         return None
-    return data if holds_only_plain(value, depth) else None
+    return data if flat or all_plain(inside(*level), depth + 2) else None
 
 
 def write(value: object, refs: Refs) -> bytes:
@@ -93,11 +98,17 @@ class Writer:
             raise Unfit(TOO_DEEP)
         if (cls is list or cls is dict) and (data := pack_if_plain(value, depth)) is not None:
             return ["plain", Raw(data)]
+        if cls is list and self._trusted and are_rows(value, tuple):
+            return ["rows", value]
         if (collection := standard.COLLECTION_BY_CLASS.get(cls)) is not None:
             return self._collection(collection, value, at, depth)
         if (scalar := standard.SCALAR_BY_CLASS.get(cls)) is not None:
             return self._scalar(scalar, value, at)
-        if (layout := attempt(at, layout_of, cls)) is not None:
+        try:
+            layout = layout_of(cls)
+        except Exception as error:  # a model that is not fully defined
+            raise Unfit(error, at) from None
+        if layout is not None:
             if isinstance(layout, ModelLayout):
                 return self._model(layout, value, at, depth)
             return [self._number(lineage_of(cls)), self._record(layout, value, at, depth)]
@@ -125,17 +136,17 @@ class Writer:
             if isinstance(value, defaultdict) and standard.loses_factory(value):
                 self._withhold(at, "the factory of a defaultdict is kept only if it is built in")
         else:
-            trusted = self._trusted
-            items = [
-                item if type(item) in trusted else node(item, (at, index), below)
-                for index, item in enumerate(value)
-            ]
+            items = list(value)
+            if not self._trusted.issuperset(map(type, items)):
+                items = [node(item, (at, index), below) for index, item in enumerate(items)]
             if isinstance(value, set | frozenset):
                 items.sort(key=pack)  # so that an equal set has equal bytes in another process
         return [collection.name, items, *collection.options(value)]
 
     def _record(self, layout: Layout, value: object, at: Place, depth: int) -> Any:
-        fields = self._fields(attempt(at, layout.take_apart, value), at, depth)
+        fields = layout.take_apart(value)
+        if not self._trusted.issuperset(map(type, fields.values())):
+            fields = self._fields(fields, at, depth)
         if layout.positional:
             return ["tuple" if isinstance(value, tuple) else "list", list(fields.values())]
         return fields
@@ -175,7 +186,7 @@ class Writer:
             excluded = info.exclude and name in held
             if excluded and not models.holds_default(info, held.pop(name)):
                 self._withhold((at, name), "its model excludes it")
-        nodes, own = {}, set(held if layout.writes_itself else layout.serialized & held.keys())
+        nodes, own = {}, attempt(at, layout.own_form, model, held)
         for name, item in held.items():
             if name not in own:
                 try:
@@ -200,7 +211,7 @@ class Writer:
         failure = None
         for mode in ("json", "python"):
             try:
-                dumped = attempt(where, model.model_dump, mode=mode, **options)
+                dumped = attempt(where, partial(model.model_dump, mode=mode, **options))
                 if mode == "python":
                     self._rehearse(dumped, at)
             except Unfit as error:

@@ -166,6 +166,25 @@ class Pair(BaseModel):
         return data
 
 
+class Terse(Plan):
+    note: str | None = None
+
+    def model_dump(self, **options):
+        return super().model_dump(**options | {"exclude_none": True})
+
+
+class Left(TypedDict):
+    next: "Left | Right"
+
+
+class Right(TypedDict):
+    next: "Left | Right"
+
+
+def linked(depth):
+    return {"next": linked(depth - 1)} if depth else 0
+
+
 Steps = pydantic.RootModel[list[Step]]
 Tree = TypeAliasType("Tree", "dict[str, Tree] | Tool")
 REFUND = Refund(name="r", cents=5)
@@ -211,6 +230,10 @@ def elsewhere(data, **names):
         (str | bytes | UUID, b"text"),
         (list[int] | list[float], [1.0]),
         (float | int, 1),
+        (list[float] | list[int], [1]),
+        (Terse, Terse(steps=[REFUND])),
+        (list[tuple[int, str]], [(1, "a"), (2, "b")]),
+        (Any, [(1, "a"), ()]),
         (Path, Path("a/b")),
         (defaultdict[str, list[Tool]], defaultdict(list, a=[SEARCH])),
         (Counter[Colour], Counter({Colour.RED: 2})),
@@ -381,6 +404,8 @@ def test_nothing_is_imported_and_no_other_class_is_made():
         (Pet, encode({"legs": -1}), "'legs' must be >= 0"),
         (Annotated[int, Field(gt=0)], encode(-5), "greater than 0"),
         (Box[Annotated[int, msgspec.Meta(gt=0)]], encode(Box(-5)), r">= 1 - at `\$.item`"),
+        (list[tuple[int, str]], encode([(1, "a"), (2, 3)]), r"at `\$\[1\]\[1\]`"),
+        (Left, encode(linked(60)), "too many ways"),
         (Any, b"\xc1\x02", "later release"),
         (Any, b"\x91" * 150 + b"\x90", "100 levels"),
         (Any, b"\xc1\x01\x92" + b"\x92\xa4list\x91" * 150 + b"\x01\x90", "100 levels"),
