@@ -69,8 +69,8 @@ class Change(Struct, gc=False):
     """Delete the state and every call that the actor has scheduled. Its receipts stay."""
     state: State | None = None
     """Its revision is always one more than `revision`."""
-    receipt: Receipt | None = None
-    """It replaces an earlier receipt with the same key."""
+    receipts: tuple[Receipt, ...] = ()
+    """Their keys differ. Each replaces an earlier receipt with the same key."""
     unschedule: tuple[str, ...] = ()
     """Delete the actor's calls with these names, pending or dead."""
     schedule: tuple[ScheduledCall, ...] = ()

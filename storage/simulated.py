@@ -187,8 +187,8 @@ class SimulatedStore(Store):
             self._states.pop(address, None)
         if change.state is not None:
             self._states[address] = change.state
-        if change.receipt is not None:
-            self._receipts[address, change.receipt.key] = change.receipt
+        for receipt in change.receipts:
+            self._receipts[address, receipt.key] = receipt
         if change.forget or change.unschedule:
             for call in list(self._calls.values()):
                 if call.sender == address and (change.forget or call.name in change.unschedule):

@@ -74,6 +74,8 @@ class Connection:
             del args, result, value, failure  # an idle thread should not keep the last rows alive
 
     def _connect(self) -> sqlite3.Connection:
+        if os.path.isfile(self._path) and os.path.getsize(self._path) == 1:
+            raise self._not_a_database()  # SQLite would take it for empty, and overwrite it
         uri = f"{self._path.as_uri()}?mode={'rwc' if self._create else 'rw'}"
         db = sqlite3.connect(uri, uri=True, timeout=LOCK_SECONDS, isolation_level=None)
         try:
@@ -94,7 +96,7 @@ class Connection:
             case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED | sqlite3.SQLITE_PROTOCOL:
                 return StoreUnavailable(f"{name} is locked by another process")
             case sqlite3.SQLITE_NOTADB:
-                return StoreError(f"{name} is not a SQLite database, so it is not an unknot store")
+                return self._not_a_database()
             case sqlite3.SQLITE_CORRUPT:
                 return StoreUnavailable(f"{name} is damaged ({error}): restore it from a copy")
             case sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_READONLY:
@@ -107,6 +109,9 @@ class Connection:
                     f"holds {path.parent} works and is not full, and that no quota is reached"
                 )
         return StoreError(f"{name} refused the operation: {error}")
+
+    def _not_a_database(self) -> StoreError:
+        return StoreError(f"{self._name} is not a SQLite database, so it is not an unknot store")
 
     def _why_shut(self, error: sqlite3.Error) -> str:
         path, folder = self._path, self._path.parent

@@ -114,8 +114,8 @@ def _write_states(db: Connection, changes: Sequence[Change]) -> None:
 def _write_calls(db: Connection, change: Change) -> None:
     if change.forget:
         db.execute("DELETE FROM calls WHERE dead IN (0, 1) AND sender = ?", (change.address,))
-    if change.receipt is not None:
-        _insert(db, change.receipt)
+    for each in change.receipts:
+        _insert(db, each)
     for name in change.unschedule:
         db.execute("DELETE FROM calls WHERE sender = ? AND name = ?", (change.address, name))
     for call in change.schedule:

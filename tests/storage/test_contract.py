@@ -108,7 +108,9 @@ async def test_a_commit_is_seen_by_another_connection(connect, store, lease):
 async def test_a_wrong_revision_fails_the_whole_commit(store, lease, bad):
     await store.commit(lease, [write(ANN, 0)])
     before = await rows(store)
-    good = write(BOB, 0, schedule=(call("1", 1, BOB),), receipt=Receipt(BOB, "k", "f", b"", 1.0))
+    good = write(
+        BOB, 0, schedule=(call("1", 1, BOB),), receipts=(Receipt(BOB, "k", "f", b"", 1.0),)
+    )
     with pytest.raises(Conflict):
         await store.commit(lease, [good, bad])
     assert await rows(store) == before
@@ -122,7 +124,7 @@ async def test_any_text_is_only_a_key(store, lease, key):
     address = f"shop/chat/{key}"
     receipt = Receipt(address, key, key, b"r", 5.0)
     scheduled = call("1", 1, address, address, name=key)
-    change = write(address, 0, receipt=receipt, unschedule=(key,), schedule=(scheduled,))
+    change = write(address, 0, receipts=(receipt,), unschedule=(key,), schedule=(scheduled,))
     await store.commit(lease, [change, write(ANN, 0), write("shop/chat/100ab\\", 0)])
     assert await rows(store, prefix=address) == [change.state, receipt, scheduled]
     assert await store.receipt(address, key) == receipt
@@ -132,9 +134,13 @@ async def test_any_text_is_only_a_key(store, lease, key):
 
 async def test_receipts_are_replaced_and_purged(store, lease):
     bank = await store.acquire("shop2", "first", LONG)
-    await store.commit(bank, [Change("shop2/a", 0, receipt=Receipt("shop2/a", "k", "", b"", 1.0))])
+    await store.commit(
+        bank, [Change("shop2/a", 0, receipts=(Receipt("shop2/a", "k", "", b"", 1.0),))]
+    )
     for key, expires in (("a", 1.0), ("b", 2.0), ("c", 3.0), ("c", 9.0)):
-        await store.commit(lease, [Change(ANN, 0, receipt=Receipt(ANN, key, "f", b"r", expires))])
+        await store.commit(
+            lease, [Change(ANN, 0, receipts=(Receipt(ANN, key, "f", b"r", expires),))]
+        )
     assert await store.receipt(BOB, "a") is None
     assert [await store.purge("shop", 5.0, 1) for _ in range(3)] == [1, 1, 0]
     assert [(row.key, row.expires) for row in await rows(store, ["receipts"])] == [
@@ -146,7 +152,7 @@ async def test_receipts_are_replaced_and_purged(store, lease):
 async def test_forget_deletes_state_and_calls_but_not_receipts(store, lease):
     receipt = Receipt(ANN, "k", "f", b"r", 5.0)
     calls = (call("1", 1), call("2", 2, dead=True))
-    await store.commit(lease, [write(ANN, 0, receipt=receipt, schedule=calls)])
+    await store.commit(lease, [write(ANN, 0, receipts=(receipt,), schedule=calls)])
     await store.commit(lease, [schedule(call("3", 3, BOB, ANN))])
     await store.commit(lease, [Change(ANN, 1, forget=True, schedule=(call("4", 4),))])
     assert await store.state(ANN) is None
@@ -221,7 +227,7 @@ async def test_a_scan_is_one_snapshot_and_holds_up_no_commit(store, lease):
 async def test_a_copy_is_whole_or_nothing(connect, store, lease):
     calls = (call("2", 2), call("1", 1, name="n"), call("3", 0, dead=True, error="gone"))
     receipt = Receipt(ANN, "k", "f", b"r", 5.0)
-    await store.commit(lease, [write(ANN, 0, receipt=receipt, schedule=calls)])
+    await store.commit(lease, [write(ANN, 0, receipts=(receipt,), schedule=calls)])
     target = await connect("target")
 
     async def broken():

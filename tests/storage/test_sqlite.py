@@ -1,0 +1,214 @@
+"""Bad input and bad luck with a SQLite file: each is named, and nothing is lost."""
+
+import asyncio
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from unknot.storage.opening import store_at
+from unknot.storage.ownership import Ownership
+from unknot.storage.rows import Change, State
+from unknot.storage.sqlite import connection
+from unknot.storage.store import StoreUnavailable
+from unknot.transport.errors import StoreError
+
+pytestmark = pytest.mark.one_loop
+
+
+def write(key, data=b"x", revision=0):
+    return Change(f"shop/{key}", revision, state=State(f"shop/{key}", revision + 1, 1, data))
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        return db.execute(statement).fetchall()
+
+
+async def make(path):
+    store = store_at(path)
+    await store.open()
+    await store.close()
+
+
+def run_python(code, *arguments):
+    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda path: path.write_text("name,price\n" * 50), "not a SQLite database"),
+        (lambda path: path.write_text("x"), "not a SQLite database"),
+        (lambda path: execute(path, "CREATE TABLE states (a)"), "another program's"),
+    ],
+)
+async def test_a_file_that_is_not_ours_is_refused_untouched(tmp_path, spoil, cause):
+    spoil(path := tmp_path / "shop.db")
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=f"shop.db is .*{cause}"):
+        await make(path)
+    assert path.read_bytes() == before
+    assert os.listdir(tmp_path) == ["shop.db"]
+
+
+async def test_a_later_schema_is_refused_untouched(tmp_path):
+    await make(path := tmp_path / "shop.db")
+    execute(path, "PRAGMA user_version = 2")
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=r"later release.*version 2.*upgrade"):
+        await make(path)
+    assert path.read_bytes() == before
+
+
+async def test_a_file_that_was_cut_short_is_called_damaged(tmp_path):
+    await make(path := tmp_path / "shop.db")
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(StoreError, match="damaged"):
+        await make(path)
+
+
+async def test_a_path_that_leads_nowhere_is_named(tmp_path):
+    with pytest.raises(StoreError, match=r"the folder .*absent does not exist"):
+        await make(tmp_path / "absent" / "shop.db")
+    with pytest.raises(StoreError, match="it is a folder"):
+        await make(tmp_path)
+    with pytest.raises(StoreError, match="no such file"):
+        await store_at(tmp_path / "shop.db").open(create=False)
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("name", ["my shop?mode=ro#1 %41.db", "店.db", "file:shop.db"])
+async def test_any_file_name_is_taken_literally(tmp_path, name):
+    await make(tmp_path / name)
+    assert os.listdir(tmp_path) == [name]
+
+
+@pytest.mark.parametrize("location", ["", ":memory:", "mysql://ann:secret@host/db", 5])
+def test_what_is_no_store_is_refused(location):
+    with pytest.raises((TypeError, ValueError), match="a store") as caught:
+        store_at(location)
+    assert "secret" not in str(caught.value)
+
+
+AS_ANOTHER_USER = """
+import asyncio, os, tempfile
+from unknot.storage.sqlite import SqliteStore
+
+async def use(path):
+    store = SqliteStore(path)
+    try:
+        await store.open()
+        await store.acquire("shop", "me", 0)
+    except Exception as error:
+        print(type(error).__name__, error)
+    await store.close()
+
+async def main():
+    await use(os.devnull + "/imports/everything/first")
+    if os.getuid() == 0:  # permissions do not bind root
+        os.setuid(65534)
+    with tempfile.TemporaryDirectory() as folder:
+        await use(folder + "/old.db")
+        os.chmod(folder, 0o555)
+        await use(folder + "/new.db")
+        await use(folder + "/old.db")
+        os.chmod(folder, 0o755)
+        os.chmod(folder + "/old.db", 0o444)
+        await use(folder + "/old.db")
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it uses POSIX permissions")
+def test_a_read_only_folder_or_file_is_named():
+    _, new, old, file = run_python(AS_ANOTHER_USER).splitlines()
+    assert "the folder" in new
+    assert "is read-only" in new
+    assert "the folder" in old
+    assert "the file is read-only" in file
+
+
+async def test_a_full_disk_fails_only_what_does_not_fit(tmp_path):
+    store = store_at(tmp_path / "shop.db")
+    await store.open()
+    # SQLite reports its own limit on pages as it does a full disk.
+    await store._writer.run(lambda db: db.execute("PRAGMA max_page_count = 40").fetchall())
+    owner = Ownership(store, "shop")
+    await owner.acquire()
+    running = asyncio.create_task(owner.run())
+    small, large = await asyncio.gather(
+        owner.commit(write("small")), owner.commit(write("large", bytes(1 << 20)))
+    )
+    assert small is None
+    assert "disk" in str(large)
+    assert "is full" in store.away
+    assert await owner.commit(write("small", b"y", 1)) is None
+    assert store.away is None
+    assert await store.state("shop/large") is None
+    running.cancel()
+    await store.close()
+
+
+OVER_A_QUOTA = """
+import asyncio, resource, sys
+from unknot.storage.rows import Change, State
+from unknot.storage.sqlite import SqliteStore
+
+async def main():
+    store = SqliteStore(sys.argv[1])
+    await store.open()
+    lease = await store.acquire("shop", "me", 9)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, -1))
+    try:
+        for kept in range(99):
+            state = State("shop/a", kept + 1, 1, bytes([kept]) * 9000)
+            await store.commit(lease, [Change("shop/a", kept, state=state)])
+    except Exception as error:
+        print(kept, error)
+    await store.close()
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it uses a POSIX limit")
+def test_a_write_that_the_system_refuses_loses_nothing_confirmed(tmp_path):
+    kept, message = run_python(OVER_A_QUOTA, tmp_path / "shop.db").split(" ", 1)
+    assert "not full" in message
+    assert execute(tmp_path / "shop.db", "SELECT revision FROM states") == [(int(kept),)]
+    assert execute(tmp_path / "shop.db", "PRAGMA integrity_check") == [("ok",)]
+
+
+async def test_a_locked_file_is_named_and_does_not_block_the_loop(tmp_path, monkeypatch):
+    monkeypatch.setattr(connection, "LOCK_SECONDS", 0.2)
+    store = store_at(tmp_path / "shop.db")
+    await store.open()
+    lease = await store.acquire("shop", "me", 9)
+    with closing(sqlite3.connect(tmp_path / "shop.db", isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        commit = asyncio.create_task(store.commit(lease, [write("a")]))
+        assert await store.state("shop/a") is None
+        with pytest.raises(StoreUnavailable, match="locked by another process"):
+            await commit
+    await store.commit(lease, [write("a")])
+    await store.close()
+
+
+async def test_every_commit_is_synced_to_a_write_ahead_log(tmp_path):
+    store = store_at(tmp_path / "shop.db")
+    await store.open()
+    settings = "SELECT * FROM pragma_synchronous, pragma_journal_mode"
+    assert await store._writer.run(lambda db: db.execute(settings).fetchone()) == (2, "wal")
+    await store.close()
+
+
+async def test_many_may_create_one_file_together(tmp_path):
+    await asyncio.gather(*(make(tmp_path / "shop.db") for _ in range(8)))
+    assert execute(tmp_path / "shop.db", "PRAGMA user_version") == [(1,)]
