@@ -2,6 +2,7 @@
 
 import os
 import re
+from importlib.util import find_spec
 
 from unknot.storage.store import Store
 
@@ -16,6 +17,8 @@ def store_at(location: str | os.PathLike[str] | Store) -> Store:
         raise TypeError(f"a store is a path or a postgresql:// URL, not {type(location).__name__}")
     text = os.fspath(location)
     if url := _URL.match(text):
+        if url[1].lower() in ("postgresql", "postgres"):
+            return _postgres_at(url[1].lower() + text[url.end(1) :])
         # Only the scheme is shown, since the rest may hold a password.
         raise ValueError(
             f"a store cannot be a {url[1]}:// URL: give a SQLite file's path, such as 'shop.db', "
@@ -26,3 +29,15 @@ def store_at(location: str | os.PathLike[str] | Store) -> Store:
     from unknot.storage.sqlite import SqliteStore
 
     return SqliteStore(text)
+
+
+def _postgres_at(url: str) -> Store:
+    if find_spec("asyncpg") is None:
+        raise ModuleNotFoundError(
+            'a postgresql:// store needs the `postgres` extra: run pip install ".[postgres]" '
+            "in a clone of unknot",
+            name="asyncpg",
+        )
+    from unknot.storage.postgres import PostgresStore
+
+    return PostgresStore(url)

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.nats_server import nats_server  # noqa: F401 - a fixture
+from tests.postgres_server import postgres_server  # noqa: F401 - a fixture
 from tests.world import World
 from unknot.testing.loop import VirtualLoop
 

@@ -1,7 +1,10 @@
 """`connect()` opens one more connection to the test's store, as another process would."""
 
+from functools import cache
+
 import pytest
 
+from unknot.storage.opening import store_at
 from unknot.storage.simulated import SimulatedStore
 from unknot.storage.sqlite import SqliteStore
 
@@ -18,7 +21,13 @@ def sqlite_stores(tmp_path):
     return lambda label: SqliteStore(tmp_path / f"{label}.db")
 
 
-@pytest.fixture(params=["simulated", "sqlite"])
+@pytest.fixture
+def postgres_stores(postgres_server):
+    database = cache(postgres_server.empty_database)
+    return lambda label: store_at(postgres_server.url(database(label)))
+
+
+@pytest.fixture(params=["simulated", "sqlite", "postgres"])
 def stores(request):
     return request.getfixturevalue(f"{request.param}_stores")
 

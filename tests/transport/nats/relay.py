@@ -14,18 +14,31 @@ class Relay:
         self.is_up = True
         self.work_flows = asyncio.Event()
         self.work_flows.set()
+        self.requests_flow, self.answers_flow = asyncio.Event(), asyncio.Event()
+        self.resume()
         self.bytes_sent = 0
 
     async def __aenter__(self):
         self._listener = await asyncio.start_server(self._serve, "127.0.0.1", 0, ssl=self._tls)
-        self.url = f"nats://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
+        self.port = self._listener.sockets[0].getsockname()[1]
+        self.url = f"nats://127.0.0.1:{self.port}"
         return self
 
     async def __aexit__(self, *exception):
         self._listener.close()
         self.cut()
         self.work_flows.set()
+        self.resume()
         await asyncio.gather(*self._tasks)
+
+    def stall(self):
+        """Pass nothing and close nothing, as a network that has lost its route."""
+        self.requests_flow.clear()
+        self.answers_flow.clear()
+
+    def resume(self):
+        self.requests_flow.set()
+        self.answers_flow.set()
 
     def cut(self, lane=None):
         """Drop one lane's connections; or all of them, and take no more until `is_up` again."""
@@ -47,6 +60,7 @@ class Relay:
     async def _pump(self, reader, writer, lanes, *, outward):
         with suppress(OSError):
             while self.is_up and (data := await reader.read(2**16)):
+                await (self.requests_flow if outward else self.answers_flow).wait()
                 if "work" in lanes:
                     await self.work_flows.wait()
                 if data.startswith(b"CONNECT "):

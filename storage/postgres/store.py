@@ -1,0 +1,242 @@
+"""`Store` on PostgreSQL. It owns the retries that ride out an outage, and the commits' numbers.
+
+While the database is away, an operation is tried again for `OUTAGE_SECONDS`. That is safe for a
+commit, whose number lets it apply only once. If it is given up with its outcome unknown, it is
+fenced off before anything else is done, so that it cannot land after a read has missed it.
+"""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterable, Collection, Sequence
+from typing import Any
+
+from unknot.storage.postgres import schema
+from unknot.storage.postgres.columns import (
+    TABLE_OF,
+    commit_arguments,
+    encode_text,
+    from_columns,
+    to_columns,
+)
+from unknot.storage.postgres.connections import Interrupted, Pool, without_secrets
+from unknot.storage.rows import Backlog, Change, Lease, Receipt, Row, ScheduledCall, State, Table
+from unknot.storage.store import Conflict, LeaseLost, OutcomeUnknown, Store, StoreUnavailable
+from unknot.transport.errors import StoreError
+
+OUTAGE_SECONDS = 30.0
+
+_STATEMENT_SECONDS = 10.0
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.25
+_POOL_SIZE = 4
+_PAGE_ROWS, _PAGE_BYTES = 1000, 4 << 20
+
+_COMMIT = f"SELECT unknot.commit({', '.join(f'${n}' for n in range(1, 14))})"
+_RENEW = """UPDATE unknot.leases SET expires = extract(epoch FROM clock_timestamp()) + $3::float8
+    WHERE domain = $1 AND epoch = $2 RETURNING epoch"""
+_FENCE = """UPDATE unknot.leases SET last_commit = greatest(last_commit, $3::bigint + 1)
+    WHERE domain = $1 AND epoch = $2"""
+_DUE = """SELECT (SELECT c FROM unknot.calls c WHERE id = head) FROM unknot.queues
+    WHERE domain = $1 AND send_at <= $2
+    AND (sender, target) NOT IN (SELECT * FROM unnest($4::text[], $5::text[]))
+    ORDER BY send_at LIMIT $3"""
+_NEXT_DUE = "SELECT min(send_at) FROM unknot.queues WHERE domain = $1 AND send_at > $2"
+_PURGE = """DELETE FROM unknot.receipts WHERE expires < $2 AND ctid = ANY (array(
+    SELECT ctid FROM unknot.receipts WHERE split_part(address, '/', 1) = $1 AND expires < $2
+    ORDER BY expires LIMIT $3)) RETURNING 1"""
+_SCANS: dict[Table, tuple[type[Row], str]] = {
+    "leases": (Lease, "WHERE domain BETWEEN $1 AND $2 ORDER BY domain"),
+    "states": (State, "WHERE address BETWEEN $1 AND $2 ORDER BY address"),
+    "receipts": (Receipt, "WHERE address BETWEEN $1 AND $2 ORDER BY address, key"),
+    "pending": (ScheduledCall, "WHERE NOT dead AND sender BETWEEN $1 AND $2 ORDER BY sender, id"),
+    "dead": (ScheduledCall, "WHERE dead AND sender BETWEEN $1 AND $2 ORDER BY sender, id"),
+}
+
+_log = logging.getLogger("unknot")
+
+
+class PostgresStore(Store):
+    def __init__(self, url: str) -> None:
+        self.name = f"the store {without_secrets(url)}"
+        # Two pools, so that a burst of reads cannot keep a commit or a renewal waiting.
+        self._writers = Pool(url, self.name, _POOL_SIZE)
+        self._readers = Pool(url, self.name, _POOL_SIZE)
+        self._closed = False
+        self._committing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._last_number = 0
+        self._in_doubt: dict[tuple[str, int], int] = {}
+        """For a domain and epoch, the number of a commit that may still be on its way."""
+
+    async def open(self, *, create: bool = True) -> None:
+        async with self._writers.connection(OUTAGE_SECONDS) as db:
+            await schema.prepare(db, self.name, create)
+
+    async def close(self) -> None:
+        self._closed = True
+        try:
+            for lock in list(self._committing.values()):
+                async with lock:
+                    pass
+        finally:
+            self._writers.close()
+            self._readers.close()
+
+    async def acquire(self, domain: str, holder: str, seconds: float) -> Lease:
+        query = "SELECT * FROM unknot.acquire($1, $2, $3)"
+        (record,) = await self._fetch(self._writers, query, domain, holder, seconds, wait=False)
+        lease: Lease = from_columns(Lease, record)
+        return lease
+
+    async def renew(self, lease: Lease, seconds: float) -> None:
+        arguments = (lease.domain, lease.epoch, seconds)
+        if not await self._fetch(self._writers, _RENEW, *arguments, wait=seconds > 0):
+            raise self._lost(lease)
+
+    async def commit(self, lease: Lease, changes: Sequence[Change]) -> None:
+        arrays = commit_arguments(changes)
+        async with self._committing[lease.domain]:
+            # Each number leaves the next one free for its fence.
+            number = self._last_number = max(self._last_number + 2, time.time_ns())
+            breaks: list[Interrupted] = []
+            try:
+                ((verdict,),) = await self._fetch(
+                    self._writers, _COMMIT, lease.domain, lease.epoch, number, *arrays, log=breaks
+                )
+            except BaseException as error:
+                if breaks or not isinstance(error, StoreError):
+                    self._in_doubt[lease.domain, lease.epoch] = number
+                if breaks and isinstance(error, StoreError):
+                    raise OutcomeUnknown(f"a commit was not acknowledged: {error}") from None
+                raise
+        if verdict == "done":
+            return
+        if breaks and verdict in ("lost", "late"):
+            raise OutcomeUnknown(f"a commit was not acknowledged, and then {self._lost(lease)}")
+        if verdict == "lost":
+            raise self._lost(lease)
+        address = verdict.partition(" ")[2] or "an actor"
+        raise Conflict(f"the state of {address} was changed by another writer")
+
+    async def state(self, address: str) -> State | None:
+        state: State | None = await self._find(State, "address = $1", address)
+        return state
+
+    async def receipt(self, address: str, key: str) -> Receipt | None:
+        receipt: Receipt | None = await self._find(
+            Receipt, "address = $1 AND key = $2", address, encode_text(key)
+        )
+        return receipt
+
+    async def call(self, call_id: str) -> ScheduledCall | None:
+        call: ScheduledCall | None = await self._find(ScheduledCall, "id = $1", call_id)
+        return call
+
+    async def due(
+        self, domain: str, now: float, limit: int, skip: Collection[tuple[str, str]] = ()
+    ) -> tuple[list[ScheduledCall], float | None]:
+        senders, targets = [pair[0] for pair in skip], [pair[1] for pair in skip]
+        ((calls, later),) = await self._fetch(
+            self._readers,
+            f"SELECT array({_DUE}), ({_NEXT_DUE})",
+            *(domain, now, limit, senders, targets),
+        )
+        return [from_columns(ScheduledCall, call) for call in calls], later
+
+    async def backlog(self, domain: str) -> dict[str, Backlog]:
+        query = "SELECT * FROM unknot.backlog WHERE domain = $1 AND pending + dead > 0"
+        records = await self._fetch(self._readers, query, domain)
+        return {kind: Backlog(pending, dead) for _, kind, pending, dead in records}
+
+    async def purge(self, domain: str, now: float, limit: int) -> int:
+        return len(await self._fetch(self._readers, _PURGE, domain, now, limit))
+
+    async def revive(self, call: ScheduledCall) -> bool:
+        async with self._writers.connection(_STATEMENT_SECONDS) as db:
+            return bool(await db.fetchval("SELECT unknot.revive($1)", to_columns(call)))
+
+    async def scan(self, tables: Sequence[Table], prefix: str = "") -> AsyncGenerator[list[Row]]:
+        await self._fence()
+        async with self._readers.connection(None) as db:
+            await db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            for table in tables:
+                kind, which = _SCANS[table]
+                query = f"SELECT * FROM unknot.{TABLE_OF[kind]} {which}"
+                # No address holds the last code point, which is not printable.
+                cursor = await db.cursor(query, prefix, prefix + "\U0010ffff")
+                rows = 16
+                while records := await cursor.fetch(rows):
+                    yield [from_columns(kind, record) for record in records]
+                    size = sum(len(c) for each in records for c in each if isinstance(c, bytes))
+                    rows = max(1, min(4 * rows, _PAGE_ROWS, _PAGE_BYTES * rows // (size + 1)))
+            await db.execute("COMMIT")
+
+    async def fill(self, pages: AsyncIterable[list[Row]]) -> None:
+        tables = [f"unknot.{table}" for table in TABLE_OF.values()]
+        async with self._writers.connection(None) as db:
+            # If this fails, the connection is dropped, and the transaction with it.
+            await db.execute(f"BEGIN; LOCK {', '.join(tables)} IN EXCLUSIVE MODE")
+            for table in tables:
+                if await db.fetchval(f"SELECT true FROM {table} LIMIT 1"):
+                    raise StoreError(f"{self.name} is not empty: copy into a new store")
+            async for page in pages:
+                for kind, rows in itertools.groupby(page, lambda row: row.__class__):
+                    await db.copy_records_to_table(
+                        TABLE_OF[kind],
+                        schema_name="unknot",
+                        columns=list(kind.__struct_fields__),
+                        records=map(to_columns, rows),
+                    )
+            await db.execute("COMMIT")
+
+    async def _find(self, kind: type[Row], which: str, *arguments: object) -> Any:
+        query = f"SELECT * FROM unknot.{TABLE_OF[kind]} WHERE {which}"
+        records = await self._fetch(self._readers, query, *arguments)
+        return from_columns(kind, records[0]) if records else None
+
+    async def _fetch(
+        self,
+        pool: Pool,
+        query: str,
+        *arguments: object,
+        wait: bool = True,
+        log: list[Interrupted] | None = None,
+    ) -> list[Any]:
+        """Run one statement that is safe to repeat. `log` collects the tries that were cut off."""
+        give_up_at = time.monotonic() + (OUTAGE_SECONDS if wait else 0)
+        gap = _FIRST_RETRY_SECONDS
+        while True:
+            try:
+                if self._in_doubt:
+                    await self._fence()
+                async with pool.connection(_STATEMENT_SECONDS) as db:
+                    records = await db.fetch(query, *arguments)
+            except StoreUnavailable as error:
+                if log is not None and isinstance(error, Interrupted):
+                    log.append(error)
+                if self._closed:
+                    raise
+                if self.away is None:
+                    _log.warning("%s; waiting for it", error)
+                self.away = str(error)
+                if time.monotonic() >= give_up_at:
+                    raise
+                await asyncio.sleep(gap)
+                gap = min(2 * gap, _LONGEST_RETRY_SECONDS)
+            else:
+                if self.away is not None:
+                    self.away = None
+                    _log.warning("%s is back", self.name)
+                return records
+
+    async def _fence(self) -> None:
+        """Wait for each commit in doubt if it is running, and forbid it if it is not."""
+        for key, number in list(self._in_doubt.items()):
+            async with self._writers.connection(_STATEMENT_SECONDS) as db:
+                await db.execute(_FENCE, *key, number)
+            if self._in_doubt.get(key) == number:
+                del self._in_doubt[key]
+
+    def _lost(self, lease: Lease) -> LeaseLost:
+        return LeaseLost(f"another process has taken domain {lease.domain} in {self.name}")

@@ -1,0 +1,21 @@
+"""Real PostgreSQL servers for tests. Without the program, a test that needs one is skipped.
+
+The fixture `postgres_server` is shared by a process's tests, which each take an `empty_database()`.
+A test that stops it must start it again.
+"""
+
+import os
+
+import pytest
+
+from benchmarks import postgres_server as launcher
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    if launcher.PROGRAM is None:
+        if os.environ.get("UNKNOT_NO_SKIPS"):
+            pytest.fail(launcher.MISSING, pytrace=False)
+        pytest.skip(launcher.MISSING)
+    with launcher.PostgresServer(fsync=False) as server:
+        yield server
