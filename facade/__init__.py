@@ -4,20 +4,19 @@ The names exported here are public. `unknot.actors`, and most of `unknot.policie
 `unknot.transport`, are not: docs/reference.md lists what is.
 """
 
-from unknot.actors.actor import Actor
-from unknot.actors.admission.proposing import (
+from unknot.actors.api.actor import Actor
+from unknot.actors.api.calls import call_options, stop, tell
+from unknot.actors.api.domain import Domain
+from unknot.actors.api.federation import Federation, run
+from unknot.actors.api.snapshot import Snapshot
+from unknot.actors.api.support import (
+    Restart,
+    RWLock,
     contract,
     delegate,
     published_envelope,
     residual_capacity,
 )
-from unknot.actors.api.domain import Domain
-from unknot.actors.api.federation import Federation, run
-from unknot.actors.api.snapshot import Snapshot
-from unknot.actors.chain import call_options
-from unknot.actors.lifecycle import Restart
-from unknot.actors.lock import RWLock
-from unknot.actors.ref import stop, tell
 from unknot.policies.admission.settings import Admission
 from unknot.policies.events import Event
 from unknot.policies.recovery.settings import Recovery

@@ -20,6 +20,15 @@ class _Message(Struct, array_like=True, tag=True, gc=False):
     pass
 
 
+class Extras(Struct, omit_defaults=True, gc=False):
+    """A request's rarer parts. They go by name, so a receiver skips those that it does not know."""
+
+    needs: Annotated[tuple[Name, ...], Meta(max_length=16)] = ()
+    """Features that the receiver must honour, or else refuse the call."""
+    method: Name = ""
+    """The method of a request with `needs`, whose own `method` then names no handler."""
+
+
 class Request(_Message):
     """Each argument is encoded alone, so the callee can check it against its own annotation."""
 
@@ -41,6 +50,7 @@ class Request(_Message):
     trail: Annotated[tuple[str, ...], Meta(max_length=64)]
     terms: Terms | None = None
     trace: Name = ""
+    extras: Extras | None = None
 
 
 class Reply(_Message):

@@ -1,12 +1,18 @@
-"""Idempotency keys: every proposal with one key follows one run, and gets its outcome."""
+"""Idempotency keys: every proposal with one key follows one run, and gets its outcome.
+
+A `KeyTable` owns the runs that are open and the outcomes that are kept. The proposals are parked
+on their run, which is a call of its own.
+"""
 
 import sys
 from collections import OrderedDict
 from typing import Any
 
 from unknot.actors.border import values
-from unknot.actors.call import FOLLOWING, Call
+from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
+from unknot.actors.kernel.wait import Graph
 from unknot.transport.errors import UnknotError
+from unknot.transport.recovery import Node
 
 KEPT_SECONDS = 3600.0
 MAX_KEPT = 4096
@@ -30,9 +36,20 @@ class SharedRun:
         self.error: BaseException | None = None
         self._done = False
 
+    @property
+    def started(self) -> bool:
+        return self.run is None or self.run.started
+
+    @property
+    def status(self) -> str:
+        return "queued" if self._is_queued() else "running"
+
+    def describe(self, call: Call, key: str, graph: Graph) -> Node | None:
+        if self.run is None or self._is_queued():
+            return call.describe_unstarted(key, graph)
+        return Node(key, "group", graph.edges_to([self.run]))
+
     def follow(self, call: Call) -> None:
-        call.state, call.leader = FOLLOWING, self.run
-        call.args, call.kwargs = (), {}
         self.followers[call] = None
         if self._done:
             self._answer(call)
@@ -57,9 +74,12 @@ class SharedRun:
         if not self._done:
             self.set_exception(UnknotError("the run was cancelled", started=False))
 
+    def _is_queued(self) -> bool:
+        return self.run is not None and self.run.state in (QUEUED, BLOCKED)
+
     def _finish(self, *, keep: bool) -> None:
         assert self.run is not None
-        now, self.run, self._done = self.run.domain.time(), None, True
+        now, self.run, self._done = self.run.home.time(), None, True
         self._table.finished(self, now, keep=keep)
         for call in list(self.followers):
             self._answer(call)
@@ -69,8 +89,8 @@ class SharedRun:
     def _answer(self, call: Call) -> None:
         if self.error is not None:
             call.deliver(self.error)
-        elif call.reply is not None and not call.reply.done():
-            call.reply.set_result(self.result)
+        else:
+            call.answer(self.result)
         call.cancel()
 
 

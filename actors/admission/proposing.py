@@ -1,7 +1,6 @@
 """The proposer's side: delegations, contracts, and an executor's two figures."""
 
 import asyncio
-import contextvars
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -11,13 +10,13 @@ import anyio
 from msgspec.structs import replace
 
 from unknot.actors.admission.questions import QUESTIONS
-from unknot.actors.blocks import SingleUse
-from unknot.actors.call import current_turn
-from unknot.actors.chain import changed_options
-from unknot.actors.handlers import Handler, require_plain
-from unknot.actors.hub import log
-from unknot.actors.ref import Ref, UntypedRef, require_ref, target_of
-from unknot.actors.sending import send
+from unknot.actors.border.outbound import RemoteCall
+from unknot.actors.kernel.blocks import SingleUse
+from unknot.actors.kernel.chain import changed_options
+from unknot.actors.kernel.handlers import Handler, require_plain
+from unknot.actors.kernel.log import log
+from unknot.actors.kernel.wait import current_activity
+from unknot.actors.refs import Ref, UntypedRef, require_ref, target_of
 from unknot.transport.admission import (
     MAX_KEY_LENGTH,
     SLA,
@@ -59,8 +58,20 @@ def delegate(
 ) -> Callable[P, Coroutine[Any, Any, R]]:
     """A function like `method` whose calls are accepted only if `sla` can be certified.
 
-    `size` is a hint of cost. A repeat of `key` by the same domain joins the first run. On a refusal
-    `accept` is shown each counter-proposal in turn, and takes one by returning True.
+        summarise = delegate(summariser.run, SLA(deadline=5.0))
+        summary = await summarise(text)
+
+    Args:
+        method: A method of a ref to an actor that was spawned with `admission=`.
+        sla: What each call asks for.
+        size: A hint of cost, such as a prompt's length.
+        key: A repeat of the key by the same domain joins the first run, and gets its outcome.
+        accept: On a refusal it is shown each counter-proposal in turn, and takes one by returning
+            True.
+
+    The function raises `SLALoadAssumptionUncertifiable` if the task is refused, `DeadlineExceeded`
+    if it is accepted and late, `Evicted` if it was taken as evictable and cut, and whatever a plain
+    call may raise.
     """
     ref, handler = target_of(method, "delegate")
     require_type("sla", sla, SLA)
@@ -121,14 +132,12 @@ async def _call(
 ) -> Any:
     reply: asyncio.Future[Any] = asyncio.Future()
     with changed_options(terms=terms):
-        wait = send(ref, handler, kind, args, kwargs, reply)
-    domain = wait.domain
-    remote = ref.address not in domain.cells
+        wait = ref.__unknot_home__.router.send(ref.address, handler, kind, args, kwargs, reply)
     patience = gives_up = math.inf
-    if terms is not None and remote and not isinstance(terms.taken, ReducedConcurrency):
-        patience = terms.sla.deadline + domain.port.link.round_trip + _ANSWER_SLACK
-        gives_up = domain.time() + patience
-        domain.deadlines.watch(wait, gives_up)
+    if terms and isinstance(wait, RemoteCall) and not isinstance(terms.taken, ReducedConcurrency):
+        patience = terms.sla.deadline + wait.outbound.peers.port.link.round_trip + _ANSWER_SLACK
+        gives_up = wait.home.time() + patience
+        wait.home.deadlines.watch(wait, gives_up)
     by_itself = wait.expiry is not None and wait.expiry.when == gives_up
     try:
         return await reply
@@ -141,8 +150,7 @@ async def _call(
             started=None,
         ) from None
     finally:
-        wait.cancel()
-        wait.delist()
+        wait.leave()
 
 
 async def _ask(ref: Ref, question: str, *args: Any) -> Any:
@@ -150,12 +158,18 @@ async def _ask(ref: Ref, question: str, *args: Any) -> Any:
 
 
 async def published_envelope(ref: object) -> PublishedEnvelope:
-    """How the executor has done of late. It trails the truth, and admission never reads it."""
+    """How the executor at `ref` has done of late. It trails, and admission never reads it.
+
+    Raises `InvalidCall` if the actor was not spawned with `admission=`.
+    """
     return cast(PublishedEnvelope, await _ask(require_ref(ref, "published_envelope"), "envelope"))
 
 
 async def residual_capacity(ref: object) -> ResidualCapacity:
-    """What the executor can still promise the calling domain."""
+    """What the executor at `ref` can still promise the calling domain.
+
+    Raises `InvalidCall` if the actor was not spawned with `admission=`.
+    """
     return cast(ResidualCapacity, await _ask(require_ref(ref, "residual_capacity"), "capacity"))
 
 
@@ -168,9 +182,20 @@ def contract(
 ) -> AbstractAsyncContextManager[Callable[P, Coroutine[Any, Any, R]]]:
     """Reserve capacity until the block ends, and yield a function like `method` that uses it.
 
-    Tasks within `bound` are always accepted; those beyond it take the ordinary test. If the
-    contract is refused, `accept` may take the smaller bound that is offered. An outage or a respawn
-    voids it until it can be signed again, which is tried every 5 s; a failure is logged.
+        async with contract(summariser.run, sla, ArrivalBound(rate=2, burst=5)) as summarise:
+            summary = await summarise(text)
+
+    An outage or a respawn voids the contract until it can be signed again. That is tried every
+    5 s, and a failure is logged.
+
+    Args:
+        method: A method of a ref to an actor that was spawned with `admission=`.
+        sla: What each task asks for.
+        bound: Tasks within it are always accepted. Those beyond it take the ordinary test.
+        accept: If the contract is refused, it may take the smaller bound that is offered.
+
+    Raises:
+        SLALoadAssumptionUncertifiable: On entering, if the executor refuses the contract.
     """
     ref, handler = target_of(method, "contract")
     require_type("sla", sla, SLA)
@@ -189,24 +214,22 @@ class _Holder:
     @asynccontextmanager
     async def held(self, accept: Accept | None) -> AsyncIterator[Callable[..., Any]]:
         # The contract belongs to a domain, and is renewed and released outside any turn.
-        turn = current_turn.get()
-        home = turn.domain if turn is not None and turn.domain is not None else self._ref._home
+        activity = current_activity.get()
+        home = (activity and activity.home) or self._ref.__unknot_home__
         self._own_ref = UntypedRef(self._ref.address, home, [])
         self._number = next(home.ids)
         try:
             await self._sign(accept)
         except (asyncio.CancelledError, DeadlineExceeded):  # it may have been signed all the same
             if not home.halted:
-                home.start_errand(home.name, "contract", self._release)
+                home.background.start(home.name, "contract", self._release)
             raise
-        renewing = home.start_errand(home.name, "contract", self._renew)
+        renewing = home.background.start(home.name, "contract", self._renew)
         try:
             yield self._run
         finally:
             renewing.cancel()
-            releasing = home.hub.new_task(
-                self._release(), loop=home.loop, context=contextvars.Context()
-            )
+            releasing = home.background.start(home.name, "contract", self._release)
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([renewing, releasing])
 

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from unknot.actors.handlers import handlers_of
+from unknot.actors.kernel.handlers import handlers_of
 from unknot.transport.admission import (
     SLA,
     ArrivalBound,

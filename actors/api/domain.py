@@ -3,39 +3,49 @@
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from unknot.actors.actor import Actor
-from unknot.actors.admission.gate import Gate
-from unknot.actors.call import DONE
-from unknot.actors.cell import Cell, Plan
-from unknot.actors.core import Core
-from unknot.actors.lifecycle import Restart, construct, has_hook
-from unknot.actors.ref import make_ref, ref_class, stop
+from unknot.actors.domain.restarts import Restart
+from unknot.actors.domain.runtime import DomainRuntime
+from unknot.actors.domain.spawner import SpawnOptions
+from unknot.actors.kernel.instance import Instance, mailbox_of
+from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.refs import Ref, make_ref, ref_class
 from unknot.policies.admission.settings import Admission
 from unknot.transport.address import check_actor_name
-from unknot.transport.checks import require_count, require_type
-from unknot.transport.errors import ActorStopped
 
-A = TypeVar("A", bound=Actor)
+A = TypeVar("A", bound=Instance)
 T = TypeVar("T")
 
 
 class Domain:
-    """Actors that trust each other. Get one from `Federation.domain`."""
+    """Actors that trust each other. Get one from `Federation.domain`.
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        core.public = self
+    Inside a domain, arguments pass by reference. A call from another domain is encoded, held to
+    `allow`, and checked against the handler's annotations.
+    """
+
+    def __init__(self, runtime: DomainRuntime) -> None:
+        self.__unknot__ = runtime
+        runtime.home.domain = self
 
     @property
     def name(self) -> str:
-        return self._core.name
+        """The first part of its actors' addresses."""
+        return self.__unknot__.name
 
     def __repr__(self) -> str:
         return f"<Domain {self.name}>"
 
     def ref(self, cls: Callable[..., T], address: str) -> T:
-        """A ref to `address`, typed as `cls`. Outside a turn it calls as this domain."""
-        return cast(T, make_ref(cls, address, self._core))
+        """A ref to the actor at `address`. Outside a turn, it calls as this domain.
+
+        Args:
+            cls: The actor's class, or a `Protocol` with the handlers that will be called.
+            address: `"domain/name"`, in any domain.
+
+        Raises:
+            TypeError, ValueError: `cls` is not a class, or `address` is malformed.
+        """
+        return cast(T, make_ref(cls, address, self.__unknot__.home))
 
     async def spawn(
         self,
@@ -47,58 +57,55 @@ class Domain:
         reentrant: bool = False,
         restart: Restart | None = None,
         admission: Admission | None = None,
+        parent: Instance | None = None,
     ) -> A:
-        """Start `factory()` at `"domain/name"`, wait for its `on_start`, and return a ref."""
-        core = self._core
-        if not callable(factory):
-            raise TypeError(
-                f"spawn takes a class, or a function that makes the actor, not {factory!r}: "
-                "pass `MyActor` or `lambda: MyActor(...)`"
-            )
+        """Start an actor at `"domain/name"`, wait for its `on_start`, and return a ref to it.
+
+            notebook = await domain.spawn(lambda: Notebook("ideas"), "notebook")
+
+        Args:
+            factory: An `Actor` class, or a function that makes a new instance.
+            name: 1 to 200 printable characters, with no `/` or space.
+            concurrency: How many turns may run at once on the one instance.
+            mailbox: How many calls may queue. Further senders wait for room.
+            reentrant: If True, a call enters at once when its own chain waits inside the actor.
+            restart: Replace the instance when a handler raises. By default it carries on.
+            admission: Make it an executor, which can be given tasks with `delegate`.
+            parent: An actor of this domain, usually `self`. The new actor stops after the
+                parent's `on_stop`, also when the parent restarts.
+
+        Raises:
+            ValueError: The name is taken or malformed, or an option is out of range.
+            TypeError: The factory makes no `Actor`, or an option is of the wrong type.
+            ActorStopped: The federation is shutting down, or the parent has stopped.
+            Exception: Whatever the factory or `on_start` raises. The name is then free again.
+        """
+        runtime = self.__unknot__
+        check_factory("spawn", factory)
         check_actor_name(name)
-        require_count("concurrency", concurrency)
-        require_count("mailbox", mailbox)
-        require_type("reentrant", reentrant, bool)
-        if restart is not None:
-            require_type("restart", restart, Restart)
-        if admission is not None:
-            require_type("admission", admission, Admission)
-        address = f"{core.name}/{name}"
-        if (old := core.cells.get(address)) and old.has_life() and old.life().stopping:
-            await stop(old.actor)  # such as a spawn that timed out, and is still unwinding
-        if core.halted or core.hub.stopping_actors:
-            raise ActorStopped(f"{address} cannot be spawned: its federation has shut down")
-        if address in core.cells:
-            raise ValueError(f"{address} is already running: choose another name, or stop it first")
+        options = SpawnOptions(concurrency, mailbox, reentrant, restart, admission)
+        address = f"{runtime.name}/{name}"
+        spawned = await runtime.spawner.spawn(address, factory, options, self._mailbox_of(parent))
+        return cast(A, ref_class(type(spawned.actor))(address, runtime.home))
 
-        plan = Plan(factory, concurrency, mailbox, reentrant, restart)
-        cell = (
-            Cell(core, address, plan) if admission is None else Gate(core, address, plan, admission)
+    def _mailbox_of(self, parent: object) -> Mailbox | None:
+        if parent is None:
+            return None
+        runtime = self.__unknot__
+        if isinstance(parent, Ref):
+            found = runtime.directory.find(parent.address)
+        elif isinstance(parent, Instance):
+            found = mailbox_of(parent)
+        else:
+            raise TypeError(f"parent must be an actor, as in parent=self, not {parent!r}")
+        if found is None or found.home is not runtime.home:
+            raise ValueError(f"a parent must be an actor that runs in domain {runtime.name}")
+        return found
+
+
+def check_factory(user: str, factory: object) -> None:
+    if not callable(factory):
+        raise TypeError(
+            f"{user} takes a class, or a function that makes the actor, not {factory!r}: "
+            "pass `MyActor` or `lambda: MyActor(...)`"
         )
-        try:
-            construct(cell)
-            if isinstance(cell, Gate):
-                core.admission.register(cell)
-        except BaseException:
-            cell.life().chores.cancel()
-            raise
-        core.cells[address] = cell
-        if has_hook(cell.actor, "on_start"):
-            await _start(cell)
-        return cast(A, ref_class(type(cell.actor))(address, core))
-
-
-async def _start(cell: Cell) -> None:
-    started = cell.domain.create_future()
-    hook = cell.life().start(started)
-    if hook.chain.deadline is not None:
-        cell.domain.deadlines.watch(hook, hook.chain.deadline)
-    try:
-        await started
-    except BaseException:
-        cell.life().stop()  # nobody gets a ref to it
-        raise
-    finally:
-        if hook.state != DONE:
-            hook.cancel()
-        hook.delist()

@@ -7,18 +7,14 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, Self, TypeVar, TypeVarTuple
 
-import anyio
-
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.snapshot import Snapshot, take_snapshot
-from unknot.actors.border.outbound import RemoteCall
-from unknot.actors.call import Call
-from unknot.actors.core import Core
-from unknot.actors.handlers import require_async
-from unknot.actors.hub import Hub, log
-from unknot.actors.lock import LockWait
-from unknot.actors.shutdown import fail_open_calls, halt, open_calls, shut_down
-from unknot.actors.verdicts import operator_error
+from unknot.actors.domain import open_calls
+from unknot.actors.domain.runtime import DomainRuntime, FederationRuntime
+from unknot.actors.domain.shutdown import halt, shut_down
+from unknot.actors.kernel.handlers import require_async
+from unknot.actors.kernel.log import log
+from unknot.actors.kernel.wait import Home
 from unknot.policies.events import Event
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery
 from unknot.transport.address import check_domain_name
@@ -33,11 +29,25 @@ _DEFAULT_RECOVERY = Recovery()
 
 
 class Federation:
-    """An async context manager that holds domains. In-process unless it is given a transport.
+    """An async context manager that holds the domains of one process.
 
-    Leaving it lets accepted work finish for up to `shutdown` seconds, cancels the rest, and stops
-    the actors, newest first. If another process turns out to have held one of its domains' names
-    first, the block is interrupted, and raises `ValueError`.
+        async with Federation() as federation:
+            alpha = await federation.domain("alpha")
+
+    Each turn starts with a copy of the context variables as they were when the block was entered.
+    Leaving the block lets accepted work finish, cancels the rest, and stops the actors, newest
+    first. An actor stops before its children, and before those that its `on_start` spawned.
+
+    Args:
+        recovery: How deadlocks are found and broken.
+        transport: How domains reach each other. By default they are all in this process.
+        shutdown: The seconds that accepted work has to finish on leaving. Each `on_stop` has as
+            long again.
+
+    Raises:
+        TypeError, ValueError: A setting is of the wrong type, or out of range.
+        ValueError: From the block, which is interrupted if another process turns out to have held
+            one of its domains' names first.
     """
 
     _domain_class = Domain
@@ -53,9 +63,7 @@ class Federation:
         require_positive("shutdown", shutdown, or_zero=True)
         if transport is not None:
             require_type("transport", transport, Transport)
-        self._hub = Hub(self, recovery, shutdown)
-        self._transport: Transport = transport or InProcessTransport()
-        self._domains: dict[str, Core] = {}
+        self.__unknot__ = FederationRuntime(recovery, transport or InProcessTransport(), shutdown)
         self._entered = False
         self._host: asyncio.Task[Any] | None = None
         self._displaced: str | None = None
@@ -64,113 +72,131 @@ class Federation:
         if self._entered:
             raise RuntimeError("a Federation can be entered only once: make a new one")
         self._entered, self._host = True, asyncio.current_task()
+        self.__unknot__.scheduler.open()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         host, self._host = self._host, None
         also_cancelled = self._displaced and host is not None and host.uncancel() > 0
-        # anyio cancels again at every await, which would cut the shutdown short.
-        with anyio.CancelScope(shield=True):
-            await shut_down(self._hub, self._cores())
+        await shut_down(self.__unknot__)
         if self._displaced and not also_cancelled:
             raise ValueError(self._displaced) from None
 
     async def domain(self, name: str, *, allow: Iterable[str] | None = None) -> Domain:
-        """Start a domain. `allow` names the other domains that may call in; None is all."""
-        if not self._entered or self._hub.closing:
+        """Start a domain.
+
+        Args:
+            name: 1 to 64 ASCII letters, digits, `-` and `_`, starting with a letter or digit.
+            allow: The other domains that may call in. None lets all of them.
+
+        Raises:
+            ValueError: The name is malformed, or a domain of that name is already running.
+            DomainUnreachable: The transport cannot reach its server.
+            RecoveryInterlockError: The recovery timeout is too short for the transport.
+            RuntimeError: The federation has not been entered, or has been left.
+        """
+        runtime = self.__unknot__
+        if not self._entered or runtime.closing.begun:
             raise RuntimeError("make domains inside `async with Federation() as federation:`")
         check_domain_name(name)
-        if isinstance(allow, str):
-            raise TypeError(f"allow takes a list of domain names: write allow=[{allow!r}]")
-        if allow is not None and not isinstance(allow, Iterable):
-            raise TypeError(f"allow takes a list of domain names, or None for all, not {allow!r}")
-        allowed = None if allow is None else frozenset(allow)
-        for caller in allowed or ():
-            check_domain_name(caller)
-        if name in self._domains:
+        allowed = domain_names("allow", allow)
+        if name in runtime.domains:
             raise ValueError(f"a domain named {name!r} is already running: choose another name")
-        recovery = self._hub.recovery
+        recovery = runtime.recovery
         hosts_coordinator = recovery.mode == "coordinated" and recovery.coordinator is None
-        if hosts_coordinator and not self._domains and name != DEFAULT_COORDINATOR:
+        if hosts_coordinator and not runtime.domains and name != DEFAULT_COORDINATOR:
             with suppress(ValueError):  # another process got there first, and will serve
-                await self._start_domain(DEFAULT_COORDINATOR, frozenset())
-        domain = await self._start_domain(name, allowed)
-        self._domains[name].when_displaced = self._interrupt
-        return domain
+                await self._start_domain(DEFAULT_COORDINATOR, frozenset(), log.info)
+        return await self._start_domain(name, allowed, self._interrupt)
 
-    async def _start_domain(self, name: str, allow: frozenset[str] | None) -> Domain:
-        core = Core(self._hub, name, allow)
-        domain = self._domain_class(core)
-        await core.attach(self._transport)
-        if self._hub.closing:
-            await halt([core])
+    def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
+        """Call `callback(event)` for each event of this process's domains.
+
+        Args:
+            callback: A plain function, such as `queue.put_nowait`. It runs on the event loop, so
+                it must not block. An exception from it is logged.
+
+        Returns:
+            The function that unsubscribes it.
+
+        Raises:
+            TypeError: `callback` is not a plain function.
+        """
+        if not callable(callback) or inspect.iscoroutinefunction(callback):
+            raise TypeError("subscribe takes a plain function, such as queue.put_nowait")
+        return self.__unknot__.subscribers.add(callback)
+
+    def snapshot(self) -> Snapshot:
+        """The waits, recoveries and counters of this process's domains, as they are now."""
+        return take_snapshot(self._running())
+
+    async def abort(self, call_id: str) -> bool:
+        """Fail one call with `DeadlockError`, and cancel its turn if that has started.
+
+        Args:
+            call_id: From `snapshot().waits`.
+
+        Returns:
+            False if the call is not open.
+        """
+        require_type("call_id", call_id, str)
+        if aborted := open_calls.abort(self._running(), call_id):
+            await asyncio.sleep(0)
+        return aborted
+
+    async def drain(self) -> None:
+        """Fail every open call with `DeadlockError`, abandon every recovery, and carry on.
+
+        Hooks and ticks run on, but the calls and locks that they wait for fail.
+        """
+        open_calls.drain(self._running())
+        await asyncio.sleep(0)
+
+    def _running(self) -> list[DomainRuntime]:
+        return list(self.__unknot__.domains.values())
+
+    async def _start_domain(
+        self, name: str, allow: frozenset[str] | None, on_displaced: Callable[[str], None]
+    ) -> Domain:
+        shared = self.__unknot__
+        runtime = DomainRuntime(shared, Home(name, self), allow, on_displaced)
+        domain = self._domain_class(runtime)
+        await runtime.attach()
+        if shared.closing.begun:
+            await halt([runtime], shared.scheduler, runtime.home)
             raise RuntimeError(f"the federation was left while domain {name} was starting")
-        self._domains[name] = core
-        self._hub.local_domains.add(name)
+        shared.domains[name] = runtime
         return domain
 
     def _interrupt(self, reason: str) -> None:
-        """A process that only serves makes no call that could fail, and would run on unheard."""
+        """A process that only serves makes no call that could fail, and would never find out."""
         log.error("%s", reason)
         if self._host is not None and self._displaced is None:
             self._displaced = reason
             self._host.cancel()
 
-    def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
-        """Call `callback(event)` on the loop for each event. Returns what unsubscribes it."""
-        if not callable(callback) or inspect.iscoroutinefunction(callback):
-            raise TypeError("subscribe takes a plain function, such as queue.put_nowait")
-        subscribers, token = self._hub.subscribers, object()
-        subscribers[token] = callback
 
-        def unsubscribe() -> None:
-            subscribers.pop(token, None)
-
-        return unsubscribe
-
-    def snapshot(self) -> Snapshot:
-        """The waits, recoveries and counters of this process's domains."""
-        return take_snapshot(self._cores())
-
-    async def abort(self, call_id: str) -> bool:
-        """Fail one call of `snapshot().waits` with `DeadlockError`. False if it is not open."""
-        require_type("call_id", call_id, str)
-        found = [domain.view.find(call_id) for domain in self._cores()]
-        # The callee's side knows whether the call has started.
-        for wait in sorted(found, key=lambda wait: isinstance(wait, RemoteCall)):
-            if isinstance(wait, Call | RemoteCall) and wait.is_open():
-                wait.fail(operator_error(wait.label, "abort", wait.started))
-            elif isinstance(wait, LockWait) and wait.is_open():
-                wait.fail(operator_error("the wait for the lock", "abort", started=False))
-            else:
-                continue
-            await asyncio.sleep(0)
-            return True
-        return False
-
-    async def drain(self) -> None:
-        """Fail every open call with `DeadlockError`, abandon every recovery, and carry on."""
-        domains = self._cores()
-        # Hooks and ticks are not cancelled, so what they wait for must fail instead.
-        hooks = [call for call in open_calls(domains) if call.kind == "hook"]
-        waits = (wait for hook in hooks if isinstance(hook, Call) for wait in hook.waits or ())
-        hook_lock_waits = [wait for wait in waits if isinstance(wait, LockWait)]
-        fail_open_calls(
-            domains, lambda call: operator_error(call.label, "drain", call.started), hooks=False
-        )
-        for wait in hook_lock_waits:
-            wait.deliver(operator_error("the wait for the lock", "drain", started=False))
-        for domain in domains:
-            domain.mailbox.clear(lambda label: operator_error(label, "drain", started=False))
-            domain.watcher.reset()
-        await asyncio.sleep(0)
-
-    def _cores(self) -> list[Core]:
-        return list(self._domains.values())
+def domain_names(option: str, names: Iterable[str] | None) -> frozenset[str] | None:
+    if names is None:
+        return None
+    if isinstance(names, str):
+        raise TypeError(f"{option} takes a list of domain names: write {option}=[{names!r}]")
+    if not isinstance(names, Iterable):
+        raise TypeError(f"{option} takes a list of domain names, or None for all, not {names!r}")
+    checked = frozenset(names)
+    for name in checked:
+        check_domain_name(name)
+    return checked
 
 
 def run(main: Callable[[*Ts], Coroutine[Any, Any, T]], *args: *Ts) -> T:
-    """Run `await main(*args)` on a new event loop: uvloop, except on Windows."""
+    """Run `await main(*args)` on a new event loop, and return its result.
+
+    The loop is uvloop, except on Windows. A `Federation` also works in any running asyncio loop.
+
+    Raises:
+        TypeError: `main` is not an `async def` function.
+    """
     require_async("run", main)
     if sys.platform == "win32":
         return asyncio.run(main(*args))

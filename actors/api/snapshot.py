@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, cast
 
 from msgspec import Struct
 
 from unknot.actors.admission.keys import SharedRun
 from unknot.actors.border.outbound import RemoteCall
-from unknot.actors.call import AT_DOOR, AWAITING_STOP, QUEUED, Call, Turn, Wait
-from unknot.actors.core import Core
-from unknot.actors.lock import LockWait
+from unknot.actors.domain.runtime import DomainRuntime
+from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
+from unknot.actors.kernel.wait import Wait
+from unknot.actors.waits.lock import LockWait
 from unknot.transport.admission import PublishedEnvelope, ResidualCapacity
 from unknot.transport.recovery import PRESUMED, Ticket
 
@@ -60,6 +61,12 @@ class ExecutorInfo(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True):
+    """This process's domains at one instant, from `Federation.snapshot`.
+
+    `waits` has each open call and each wait for a lock, `recoveries` the knots that stand or are
+    being broken, `counters` the totals, and `executors` the figures of each executor.
+    """
+
     waits: list[WaitInfo]
     recoveries: list[RecoveryInfo]
     counters: Counters
@@ -89,7 +96,7 @@ def _escape(text: str) -> str:
     return "".join(char if char.isalnum() or char in " /.-" else f"#{ord(char)};" for char in text)
 
 
-def take_snapshot(domains: list[Core]) -> Snapshot:
+def take_snapshot(domains: list[DomainRuntime]) -> Snapshot:
     waits: dict[str, WaitInfo] = {}
     by_name = {domain.name: domain for domain in domains}
     for domain in domains:
@@ -110,28 +117,28 @@ def take_snapshot(domains: list[Core]) -> Snapshot:
             case.opened,
         )
         for domain in domains
-        if not domain.halted
+        if not domain.home.halted
         for case in domain.watcher.detector.recoveries()
     ]
     executors = [
         ExecutorInfo(
             address,
-            gate.executor.envelope.publish(domain.time()),
-            gate.executor.capacity(None, domain.time()),
+            executor.envelope.publish(domain.home.time()),
+            executor.capacity(None, domain.home.time()),
         )
         for domain in domains
-        for address, gate in domain.admission.gates.items()
+        for address, executor in domain.admission.executors().items()
     ]
     return Snapshot(list(waits.values()), recoveries, count(domains), executors)
 
 
-def count(domains: list[Core]) -> Counters:
-    tally = sum((domain.tally for domain in domains), Counter[str]())
-    live = [domain for domain in domains if not domain.halted]
+def count(domains: list[DomainRuntime]) -> Counters:
+    tally = sum((domain.events.counts for domain in domains), Counter[str]())
+    live = [domain for domain in domains if not domain.home.halted]
     return Counters(
-        actors=sum(len(domain.cells) for domain in domains),
-        completed=sum(domain.turns_completed() for domain in domains),
-        queued=sum(domain.queued() for domain in domains),
+        actors=sum(len(domain.directory) for domain in domains),
+        completed=sum(domain.directory.turns_completed() for domain in domains),
+        queued=sum(domain.directory.calls_queued() for domain in domains),
         pins=sum(domain.watcher.detector.mode.pin_count() for domain in live),
         deadlocks_broken=tally["deadlock.broken"],
         escalations=tally["recovery.escalated"],
@@ -143,12 +150,11 @@ def count(domains: list[Core]) -> Counters:
     )
 
 
-def _local_waits(domain: Core) -> Iterator[WaitInfo]:
-    for cell in domain.cells.values():
-        if not cell.running:
+def _local_waits(domain: DomainRuntime) -> Iterator[WaitInfo]:
+    for mailbox in domain.directory.mailboxes():
+        if mailbox.is_idle():
             continue
-        stops = cell.life().stop_waits if cell.has_life() else ()
-        for call in (*cell.turns(), *cell.waiting(), *cell.followers(), *stops):
+        for call in (*mailbox.turns(), *mailbox.waiting(), *mailbox.parked()):
             if call.is_open() and not isinstance(call.reply, SharedRun):
                 yield _info(domain, call, _state(call))
             for wait in call.waits or ():
@@ -157,25 +163,25 @@ def _local_waits(domain: Core) -> Iterator[WaitInfo]:
 
 
 def _state(call: Call) -> WaitState:
-    states: dict[int, WaitState] = {QUEUED: "queued", AT_DOOR: "no room", AWAITING_STOP: "stopping"}
-    return states.get((call.leader or call).state, "running")
+    if call.parking is not None:
+        return cast(WaitState, call.parking.status)
+    return "queued" if call.state is QUEUED else "no room" if call.state is BLOCKED else "running"
 
 
-def _info(domain: Core, call: Call | RemoteCall, state: WaitState) -> WaitInfo:
+def _info(domain: DomainRuntime, call: Call | RemoteCall, state: WaitState) -> WaitInfo:
     key = domain.view.key_of(call)
     caller = (call.owner and call.owner.address) or key.partition(":")[0]
     return WaitInfo(key, caller, call.address, call.method, state, _is_certain(domain, call))
 
 
-def _lock_info(domain: Core, turn: Turn, wait: LockWait) -> WaitInfo:
-    holders = (hold.owner.address for hold in wait.lock._holds if hold.owner is not None)
-    method = "lock.write" if wait.writes else "lock.read"
+def _lock_info(domain: DomainRuntime, turn: Call, wait: LockWait) -> WaitInfo:
+    holders = (part.owner.address for part in wait.lock.holders if part.owner is not None)
     holder = next(holders, "") or domain.name
     key = domain.view.key_of(wait)
-    return WaitInfo(key, turn.address, holder, method, "lock", _is_certain(domain, wait))
+    return WaitInfo(key, turn.address, holder, wait.method, "lock", _is_certain(domain, wait))
 
 
-def _is_certain(domain: Core, wait: Wait) -> bool:
+def _is_certain(domain: DomainRuntime, wait: Wait) -> bool:
     turn = wait.owner
     if not isinstance(turn, Call):
         return True

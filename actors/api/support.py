@@ -1,53 +1,179 @@
 """What the facade may use of the runtime, besides the public classes. None of it is public."""
 
-from unknot.actors.actor import Actor
-from unknot.actors.admission.proposing import Accept, delegate
+from collections.abc import Callable
+from typing import cast
+
+from msgspec import Struct
+
+from unknot.actors.admission.proposing import (
+    Accept,
+    contract,
+    delegate,
+    published_envelope,
+    residual_capacity,
+)
+from unknot.actors.api.actor import Actor
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.federation import Federation
 from unknot.actors.border import failures
-from unknot.actors.border.failures import text_of
 from unknot.actors.border.values import MAX_DEPTH, annotation_of, as_plain_data, is_model
-from unknot.actors.handlers import Handler, Handlers, is_protocol, require_async, require_plain
-from unknot.actors.hub import log
-from unknot.actors.ref import Ref, UntypedRef, as_ref, require_ref
+from unknot.actors.domain.open_calls import fail_open_calls
+from unknot.actors.domain.restarts import Restart
+from unknot.actors.domain.runtime import DomainRuntime
+from unknot.actors.domain.shutdown import halt
+from unknot.actors.kernel.call import Body, Call
+from unknot.actors.kernel.chain import Chain, changed_options, current_options
+from unknot.actors.kernel.deadlines import Timer
+from unknot.actors.kernel.handlers import (
+    Handler,
+    Handlers,
+    is_protocol,
+    require_async,
+    require_plain,
+)
+from unknot.actors.kernel.instance import Instance
+from unknot.actors.kernel.log import log
+from unknot.actors.kernel.outcome import text_of
+from unknot.actors.kernel.tracer import Tracer
+from unknot.actors.kernel.wait import Home, Reply, current_activity
+from unknot.actors.refs import Ref, UntypedRef, as_ref, require_ref, target_of
+from unknot.actors.waits.lock import RWLock
+from unknot.policies.recovery.settings import Recovery
+from unknot.transport.errors import DomainUnreachable
 
 __all__ = [
     "MAX_DEPTH",
     "Accept",
     "Actor",
+    "Body",
+    "Call",
+    "Chain",
+    "DomainRuntime",
     "Handler",
+    "Instance",
+    "RWLock",
     "Ref",
+    "Reply",
+    "Restart",
+    "Timer",
     "UntypedRef",
     "annotation_of",
     "as_plain_data",
     "as_ref",
+    "changed_options",
+    "contract",
+    "current_options",
     "delegate",
-    "domains_of",
     "failures",
-    "federation_of",
-    "handlers_behind",
-    "is_closing",
     "is_model",
     "is_protocol",
     "log",
+    "published_envelope",
     "require_async",
     "require_plain",
     "require_ref",
+    "residual_capacity",
+    "target_of",
     "text_of",
 ]
 
 
+def current_turn() -> Call | None:
+    activity = current_activity.get()
+    return activity if isinstance(activity, Call) else None
+
+
 def handlers_behind(ref: Ref) -> Handlers:
-    return ref._handlers
+    return ref.__unknot_handlers__
+
+
+def home_of(ref: Ref) -> Home:
+    return ref.__unknot_home__
 
 
 def federation_of(ref: Ref) -> Federation:
-    return ref._home.hub.federation
+    return cast(Federation, home_of(ref).federation)
 
 
 def domains_of(federation: Federation) -> dict[str, Domain]:
-    return {name: core.public for name, core in federation._domains.items()}
+    domains = federation.__unknot__.domains
+    return {name: cast(Domain, runtime.home.domain) for name, runtime in domains.items()}
 
 
 def is_closing(federation: Federation) -> bool:
-    return federation._hub.closing
+    return federation.__unknot__.closing.begun
+
+
+def recovery_of(federation: Federation) -> Recovery:
+    return federation.__unknot__.recovery
+
+
+def set_tracer(federation: Federation, tracer: Tracer | None) -> None:
+    federation.__unknot__.tracing.tracer = tracer
+
+
+def call_at_exit(federation: Federation, callback: Callable[[], object]) -> None:
+    """Call it once the federation's domains have ended."""
+    federation.__unknot__.resources.callback(callback)
+
+
+class DomainLevels(Struct, frozen=True):
+    name: str
+    is_up: bool
+    actors: int
+    completed: int
+    queued: int
+    recoveries: int
+    is_stalled: bool
+
+
+def levels_of(federation: Federation) -> list[DomainLevels]:
+    """Each domain's figures. This visits every actor, but costs far less than a snapshot."""
+    levels = []
+    for name, runtime in federation.__unknot__.domains.items():
+        directory, detector = runtime.directory, runtime.watcher.detector
+        is_up = not runtime.home.halted
+        levels.append(
+            DomainLevels(
+                name,
+                is_up,
+                len(directory),
+                directory.turns_completed(),
+                directory.calls_queued(),
+                len(detector.recoveries()) if is_up else 0,
+                is_up and detector.is_stalled(),
+            )
+        )
+    return levels
+
+
+# For simulations.
+
+
+def has_deadlines(federation: Federation) -> bool:
+    return any(each.home.deadlines.pending() for each in federation.__unknot__.domains.values())
+
+
+def is_up(domain: Domain) -> bool:
+    return not domain.__unknot__.home.halted
+
+
+def has_actor(domain: Domain, name: str) -> bool:
+    return domain.__unknot__.directory.find(f"{domain.name}/{name}") is not None
+
+
+async def kill(federation: Federation, domain: Domain) -> None:
+    """End the domain as the death of its process would: with no hook and no event."""
+    runtime = domain.__unknot__
+    runtime.home.halt()
+    fail_open_calls(
+        [runtime],
+        lambda call: DomainUnreachable(f"domain {domain.name} crashed", started=call.started),
+        hooks=True,
+    )
+    await halt([runtime], federation.__unknot__.scheduler, runtime.home)
+
+
+async def revive(domain: Domain) -> None:
+    """Begin a new incarnation of a domain that was killed. It has no actors."""
+    await domain.__unknot__.attach()

@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
+from unknot.actors.kernel.outcome import MAX_ERROR_TEXT, text_of
 from unknot.transport import errors
 from unknot.transport.admission import Counter
 from unknot.transport.errors import RemoteError, UnknotError
 from unknot.transport.workload import ErrorInfo
 
-_MAX_TEXT = 16_384
 _MAX_MEMBER_TEXT = 2048  # so that the widest and deepest group fits in a message
 _MAX_GROUP_WIDTH = 8
 _MAX_GROUP_DEPTH = 3
@@ -42,7 +42,7 @@ _BUILT_IN: dict[str, type[Exception]] = {
 
 def describe(error: BaseException, depth: int = 0) -> ErrorInfo:
     cls = type(error)
-    limit = _MAX_MEMBER_TEXT if depth else _MAX_TEXT
+    limit = _MAX_MEMBER_TEXT if depth else MAX_ERROR_TEXT
     text = text_of(error)[:limit]
     if isinstance(error, UnknotError):
         name = next(base.__name__ for base in cls.__mro__ if _OURS.get(base.__name__) is base)
@@ -91,11 +91,3 @@ def _fits(value: object, limit: int) -> bool:
         return len(msgspec.msgpack.encode(value)) <= limit
     except (TypeError, OverflowError, UnicodeError, RecursionError):
         return False
-
-
-def text_of(thing: object) -> str:
-    try:
-        text = str(thing)
-    except Exception:
-        text = f"<unprintable {type(thing).__name__}>"
-    return text[:_MAX_TEXT].encode(errors="replace").decode()

@@ -1,37 +1,45 @@
-"""The domain as an actor: other domains' calls enter its mailbox, and are checked and routed."""
+"""Calls from other domains, from when the domain's mailbox opens them until they are answered.
 
-from typing import TYPE_CHECKING, Any
+It owns the table of each peer's open calls. A request is held to `allow`, to the limits below and
+to its handler's annotations. It then goes to the router, like a call from inside the domain.
+"""
 
-from unknot.actors.admission.questions import QUESTIONS
-from unknot.actors.border import failures, values
-from unknot.actors.call import AT_DOOR, Call, deadline_error
-from unknot.actors.chain import NO_HOP_LIMIT, Chain, check_hops
-from unknot.transport.errors import ActorStopped, CallDenied, InvalidCall, UnknotError
-from unknot.transport.workload import Failure, Item, Reply, Request
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from unknot.actors.core import Core
+from unknot.actors.border import features, values
+from unknot.actors.border.peers import Peers
+from unknot.actors.kernel.call import BLOCKED, Call
+from unknot.actors.kernel.chain import NO_HOP_LIMIT, Chain, check_hops
+from unknot.actors.kernel.handlers import Handler
+from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.wait import Home, deadline_error
+from unknot.actors.waits.streams import StreamCall
+from unknot.transport.errors import CallDenied, InvalidCall, UnknotError
+from unknot.transport.workload import CallKind, Item, Reply, Request
 
 MAX_OPEN_CALLS = 262_144
 MAX_OPEN_BYTES = 1024**3
 """What one peer may have open here at once. A call past either is refused."""
 
 
-def size_of(request: Request) -> int:
-    size = 0
-    for argument in request.args:  # for the usual one or two, a third of the time of `sum`
-        size += len(argument)
-    return size + sum(map(len, request.kwargs.values())) if request.kwargs else size
+class Routes(Protocol):
+    """The router, as inbound calls use it. Each method raises why the call cannot start."""
+
+    def resolve_inbound(self, address: str, kind: CallKind, chain: Chain) -> Mailbox: ...
+
+    def handler_for(self, mailbox: Mailbox, kind: CallKind, method: str) -> Handler: ...
+
+    def deliver(self, mailbox: Mailbox, call: Call, from_turn: bool) -> None: ...
 
 
-class Visitor:
+class OpenCalls:
     """One peer's open calls."""
 
-    __slots__ = ("bytes", "calls", "name", "prefix")
+    __slots__ = ("bytes", "calls", "peer", "prefix")
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.prefix = f"{name}:"
+    def __init__(self, peer: str) -> None:
+        self.peer = peer
+        self.prefix = f"{peer}:"
         self.calls: dict[str, RemoteReply] = {}
         self.bytes = 0
 
@@ -39,17 +47,17 @@ class Visitor:
 class RemoteReply:
     """The `Reply` of a call from another domain."""
 
-    __slots__ = ("_domain", "_open", "_size", "_visitor", "call", "id")
+    __slots__ = ("_open", "_peers", "_size", "_table", "call", "id")
 
-    def __init__(self, domain: "Core", visitor: Visitor, call_id: str, size: int) -> None:
-        self._domain = domain
-        self._visitor = visitor
+    def __init__(self, peers: Peers, table: OpenCalls, call_id: str, size: int) -> None:
+        self._peers = peers
+        self._table = table
         self._size = size
         self._open = True
         self.id = call_id
         self.call: Call | None = None
-        visitor.calls[call_id] = self
-        visitor.bytes += size
+        table.calls[call_id] = self
+        table.bytes += size
 
     def done(self) -> bool:
         return not self._open
@@ -59,7 +67,7 @@ class RemoteReply:
             value = values.encode(item)
         except ValueError as error:
             raise self._unsent(error) from None
-        self._domain.send_quietly(self._visitor.name, Item(self.id, value))
+        self._peers.send_quietly(self._table.peer, Item(self.id, value))
 
     def set_result(self, result: Any) -> None:
         try:
@@ -69,22 +77,22 @@ class RemoteReply:
             return
         self.cancel()
         try:  # noqa: SIM105 - `suppress` would add a quarter of a microsecond to each reply
-            self._domain.port.send_call(self._visitor.name, Reply(self.id, value))
+            self._peers.port.send_call(self._table.peer, Reply(self.id, value))
         except UnknotError:  # the caller's domain has gone
             pass
 
     def set_exception(self, error: BaseException) -> None:
         self.cancel()
-        self._domain.send_quietly(self._visitor.name, Failure(self.id, failures.describe(error)))
+        self._peers.send_failure(self._table.peer, self.id, error)
 
     def cancel(self) -> None:
         if self._open:
             self._open = False
-            del self._visitor.calls[self.id]
-            self._visitor.bytes -= self._size
+            del self._table.calls[self.id]
+            self._table.bytes -= self._size
             if (call := self.call) is not None:
                 if call.kind == "stop":
-                    self._domain.watcher.forget(call)
+                    call.home.watcher.forget(call)
                 # The turn may run on, but the caller's edge must no longer lead to it.
                 call.key, self.call = "", None
 
@@ -94,87 +102,80 @@ class RemoteReply:
 
 
 class Inbound:
-    def __init__(self, domain: "Core", allow: frozenset[str] | None) -> None:
-        self._domain = domain
+    def __init__(
+        self,
+        home: Home,
+        peers: Peers,
+        routes: Routes,
+        decoders: values.Decoders,
+        allow: frozenset[str] | None,
+    ) -> None:
+        self._home = home
+        self._peers = peers
+        self._routes = routes
+        self._decoders = decoders
         self._allow = allow
-        self._visitors: dict[str, Visitor] = {}
+        self._tables: dict[str, OpenCalls] = {}
 
     def find(self, key: str) -> Call | None:
         reply = self._reply(key.partition(":")[0], key)
         return reply.call if reply is not None else None
 
-    def receive(self, sender: str, request: Request) -> None:
-        domain = self._domain
+    def receive(self, sender: str, request: Request, size: int) -> None:
         try:
-            visitor = self._visitors.get(sender) or self._welcome(sender)
-            size = size_of(request)
-            if len(visitor.calls) >= MAX_OPEN_CALLS or visitor.bytes + size > MAX_OPEN_BYTES:
+            table = self._tables.get(sender) or self._admit(sender)
+            if len(table.calls) >= MAX_OPEN_CALLS or table.bytes + size > MAX_OPEN_BYTES:
                 raise CallDenied(
-                    f"domain {sender} has {len(visitor.calls):,} calls ({visitor.bytes:,} bytes) "
-                    f"open in {domain.name}, which is the limit: let some finish first"
+                    f"domain {sender} has {len(table.calls):,} calls ({table.bytes:,} bytes) "
+                    f"open in {self._home.name}, which is the limit: let some finish first"
                 )
         except CallDenied as error:
-            domain.send_quietly(sender, Failure(request.id, failures.describe(error)))
+            self._peers.send_failure(sender, request.id, error)
             return
-        if request.id in visitor.calls or not request.id.startswith(visitor.prefix):
-            domain.on_refused(sender, "it used a call id that is in use, or is not its own")
+        if request.id in table.calls or not request.id.startswith(table.prefix):
+            problem = "it used a call id that is in use, or is not its own"
+            self._home.events.report_refused(sender, problem)
             return
-        reply = RemoteReply(domain, visitor, request.id, size)
+        reply = RemoteReply(self._peers, table, request.id, size)
         try:
-            call = reply.call = self._read(request, reply)
-            if (
-                call.kind == "ask" and call.terms is None
-            ):  # `_read` has checked all that `accept` does
-                call.cell.post(call, request.from_turn)
-            else:
-                call.cell.accept(call, request.from_turn)
+            self._route(sender, request, reply)
         except UnknotError as error:
             reply.set_exception(error)
-            return
-        if call.kind == "tell" and call.state != AT_DOOR:
-            reply.set_result(None)
-            call.reply = None
-        if call.chain.deadline is not None:
-            domain.deadlines.watch(call, call.chain.deadline)
 
     def cancel(self, sender: str, call_id: str) -> None:
         if (reply := self._reply(sender, call_id)) is not None:
             (reply.call or reply).cancel()
-        else:
-            self._domain.mailbox.withdraw(sender, call_id)
 
     def credit(self, sender: str, call_id: str, taken: int) -> None:
         reply = self._reply(sender, call_id)
-        if reply is not None and reply.call is not None and reply.call.outlet is not None:
-            reply.call.outlet.credit(taken)
+        if reply is not None and isinstance(reply.call, StreamCall):
+            reply.call.credit(taken)
 
     def has_calls_from(self, peer: str) -> bool:
-        return peer in self._visitors and bool(self._visitors[peer].calls)
+        return peer in self._tables and bool(self._tables[peer].calls)
 
     def peer_lost(self, peer: str) -> None:
-        if (visitor := self._visitors.pop(peer, None)) is not None:
-            for reply in reversed(list(visitor.calls.values())):
+        if (table := self._tables.pop(peer, None)) is not None:
+            for reply in reversed(list(table.calls.values())):
                 (reply.call or reply).cancel()
 
     def _reply(self, sender: str, call_id: str) -> RemoteReply | None:
-        visitor = self._visitors.get(sender)
-        return visitor.calls.get(call_id) if visitor is not None else None
+        table = self._tables.get(sender)
+        return table.calls.get(call_id) if table is not None else None
 
-    def _welcome(self, sender: str) -> Visitor:
+    def _admit(self, sender: str) -> OpenCalls:
         if self._allow is not None and sender not in self._allow:
             raise CallDenied(
-                f"domain {self._domain.name} does not take calls from {sender}: "
+                f"domain {self._home.name} does not take calls from {sender}: "
                 f"its owner must add {sender!r} to `allow`"
             )
-        visitor = self._visitors[sender] = Visitor(sender)
-        return visitor
+        table = self._tables[sender] = OpenCalls(sender)
+        return table
 
-    def _read(self, request: Request, reply: RemoteReply) -> Call:
-        domain, address, method, kind = self._domain, request.address, request.method, request.kind
-        cell = domain.cells.get(address)
-        if cell is None:
-            raise domain.no_such_actor(address)
-        now = domain.time()
+    def _route(self, sender: str, request: Request, reply: RemoteReply) -> None:
+        home, address, kind = self._home, request.address, request.kind
+        method = request.method if request.extras is None else features.method_of(request)
+        now = home.time()
         chain = Chain(
             request.chain,
             request.origin,
@@ -188,22 +189,26 @@ class Inbound:
             check_hops(chain, request.hops, request.trail)
         if request.timeout == 0:
             raise deadline_error(f"{address}.{method}", started=False)
-        if domain.hub.closing and not domain.hub.is_finishing(chain):
-            raise ActorStopped(f"{address} takes no more calls: its federation is shutting down")
-        args: list[Any]
-        kwargs: dict[str, Any]
-        if kind == "stop":
-            args, kwargs = [], {}
-        else:
-            handlers = QUESTIONS if kind == "admission" else cell.handlers
-            handler = (handlers.streams if kind == "stream" else handlers.calls).get(method)
-            if handler is None:
-                raise InvalidCall(handlers.explain_missing(address, method))
-            args, kwargs = domain.decoders.arguments(handler, address, request.args, request.kwargs)
-        call = Call(
-            reply, None, None, domain, chain, request.hops, cell, kind, method, args, kwargs
+        mailbox = self._routes.resolve_inbound(address, kind, chain)
+        handler = self._routes.handler_for(mailbox, kind, method)
+        args, kwargs = self._decoders.arguments(handler, address, request.args, request.kwargs)
+        call = reply.call = (StreamCall if kind == "stream" else Call)(
+            reply,
+            None,
+            home,
+            chain,
+            request.hops,
+            method,
+            mailbox,
+            kind,
+            args,
+            kwargs,
+            None,
+            sender,
         )
         call.key = request.id
         if request.trail or request.terms:
             call.trail, call.terms = request.trail, request.terms if kind == "ask" else None
-        return call
+        self._routes.deliver(mailbox, call, request.from_turn)
+        if kind == "tell" and call.state is not BLOCKED:
+            call.acknowledge()

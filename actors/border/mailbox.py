@@ -1,77 +1,93 @@
-"""The domain actor's mailbox. It passes messages straight on, unless a recovery holds its turn."""
+"""The domain actor's mailbox. Every request from another domain enters by it.
+
+It owns the requests that have arrived and are not yet opened. They are opened in order, and at once
+unless a recovery holds the domain actor's turn, which happens only in the modes that abort in band.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from unknot.actors.border import failures
-from unknot.actors.border.inbound import MAX_OPEN_BYTES, MAX_OPEN_CALLS, size_of
+from unknot.actors.border.inbound import MAX_OPEN_BYTES, MAX_OPEN_CALLS, Inbound
+from unknot.actors.border.peers import Peers
 from unknot.transport.errors import CallDenied, UnknotError
-from unknot.transport.recovery import Abort
-from unknot.transport.workload import Failure, Request
+from unknot.transport.recovery import Abort, Control
+from unknot.transport.workload import Request
 
-if TYPE_CHECKING:
-    from unknot.actors.core import Core
+Message = Request | Abort | None
+"""None is the domain's own recovery, asking for a turn."""
+
+
+class Recoverer(Protocol):
+    def receive(self, sender: str, message: Control) -> None: ...
+
+    def take_turn(self) -> None: ...
 
 
 class DomainMailbox:
-    def __init__(self, domain: "Core") -> None:
-        self._domain = domain
-        self.held = False
+    recoverer: Recoverer
+
+    def __init__(self, name: str, inbound: Inbound, peers: Peers) -> None:
+        self._name = name
+        self._inbound = inbound
+        self._peers = peers
+        self._held = False
         # Keyed by sender and id, so that a cancel finds its call and a repeated abort merges.
-        # None is the domain's own recovery, asking for a turn.
-        self._letters: OrderedDict[tuple[str, object], Request | Abort | None] = OrderedDict()
+        self._queue: OrderedDict[tuple[str, object], tuple[Message, int]] = OrderedDict()
         self._bytes = 0
 
-    def put(self, sender: str, letter: Request | Abort) -> None:
-        if not self.held:
-            self._open(sender, letter)
-        elif len(self._letters) < MAX_OPEN_CALLS and self._bytes < MAX_OPEN_BYTES:
-            self.withdraw(sender, letter.id)
-            self._letters[sender, letter.id] = letter
-            self._bytes += size_of(letter) if isinstance(letter, Request) else 0
-        elif isinstance(letter, Request):
-            full = f"the mailbox of domain {self._domain.name} is full: try again later"
-            self._refuse(sender, letter, CallDenied(full))
+    def put(self, sender: str, message: Request | Abort) -> None:
+        if self._queue:
+            self.withdraw(sender, message.id)
+            if len(self._queue) >= MAX_OPEN_CALLS or self._bytes >= MAX_OPEN_BYTES:
+                full = f"the mailbox of domain {self._name} is full: try again later"
+                self._refuse(sender, message, CallDenied(full))
+                return
+        size = 0
+        if type(message) is Request:
+            for argument in message.args:  # for the usual one or two, `sum` takes three times this
+                size += len(argument)
+            if message.kwargs:
+                size += sum(map(len, message.kwargs.values()))
+        self._queue[sender, message.id] = (message, size)
+        self._bytes += size
+        self._drain()
 
     def ask_turn(self) -> None:
-        self._letters["", object()] = None
-        self._serve()
+        self._queue["", object()] = (None, 0)
+        self._drain()
 
     def end_turn(self) -> None:
-        self.held = False
-        self._serve()
+        self._held = False
+        self._drain()
 
-    def withdraw(self, sender: str, letter_id: object) -> Request | Abort | None:
-        letter = self._letters.pop((sender, letter_id), None)
-        if isinstance(letter, Request):
-            self._bytes -= size_of(letter)
-        return letter
+    def withdraw(self, sender: str, message_id: object) -> Message:
+        message, size = self._queue.pop((sender, message_id), (None, 0))
+        self._bytes -= size
+        return message
 
     def peer_lost(self, peer: str) -> None:
-        for key in [key for key in self._letters if key[0] == peer]:
+        for key in [key for key in self._queue if key[0] == peer]:
             self.withdraw(*key)
 
     def clear(self, error: Callable[[str], UnknotError]) -> None:
-        """`error` is given each waiting call's label."""
-        for sender, letter_id in list(self._letters):
-            if isinstance(letter := self.withdraw(sender, letter_id), Request):
-                self._refuse(sender, letter, error(f"{letter.address}.{letter.method}"))
+        """Refuse all that waits. `error` is given each call's label."""
+        for sender, message_id in list(self._queue):
+            if isinstance(message := self.withdraw(sender, message_id), Request):
+                self._refuse(sender, message, error(f"{message.address}.{message.method}"))
 
-    def _serve(self) -> None:
-        while self._letters and not self.held:
-            sender, letter_id = next(iter(self._letters))
-            if (letter := self.withdraw(sender, letter_id)) is None:
-                self.held = True
-                self._domain.watcher.take_turn()
+    def _drain(self) -> None:
+        while self._queue and not self._held:
+            (sender, _), (message, size) = self._queue.popitem(False)
+            self._bytes -= size
+            if type(message) is Request:
+                self._inbound.receive(sender, message, size)
+            elif isinstance(message, Abort):
+                self.recoverer.receive(sender, message)
             else:
-                self._open(sender, letter)
+                self._held = True
+                self.recoverer.take_turn()
 
-    def _open(self, sender: str, letter: Request | Abort) -> None:
-        if isinstance(letter, Request):
-            self._domain.inbound.receive(sender, letter)
-        else:
-            self._domain.watcher.receive(sender, letter)
-
-    def _refuse(self, sender: str, request: Request, error: UnknotError) -> None:
-        self._domain.send_quietly(sender, Failure(request.id, failures.describe(error)))
+    def _refuse(self, sender: str, message: Request | Abort, error: UnknotError) -> None:
+        if isinstance(message, Request):
+            self._peers.send_failure(sender, message.id, error)

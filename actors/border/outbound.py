@@ -1,31 +1,39 @@
-"""Calls from this domain to others, from the request until what answers it."""
+"""Calls from this domain to others, from the request until what answers it.
 
-from typing import TYPE_CHECKING, Any
+It owns the table of open calls. A call is in it until it is answered, cancelled or given up, and
+only the domain that it was sent to can answer it.
+"""
 
-from unknot.actors.border import failures, values
-from unknot.actors.call import DONE, RUNNING, Reply, Turn, Wait, deadline_error
-from unknot.actors.chain import NO_HOP_LIMIT, Chain, Options
-from unknot.actors.handlers import Handler
-from unknot.actors.streams import Inlet
+from collections.abc import Iterator
+from typing import Any
+
+from unknot.actors.border import failures, features, values
+from unknot.actors.border.peers import Peers
+from unknot.actors.kernel.chain import NO_HOP_LIMIT, Chain, Options
+from unknot.actors.kernel.handlers import Handler
+from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Wait
+from unknot.actors.waits.streams import Inlet
 from unknot.transport import workload
 from unknot.transport.errors import DomainUnreachable, InvalidCall
 from unknot.transport.link import MAX_MESSAGE_BYTES
+from unknot.transport.recovery import MAX_SECONDS, Node, NodeId
 from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Request
-
-if TYPE_CHECKING:
-    from unknot.actors.core import Core
 
 _MAX_ARGUMENTS = 1024
 _VALUED = ("ask", "admission")
 
 
 class RemoteCall(Wait):
-    domain: "Core"
+    """The caller's side of a call to another domain. Both sides know it by the same key."""
+
+    home: Home
+    outbound: "Outbound"
     peer: str
     address: str
     handler: Handler
     kind: CallKind
-    state: int = RUNNING
+    needs: tuple[str, ...] = ()
+    closed: bool = False
 
     @property
     def method(self) -> str:
@@ -39,15 +47,21 @@ class RemoteCall(Wait):
     def started(self) -> bool | None:
         return True if isinstance(self.reply, Inlet) and self.reply.received else None
 
+    def is_done(self) -> bool:
+        return self.closed
+
+    def leave(self) -> None:
+        if not self.closed:
+            self.cancel()
+        if self.owner is not None:
+            self.delist()
+
     def cancel(self) -> None:
         if self.reply is not None:
             self.reply.cancel()
-        if self.state != DONE:
+        if not self.closed:
             self.close()
-            self.domain.send_quietly(self.peer, Cancel(self.key))
-
-    def expire(self) -> None:
-        self.fail(deadline_error(self.label, self.started))
+            self.outbound.peers.send_quietly(self.peer, Cancel(self.key))
 
     def answer_with(self, error: BaseException) -> None:
         """The callee has finished with the call, so it needs no cancel."""
@@ -60,38 +74,49 @@ class RemoteCall(Wait):
         self.fail(InvalidCall(problem, started=True))
 
     def credit(self, taken: int) -> None:
-        self.domain.send_quietly(self.peer, Credit(self.key, taken))
+        self.outbound.peers.send_quietly(self.peer, Credit(self.key, taken))
 
     def close(self) -> None:
-        self.state = DONE
-        del self.domain.outbound.calls[self.key]
+        self.closed = True
+        del self.outbound.calls[self.key]
         if self.expiry is not None:
-            self.domain.deadlines.forget(self)
+            self.home.deadlines.forget(self)
+
+    def locate(self, graph: Graph) -> NodeId | None:
+        return (self.peer, self.key) if self.home.federation is graph.home.federation else None
+
+    def target(self, graph: Graph) -> NodeId | None:
+        return None if self.kind == "stream" else self.locate(graph)
+
+    def describe(self, key: str, side: str, graph: Graph) -> Node | None:
+        """The callee's domain describes the call. Only a stream's reader is here."""
+        reader = self.reply
+        return reader.describe_reader(key, side, graph) if isinstance(reader, Inlet) else None
 
 
 class Outbound:
-    def __init__(self, domain: "Core") -> None:
-        self._domain = domain
+    def __init__(self, home: Home, peers: Peers, decoders: values.Decoders) -> None:
+        self._home = home
+        self._decoders = decoders
+        self.peers = peers
         self.calls: dict[str, RemoteCall] = {}
 
     def send(
         self,
+        peer: str,
         address: str,
         handler: Handler,
         kind: CallKind,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         reply: Reply | None,
-        turn: Turn | None,
+        owner: Activity | None,
         chain: Chain,
         hops: int,
         trail: tuple[str, ...],
         options: Options | None,
     ) -> RemoteCall:
-        domain = self._domain
-        peer = address.partition("/")[0]
-        if peer == domain.name or domain.halted:
-            raise domain.no_such_actor(address)
+        home = self._home
         named: dict[str, bytes]
         try:
             if len(args) == 1 and not kwargs:  # one value needs no sum of sizes
@@ -102,8 +127,7 @@ class Outbound:
             raise InvalidCall(
                 f"the call to {address}.{handler.name} was not sent: {error}"
             ) from None
-        key = domain.new_call_id()
-        now = domain.time()
+        key, now = home.new_key(), home.time()
         request = Request(
             key,
             kind,
@@ -111,23 +135,28 @@ class Outbound:
             handler.name,
             encoded,
             named,
-            turn is not None,
+            owner is not None,
             chain.id,
             chain.origin,
-            min(now - chain.born, 1e12) if now > chain.born else 0.0,
+            min(now - chain.born, MAX_SECONDS) if now > chain.born else 0.0,
             chain.priority,
-            None if chain.deadline is None else min(max(0.0, chain.deadline - now), 1e12),
+            None if chain.deadline is None else min(max(0.0, chain.deadline - now), MAX_SECONDS),
             None if chain.max_hops == NO_HOP_LIMIT else chain.max_hops,
             hops,
             trail,
             None if options is None else options.terms,
             chain.trace,
         )
-        domain.port.send_call(peer, request)
+        needs: tuple[str, ...] = ()
+        if needs:
+            features.require(request, needs)
+        self.peers.port.send_call(peer, request)
         if reply is None:
-            reply = domain.create_future()
-        call = RemoteCall(reply, turn, None, domain, peer, address, handler, kind)
+            reply = home.loop.create_future()
+        call = RemoteCall(reply, owner, home, self, peer, address, handler, kind, needs)
         call.key, self.calls[key] = key, call
+        if chain.deadline is not None:
+            home.deadlines.watch(call, chain.deadline)
         return call
 
     def take_reply(self, sender: str, message: workload.Reply) -> None:
@@ -137,7 +166,7 @@ class Outbound:
         result = None
         if call.kind in _VALUED:
             try:
-                result = self._domain.decoders.decode(call.handler, "return", message.value)
+                result = self._decoders.decode(call.handler, "return", message.value)
             except ValueError as error:
                 call.refuse_reply(str(error))
                 return
@@ -149,14 +178,21 @@ class Outbound:
         if call is None or (reply := call.reply) is None:
             return
         if isinstance(message, workload.Failure):
-            call.answer_with(failures.revive(message.error, call.label))
+            failure = failures.revive(message.error, call.label)
+            call.answer_with(features.explain(failure, call.address, call.method, call.needs))
         elif not isinstance(reply, Inlet) or reply.received - reply.acknowledged >= STREAM_WINDOW:
             call.refuse_reply("it sent an item that was not asked for")
         elif not reply.done():
             try:
-                reply.push(self._domain.decoders.decode(call.handler, "return", message.value))
+                reply.push(self._decoders.decode(call.handler, "return", message.value))
             except ValueError as error:
                 call.refuse_reply(str(error))
+
+    def awaited(self) -> Iterator[NodeId]:
+        for call in self.calls.values():
+            if call.owner is not None:
+                side = f"#{call.reply.received}" if isinstance(call.reply, Inlet) else ""
+                yield call.peer, call.key + side
 
     def has_calls_to(self, peer: str) -> bool:
         return any(call.peer == peer for call in self.calls.values())
@@ -178,7 +214,7 @@ class Outbound:
         call = self.calls.get(call_id)
         if call is None or call.peer == sender:
             return call
-        self._domain.on_refused(sender, f"it answered a call that was made to {call.peer}")
+        self._home.events.report_refused(sender, f"it answered a call that was made to {call.peer}")
         return None
 
 

@@ -8,20 +8,18 @@ import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import TYPE_CHECKING, Any, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from msgspec import msgpack
 
-from unknot.actors.actor import Actor
-from unknot.actors.border.failures import text_of
-from unknot.actors.handlers import Handler, is_protocol
-from unknot.actors.ref import Ref, UntypedRef, as_ref, ref_class
+from unknot.actors.kernel.handlers import Handler, is_protocol
+from unknot.actors.kernel.instance import Instance
+from unknot.actors.kernel.outcome import text_of
+from unknot.actors.kernel.wait import Home
+from unknot.actors.refs import Ref, UntypedRef, as_ref, ref_class, stream_names
 from unknot.transport.address import domain_of
 from unknot.transport.errors import InvalidCall
 from unknot.transport.link import MAX_MESSAGE_BYTES
-
-if TYPE_CHECKING:
-    from unknot.actors.core import Core
 
 MAX_DEPTH = 100
 
@@ -36,7 +34,7 @@ Decode = Callable[[bytes], Any]
 
 def _encode_unknown(value: object) -> object:
     if (ref := as_ref(value)) is not None:
-        return msgpack.Ext(_REF_CODE, msgpack.encode((ref.address, ref._stream_names())))
+        return msgpack.Ext(_REF_CODE, msgpack.encode((ref.address, stream_names(ref))))
     if is_model(type(value)):
         # By name, since a field's alias for writing need not be one that it is read by.
         return value.model_dump(mode="json", by_alias=False, round_trip=True)  # type: ignore[attr-defined]
@@ -76,8 +74,8 @@ def too_large(size: int) -> str:
 class Decoders:
     """A domain's own, since a ref that is decoded calls as that domain."""
 
-    def __init__(self, domain: "Core") -> None:
-        self._domain = domain
+    def __init__(self, home: Home) -> None:
+        self._home = home
         self._cache: dict[Handler, dict[str, Decode]] = {}
 
     def arguments(
@@ -154,7 +152,7 @@ class Decoders:
             raise ValueError(f"unknown msgpack extension {code}")
         address, streams = msgpack.decode(data, type=tuple[str, list[str]])
         domain_of(address)
-        return UntypedRef(address, self._domain, streams)
+        return UntypedRef(address, self._home, streams)
 
     def _convert(self, wanted: Any, value: object) -> object:
         wanted = get_origin(wanted) or wanted
@@ -167,7 +165,7 @@ class Decoders:
             raise TypeError(f"to use {wanted.__name__} in a field, mark it @runtime_checkable")
         if isinstance(value, Ref) and (issubclass(wanted, Ref) or _is_actor_type(wanted)):
             cls = wanted if issubclass(wanted, Ref) else ref_class(wanted)
-            return cls(value.address, self._domain)
+            return cls(value.address, self._home)
         raise TypeError(f"Expected `{wanted.__name__}`, got `{type(value).__name__}`")
 
 
@@ -212,7 +210,7 @@ def _with_refs(annotation: Any) -> Any:
 
 
 def _is_actor_type(cls: object) -> bool:
-    return is_protocol(cls) or (isinstance(cls, type) and issubclass(cls, Actor))
+    return is_protocol(cls) or (isinstance(cls, type) and issubclass(cls, Instance))
 
 
 def is_model(cls: object) -> bool:

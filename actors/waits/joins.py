@@ -1,4 +1,4 @@
-"""Which tasks wait for a given task. This is the only file that reads private attributes.
+"""Which tasks wait for a given task. It adapts to asyncio and anyio, and reads their private names.
 
 It walks up from a task through done-callbacks. A callback that it does not recognise leads
 nowhere, which makes the wait presumed: slower to break, but never broken wrongly.
@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 _MAX_FUTURES = 10_000
+_SHIELD_CALLBACK = "shield.<locals>._inner_done_callback"
 
 
 class Join(Struct, frozen=True):
@@ -51,6 +52,18 @@ def is_abandoned(task: "asyncio.Task[Any] | None") -> bool:
         for future in joiners(task)
         for waiter, step in _waiters(future)
     )
+
+
+def is_shielded(task: "asyncio.Task[Any]") -> bool:
+    """Whether `task`, or anything that waits for it, is inside an `asyncio.shield`."""
+    return any(map(is_shielded_itself, joiners(task)))
+
+
+def is_shielded_itself(future: object) -> bool:
+    for callback, _ in getattr(future, "_callbacks", None) or ():
+        if getattr(callback, "__qualname__", "") == _SHIELD_CALLBACK:
+            return True
+    return False
 
 
 def _waiters(future: Any) -> Iterator[tuple[Any, Join]]:

@@ -1,16 +1,22 @@
-"""Drives a domain's detector: feeds it waits, messages and time, and applies its effects."""
+"""Drives a domain's detector: feeds it waits, messages and time, and applies its effects.
+
+It owns the detector and its timer. Inputs are handled one at a time: an input that an effect
+causes waits until the effects before it have been applied.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from unknot.actors.border.outbound import RemoteCall
-from unknot.actors.call import Wait
-from unknot.actors.cell import UNWATCHED, WATCHED, Cell
-from unknot.actors.deadlines import Timer
-from unknot.actors.verdicts import deadlock_error
+from unknot.actors.kernel.chain import Chain
+from unknot.actors.kernel.deadlines import Timer
+from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.wait import Activity, Vertex, Wait
+from unknot.actors.waits.verdicts import deadlock_error
+from unknot.actors.waits.view import View
+from unknot.policies.events import DeadlockBroken, Event, RecoveryEscalated
 from unknot.policies.recovery.detector import Detector
 from unknot.policies.recovery.effects import (
     AskTurn,
@@ -21,37 +27,60 @@ from unknot.policies.recovery.effects import (
     Send,
     Withdraw,
 )
+from unknot.policies.recovery.settings import Recovery
 from unknot.transport.address import DOMAIN_NAME
 from unknot.transport.errors import UnknotError
+from unknot.transport.port import Port
 from unknot.transport.recovery import Control
 from unknot.transport.workload import InBand
-
-if TYPE_CHECKING:
-    from unknot.actors.core import Core
 
 Input = Callable[[float], Iterator[Effect]]
 
 
+class Border(Protocol):
+    """What recovery may ask of the domain's border."""
+
+    def ask_turn(self) -> None: ...
+
+    def end_turn(self) -> None: ...
+
+    def give_way(self, key: str, error: UnknotError) -> None:
+        """Fail a call to another domain, which has withdrawn it."""
+
+
 class Watcher:
-    def __init__(self, domain: "Core") -> None:
-        self._domain = domain
-        self.detector = Detector(
-            domain.name, domain.hub.recovery, domain.view, domain.port.clock, domain.first_id
-        )
+    """It serves one incarnation of its domain. Nothing that it knows carries over to the next."""
+
+    def __init__(
+        self,
+        view: View,
+        settings: Recovery,
+        port: Port,
+        border: Border,
+        mailbox_at: Callable[[str], Mailbox | None],
+    ) -> None:
+        home = self._home = view.home
+        self._view = view
+        self._port = port
+        self._border = border
+        self._mailbox_at = mailbox_at
+        self.detector = Detector(home.name, settings, view, port.clock, home.first_id)
         self._detects = self.detector.mode.detects
-        self._timer = Timer(domain.loop, self._ring)
+        self._timer = Timer(home.loop, self._ring)
         self._inputs: deque[Input] = deque()
         self._now = 0.0
         self._closed = False
 
-    def notice(self, waited_at: Cell | Wait, from_turn: bool) -> None:
-        if self._detects:
-            key = self._domain.view.key_of(waited_at)
-            self._feed(partial(self.detector.notice, key, from_turn=from_turn))
+    def publish(self, vertex: Vertex) -> str:
+        return self._view.key_of(vertex)
 
-    def forget(self, waited_at: Cell | Wait) -> None:
-        if waited_at.key:
-            self._feed(partial(self.detector.forget, waited_at.key))
+    def notice(self, vertex: Vertex, from_turn: bool) -> None:
+        if self._detects:
+            self._feed(partial(self.detector.notice, self.publish(vertex), from_turn=from_turn))
+
+    def forget(self, vertex: Vertex) -> None:
+        if vertex.key:
+            self._feed(partial(self.detector.forget, vertex.key))
 
     def receive(self, sender: str, message: Control) -> None:
         self._feed(partial(self.detector.receive, sender, message))
@@ -71,7 +100,6 @@ class Watcher:
         self._feed(self.detector.tick)
 
     def _feed(self, step: Input) -> None:
-        """An effect can cause another input. That waits until the effects before it are applied."""
         if self._closed:
             return
         self._inputs.append(step)
@@ -79,7 +107,7 @@ class Watcher:
             return
         try:
             while self._inputs:
-                self._now = max(self._now, self._domain.time())
+                self._now = max(self._now, self._home.time())
                 for effect in self._inputs[0](self._now):
                     self._apply(effect)
                 self._inputs.popleft()
@@ -88,36 +116,44 @@ class Watcher:
             self._timer.set(None if self._closed else self.detector.next_tick())
 
     def _apply(self, effect: Effect) -> None:
-        domain = self._domain
         match effect:
             case Looked(key, watched):
-                if isinstance(cell := domain.view.find(key), Cell):
-                    cell.watch, cell.looked_at = WATCHED if watched else UNWATCHED, watched
+                if isinstance(mailbox := self._view.find(key), Mailbox):
+                    mailbox.mark_looked_at(still_watched=watched)
             case Send(peer, message):
                 self._send(peer, message)
             case Withdraw(verdict):
-                if isinstance(victim := domain.view.find(verdict.victim[1]), Wait):
+                if isinstance(victim := self._view.find(verdict.victim[1]), Wait):
                     victim.fail(deadlock_error(verdict))
             case GiveWay(verdict):
-                call = domain.view.find(verdict.victim[1])
-                # The copy of the error on the work lane may have come first.
-                if isinstance(call, RemoteCall) and call.key in domain.outbound.calls:
-                    call.answer_with(deadlock_error(verdict))
+                if (call := self._view.find(verdict.victim[1])) is not None:
+                    self._border.give_way(call.key, deadlock_error(verdict))
             case AskTurn():
-                domain.mailbox.ask_turn()
+                self._border.ask_turn()
             case EndTurn():
-                domain.mailbox.end_turn()
+                self._border.end_turn()
             case _:
-                domain.publish(effect)
+                self._home.events.publish(effect, self._chain_behind(effect))
+
+    def _chain_behind(self, event: Event) -> Chain | None:
+        """The chain in whose trace the event belongs."""
+        about: object = None
+        if isinstance(event, DeadlockBroken):
+            about = self._view.find(event.call_id)
+            if isinstance(about, Wait) and not isinstance(about, Activity):
+                about = about.owner
+        elif isinstance(event, RecoveryEscalated):
+            mailboxes = filter(None, map(self._mailbox_at, event.cycle))
+            about = next((turn for mailbox in mailboxes for turn in mailbox.running), None)
+        return about.chain if isinstance(about, Activity) else None
 
     def _send(self, peer: str, message: Control) -> None:
-        domain = self._domain
         if not DOMAIN_NAME.fullmatch(peer):  # the name may come from another domain's fragment
             return
         with suppress(UnknotError):  # silence is what the detector expects of a peer that is gone
             if self.detector.mode.in_band:
-                size = domain.port.send_work(peer, InBand(message))
+                size = self._port.send_work(peer, InBand(message))
             else:
-                size = domain.port.send_control(peer, message)
-            domain.tally["control_bytes"] += size
-            domain.tally["control_messages"] += 1
+                size = self._port.send_control(peer, message)
+            self._home.events.count("control_bytes", size)
+            self._home.events.count("control_messages")

@@ -5,8 +5,7 @@ import concurrent.futures
 from collections.abc import Awaitable, Callable
 from typing import ParamSpec, TypeVar
 
-from unknot.actors.call import Call, current_turn
-from unknot.actors.ref import target_of
+from unknot.actors.api.support import current_turn, home_of, target_of
 from unknot.bridges.tool_calls import certain_waits
 from unknot.transport.errors import ActorStopped
 
@@ -22,8 +21,8 @@ def from_thread(method: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P
     The thread's context variables say which turn it works for. The call is a certain wait of that
     turn, and part of its chain. If the turn is cancelled, this raises `asyncio.CancelledError`.
     """
-    ref = getattr(method, "_unknot_ref", None) or target_of(method, "from_thread")[0]
-    home, turn = ref._home, current_turn.get()
+    ref = getattr(method, "__unknot_ref__", None) or target_of(method, "from_thread")[0]
+    home, turn = home_of(ref), current_turn()
     if _running_loop() is home.loop:
         raise RuntimeError(
             "from_thread was called on the event loop's own thread, which it would block for "
@@ -31,7 +30,7 @@ def from_thread(method: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P
         )
 
     def is_cancelled() -> bool:
-        return isinstance(turn, Call) and turn.cancelled
+        return turn is not None and turn.cancelled
 
     async def call() -> R:
         if is_cancelled():

@@ -8,12 +8,19 @@ from functools import partial
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
-from unknot.actors.admission.proposing import Accept, delegate
-from unknot.actors.call import Call, current_turn
-from unknot.actors.chain import changed_options
-from unknot.actors.handlers import Handler
-from unknot.actors.hub import log
-from unknot.actors.ref import Ref, UntypedRef, require_ref
+from unknot.actors.api.support import (
+    Accept,
+    Call,
+    Handler,
+    Ref,
+    UntypedRef,
+    changed_options,
+    current_turn,
+    delegate,
+    handlers_behind,
+    log,
+    require_ref,
+)
 from unknot.bridges.advice import advice
 from unknot.bridges.tool_signatures import description, handler_arguments, tool_signature
 from unknot.bridges.tool_values import as_json_data
@@ -66,7 +73,7 @@ def _chosen(ref: Ref, only: Iterable[str] | None) -> list[Handler]:
             f"the ref to {ref.address} came with no class, so its handlers are unknown: "
             "annotate the parameter that it came in, or use self.ref(cls, ref.address)"
         )
-    handlers = ref._handlers.all()
+    handlers = handlers_behind(ref).all()
     if only is None:
         if not handlers:
             raise ValueError(f"{ref!r} has no handlers: give it a public `async def` method")
@@ -76,7 +83,7 @@ def _chosen(ref: Ref, only: Iterable[str] | None) -> list[Handler]:
         raise TypeError(f"only takes a list of handlers' names, not {only!r}")
     for name in names:
         if name not in handlers:
-            raise ValueError(ref._handlers.explain_missing(ref.address, name))
+            raise ValueError(handlers_behind(ref).explain_missing(ref.address, name))
     return [handlers[name] for name in dict.fromkeys(names)]
 
 
@@ -94,8 +101,7 @@ def _tool(ref: Ref, handler: Handler, prefix: str, sla: SLA | None, accept: Acce
         delegate(method, sla, accept=accept)  # refuses bad terms now, and not in an agent's run
 
     async def tool(*args: Any, **kwargs: Any) -> Any:
-        turn = current_turn.get()
-        turn = turn if isinstance(turn, Call) else None
+        turn = current_turn()
         warnings = 0 if turn is None else _hop_warnings.get(turn, 0)
         call = method if sla is None else delegate(method, sla, accept=accept and _apart(accept))
         try:
@@ -115,7 +121,7 @@ def _tool(ref: Ref, handler: Handler, prefix: str, sla: SLA | None, accept: Acce
     tool.__doc__ = description(handler, ref.address)
     tool.__annotations__ = {name: each.annotation for name, each in signature.parameters.items()}
     tool.__annotations__["return"] = signature.return_annotation
-    vars(tool).update(__signature__=signature, _unknot_ref=ref)
+    vars(tool).update(__signature__=signature, __unknot_ref__=ref)
     return tool
 
 
@@ -132,7 +138,7 @@ def _is_for_the_model(error: UnknotError, turn: Call | None, hop_warnings: int) 
         return True
     if isinstance(error, DeadlineExceeded):
         deadline = turn.chain.deadline
-        return not turn.expired and (deadline is None or turn.domain.time() < deadline)
+        return not turn.expired and (deadline is None or turn.home.time() < deadline)
     if isinstance(error, HopLimitExceeded):
         # Only the chain's two ends are told. If each agent between them could try again, the
         # number of calls would grow exponentially with the limit.
@@ -143,7 +149,6 @@ def _is_for_the_model(error: UnknotError, turn: Call | None, hop_warnings: int) 
 async def _count_hop_warning(turn: Call, before: int) -> None:
     """The pause lets parallel calls start before the count rises, so that they count as one."""
     await asyncio.sleep(_SIBLINGS_SECONDS)
-    turn.domain.view.key_of(turn)  # a call that has a key is never reused for another turn
     _hop_warnings[turn] = max(_hop_warnings.get(turn, 0), before + 1)
 
 

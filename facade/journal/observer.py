@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from unknot.actors.api.federation import Federation
 from unknot.actors.api.snapshot import Snapshot, WaitInfo
+from unknot.actors.api.support import domains_of, levels_of, recovery_of
 from unknot.journal.records import VERSION, Record, Sample, Start
 from unknot.policies.events import DeadlockDetected, Event, RecoveryStalled
 from unknot.policies.recovery.alarm import STALL_IN_TIMEOUTS
@@ -42,7 +43,7 @@ class Observer:
         self._last: Sample | None = None
         self._skipped = self._extra = 0
         self._rested_at = 0.0
-        mode = federation._hub.recovery.mode
+        mode = recovery_of(federation).mode
         sink(Start(time=self._loop.time(), version=VERSION, unix_time=time.time(), mode=mode))
         self._unsubscribe = federation.subscribe(self._on_event)
         self._tick()
@@ -55,14 +56,14 @@ class Observer:
 
     def _repeat_alarms(self) -> None:
         """An alarm is announced once, which may have been before this observer began."""
-        for domain in self._federation._cores():
-            if not domain.halted and (detector := domain.watcher.detector).is_stalled():
+        for domain in levels_of(self._federation):
+            if domain.is_stalled:
                 self._sink(
                     RecoveryStalled(
                         time=self._loop.time(),
                         domain=domain.name,
-                        in_progress=len(detector.recoveries()),
-                        seconds=STALL_IN_TIMEOUTS * self._federation._hub.recovery.timeout,
+                        in_progress=domain.recoveries,
+                        seconds=STALL_IN_TIMEOUTS * recovery_of(self._federation).timeout,
                     )
                 )
 
@@ -81,7 +82,7 @@ class Observer:
     def _sample(self, *, may_skip: bool) -> float:
         """Returns the pause that a sample of this size calls for."""
         now, snapshot, last = self._loop.time(), self._federation.snapshot(), self._last
-        sample = self._last = _as_sample(snapshot, list(self._federation._domains), now)
+        sample = self._last = _as_sample(snapshot, list(domains_of(self._federation)), now)
         same = last is not None and replace(last, time=now) == sample
         if same and may_skip and self._skipped < _MAX_SKIPPED_SAMPLES:
             self._skipped += 1

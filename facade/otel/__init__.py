@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib.metadata import version
+from weakref import WeakKeyDictionary
 
 try:
     from opentelemetry import metrics, trace
@@ -11,11 +12,14 @@ except ModuleNotFoundError as error:
     ) from error
 
 from unknot.actors.api.federation import Federation
+from unknot.actors.api.support import call_at_exit, set_tracer
 from unknot.otel.measures import Measures, instruments_of
 from unknot.otel.spans import Spans
 from unknot.transport.checks import require_type
 
 __all__ = ["instrument"]
+
+_instrumented: WeakKeyDictionary[Federation, object] = WeakKeyDictionary()
 
 
 def instrument(
@@ -27,22 +31,30 @@ def instrument(
 ) -> Callable[[], None]:
     """Report to OpenTelemetry, by default through its global providers. Returns what undoes it.
 
-    Call it on the federation's loop; it ends with the federation. With `traces=False` there are
-    only metrics, and calls cost nothing more.
+    Call it on the federation's loop. It ends with the federation.
+
+    Args:
+        federation: What to report on.
+        traces: If False there are only metrics, and calls cost nothing more.
+        tracer_provider, meter_provider: The providers to use in place of the global ones.
+
+    Raises:
+        RuntimeError: The federation is instrumented already.
     """
     require_type("federation", federation, Federation)
-    hub = federation._hub
-    if hub.uninstrument is not None:
+    if federation in _instrumented:
         raise RuntimeError("this federation is instrumented already: call instrument() once")
     measures = Measures(federation, instruments_of(meter_provider or metrics.get_meter_provider()))
     if traces:
-        hub.trace_with(Spans(trace.get_tracer("unknot", version("unknot"), tracer_provider)))
+        tracer = trace.get_tracer("unknot", version("unknot"), tracer_provider)
+        set_tracer(federation, Spans(tracer))
+    token = _instrumented[federation] = object()
 
     def undo() -> None:
-        if hub.uninstrument is undo:
-            hub.uninstrument = None
-            hub.trace_with(None)
+        if _instrumented.get(federation) is token:
+            del _instrumented[federation]
+            set_tracer(federation, None)
             measures.close()
 
-    hub.uninstrument = undo
+    call_at_exit(federation, undo)
     return undo

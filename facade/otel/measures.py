@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from opentelemetry.metrics import CallbackOptions, Meter, MeterProvider, Observation
 
 from unknot.actors.api.federation import Federation
+from unknot.actors.api.support import levels_of
 from unknot.policies.events import DeadlockBroken, DelegationRefused, Event
 
 MAX_DOMAIN_LABELS = 100
@@ -76,7 +77,7 @@ class Measures:
     def __init__(self, federation: Federation, instruments: Instruments) -> None:
         self._federation, self._instruments = federation, instruments
         self._loop = asyncio.get_running_loop()
-        self._counted = {domain: domain.turns_completed() for domain in federation._cores()}
+        self._counted = {domain.name: domain.completed for domain in levels_of(federation)}
         self._unsubscribe = federation.subscribe(self._count)
         self._tick()
 
@@ -105,18 +106,17 @@ class Measures:
 
     def _read(self) -> int:
         """Returns the number of actors."""
-        reading, domains = Counter[tuple[str, str]](), self._federation._cores()
+        reading, domains = Counter[tuple[str, str]](), levels_of(self._federation)
         for domain in domains:
-            label, completed = self._instruments.label(domain.name), domain.turns_completed()
+            label, completed = self._instruments.label(domain.name), domain.completed
             self._instruments.completed.add(
-                completed - self._counted.get(domain, 0), {"domain": label}
+                completed - self._counted.get(domain.name, 0), {"domain": label}
             )
-            self._counted[domain] = completed
-            if not domain.halted:
-                detector = domain.watcher.detector
-                reading["unknot.recoveries.in_progress", label] += len(detector.recoveries())
-                reading["unknot.recovery.stalled", label] += detector.is_stalled()
-                reading["unknot.mailbox.depth", label] += domain.queued()
-                reading["unknot.actors", label] += len(domain.cells)
+            self._counted[domain.name] = completed
+            if domain.is_up:
+                reading["unknot.recoveries.in_progress", label] += domain.recoveries
+                reading["unknot.recovery.stalled", label] += domain.is_stalled
+                reading["unknot.mailbox.depth", label] += domain.queued
+                reading["unknot.actors", label] += domain.actors
         self._instruments.levels[self] = reading
-        return sum(len(domain.cells) for domain in domains)
+        return sum(domain.actors for domain in domains)

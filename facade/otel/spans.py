@@ -13,11 +13,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from unknot.actors.call import Call, Reply
-from unknot.actors.chain import current_options
-from unknot.actors.core import Core
-from unknot.actors.handlers import Handler
-from unknot.actors.tracer import Body
+from unknot.actors.api.support import Body, Call, Chain, Handler, Reply, current_options
 from unknot.policies.events import DeadlockBroken, Event, RecoveryEscalated
 from unknot.transport.workload import CallKind
 
@@ -70,10 +66,12 @@ class Spans:
             if call.kind == "hook":
                 kind = SpanKind.INTERNAL
             else:
-                kind = SpanKind.SERVER if call.reply and not call.outlet else SpanKind.CONSUMER
+                kind = (
+                    SpanKind.SERVER if call.reply and call.kind != "stream" else SpanKind.CONSUMER
+                )
             span = self._tracer.start_span(
-                f"{type(call.cell.actor).__name__}.{call.method}",
-                _sender_of(call),
+                f"{type(call.mailbox.actor).__name__}.{call.method}",
+                _sender_of(call.chain),
                 kind,
                 {
                     "unknot.address": call.address,
@@ -93,17 +91,11 @@ class Spans:
 
         return traced
 
-    def event(self, domain: Core, event: Event, about: Call | None) -> None:
+    def event(self, event: Event, about: Chain | None) -> None:
         if isinstance(event, DeadlockBroken):
-            victim = domain.view.find(event.call_id)
-            turn = victim if isinstance(victim, Call) else getattr(victim, "owner", None)
-            self._recovery(event, _sender_of(turn if isinstance(turn, Call) else None))
-        elif about is not None:
+            self._recovery(event, _sender_of(about))
+        elif about is not None or isinstance(event, RecoveryEscalated):
             self._tracer.start_span(event.kind, _sender_of(about), attributes=_fields(event)).end()
-        elif isinstance(event, RecoveryEscalated):
-            cells = (domain.cells.get(address) for address in event.cycle)
-            stuck = next((turn for cell in cells if cell for turn in cell.running), None)
-            self._tracer.start_span(event.kind, _sender_of(stuck), attributes=_fields(event)).end()
 
     def _recovery(self, event: DeadlockBroken, parent: Context) -> None:
         """It is known only once it is over, so its spans are dated back."""
@@ -118,9 +110,9 @@ class Spans:
         span.end(end)
 
 
-def _sender_of(call: Call | None) -> Context:
+def _sender_of(chain: Chain | None) -> Context:
     """The text may come from another domain. If it is malformed, a new trace begins."""
-    return _PROPAGATOR.extract({"traceparent": call.chain.trace if call else ""}, Context())
+    return _PROPAGATOR.extract({"traceparent": chain.trace if chain else ""}, Context())
 
 
 def _fields(event: Event) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from unknot.actors.hub import log
+from unknot.actors.api.support import log
 from unknot.policies.events import DeadlockBroken, DeadlockDetected, Event
 from unknot.policies.recovery.settings import Recovery
 from unknot.testing.blame import describe, locate

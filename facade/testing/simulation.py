@@ -9,8 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from unknot.actors.api.federation import Federation
 from unknot.actors.api.snapshot import Snapshot
-from unknot.actors.deadlines import Timer
-from unknot.actors.handlers import require_async
+from unknot.actors.api.support import Timer, has_deadlines, require_async
 from unknot.policies.events import CallLost, Event
 from unknot.policies.recovery.settings import DEFAULT_GRACE, Recovery, check_round_trip
 from unknot.testing.faults import BadSetUp, Faults
@@ -74,7 +73,7 @@ class Simulation(Generic[T]):
         require_type("recovery", recovery, Recovery)
         require_positive("limit", limit)
         check_round_trip(recovery, 2 * faults.delay[1])
-        if asyncio._get_running_loop() is not None:
+        if _is_loop_running():
             raise RuntimeError("a simulation runs its own loop: start it from a plain `def` test")
         self.observers: list[Callable[[Event], object]] = []
         self.allow_lost_calls = False
@@ -121,7 +120,7 @@ class Simulation(Generic[T]):
 
     async def _run(self) -> T:
         self._network = network = SimulatedNetwork(self._faults, self._rng)
-        self._federation = federation = SimulatedFederation(self._recovery, network, self._loop)
+        self._federation = federation = SimulatedFederation(self._recovery, network)
         for observer in (*self.observers, self._on_event):
             federation.subscribe(observer)
         self._loop.when_spinning(self._on_spin)
@@ -189,9 +188,17 @@ class Simulation(Generic[T]):
 
     def _has_own_timers(self) -> bool:
         owners = (getattr(callback, "__self__", None) for callback in self._loop.timer_callbacks())
-        return self._federation.has_deadlines() or not all(
+        return has_deadlines(self._federation) or not all(
             isinstance(owner, Timer | Session | SimulatedNetwork) for owner in owners
         )
+
+
+def _is_loop_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _check_scenario(scenario: Scenario[Any]) -> None:

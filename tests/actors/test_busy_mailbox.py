@@ -1,4 +1,4 @@
-"""Tells and asks in a busy mailbox take a fast path. Each must still be a turn of its own."""
+"""Tells and asks in a busy mailbox may share a task. Each must still be a turn of its own."""
 
 import asyncio
 import contextvars

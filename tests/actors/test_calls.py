@@ -231,10 +231,10 @@ async def test_turns_that_leave_no_trace_share_a_task(open_world):
         a = await stage.spawn("a")
 
         @stage.script
-        async def name_task(actor):
-            return asyncio.current_task().get_name()
+        async def number_task(actor):
+            return hash(asyncio.current_task())
 
-        assert len(set(await asyncio.gather(*(a.run("name_task") for _ in range(50))))) == 1
+        assert len(set(await asyncio.gather(*(a.run("number_task") for _ in range(50))))) == 1
 
 
 async def test_a_handlers_own_cancellation_does_not_cancel_the_caller(open_world):

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from unittest import mock
 
-from unknot.actors.lock import LockWait
+from unknot.actors.waits.lock import LockWait
 from unknot.actors.waits.watcher import Watcher
 
 
@@ -33,7 +33,7 @@ class Checker:
     def _on_event(self, event):
         self.events.append(event)
         if event.kind == "deadlock.broken":
-            victim = self.federation._domains[event.domain].view.find(event.call_id)
+            victim = self.federation.__unknot__.domains[event.domain].view.find(event.call_id)
             if isinstance(victim, LockWait):
                 wait = self.run.lock_wait_of[victim.task]
             else:
@@ -84,12 +84,12 @@ class Checker:
 
     def _check_no_interlock(self):
         waits = {}
-        for core in self.federation._domains.values():
-            mode = core.watcher.detector.mode
-            if core.halted:
+        for runtime in self.federation.__unknot__.domains.values():
+            mode = runtime.watcher.detector.mode
+            if runtime.home.halted:
                 continue
             if (awaited := mode.holding_for()) is not None:
-                waits[core.name] = {awaited}
+                waits[runtime.name] = {awaited}
             for pin in mode.pins.pins.values() if hasattr(mode, "pins") else ():
                 for waiter in pin.waiters:
                     waits.setdefault(waiter.rank, set()).add(pin.rank)
@@ -115,9 +115,9 @@ class Checker:
                 raise Violation("no silence", f"gave up on a domain in reach: {event.reason}")
 
     def check_nothing_is_due(self, tasks):
-        for core in self.federation._domains.values():
-            if not core.halted and core.watcher.detector.next_tick() is not None:
-                raise Violation("no residue", f"the detector of {core.name} still has work")
+        for runtime in self.federation.__unknot__.domains.values():
+            if not runtime.home.halted and runtime.watcher.detector.next_tick() is not None:
+                raise Violation("no residue", f"the detector of {runtime.name} still has work")
         if tasks:
             raise Violation("no residue", f"tasks are left: {tasks}")
 

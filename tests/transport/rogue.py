@@ -27,10 +27,10 @@ class Rogue:
     """It takes over the domain's control lane, and keeps what answers its made-up requests."""
 
     def __init__(self, domain):
-        self.name, self.port, self.heard = domain.name, domain._core.port, []
-        core, on_workload = domain._core, domain._core.on_workload
-        core.on_recovery = lambda sender, message: self.heard.append(message)
-        core.on_workload = lambda *letter: (self.heard.append(letter[1]), on_workload(*letter))
+        self.name, self.port, self.heard = domain.name, domain.__unknot__.peers.port, []
+        listener, on_workload = domain.__unknot__.listener, domain.__unknot__.listener.on_workload
+        listener.on_recovery = lambda sender, message: self.heard.append(message)
+        listener.on_workload = lambda *letter: (self.heard.append(letter[1]), on_workload(*letter))
 
     async def ask(self, peer, message):
         """Send it on its own lane, and return the answer."""

@@ -30,7 +30,7 @@ from unknot import (
     stop,
     tell,
 )
-from unknot.actors import core
+from unknot.actors.domain import events as domain_events
 from unknot.testing import Crash, Faults
 from unknot.testing.simulation import Simulation
 from unknot.transport.port import WIRE_VERSION, Frame
@@ -201,7 +201,7 @@ async def check_that_they_serve(federation, alpha, beta):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_domains_outlive_a_peer_that_sends_anything(seed, monkeypatch):
-    monkeypatch.setattr(core, "_MAX_REFUSALS_PER_SECOND", 10**9)
+    monkeypatch.setattr(domain_events, "_MAX_REFUSALS_PER_SECOND", 10**9)
     recovery = Recovery("coordinated", coordinator="alpha") if seed % 3 == 2 else Recovery()
     simulation = Simulation(
         partial(fuzz, seed=seed), seed, Faults(delay=(0, 0.001)), recovery, 1000

@@ -70,7 +70,7 @@ async def test_a_knot_that_an_extreme_request_began_is_broken(changes):
 async def test_a_false_round_trip_is_soon_forgotten():
     async with beside_a_rogue() as (federation, alpha, beta, rogue):
         rogue.port.send_control("alpha", Fragment(1, 1, (), -1e300))
-        env = alpha._core.watcher.detector._env
+        env = alpha.__unknot__.watcher.detector._env
         await until(lambda: env.timeout > env.settings.timeout)
         for _ in range(20):
             await check_that_they_serve(federation, alpha, beta)
@@ -93,7 +93,7 @@ async def test_one_domain_cannot_fill_the_table_of_pins(monkeypatch):
 async def test_claims_that_wait_or_lapse_take_bounded_memory(monkeypatch, timeout):
     monkeypatch.setattr(pins, "MAX_CLAIMED_BYTES", 2**20)
     async with beside_a_rogue() as (_, alpha, _, rogue):
-        key = alpha._core.view.key_of(alpha._core.cells["alpha/pool"])
+        key = alpha.__unknot__.view.key_of(alpha.__unknot__.directory.find("alpha/pool"))
         node = Node(key, "slots", (), "x" * 1000)
         assert isinstance(await rogue.ask("alpha", Claim(0, (9, "odd"), (node,), 99.0)), Granted)
         with keeping_less_than(2 * pins.MAX_CLAIMED_BYTES):

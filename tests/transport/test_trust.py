@@ -141,9 +141,9 @@ async def test_a_domain_cannot_answer_or_cancel_a_call_that_is_not_its_own(serve
         assert world.refused() == [("gamma", "it answered a call that was made to alpha")] * 3
         assert (call.done(), world.stage.log) == (False, ["hold"])
 
-        world.beta._core.port.send_work("alpha", Cancel(key))
+        world.beta.__unknot__.peers.port.send_work("alpha", Cancel(key))
         await until(lambda: "cancelled" in world.stage.log)
-        world.alpha._core.port.send_work("beta", Reply(key, value))
+        world.alpha.__unknot__.peers.port.send_work("beta", Reply(key, value))
         assert await call == "forged"
 
 
@@ -189,9 +189,9 @@ async def test_a_domain_cannot_use_renew_or_release_the_contract_of_another(serv
     async with three_domains(server, admission=Admission()) as world:
         await delegate(world.ref.run, sla)("learn")
         async with contract(world.ref.run, sla, ArrivalBound(0.01, 2)) as run:
-            (number,) = signed = world.alpha._core.admission.gates[
+            (number,) = signed = world.alpha.__unknot__.admission.executors()[
                 "alpha/a"
-            ].executor.contracts.signed
+            ].contracts.signed
             for question in ("renew", "release"):
                 forged = request("gamma:1", "alpha/a", question, number, kind="admission")
                 assert msgpack.decode((await world.rogue.ask("alpha", forged)).value) is None
@@ -221,7 +221,7 @@ def frame(body, version=WIRE_VERSION, time=0):
 
 
 async def test_bad_packets_and_frames_are_counted_and_do_no_harm(server, monkeypatch):
-    monkeypatch.setattr("unknot.actors.core._MAX_REFUSALS_PER_SECOND", 1000)
+    monkeypatch.setattr("unknot.actors.domain.events._MAX_REFUSALS_PER_SECOND", 1000)
     call, probe = request("gamma:1", "alpha/a", "run", "bad"), Probe(1, 0, (), 0.0)
     beat = packets.Beat(("x", 1), None, 0, True)
     async with three_domains(server) as world:
@@ -260,7 +260,7 @@ async def test_bad_packets_and_frames_are_counted_and_do_no_harm(server, monkeyp
         sends["work"](frame(request("gamma:2", "alpha/a", "run", "good"), time=MAX_TIME))
         await world.gamma.ref(Puppet, "alpha/a").run("after")
         assert world.stage.log == ["good", "after"]
-        assert 0 < world.alpha._core.port.clock.time < MAX_TIME // 1000
+        assert 0 < world.alpha.__unknot__.peers.port.clock.time < MAX_TIME // 1000
 
 
 async def test_a_replayed_call_does_not_run_again(server):
@@ -283,7 +283,7 @@ async def test_a_replayed_call_does_not_run_again(server):
 
 async def replay(world, sender, packet):
     before = world.snapshot().counters.repeats_dropped
-    sender._core.port.link.wire.send("alpha", "work", packet)
+    sender.__unknot__.peers.port.link.wire.send("alpha", "work", packet)
     await until(lambda: world.snapshot().counters.repeats_dropped > before)
 
 

@@ -10,7 +10,7 @@ from tests.facade.otel import agents
 from tests.facade.otel.agents import Agent, Recorder
 from tests.world import passes
 from unknot import SLA, Admission, Federation, HopLimitExceeded, call_options, delegate, tell
-from unknot.actors.chain import changed_options
+from unknot.actors.kernel.chain import changed_options
 from unknot.otel import instrument
 from unknot.transport.nats import NatsTransport
 

@@ -1,4 +1,7 @@
-"""Which methods of a class can be called, and with what arguments."""
+"""Which methods of a class can be called, and with what arguments.
+
+It owns one table of handlers for each class, which is built on first use and never changes.
+"""
 
 import inspect
 import sys
@@ -25,15 +28,13 @@ class Handler:
         self.name = name
         self.function = function
         self.streams = streams
-        self.table: dict[str, Handler] | None = None
-        """The table of its class in which it stands."""
         signature = _signature(function)
         parameters = list(signature.parameters.values())
         if bound and parameters and parameters[0].kind in _POSITIONAL:
             del parameters[0]
         self.signature = signature.replace(parameters=parameters)
         self.arities: set[int] = set()
-        """Counts of positional arguments known to fit. Binding a signature costs two calls."""
+        """Counts of positional arguments that are known to fit, since `bind` is slow."""
         self._shapes: set[tuple[object, ...]] = set()
 
     @cached_property
@@ -95,7 +96,6 @@ class Handlers:
             bound = not isinstance(member, staticmethod)
             table = self.streams if streams else self.calls
             table[name] = Handler(self.cls, name, function, bound=bound, streams=streams)
-            table[name].table = table
 
     def _declares_stream(self, function: Callable[..., Any]) -> bool:
         """A protocol has no bodies, so only the annotation shows that a method yields."""

@@ -1,15 +1,22 @@
-"""Many deadlines under one loop timer. A timer for each call would halve the throughput."""
+"""A domain's deadlines, under one loop timer. A timer for each call would halve the throughput.
+
+It owns each watched call's `expiry`. While nothing is watched, no timer is set.
+"""
 
 import asyncio
 import contextvars
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from unknot.actors.call import DONE, Call, Wait
-from unknot.policies.timers import TimerQueue
+from unknot.policies.timers import TimerEntry, TimerQueue
 
-if TYPE_CHECKING:
-    from unknot.actors.border.outbound import RemoteCall
+
+class Expiring(Protocol):
+    expiry: TimerEntry | None
+
+    def is_done(self) -> bool: ...
+
+    def expire(self) -> None: ...
 
 
 class Timer:
@@ -43,14 +50,14 @@ class Deadlines:
         self._timers = TimerQueue()
         self._timer = Timer(loop, self._ring)
 
-    def watch(self, call: "Call | RemoteCall", deadline: float) -> None:
-        """The earlier of two deadlines stands."""
-        if call.state != DONE and (call.expiry is None or deadline < call.expiry.when):
+    def watch(self, call: Expiring, deadline: float) -> None:
+        """Expire the call at `deadline`, unless it already has an earlier one."""
+        if not call.is_done() and (call.expiry is None or deadline < call.expiry.when):
             self._timers.cancel(call.expiry)
             call.expiry = self._timers.at(deadline, call.expire)
             self._timer.set(deadline)
 
-    def forget(self, call: Wait) -> None:
+    def forget(self, call: Expiring) -> None:
         if call.expiry is not None:
             self._timers.cancel(call.expiry)
             call.expiry = None

@@ -1,15 +1,17 @@
-"""A chain is a first call and all that follows from it. Its limits travel with it."""
+"""Chains, and the options that change their terms.
 
-import enum
+A chain is a first call and all that follows from it. `Chain` is immutable: a call that changes a
+term passes a copy on, so no call can change the terms of the calls above it.
+"""
+
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Final, NoReturn
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from unknot.transport.admission import Terms
-from unknot.transport.checks import require_count, require_positive, require_type
 from unknot.transport.errors import HopLimitExceeded
 
 DEFAULT_MAX_HOPS: Final = 128
@@ -32,17 +34,15 @@ class Chain(Struct, frozen=True, gc=False):
         return self.id == other.id and self.origin == other.origin
 
 
-UNBORN: Final = Chain(0, "", 0.0, max_hops=0)
-"""Stands for the new chain of a note until its turn makes a call. No fast path lets it pass."""
-
-
 class Options(Struct, frozen=True):
+    """What the enclosing `call_options` blocks have set."""
+
     timeout: float | None = None
     priority: int | None = None
     max_hops: int | None = None
     new_chain: bool = False
     joined: bool = False
-    """The turn is known to wait for the call, by a way that cannot be read from its tasks."""
+    """True if the turn waits for the call in a way that cannot be read from its tasks."""
     terms: Terms | None = None
     trace: str | None = None
 
@@ -58,46 +58,17 @@ class Options(Struct, frozen=True):
             trace=chain.trace if self.trace is None else self.trace,
         )
 
+    def changes(self) -> dict[str, Any]:
+        """The options that are set, as `changed_options` takes them."""
+        fields = zip(self.__struct_fields__, astuple(self), astuple(Options()), strict=True)
+        return {name: value for name, value, default in fields if value is not default}
+
 
 current_options: ContextVar[Options | None] = ContextVar("unknot.options", default=None)
 
 
-class _Keep(enum.Enum):
-    KEEP = "keep"
-
-
-def call_options(
-    *,
-    timeout: float | None = None,
-    priority: int | None = None,
-    max_hops: int | _Keep | None = _Keep.KEEP,
-    new_chain: bool = False,
-) -> AbstractContextManager[None]:
-    """Set the terms of each call made in the block. They travel down the call's chain.
-
-    `timeout` never extends the chain's deadline or an outer block's timeout. A higher `priority`
-    is spared in a deadlock. `max_hops=None` lifts the hop limit. With `new_chain`, a call inherits
-    nothing.
-    """
-    changes: dict[str, Any] = {}
-    if timeout is not None:
-        require_positive("timeout", timeout, or_zero=True)
-        changes["timeout"] = timeout
-    if priority is not None:
-        require_count("priority", priority, least=-(2**63))
-        changes["priority"] = priority
-    if max_hops is None:
-        changes["max_hops"] = NO_HOP_LIMIT
-    elif max_hops is not _Keep.KEEP:
-        require_count("max_hops", max_hops)
-        changes["max_hops"] = max_hops
-    require_type("new_chain", new_chain, bool)
-    if new_chain:
-        changes["new_chain"] = True
-    return changed_options(**changes)
-
-
 def changed_options(**changes: Any) -> AbstractContextManager[None]:
+    """A block in which these fields of `Options` are changed. The values are not checked."""
     return _OptionsBlock(changes)
 
 
@@ -121,6 +92,10 @@ class _OptionsBlock:
 
     def __call__(self, function: object) -> NoReturn:
         raise TypeError("call_options is no decorator: put the calls in `with call_options(...):`")
+
+
+def extend_trail(trail: tuple[str, ...], label: str) -> tuple[str, ...]:
+    return (*trail[1 - TRAIL_LENGTH :], label)
 
 
 def check_hops(chain: Chain, hops: int, trail: tuple[str, ...]) -> None:

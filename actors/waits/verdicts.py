@@ -1,6 +1,6 @@
 """What the caller of a victim is told."""
 
-from unknot.actors.call import Call
+from unknot.actors.kernel.call import Call
 from unknot.transport.errors import DeadlockError
 from unknot.transport.recovery import Verdict
 

@@ -1,0 +1,136 @@
+"""An executor's order of dispatch: accepted delegations first, earliest deadline first.
+
+It belongs to the admission actor, and keeps the executor's ledger in step with the mailbox: each
+call that is queued or runs has a job in it. Plain calls come next, and evictable tasks last.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from unknot.actors.kernel.call import Call
+from unknot.policies.admission.executor import Accepted, Executor
+from unknot.policies.admission.ledger import Job
+from unknot.policies.admission.proposers import Proposer
+from unknot.policies.events import DelegationEvicted, DelegationMissed
+from unknot.transport.errors import Evicted
+
+_TIMER_ERROR = 0.002
+
+
+class DeadlineOrder:
+    def __init__(self, executor: Executor, on_task_ended: Callable[[Proposer], None]) -> None:
+        self._executor = executor
+        self._on_task_ended = on_task_ended
+        self._jobs: dict[Call, Job] = {}
+        self._plain: OrderedDict[Call, None] = OrderedDict()
+        self.evictable: OrderedDict[Call, None] = OrderedDict()
+        """Evictable tasks that wait for an idle slot."""
+        self._revocable: dict[Call, None] = {}
+        """Evictable tasks in a slot."""
+        self._evicting: set[Call] = set()
+        self.deferred: dict[Proposer, OrderedDict[Call, None]] = {}
+        """Tasks whose proposer took `ReducedConcurrency`. They hold no reservation yet."""
+        self.deferred_by: dict[Call, Proposer] = {}
+
+    # What the admission actor has decided.
+
+    def accept(self, call: Call, decision: Accepted) -> None:
+        decision.job.ticket = call
+        self._jobs[call] = decision.job
+        if decision.basis == "evictable":
+            self.evictable[call] = None
+
+    def defer(self, call: Call, proposer: Proposer) -> None:
+        self.deferred.setdefault(proposer, OrderedDict())[call] = None
+        self.deferred_by[call] = proposer
+
+    def undefer(self, call: Call) -> None:
+        if (proposer := self.deferred_by.pop(call, None)) is not None:
+            del self.deferred[proposer][call]
+            if not self.deferred[proposer]:
+                del self.deferred[proposer]
+
+    # What the mailbox asks.
+
+    def add(self, call: Call) -> None:
+        if call.terms is None:
+            self._plain[call] = None
+
+    def discard(self, call: Call) -> None:
+        self._plain.pop(call, None)
+        self.evictable.pop(call, None)
+        self.undefer(call)
+        self._end(call)
+
+    def take(self) -> Call | None:
+        executor = self._executor
+        call: Call
+        if accepted := executor.ledger.queue:
+            call = accepted[0].ticket
+        elif self._plain:
+            call = self._plain.popitem(last=False)[0]
+            self._jobs[call] = executor.plain_job(call.method)
+        elif self.evictable:
+            call = self.evictable.popitem(last=False)[0]
+            self._revocable[call] = None
+        else:
+            return None
+        executor.started(self._jobs[call], call.home.time())
+        return call
+
+    def ended(self, call: Call, error: BaseException | None) -> None:
+        self._revocable.pop(call, None)
+        self._evicting.discard(call)
+        self._end(call)
+
+    def preempt(self) -> None:
+        while self._revocable and len(self._executor.ledger.queue) > len(self._evicting):
+            self._evict(next(reversed(self._revocable)))  # the newest has least to lose
+
+    def _evict(self, call: Call) -> None:
+        del self._revocable[call]
+        self._evicting.add(call)
+        promise = self._jobs[call].promise
+        assert promise is not None
+        self._executor.count_eviction(promise)
+        call.home.events.emit(
+            DelegationEvicted,
+            call.chain,
+            address=call.address,
+            method=call.method,
+            proposer=promise.proposer.name,
+        )
+        problem = f"{call.label} was evicted: certified work needed its slot. Propose it again"
+        if call.terms is not None and call.terms.key is not None:
+            problem += " under a new key: this one keeps the eviction as its outcome"
+        call.fail(Evicted(problem, started=call.started))
+
+    def _end(self, call: Call) -> None:
+        if (job := self._jobs.pop(call, None)) is None:
+            return
+        now, promise = call.home.time(), job.promise
+        certified = promise is not None and promise.basis != "evictable"
+        missed = certified and _is_late(call, now)
+        finished = job.started_at is not None and not call.cancelled
+        penalty = self._executor.ended(job, now, finished=finished, missed=missed)
+        if promise is None:
+            return
+        if missed:
+            call.home.events.emit(
+                DelegationMissed,
+                call.chain,
+                address=call.address,
+                method=call.method,
+                proposer=promise.proposer.name,
+                started=job.started_at is not None,
+                penalty=penalty,
+            )
+        if promise.proposer in self.deferred:
+            self._on_task_ended(promise.proposer)
+
+
+def _is_late(call: Call, now: float) -> bool:
+    """A handler that blocks the loop can end late without having been cancelled. And a call that
+    is cancelled just before its deadline was cancelled by its caller's timer, which beat ours."""
+    assert call.chain.deadline is not None
+    return call.expired or now > call.chain.deadline - (_TIMER_ERROR if call.cancelled else 0.0)

@@ -1,0 +1,126 @@
+"""The ways to use a ref besides awaiting its methods, and the options of calls."""
+
+import enum
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from typing import Any, ParamSpec, cast
+
+from unknot.actors.api.domain import Domain
+from unknot.actors.domain.router import STOP
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.chain import NO_HOP_LIMIT, changed_options
+from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.wait import current_activity
+from unknot.actors.refs import require_ref, target_of
+from unknot.transport.checks import require_count, require_positive, require_type
+from unknot.transport.errors import ActorStopped
+
+P = ParamSpec("P")
+
+
+async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: P.kwargs) -> None:
+    """Send a one-way message, and return once the mailbox has taken it.
+
+        await tell(notebook.add, "a haiku")
+
+    The message is part of the sender's chain, so it inherits the deadline and counts as a hop. An
+    exception from its handler is logged, and becomes a `call.lost` event.
+
+    Args:
+        method: A ref's method, not yet called.
+        args, kwargs: Its arguments.
+
+    Raises:
+        UnknotError: The message was not taken, for any reason that a call may not start.
+    """
+    try:  # `target_of` takes a quarter of a tell's time, and is needed only to explain a mistake
+        ref, handler = method.__self__, method.handler  # type: ignore[attr-defined]
+    except AttributeError:
+        ref, handler = target_of(method, "tell")
+    wait = ref.__unknot_home__.router.send(ref.address, handler, "tell", args, kwargs, None)
+    if (taken := wait.reply) is None:
+        return
+    try:
+        await taken
+    finally:
+        if wait.reply is not None:
+            wait.cancel()
+        wait.delist()
+
+
+async def stop(ref: object) -> None:
+    """Stop an actor: it refuses new calls, finishes those that it has taken, and runs `on_stop`.
+
+    This returns when the actor has stopped, or at once if it had already. An actor that stops
+    itself does not wait.
+
+    Args:
+        ref: A ref, or the actor itself.
+
+    Raises:
+        ActorNotFound: There has been no such actor.
+        CallDenied: Its domain does not let the caller's domain stop it.
+    """
+    target, activity = require_ref(ref, "stop"), current_activity.get()
+    if activity is not None and activity.address == target.address and activity.home is not None:
+        domain = cast(Domain, activity.home.domain).__unknot__
+        mailbox = activity.mailbox if isinstance(activity, Call) else None
+        if isinstance(mailbox := mailbox or domain.directory.find(target.address), Mailbox):
+            domain.spawner.lifecycle_of(mailbox).stop()
+        return
+    home = target.__unknot_home__
+    stopped = home.loop.create_future()
+    try:
+        wait = home.router.send(target.address, STOP, "stop", (), {}, stopped)
+        try:
+            await stopped
+        finally:
+            wait.leave()
+    except ActorStopped:
+        return
+
+
+class _Keep(enum.Enum):
+    KEEP = "keep"
+
+
+def call_options(
+    *,
+    timeout: float | None = None,
+    priority: int | None = None,
+    max_hops: int | _Keep | None = _Keep.KEEP,
+    new_chain: bool = False,
+) -> AbstractContextManager[None]:
+    """Set the terms of each call made in the block. They travel down the call's chain.
+
+        with call_options(timeout=5):
+            plan = await planner.plan(goal)
+
+    A stream that is made in the block keeps its terms, wherever it is read.
+
+    Args:
+        timeout: Seconds for each call, after which it raises `DeadlineExceeded`. It never extends
+            the chain's deadline or an outer block's timeout.
+        priority: In a deadlock, a call of lower priority gives way first. The default is 0.
+        max_hops: The longest that the chain may grow, 128 by default. None lifts the limit.
+        new_chain: If True, a call begins a chain of its own and inherits nothing.
+
+    Raises:
+        TypeError, ValueError: An option is of the wrong type, or out of range.
+    """
+    changes: dict[str, Any] = {}
+    if timeout is not None:
+        require_positive("timeout", timeout, or_zero=True)
+        changes["timeout"] = timeout
+    if priority is not None:
+        require_count("priority", priority, least=-(2**63))
+        changes["priority"] = priority
+    if max_hops is None:
+        changes["max_hops"] = NO_HOP_LIMIT
+    elif max_hops is not _Keep.KEEP:
+        require_count("max_hops", max_hops)
+        changes["max_hops"] = max_hops
+    require_type("new_chain", new_chain, bool)
+    if new_chain:
+        changes["new_chain"] = True
+    return changed_options(**changes)

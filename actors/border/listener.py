@@ -1,0 +1,117 @@
+"""What a domain does with each thing that its port hears. It owns no state.
+
+Requests and in-band aborts go to the domain's mailbox. Replies, cancels and recovery messages never
+wait there.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from unknot.actors.border.inbound import Inbound
+from unknot.actors.border.mailbox import DomainMailbox
+from unknot.actors.border.outbound import Outbound
+from unknot.actors.kernel.wait import Home, Wait
+from unknot.transport.errors import UnknotError
+from unknot.transport.recovery import Abort, Control, NodeId
+from unknot.transport.workload import (
+    Cancel,
+    Credit,
+    Failure,
+    InBand,
+    Item,
+    Reply,
+    Request,
+    Workload,
+)
+
+
+class Contracts(Protocol):
+    def has_contract_with(self, proposer: str) -> bool: ...
+
+    def peer_lost(self, proposer: str) -> None: ...
+
+
+class Listener:
+    def __init__(
+        self,
+        home: Home,
+        mailbox: DomainMailbox,
+        inbound: Inbound,
+        outbound: Outbound,
+        contracts: Contracts,
+        on_displaced: Callable[[str], None],
+    ) -> None:
+        self._home = home
+        self._mailbox = mailbox
+        self._inbound = inbound
+        self._outbound = outbound
+        self._contracts = contracts
+        self._on_displaced = on_displaced
+
+    # What the port reports.
+
+    def on_workload(self, sender: str, message: Workload) -> None:
+        if self._home.halted:
+            return
+        # The two common cases come first, and by `type`, since a failed `isinstance` is slow.
+        if type(message) is Request:
+            self._mailbox.put(sender, message)
+        elif type(message) is Reply:
+            self._outbound.take_reply(sender, message)
+        elif isinstance(message, Cancel):
+            self._mailbox.withdraw(sender, message.id)
+            self._inbound.cancel(sender, message.id)
+        elif isinstance(message, Credit):
+            self._inbound.credit(sender, message.id, message.taken)
+        elif isinstance(message, InBand):
+            if isinstance(message.message, Abort):
+                self._mailbox.put(sender, message.message)
+            else:
+                self.on_recovery(sender, message.message)
+        elif isinstance(message, Failure | Item):
+            self._outbound.receive(sender, message)
+
+    def on_recovery(self, sender: str, message: Control) -> None:
+        if not self._home.halted:
+            self._mailbox.recoverer.receive(sender, message)
+
+    def on_repeat(self, sender: str) -> None:
+        self._home.events.count("repeats_dropped")
+
+    def on_refused(self, sender: str, reason: str) -> None:
+        self._home.events.report_refused(sender, reason)
+
+    def on_displaced(self, reason: str) -> None:
+        self._on_displaced(reason)
+
+    def on_peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
+        self._mailbox.peer_lost(peer)
+        self._inbound.peer_lost(peer)
+        self._contracts.peer_lost(peer)
+        self._outbound.peer_lost(peer, reason, reached=reached)
+
+    def is_engaged(self, peer: str) -> bool:
+        return (
+            self._inbound.has_calls_from(peer)
+            or self._outbound.has_calls_to(peer)
+            or self._contracts.has_contract_with(peer)
+        )
+
+    # What the wait graph and recovery ask of the border.
+
+    def find(self, key: str) -> Wait | None:
+        return self._inbound.find(key) or self._outbound.calls.get(key)
+
+    def awaited(self) -> Iterable[NodeId]:
+        return self._outbound.awaited()
+
+    def ask_turn(self) -> None:
+        self._mailbox.ask_turn()
+
+    def end_turn(self) -> None:
+        self._mailbox.end_turn()
+
+    def give_way(self, key: str, error: UnknotError) -> None:
+        # The copy of the error on the work lane may have come first.
+        if (call := self._outbound.calls.get(key)) is not None:
+            call.answer_with(error)

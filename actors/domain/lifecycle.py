@@ -1,0 +1,319 @@
+"""The life of one actor: starting, replacing and stopping its instances.
+
+A `Lifecycle` is its mailbox's supervisor. It owns the hooks, the instance's background work and the
+list of its children. Hooks run one at a time, with no other turn beside them. Each instance whose
+`on_start` succeeded gets one `on_stop`, in the same task, and its children stop after that.
+
+An actor with no hook, restart or background work gets a lifecycle only when it is stopped.
+"""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from unknot.actors.domain.background import ActorWork, Work, new_hook
+from unknot.actors.domain.closing import Closing
+from unknot.actors.domain.directory import Directory
+from unknot.actors.domain.restarts import Restart, RestartHistory, is_fault
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.handlers import handlers_of, require_async
+from unknot.actors.kernel.instance import Instance, has_hook, under_construction
+from unknot.actors.kernel.log import log
+from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.scheduler import KeptTask
+from unknot.actors.kernel.wait import Graph, Reply, Task, current_activity
+from unknot.actors.refs import Ref
+from unknot.policies.events import ActorFailed, ActorRestarted
+from unknot.transport.recovery import Node
+
+Factory = Callable[[], Any]
+
+_RESTART_PRIORITY = 2**63 - 1
+"""In a knot, a caller that waits for a restart gives way, and the restart does not."""
+
+
+def construct(mailbox: Mailbox, factory: Factory) -> None:
+    """Make an instance, and have the mailbox serve it."""
+    token = under_construction.set(mailbox)
+    try:
+        actor: object = factory()
+    finally:
+        under_construction.reset(token)
+    if isinstance(actor, Ref) or not isinstance(actor, Instance):
+        if inspect.iscoroutine(actor):
+            actor.close()
+        raise TypeError(
+            f"the factory of {mailbox.address} returned {actor!r}, which is not an Actor: "
+            "subclass unknot.Actor, and put async set-up in on_start"
+        )
+    if (other := getattr(actor, "__unknot__", mailbox)) is not mailbox:
+        raise ValueError(
+            f"the factory of {mailbox.address} returned the actor that was spawned as "
+            f"{other.address}: make a new instance for each"
+        )
+    for hook in ("on_start", "on_stop"):
+        if has_hook(actor, hook):
+            require_async(f"the hook {hook}", getattr(actor, hook))
+    object.__setattr__(actor, "__unknot__", mailbox)
+    mailbox.serve(actor, handlers_of(type(actor)))
+
+
+class Lifecycle:
+    def __init__(self, mailbox: Mailbox, directory: Directory, closing: Closing) -> None:
+        self.mailbox = mailbox
+        self._directory = directory
+        self._closing = closing
+        self.work = ActorWork(mailbox)
+        self.stopping = False
+        self.ended = False
+        self.stops_after: Lifecycle | None = None
+        """At shutdown it outlasts this actor: its parent, or one whose `on_start` spawned it."""
+        self._parent: Lifecycle | None = None
+        self._children: dict[Lifecycle, None] = {}
+        self._factory: Factory | None = None
+        self._restarts: RestartHistory | None = None
+        self._restart_delay: float | None = None
+        """Set from a fault until the next instance begins to start."""
+        self._starting: Call | None = None
+        self._retiring: Call | None = None
+        self._owes_on_stop = True
+        self._kept: KeptTask | None = None
+        self._abandoned = False
+        mailbox.supervisor = self
+
+    def restart_with(self, factory: Factory, restart: Restart) -> None:
+        self._factory, self._restarts = factory, RestartHistory(restart)
+
+    def adopt(self, child: "Lifecycle") -> None:
+        self._children[child] = None
+        child.belong_to(self)
+
+    def belong_to(self, parent: "Lifecycle") -> None:
+        self._parent = self.stops_after = parent
+
+    def forget_child(self, child: "Lifecycle") -> None:
+        self._children.pop(child, None)
+
+    def is_starting(self, call: object) -> bool:
+        return call is self._starting
+
+    # What the actor asks for.
+
+    def start_soon(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Task:
+        if self.ended:
+            self.mailbox.check_open()
+        return self.work.start_soon(fn, args)
+
+    def every(self, seconds: float, fn: Work) -> None:
+        if not self.stopping and not self._closing.begun:
+            self.work.every(seconds, fn)
+
+    # Starting and stopping.
+
+    def start(self, reply: Reply) -> Call:
+        """Run `on_start` as a wait of the current activity, and on its chain."""
+        hook = new_hook(self.mailbox, "on_start", self._run_on_start)
+        spawner = current_activity.get()
+        if spawner is not None and spawner.chain is not None:
+            hook = replace(hook, chain=spawner.chain, hops=spawner.hops)
+        hook = replace(hook, reply=reply, owner=spawner)
+        hook.enlist()
+        self._begin_starting(hook)
+        if spawner is not None and spawner.home is not hook.home:
+            hook.home.watcher.publish(hook)
+        if hook.chain.deadline is not None:
+            hook.home.deadlines.watch(hook, hook.chain.deadline)
+        return hook
+
+    def stop(self) -> None:
+        """Refuse new calls, finish those taken, and then run `on_stop`."""
+        if not self.stopping:
+            self.stopping = True
+            self.mailbox.close("is stopping")
+            self.work.stop_timers()
+            self.mailbox.dispatch()
+
+    def answer_when_stopped(self, call: Call, from_turn: bool) -> None:
+        self.mailbox.park(call, _Stopping(self.mailbox))
+        self.stop()
+        if not call.is_done():
+            call.home.watcher.notice(call, from_turn)
+
+    async def stop_and_wait(self) -> None:
+        """As a wait of the current activity, so that a knot through it is found."""
+        if self.ended:
+            return
+        mailbox, waiter = self.mailbox, current_activity.get()
+        home, reply = mailbox.home, mailbox.home.loop.create_future()
+        chain = (waiter and waiter.chain) or home.new_chain()
+        call = Call(reply, waiter, home, chain, 1, "stop", mailbox, "stop", (), {})
+        call.enlist()
+        home.watcher.publish(call)
+        self.answer_when_stopped(call, waiter is not None)
+        try:
+            await reply
+        finally:
+            call.leave()
+
+    def abandon(self, why: str) -> None:
+        """Stop without serving the calls that wait."""
+        self.stopping = self._abandoned = True
+        self._restart_delay = None
+        self.mailbox.pause()
+        self.mailbox.close(why)
+        self.work.stop_timers()
+        for call in reversed(list(self.mailbox.waiting())):
+            call.fail(self.mailbox.stopped_error())
+
+    def end(self) -> None:
+        """Take the actor out of its domain, with no further hook."""
+        if self.ended:
+            return
+        self.ended = self.stopping = True
+        self.work.cancel()
+        self._release_kept_task()
+        self._directory.remove(self.mailbox)
+        if self._parent is not None:
+            self._parent.forget_child(self)
+        for child in reversed(list(self._children)):
+            child.stop()
+        for call in self.mailbox.parked():
+            if call.kind == "stop":
+                call.answer(None)
+                call.cancel()
+
+    # What the mailbox reports.
+
+    def turn_ended(self, call: Call, error: BaseException | None) -> None:
+        if call is self._starting:
+            self._starting = None
+            self._after_starting(call, error)
+        elif call is self._retiring:
+            self._retiring = None
+        elif error is not None and self._restarts is not None and is_fault(error):
+            self._replace_instance(type(error).__name__)
+
+    def on_idle(self) -> None:
+        delay = self._restart_delay
+        if self.ended or (delay is None and (not self.stopping or self.mailbox.has_waiting())):
+            return
+        if self._owes_on_stop and self._has_teardown():
+            self._owes_on_stop = False
+            self._retiring = self._new_hook("on_stop", self._run_on_stop)
+            kept, self._kept = self._kept, None
+            self.mailbox.run_hook(self._retiring, kept)
+        elif delay is not None:
+            hook = self._new_hook("restart", partial(self._run_restart, delay))
+            self._restart_delay = None
+            self._begin_starting(hook)
+        else:
+            self.end()
+
+    def _begin_starting(self, hook: Call) -> None:
+        self._starting, self._owes_on_stop = hook, False
+        self._kept = KeptTask(self._on_interrupt)
+        self.mailbox.pause()
+        self.mailbox.run_hook(hook, self._kept)
+
+    def _after_starting(self, hook: Call, error: BaseException | None) -> None:
+        if error is not None or not has_hook(self.mailbox.actor, "on_stop"):
+            self._release_kept_task()
+        if error is None:
+            self._owes_on_stop = True
+            if not self._abandoned:
+                self.mailbox.resume()
+        elif hook.method == "restart" and (is_fault(error) or not hook.cancelled):
+            self._replace_instance(type(error).__name__)
+        else:
+            self.abandon("failed to start")
+
+    def _replace_instance(self, error_type: str) -> None:
+        assert self._restarts is not None
+        if self._restart_delay is not None or self._abandoned or self.ended:
+            return
+        home, address = self.mailbox.home, self.mailbox.address
+        self.mailbox.pause()
+        self._restart_delay = self._restarts.next_delay(home.time())
+        if self._restart_delay is not None:
+            home.events.emit(ActorRestarted, address=address, error_type=error_type)
+        else:
+            home.events.emit(ActorFailed, address=address, error_type=error_type)
+            self.abandon("stopped after failing more often than its Restart allows")
+
+    def _on_interrupt(self) -> None:
+        """Only `on_stop` can close what `on_start` opened, and so bring its error to light."""
+        if self.stopping or not self._owes_on_stop:
+            return
+        log.error("a task group or timeout that %s opened was cancelled", self.mailbox.address)
+        if self._restarts is None:
+            self.stop()
+        else:
+            self._replace_instance("CancelledError")
+            self.mailbox.dispatch()
+
+    def _has_teardown(self) -> bool:
+        return bool(self.work.tasks or self._children or has_hook(self.mailbox.actor, "on_stop"))
+
+    def _release_kept_task(self) -> None:
+        if self._kept is not None:
+            self._kept.release()
+            self._kept = None
+
+    def _new_hook(self, name: str, body: Work) -> Call:
+        hook = new_hook(self.mailbox, name, body)
+        if self._restart_delay is None:
+            return hook
+        return replace(hook, chain=replace(hook.chain, priority=_RESTART_PRIORITY))
+
+    # The hooks' bodies.
+
+    async def _run_on_start(self) -> None:
+        await self.mailbox.actor.on_start()
+
+    async def _run_on_stop(self) -> None:
+        await self.work.finish(self._closing.seconds)
+        try:
+            await self.mailbox.actor.on_stop()
+        except Exception:
+            await self._stop_children()
+            raise
+        await self._stop_children()
+
+    async def _run_restart(self, delay: float) -> None:
+        assert self._factory is not None
+        # A failed `on_start`, or the last `on_stop`, may have left work and children behind.
+        await self.work.finish(self._closing.seconds)
+        await self._stop_children()
+        if delay:
+            await asyncio.sleep(delay)
+        construct(self.mailbox, self._factory)
+        await self._run_on_start()
+
+    async def _stop_children(self) -> None:
+        while self._children:
+            await next(reversed(self._children)).stop_and_wait()
+
+
+class _Stopping(Struct):
+    """What a call to `stop` is parked on: the turns that must end first, and then the hook."""
+
+    mailbox: Mailbox
+
+    @property
+    def started(self) -> bool:
+        return True
+
+    @property
+    def status(self) -> str:
+        return "stopping"
+
+    def leave(self, call: Call) -> None:
+        call.home.watcher.forget(call)
+
+    def describe(self, call: Call, key: str, graph: Graph) -> Node:
+        return graph.node_for(key, "stop", graph.edges_to(self.mailbox.turns()), call)

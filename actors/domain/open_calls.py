@@ -1,0 +1,64 @@
+"""Finding and failing the open calls of some domains, for an operator or a shutdown."""
+
+from collections.abc import Callable, Iterator
+
+from unknot.actors.border.outbound import RemoteCall
+from unknot.actors.domain.runtime import DomainRuntime
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.wait import Wait
+from unknot.actors.waits.verdicts import operator_error
+from unknot.transport.errors import UnknotError
+
+
+def open_calls(domains: list[DomainRuntime]) -> Iterator[Call | RemoteCall]:
+    """Those that wait come before those that run, so that failing them in order starts nothing."""
+    busy = [
+        mailbox
+        for domain in domains
+        for mailbox in domain.directory.mailboxes()
+        if not mailbox.is_idle()
+    ]
+    for mailbox in busy:
+        yield from mailbox.parked()
+        yield from reversed(list(mailbox.waiting()))
+    for mailbox in busy:
+        yield from mailbox.turns()
+    for domain in domains:
+        yield from list(domain.outbound.calls.values())
+
+
+def fail_open_calls(
+    domains: list[DomainRuntime], error: Callable[[Call | RemoteCall], UnknotError], *, hooks: bool
+) -> None:
+    # The callee's side of a call comes first, and knows whether the call has started.
+    by_callee: dict[str, UnknotError] = {}
+    for call in open_calls(domains):
+        if call.kind != "hook" or (hooks and call.reply is not None):
+            call.fail(by_callee.setdefault(call.key, error(call)) if call.key else error(call))
+        elif hooks:
+            call.cancel()
+
+
+def abort(domains: list[DomainRuntime], call_id: str) -> bool:
+    found = [domain.view.find(call_id) for domain in domains]
+    # The callee's side comes first, since it knows whether the call has started.
+    for wait in sorted(found, key=lambda wait: isinstance(wait, RemoteCall)):
+        if isinstance(wait, Wait) and wait.is_open():
+            wait.fail(operator_error(wait.label, "abort", wait.started))
+            return True
+    return False
+
+
+def drain(domains: list[DomainRuntime]) -> None:
+    # Hooks and ticks are not cancelled, so whatever else they wait for must fail instead.
+    hooks = [call for call in open_calls(domains) if isinstance(call, Call) and call.kind == "hook"]
+    waits = [wait for hook in hooks for wait in hook.waits or () if not isinstance(wait, Call)]
+    fail_open_calls(
+        domains, lambda call: operator_error(call.label, "drain", call.started), hooks=False
+    )
+    for wait in waits:
+        if wait.key and wait.is_open():
+            wait.deliver(operator_error(wait.label, "drain", wait.started))
+    for domain in domains:
+        domain.mailbox.clear(lambda label: operator_error(label, "drain", started=False))
+        domain.watcher.reset()

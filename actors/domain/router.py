@@ -1,0 +1,198 @@
+"""The one path by which a call is sent, and by which it reaches a mailbox.
+
+`send` gives a call its chain, and hands it to `deliver` or to the border. A call from another
+domain joins the same path at `deliver`. The router owns no state.
+"""
+
+from asyncio import current_task
+from functools import partial
+from typing import Any
+
+from unknot.actors.admission.actor import AdmissionActor
+from unknot.actors.admission.questions import QUESTIONS
+from unknot.actors.border.outbound import Outbound
+from unknot.actors.domain.closing import Closing
+from unknot.actors.domain.directory import Directory
+from unknot.actors.domain.spawner import Spawner
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.chain import (
+    TRAIL_LENGTH,
+    Chain,
+    Options,
+    changed_options,
+    check_hops,
+    current_options,
+    extend_trail,
+)
+from unknot.actors.kernel.handlers import Handler
+from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.tracer import Tracing
+from unknot.actors.kernel.wait import Activity, Home, Reply, Wait, current_activity, deadline_error
+from unknot.actors.refs import untyped_handler
+from unknot.actors.waits.joins import is_shielded_itself, joiners
+from unknot.actors.waits.streams import StreamCall
+from unknot.actors.waits.verdicts import self_call_error
+from unknot.transport.errors import ActorStopped, InvalidCall
+from unknot.transport.workload import CallKind
+
+STOP = untyped_handler("stop")
+
+
+class Router:
+    def __init__(
+        self,
+        home: Home,
+        directory: Directory,
+        spawner: Spawner,
+        admission: AdmissionActor,
+        outbound: Outbound,
+        closing: Closing,
+        tracing: Tracing,
+    ) -> None:
+        self._home = home
+        self._directory = directory
+        self._find = directory.find
+        self._spawner = spawner
+        self._admission = admission
+        self._outbound = outbound
+        self._closing = closing
+        self._tracing = tracing
+
+    def send(
+        self,
+        address: str,
+        handler: Handler,
+        kind: CallKind,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        reply: Reply | None,
+    ) -> Wait:
+        """Send a call, or raise why it cannot start. A tell gets a `reply` only if it must wait."""
+        home, owner, options = self._home, current_activity.get(), current_options.get()
+        inside = owner is not None and owner.home is home
+        if not inside and owner is not None and (own := owner.home) is not None:  # noqa: SIM102
+            if own.federation is home.federation:  # an activity calls as its own domain
+                return own.router.send(address, handler, kind, args, kwargs, reply)
+        if (tracer := self._tracing.tracer) is not None and not _is_traced(options):
+            traced = partial(self._send_traced, (address, handler, kind, args, kwargs, reply))
+            return tracer.send(address, handler, kind, reply, traced)
+
+        chain, hops = None, 1
+        if inside and owner is not None:
+            if options is None or not options.new_chain:
+                chain, hops = owner.chain, owner.hops + 1
+        elif self._closing.begun:
+            label = f"{address}.{handler.name}"
+            raise ActorStopped(f"{label} takes no more calls: its federation has shut down")
+        if chain is None:
+            chain = home.new_chain()
+        if options is not None:
+            chain = options.applied_to(chain, home.time())
+        if chain.deadline is not None and chain.deadline <= home.time():
+            raise deadline_error(f"{address}.{handler.name}", started=False)
+        trail: tuple[str, ...] = ()
+        if hops + TRAIL_LENGTH > chain.max_hops:
+            before = owner.trail if owner is not None and hops > 1 else ()
+            trail = extend_trail(before, f"{address}.{handler.name}")
+            check_hops(chain, hops, trail)
+
+        mailbox = self._find(address)
+        call: Wait
+        if mailbox is None and (peer := address.partition("/")[0]) != home.name and not home.halted:
+            call = self._outbound.send(
+                peer,
+                address,
+                handler,
+                kind,
+                args,
+                kwargs,
+                reply,
+                owner,
+                chain,
+                hops,
+                trail,
+                options,
+            )
+        else:
+            mailbox = mailbox or self._resolve(address, kind)
+            own_handler = self.handler_for(mailbox, kind, handler.name)
+            if kwargs or len(args) not in own_handler.arities:
+                own_handler.check_arguments(address, args, kwargs)
+            call = (StreamCall if kind == "stream" else Call)(
+                reply, owner, home, chain, hops, handler.name, mailbox, kind, args, kwargs
+            )
+            if options is not None or trail:
+                call.trail, call.terms = trail, options.terms if options else None
+            if owner in mailbox.running:
+                _refuse_if_self_deadlock(mailbox, call)
+            self.deliver(mailbox, call, owner is not None)
+        if owner is not None:
+            self._record_wait(call, owner, options)
+        return call
+
+    def resolve_inbound(self, address: str, kind: CallKind, chain: Chain) -> Mailbox:
+        if self._closing.begun and not self._closing.lets_finish(chain):
+            raise ActorStopped(f"{address} takes no more calls: its federation is shutting down")
+        return self._find(address) or self._resolve(address, kind)
+
+    def handler_for(self, mailbox: Mailbox, kind: CallKind, method: str) -> Handler:
+        handlers = mailbox.handlers
+        if kind == "ask" or kind == "tell":
+            handler = handlers.calls.get(method)
+        elif kind == "stream":
+            handler = handlers.streams.get(method)
+        elif kind == "admission":
+            handlers = QUESTIONS
+            handler = handlers.calls.get(method)
+        else:
+            handler = STOP
+        if handler is None:
+            raise InvalidCall(handlers.explain_missing(mailbox.address, method))
+        return handler
+
+    def deliver(self, mailbox: Mailbox, call: Call, from_turn: bool) -> None:
+        """Hand over a call whose handler and arguments have been checked."""
+        if call.kind == "stop":
+            self._spawner.lifecycle_of(mailbox).answer_when_stopped(call, from_turn)
+        elif call.terms is not None or call.kind == "admission":
+            self._admission.receive(mailbox, call, from_turn)
+        else:
+            mailbox.post(call, from_turn)
+        if call.chain.deadline is not None:
+            self._home.deadlines.watch(call, call.chain.deadline)
+
+    def _resolve(self, address: str, kind: CallKind) -> Mailbox:
+        """For an address of this domain at which no actor runs."""
+        raise self._directory.no_such_actor(address)
+
+    def _record_wait(self, call: Wait, owner: Activity, options: Options | None) -> None:
+        if call.reply is None:  # a tell that was taken at once
+            call.owner = None
+            return
+        call.enlist()
+        if options is not None:
+            call.joined = options.joined
+        if not isinstance(owner, Call) or call.task is not owner.runner:
+            call.shielded = is_shielded_itself(call.task)
+            if owner.home is None:  # any domain may come to ask what such a task waits for
+                self._home.watcher.publish(call)
+
+    def _send_traced(self, call: tuple[Any, ...], trace: str) -> Wait:
+        with changed_options(trace=trace):
+            return self.send(*call)
+
+
+def _is_traced(options: Options | None) -> bool:
+    return options is not None and options.trace is not None
+
+
+def _refuse_if_self_deadlock(mailbox: Mailbox, call: Call) -> None:
+    """A turn that holds the only slot, and waits for a call to its own actor, needs no detector."""
+    turn = call.owner
+    if mailbox.concurrency > 1 or mailbox.reentrant or call.kind not in ("ask", "stream"):
+        return
+    assert isinstance(turn, Call)
+    mailbox.check_open()
+    join = joiners(current_task()).get(turn.runner)
+    if join is not None and join.certain:
+        raise self_call_error(turn, call)

@@ -1,0 +1,101 @@
+"""Wires one domain's parts together, and attaches them to a transport. It decides nothing."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+from unknot.actors.admission.actor import AdmissionActor
+from unknot.actors.border.inbound import Inbound
+from unknot.actors.border.listener import Listener
+from unknot.actors.border.mailbox import DomainMailbox
+from unknot.actors.border.outbound import Outbound
+from unknot.actors.border.peers import Peers
+from unknot.actors.border.values import Decoders
+from unknot.actors.domain.background import Background
+from unknot.actors.domain.closing import Closing
+from unknot.actors.domain.directory import Directory
+from unknot.actors.domain.events import DomainEvents, Subscribers
+from unknot.actors.domain.router import Router
+from unknot.actors.domain.spawner import Spawner
+from unknot.actors.kernel.scheduler import Scheduler
+from unknot.actors.kernel.tracer import Tracing
+from unknot.actors.kernel.wait import Home
+from unknot.actors.waits.joins import is_shielded
+from unknot.actors.waits.view import View
+from unknot.actors.waits.watcher import Watcher
+from unknot.policies.recovery.settings import Recovery, check_round_trip
+from unknot.transport.errors import UnknotError
+from unknot.transport.link import Transport
+from unknot.transport.port import Port
+
+
+class FederationRuntime:
+    """The parts that a federation's domains share, and the domains."""
+
+    def __init__(self, recovery: Recovery, transport: Transport, shutdown: float) -> None:
+        self.recovery = recovery
+        self.transport = transport
+        self.closing = Closing(shutdown)
+        self.tracing = Tracing()
+        self.subscribers = Subscribers(self.tracing)
+        self.scheduler = Scheduler(self.tracing, is_shielded)
+        self.spawn_serials = itertools.count()
+        self.domains: dict[str, DomainRuntime] = {}
+        self.resources = AsyncExitStack()
+        """Closed last, after every domain."""
+
+
+class DomainRuntime:
+    watcher: Watcher
+
+    def __init__(
+        self,
+        shared: FederationRuntime,
+        home: Home,
+        allow: frozenset[str] | None,
+        on_displaced: Callable[[str], None],
+    ) -> None:
+        self.name, self.home = home.name, home
+        self._recovery, self._transport = shared.recovery, shared.transport
+        closing, scheduler = shared.closing, shared.scheduler
+        self.resources = AsyncExitStack()
+        """What this incarnation holds, such as its link. It is closed after the last task."""
+        self.events = home.events = DomainEvents(home, shared.subscribers)
+        home.background = Background(home, scheduler)
+        self.admission = AdmissionActor(home)
+        self.directory = Directory(home, closing, self.admission.remove)
+        self.spawner = Spawner(
+            home, self.directory, scheduler, self.admission, closing, shared.spawn_serials
+        )
+        self.peers, decoders = Peers(), Decoders(home)
+        self.outbound = Outbound(home, self.peers, decoders)
+        router = home.router = Router(
+            home,
+            self.directory,
+            self.spawner,
+            self.admission,
+            self.outbound,
+            closing,
+            shared.tracing,
+        )
+        self.inbound = Inbound(home, self.peers, router, decoders, allow)
+        self.mailbox = DomainMailbox(home.name, self.inbound, self.peers)
+        self.listener = Listener(
+            home, self.mailbox, self.inbound, self.outbound, self.admission, on_displaced
+        )
+        self.view = View(home, self.listener, self.directory)
+
+    async def attach(self) -> None:
+        """Begin an incarnation."""
+        port = self.peers.port = Port(self.listener)
+        await port.attach(self._transport, self.name)
+        try:
+            check_round_trip(self._recovery, port.link.round_trip)
+        except UnknotError:
+            await port.link.close()
+            raise
+        self.resources.push_async_callback(port.link.close)
+        self.home.begin(port.link.incarnation)
+        self.watcher = Watcher(self.view, self._recovery, port, self.listener, self.directory.find)
+        self.home.watcher = self.mailbox.recoverer = self.watcher
+        self.mailbox.end_turn()  # the last incarnation may have died inside a recovery

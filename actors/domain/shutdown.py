@@ -1,0 +1,142 @@
+"""The end of a federation's lifetime, and of its domains'.
+
+Accepted work finishes, the rest is cancelled, the actors stop, and each domain closes what it
+holds. anyio's scopes bound every stage, and its task group closes the domains side by side. Turns
+run in the scheduler's tasks, outside those scopes: anyio cancels again at every await, which would
+cut a handler's clean-up short.
+"""
+
+import asyncio
+import math
+from contextlib import suppress
+
+import anyio
+
+from unknot.actors.border.outbound import RemoteCall
+from unknot.actors.domain.open_calls import fail_open_calls
+from unknot.actors.domain.runtime import DomainRuntime, FederationRuntime
+from unknot.actors.domain.spawner import lifecycle_if_any
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.instance import has_hook
+from unknot.actors.kernel.log import log
+from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.scheduler import Scheduler
+from unknot.actors.kernel.wait import Home
+from unknot.transport.errors import ActorStopped, UnknotError
+
+_UNWIND_SECONDS = 1.0
+_LEAST_PATIENCE = 0.05
+_CANCEL_ROUNDS = 4
+_POLL_SECONDS = 0.005
+
+
+async def shut_down(federation: FederationRuntime) -> None:
+    domains, closing = list(federation.domains.values()), federation.closing
+    scheduler = federation.scheduler
+    closing.begin(asyncio.get_running_loop().time(), frozenset(federation.domains))
+    # The shield is against a cancelled scope around the federation. Cancelling the task again
+    # still cuts the shutdown short.
+    with anyio.CancelScope(shield=True):
+        try:
+            for _, mailbox in _mailboxes(domains):
+                if (lifecycle := lifecycle_if_any(mailbox)) is not None:
+                    lifecycle.work.stop_timers()
+            if not await _finish_work(domains, scheduler, closing.seconds):
+                fail_open_calls(domains, _cut_short, hooks=True)
+                await _finish_work(domains, scheduler, _UNWIND_SECONDS)
+            closing.begin_stopping_actors()
+            patience = await _stop_actors(domains, max(closing.seconds, _UNWIND_SECONDS))
+            await _finish_work(domains, scheduler, patience)
+        finally:
+            fail_open_calls(domains, _cut_short, hooks=True)
+            async with federation.resources:
+                await halt(domains, scheduler, None)
+
+
+async def halt(domains: list[DomainRuntime], scheduler: Scheduler, only: Home | None) -> None:
+    """End the domains at once, with no hook and no event. `only` spares the others' tasks."""
+    for domain in domains:
+        domain.home.halt()
+        domain.watcher.close()
+        domain.mailbox.clear(lambda label: ActorStopped(f"{label} never ran: its domain shut down"))
+    for domain, mailbox in _mailboxes(domains):
+        if mailbox.supervisor is not None or not mailbox.is_idle():
+            lifecycle = domain.spawner.lifecycle_of(mailbox)
+            lifecycle.end()
+            lifecycle.abandon("has stopped")
+        domain.directory.remove(mailbox)
+    try:
+        await _cancel_tasks(scheduler, only)
+    finally:
+        async with anyio.create_task_group() as closers:
+            for domain in domains:
+                closers.start_soon(_close, domain)
+
+
+async def _close(domain: DomainRuntime) -> None:
+    with anyio.CancelScope(shield=True):  # one domain's failure must not leave another's link open
+        await domain.resources.aclose()
+
+
+def _mailboxes(domains: list[DomainRuntime]) -> list[tuple[DomainRuntime, Mailbox]]:
+    return [(domain, mailbox) for domain in domains for mailbox in domain.directory.mailboxes()]
+
+
+def _cut_short(call: Call | RemoteCall) -> UnknotError:
+    return ActorStopped(
+        f"{call.label} was cancelled because its federation shut down. "
+        "Finish the work before leaving it, or give it a longer `shutdown`",
+        started=call.started,
+    )
+
+
+async def _finish_work(domains: list[DomainRuntime], scheduler: Scheduler, seconds: float) -> bool:
+    def is_finished() -> bool:
+        return scheduler.is_idle() and not any(domain.outbound.calls for domain in domains)
+
+    await asyncio.sleep(0)
+    with anyio.move_on_after(seconds):
+        while not is_finished():
+            await (asyncio.sleep(_POLL_SECONDS) if scheduler.is_idle() else scheduler.until_idle())
+    return is_finished()
+
+
+async def _stop_actors(domains: list[DomainRuntime], patience: float) -> float:
+    """Each actor has `patience` seconds. It halves with each that hangs, to bound the total."""
+    for domain, mailbox in sorted(_mailboxes(domains), key=_age, reverse=True):
+        if (
+            mailbox.supervisor is None
+            and mailbox.is_idle()
+            and not has_hook(mailbox.actor, "on_stop")
+        ):
+            domain.directory.remove(mailbox)
+            continue
+        with anyio.move_on_after(patience) as limit, suppress(UnknotError):
+            await domain.spawner.lifecycle_of(mailbox).stop_and_wait()
+        if limit.cancelled_caught:
+            log.warning("%s did not stop in time, and is cancelled", mailbox.address)
+            for turn in mailbox.turns():
+                turn.cancel()
+            patience = max(patience / 2, _LEAST_PATIENCE)
+    return patience
+
+
+def _age(entry: tuple[DomainRuntime, Mailbox]) -> tuple[float, ...]:
+    """The order of spawning, but an actor counts as just older than the one that it outlasts."""
+    mailbox = entry[1]
+    key: list[float] = [math.inf, mailbox.serial]
+    lifecycle = lifecycle_if_any(mailbox)
+    while lifecycle is not None and (lifecycle := lifecycle.stops_after) is not None:
+        key.append(lifecycle.mailbox.serial)
+    return tuple(reversed(key))
+
+
+async def _cancel_tasks(scheduler: Scheduler, only: Home | None) -> None:
+    for _ in range(_CANCEL_ROUNDS):
+        if not (tasks := scheduler.tasks(only)):
+            return
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=_UNWIND_SECONDS)
+    if stubborn := scheduler.tasks(only):
+        log.error("%d tasks ignore their cancellation and are left running", len(stubborn))

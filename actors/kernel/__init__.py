@@ -1,0 +1,1 @@
+"""Calls, mailboxes and the scheduler. The kernel imports nothing else from `actors/`."""

@@ -1,0 +1,250 @@
+"""A call, from its arrival in a domain to the end of the one turn that serves it.
+
+Only the call changes its state, its reply and its cancellation, and only along `TRANSITIONS`.
+Others ask it to, through the methods below.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, Literal, Protocol, Self
+
+from msgspec.structs import replace
+
+from unknot.actors.kernel.chain import Chain
+from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Task, Vertex
+from unknot.transport.admission import Terms
+from unknot.transport.errors import DeadlineExceeded
+from unknot.transport.recovery import Node
+from unknot.transport.workload import CallKind
+
+Body = Callable[..., Awaitable[Any]]
+State = Literal["new", "blocked", "queued", "parked", "ready", "running", "committing", "done"]
+
+NEW: Final = "new"
+BLOCKED: Final = "blocked"  # its sender waits, since the mailbox is full
+QUEUED: Final = "queued"  # it waits for a slot
+PARKED: Final = "parked"  # it waits for something other than a slot, and gets no turn
+READY: Final = "ready"  # it holds a slot, and waits for the scheduler
+RUNNING: Final = "running"
+COMMITTING: Final = "committing"  # its handler has returned, and nothing interrupts it now
+DONE: Final = "done"
+
+TRANSITIONS: Final[dict[State, frozenset[State]]] = {
+    NEW: frozenset({BLOCKED, QUEUED, PARKED, READY, DONE}),
+    BLOCKED: frozenset({QUEUED, DONE}),
+    QUEUED: frozenset({READY, DONE}),
+    PARKED: frozenset({DONE}),
+    READY: frozenset({RUNNING, DONE}),
+    RUNNING: frozenset({COMMITTING, DONE}),
+    COMMITTING: frozenset({DONE}),
+    DONE: frozenset(),
+}
+
+
+class Transactions(Protocol):
+    """Makes each turn of an actor a transaction. Hooks and ticks are turns too."""
+
+    async def begin(self, call: "Call", body: Body) -> Body:
+        """Returns what to run: `body`, or something that answers in its place."""
+
+    async def commit(self, call: "Call", result: object) -> None:
+        """The turn still holds its slot, and the reply has not left. Raising fails the call."""
+
+    def rollback(self, call: "Call", error: BaseException) -> None:
+        """`begin`, the body or `commit` has raised."""
+
+
+class Callee(Vertex, Protocol):
+    """A mailbox, as its calls and the scheduler see it."""
+
+    address: str
+    actor: Any
+    transactions: Transactions | None
+
+    def withdraw(self, call: "Call") -> None:
+        """Take back a call that has not run."""
+
+    def release(self, call: "Call", error: BaseException | None) -> None:
+        """The call's turn has ended, so its slot is free."""
+
+
+class Parking(Protocol):
+    """What a parked call waits for, such as its actor's stop."""
+
+    @property
+    def started(self) -> bool: ...
+
+    @property
+    def status(self) -> str:
+        """The call's state in a snapshot."""
+
+    def leave(self, call: "Call") -> None: ...
+
+    def describe(self, call: "Call", key: str, graph: Graph) -> Node | None: ...
+
+
+class Call(Activity):
+    home: Home
+    chain: Chain
+    mailbox: Callee
+    kind: CallKind | Literal["hook"]
+    """A hook is a turn that the runtime starts itself: `on_start`, `on_stop` or a tick."""
+    args: tuple[Any, ...] | list[Any]
+    kwargs: dict[str, Any]
+    body: Body | None = None
+    """What to run, if not the actor's method of that name."""
+    caller: str = ""
+    """The domain that the call came from, if that is another one."""
+    terms: Terms | None = None
+    state: State = NEW
+    parking: Parking | None = None
+    runner: Task | None = None
+    """The task that runs its turn."""
+    cancelled: bool = False
+    expired: bool = False
+    compensations: list[Callable[[], Awaitable[Any]]] | None = None
+
+    @property
+    def address(self) -> str:
+        return self.mailbox.address
+
+    @property
+    def label(self) -> str:
+        return f"{self.mailbox.address}.{self.method}"
+
+    @property
+    def started(self) -> bool:
+        return self.parking.started if self.parking else self.state in (RUNNING, COMMITTING)
+
+    @property
+    def caller_domain(self) -> str:
+        return self.caller or self.home.name
+
+    def is_done(self) -> bool:
+        return self.state is DONE
+
+    # What the mailbox and the scheduler ask for.
+
+    def block(self) -> None:
+        assert BLOCKED in TRANSITIONS[self.state], self.state
+        self.state = BLOCKED
+        if self.reply is None and self.kind == "tell":
+            self.reply = self.home.loop.create_future()  # its sender now has something to await
+
+    def queue(self) -> None:
+        assert QUEUED in TRANSITIONS[self.state], self.state
+        self.state = QUEUED
+
+    def park(self, parking: Parking) -> None:
+        assert PARKED in TRANSITIONS[self.state], self.state
+        self.state, self.parking = PARKED, parking
+        self.args, self.kwargs = (), {}
+
+    def take_slot(self) -> None:
+        assert READY in TRANSITIONS[self.state], self.state
+        self.state = READY
+
+    def begin_turn(self, runner: Task) -> bool:
+        """False if it must not run: it was withdrawn, its caller has gone, or its time is up."""
+        if RUNNING not in TRANSITIONS[self.state]:
+            return False
+        if self.reply is not None and self.reply.done():
+            self.cancel()
+            return False
+        if self.expiry is not None and self.expiry.when <= self.home.time():
+            self.expire()
+            return False
+        self.state, self.runner = RUNNING, runner
+        return True
+
+    def begin_commit(self) -> None:
+        if self.cancelled:  # the handler swallowed its cancellation
+            raise asyncio.CancelledError
+        assert COMMITTING in TRANSITIONS[self.state], self.state
+        self.state = COMMITTING
+
+    def finish(self) -> None:
+        assert DONE in TRANSITIONS[self.state], self.state
+        self.state = DONE
+        self.runner = None
+        if self.expiry is not None:
+            self.home.deadlines.forget(self)
+
+    # Outcomes.
+
+    def answer(self, result: object) -> None:
+        """Give the waiter the result, if there still is one."""
+        if (reply := self.reply) is not None and not reply.done():
+            reply.set_result(result)
+
+    def acknowledge(self) -> None:
+        """The mailbox has taken this tell, so its sender goes on and waits for nothing more."""
+        self.answer(None)
+        self.reply = None
+
+    def leave(self) -> None:
+        if self.state is not DONE:
+            self.cancel()
+        if self.owner is not None:
+            self.delist()
+
+    def cancel(self) -> None:
+        if self.reply is not None:
+            self.reply.cancel()
+        if self.state is DONE or self.cancelled:
+            return
+        if self.runner is None:
+            self.cancelled = True
+            self.mailbox.withdraw(self)
+        elif self.state is RUNNING:
+            self.cancelled = True
+            self.runner.cancel()
+
+    def fail(self, error: BaseException) -> None:
+        if self.state is not DONE and not self.deliver(error) and self.reply is None:
+            self.home.events.report_lost(self.address, self.method, error)
+        self.cancel()
+
+    def expire(self) -> None:
+        self.expired = True
+        if self.state is not COMMITTING:
+            super().expire()
+        else:
+            late = f"{self.label} ran, but its deadline passed while it was being committed"
+            self.deliver(DeadlineExceeded(late, started=True))
+
+    # Its terms.
+
+    def limit_deadline(self, deadline: float) -> float:
+        """Bring the deadline forward, for this call and all that it causes. Returns it."""
+        if self.chain.deadline is not None and self.chain.deadline <= deadline:
+            deadline = self.chain.deadline
+        else:
+            self.chain = replace(self.chain, deadline=deadline)
+        self.home.deadlines.watch(self, deadline)
+        return deadline
+
+    def add_compensation(self, undo: Callable[[], Awaitable[Any]]) -> None:
+        if self.compensations is None:
+            self.compensations = []
+        self.compensations.append(undo)
+
+    def copy_for(self, reply: Reply) -> Self:
+        """A new call for the same work, which answers to `reply` and is nobody's wait."""
+        return replace(self, reply=reply, owner=None, key="", expiry=None)
+
+    # Its place in the wait graph.
+
+    def describe(self, key: str, side: str, graph: Graph) -> Node | None:
+        if side or self.state in (NEW, DONE):
+            return None
+        if self.parking is not None:
+            return self.parking.describe(self, key, graph)
+        if self.state in (QUEUED, BLOCKED):
+            return self.describe_unstarted(key, graph)
+        return graph.node_for(key, "turn", graph.waits_of(self, self.runner, whole_turn=True), self)
+
+    def describe_unstarted(self, key: str, graph: Graph) -> Node | None:
+        if not self.is_open():
+            return None
+        return graph.node_for(key, "queued", graph.edges_to([self.mailbox]), self)

@@ -1,0 +1,5 @@
+"""The one logger of the runtime."""
+
+import logging
+
+log = logging.getLogger("unknot")

@@ -1,0 +1,352 @@
+"""An actor's mailbox: the calls that wait for it, and the slots in which they run.
+
+Only the mailbox changes its queues and slots. Each open call is in exactly one of its tables, and
+no slot is free while a call that may start is queued. An idle mailbox has no task, timer or queue.
+
+Three things plug in. An `Order` chooses the next call, a `Supervisor` starts and stops the actor,
+and `Transactions` commit its turns.
+"""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, Final, Protocol
+
+from unknot.actors.kernel.call import BLOCKED, PARKED, QUEUED, READY, Call, Parking, Transactions
+from unknot.actors.kernel.handlers import Handlers
+from unknot.actors.kernel.scheduler import KeptTask, Scheduler
+from unknot.actors.kernel.wait import Graph, Home
+from unknot.transport.errors import ActorStopped
+from unknot.transport.recovery import Node
+
+# What the watcher already knows of a mailbox. It is told only of an arrival that says more, since
+# reading the clock and setting a timer for each call would cost 10 to 30%.
+_UNWATCHED: Final = 0
+_HAS_QUEUE: Final = 1
+_HAS_QUEUED_TURN: Final = 2
+
+
+class Order(Protocol):
+    """Chooses which queued call starts next. Without one, the first to come is served first."""
+
+    def add(self, call: Call) -> None:
+        """The call has joined the queue."""
+
+    def discard(self, call: Call) -> None:
+        """The call has left the queue without a slot."""
+
+    def take(self) -> Call | None:
+        """The queued call that gets the free slot, or None if none may start yet."""
+
+    def ended(self, call: Call, error: BaseException | None) -> None:
+        """A turn has ended. It may be a hook or a guest, which `take` never gave."""
+
+    def preempt(self) -> None:
+        """Calls wait while every slot is taken. The order may fail a turn to free one."""
+
+
+class Supervisor(Protocol):
+    def turn_ended(self, call: Call, error: BaseException | None) -> None:
+        """Called before the slot is given to another call."""
+
+    def on_idle(self) -> None:
+        """No turn runs, and none can start."""
+
+
+class Mailbox:
+    __slots__ = (
+        "__weakref__",
+        "_blocked",
+        "_closed",
+        "_looked_at",
+        "_open_slots",
+        "_parked",
+        "_queue",
+        "_room",
+        "_scheduler",
+        "_watch",
+        "actor",
+        "address",
+        "completed",
+        "concurrency",
+        "guest_turns",
+        "guests",
+        "handlers",
+        "home",
+        "key",
+        "order",
+        "reentrant",
+        "running",
+        "serial",
+        "supervisor",
+        "transactions",
+    )
+
+    actor: Any
+    handlers: Handlers
+
+    def __init__(
+        self,
+        home: Home,
+        scheduler: Scheduler,
+        address: str,
+        serial: int,
+        *,
+        concurrency: int,
+        capacity: int,
+        reentrant: bool,
+    ) -> None:
+        self.home = home
+        self.address = address
+        self.serial = serial
+        """Its place in the order in which the federation's actors were spawned."""
+        self.concurrency = concurrency
+        self.reentrant = reentrant
+        self.key = ""
+        self.order: Order | None = None
+        self.supervisor: Supervisor | None = None
+        self.transactions: Transactions | None = None
+        self.running: dict[Call, None] = {}
+        """The calls that hold a slot."""
+        self.guests: dict[Call, None] | None = None
+        """Reentrant calls. Each runs in the slot of the turn that waits for it."""
+        self.completed = 0
+        """Turns that have given a slot back."""
+        self.guest_turns = 0
+        self._scheduler = scheduler
+        self._open_slots = concurrency
+        """0 while the mailbox is paused."""
+        self._queue: OrderedDict[Call, None] | None = None
+        self._room = capacity
+        """How many more plain calls may queue. Admission puts its own bound on delegations."""
+        self._blocked: OrderedDict[Call, None] | None = None
+        self._parked: dict[Call, None] | None = None
+        self._closed = ""
+        self._watch = _UNWATCHED
+        self._looked_at = False
+
+    # What it holds.
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue or ())
+
+    def has_waiting(self) -> bool:
+        return self._queue is not None
+
+    def is_idle(self) -> bool:
+        return not (self.running or self.guests or self._queue or self._parked)
+
+    def waiting(self) -> Iterator[Call]:
+        """The calls that wait for a slot or for room, in the order in which they came."""
+        return chain(self._queue or (), self._blocked or ())
+
+    def parked(self) -> list[Call]:
+        return list(self._parked or ())
+
+    def turns(self) -> list[Call]:
+        return [*self.running, *(self.guests or ())]
+
+    # Calls come in.
+
+    def post(self, call: Call, from_turn: bool) -> None:
+        """Take a call in, or raise `ActorStopped`. `from_turn` says that it may be on a cycle."""
+        if self._closed:
+            raise self.stopped_error()
+        if self._queue is None and self.order is None and len(self.running) < self._open_slots:
+            self._give_slot(call)
+        elif self.reentrant and self.enter_as_guest(call):
+            return
+        elif self._room:
+            self.enqueue(call, from_turn)
+        else:
+            if self._blocked is None:
+                self._blocked = OrderedDict()
+            self._blocked[call] = None
+            call.block()
+            self.report_arrival(from_turn)
+
+    def enter_as_guest(self, call: Call) -> bool:
+        """Start the call at once, if the actor is reentrant and its chain waits inside."""
+        if not self.reentrant or call.kind in ("tell", "hook") or not self._has_host_for(call):
+            return False
+        if self.guests is None:
+            self.guests = {}
+        self.guests[call] = None
+        call.take_slot()
+        self._scheduler.start(call)
+        return True
+
+    def enqueue(self, call: Call, from_turn: bool) -> None:
+        """Queue a call for which there is room."""
+        if self._queue is None:
+            self._queue = OrderedDict()
+        self._queue[call] = None
+        call.queue()
+        if call.terms is None:
+            self._room -= 1
+        if self.order is not None:
+            self.order.add(call)
+            self.dispatch()
+        if self._watch <= from_turn:
+            self.report_arrival(from_turn)
+
+    def park(self, call: Call, parking: Parking) -> None:
+        if self._parked is None:
+            self._parked = {}
+        self._parked[call] = None
+        call.park(parking)
+
+    def run_hook(self, hook: Call, task: KeptTask | None = None) -> None:
+        """Give a slot to a hook, ahead of the queue and even while paused or closed."""
+        self.running[hook] = None
+        hook.take_slot()
+        self._scheduler.start_hook(hook, task)
+
+    # Calls leave.
+
+    def release(self, call: Call, error: BaseException | None) -> None:
+        call.finish()
+        if self.guests:
+            self._release_among_guests(call, self.guests)
+        else:
+            del self.running[call]
+            self.completed += 1
+        if self.supervisor is not None:
+            self.supervisor.turn_ended(call, error)
+        if self.order is not None:
+            self.order.ended(call, error)
+        self.dispatch()
+
+    def withdraw(self, call: Call) -> None:
+        state = call.state
+        if state is READY:
+            self.release(call, asyncio.CancelledError())
+            return
+        call.finish()
+        if state is BLOCKED and self._blocked is not None:
+            del self._blocked[call]
+        elif state is PARKED and self._parked is not None and call.parking is not None:
+            del self._parked[call]
+            call.parking.leave(call)
+        elif state is QUEUED and self._queue is not None:
+            del self._queue[call]
+            self._after_leaving_queue(call)
+            if self.order is not None:
+                self.order.discard(call)
+            self.dispatch()
+
+    def dispatch(self) -> None:
+        """Give each free slot to the call that is next."""
+        running = self.running
+        while (queue := self._queue) is not None and len(running) < self._open_slots:
+            if self.order is None:
+                call = queue.popitem(False)[0]
+            elif (chosen := self.order.take()) is not None:
+                del queue[call := chosen]
+            else:
+                break
+            self._give_slot(call)
+            self._after_leaving_queue(call)
+        if running:
+            if self.order is not None and self._queue is not None and self._open_slots:
+                self.order.preempt()
+        elif not self.guests:
+            running.clear()  # frees the table's memory, which is 160 bytes of an idle actor
+            if self.supervisor is not None:
+                self.supervisor.on_idle()
+
+    # What its supervisor and its watcher ask for.
+
+    def serve(self, actor: object, handlers: Handlers) -> None:
+        self.actor, self.handlers = actor, handlers
+
+    def pause(self) -> None:
+        """Calls queue, but none starts."""
+        self._open_slots = 0
+
+    def resume(self) -> None:
+        self._open_slots = self.concurrency
+        self.dispatch()
+
+    def close(self, why: str) -> None:
+        """Refuse new calls, and those that wait for room."""
+        self._closed = why
+        for call in list(self._blocked or ()):
+            call.fail(self.stopped_error())
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise self.stopped_error()
+
+    def stopped_error(self) -> ActorStopped:
+        return ActorStopped(f"{self.address} {self._closed}. Spawn it again, or call another actor")
+
+    def report_arrival(self, from_turn: bool) -> None:
+        if self._watch <= from_turn and self._queue is not None:
+            self._watch = _HAS_QUEUED_TURN if from_turn else _HAS_QUEUE
+            self.home.watcher.notice(self, from_turn)
+
+    def mark_looked_at(self, *, still_watched: bool) -> None:
+        """Report the next arrival again and, if it is still watched, when the queue empties."""
+        self._watch = _HAS_QUEUE if still_watched else _UNWATCHED
+        self._looked_at = still_watched
+
+    # Its place in the wait graph.
+
+    def describe(self, key: str, side: str, graph: Graph) -> Node | None:
+        return None if side else Node(key, "slots", graph.edges_to(self.running), self.address)
+
+    def progress(self) -> int | None:
+        return None if self._queue is None else self.completed
+
+    def _give_slot(self, call: Call) -> None:
+        self.running[call] = None
+        call.take_slot()
+        self._scheduler.start(call)
+
+    def _after_leaving_queue(self, call: Call) -> None:
+        if call.terms is None:
+            self._room += 1
+            if self._blocked:
+                self._unblock_next(self._blocked)
+        if not self._queue:
+            self._queue = self._blocked = None
+            if self._looked_at:
+                self.home.watcher.forget(self)
+
+    def _unblock_next(self, blocked: OrderedDict[Call, None]) -> None:
+        assert self._queue is not None
+        while blocked:
+            call = blocked.popitem(False)[0]
+            if call.kind == "tell":
+                if not call.is_open():  # its sender was cancelled in this very pass of the loop
+                    call.finish()
+                    continue
+                call.acknowledge()
+            self._queue[call] = None
+            call.queue()
+            self._room -= 1
+            if self.order is not None:
+                self.order.add(call)
+            return
+
+    def _has_host_for(self, call: Call) -> bool:
+        return any(
+            turn.chain.is_same(call.chain)
+            and (turn is call.owner or any(wait.is_open() for wait in turn.waits or ()))
+            for turn in chain(self.running, self.guests or ())
+        )
+
+    def _release_among_guests(self, call: Call, guests: dict[Call, None]) -> None:
+        if call in guests:
+            del guests[call]
+            self.guest_turns += 1
+            return
+        del self.running[call]
+        self.completed += 1
+        # A guest that outlives its host takes over the slot.
+        if heir := next((guest for guest in guests if guest.chain.is_same(call.chain)), None):
+            del guests[heir]
+            self.running[heir] = None

@@ -1,0 +1,51 @@
+"""What follows when a turn raises or is cancelled: its caller is told, and its work is undone."""
+
+import asyncio
+
+from unknot.actors.kernel.call import Call
+from unknot.transport.errors import RemoteError, UnknotError
+
+MAX_ERROR_TEXT = 16_384
+
+
+def fail_turn(call: Call, error: BaseException) -> None:
+    call.cancel_waits()
+    expected = call.cancelled and isinstance(error, asyncio.CancelledError | UnknotError)
+    if not expected and not call.deliver(_as_reply(call, error)):
+        call.home.events.report_lost(call.address, call.method, error)
+    call.mailbox.release(call, error)
+    if call.compensations:
+        call.home.background.compensate(call.address, call.compensations)
+
+
+def text_of(thing: object) -> str:
+    """Its text, cut to a bounded length, even if its `__str__` raises."""
+    try:
+        text = str(thing)
+    except Exception:
+        text = f"<unprintable {type(thing).__name__}>"
+    return text[:MAX_ERROR_TEXT].encode(errors="replace").decode()
+
+
+def _as_reply(call: Call, error: BaseException) -> BaseException:
+    """The error as the caller must see it: this call did start, and it was not the caller that
+    was cancelled."""
+    if isinstance(error, UnknotError) and error.started is not True:
+        # A copy, since the handler may have kept the original, which speaks of its own call.
+        escaped = type(error).__new__(type(error))
+        escaped.args = error.args
+        vars(escaped).update(vars(error), started=True)
+        escaped.__cause__ = error.__cause__
+        return escaped.with_traceback(error.__traceback__)
+    if isinstance(error, ExceptionGroup) and error.subgroup(UnknotError) is not None:
+        group = error.derive([_as_reply(call, each) for each in error.exceptions])
+        group.__cause__ = error.__cause__
+        return group.with_traceback(error.__traceback__)
+    if isinstance(error, Exception):
+        return error
+    name = type(error).__name__
+    wrapped = RemoteError(
+        f"{call.label} raised {name}: {text_of(error)}".rstrip(": "), type_name=name
+    )
+    wrapped.__cause__ = error
+    return wrapped

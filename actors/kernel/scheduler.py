@@ -1,0 +1,259 @@
+"""The federation's scheduler. It owns every task in which a turn or background work runs.
+
+Calls that hold a slot start in the order in which they got it. Each turn begins with a copy of the
+context in which the federation was entered. After about a millisecond of turns, none starts until
+the event loop has gone round, so that timers and I/O are never kept waiting by a queue.
+"""
+
+import asyncio
+import contextvars
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any, cast
+
+import anyio
+
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.outcome import fail_turn
+from unknot.actors.kernel.tasks import OwnedTask, TaskRecord
+from unknot.actors.kernel.tracer import Tracing
+from unknot.actors.kernel.wait import Activity, Home, Task, current_activity
+
+REUSE_TASKS = True
+"""Tests turn this off, to show that it changes nothing but speed."""
+
+_SLICE_SECONDS = 0.001
+_LEAST_TURN_SECONDS = _SLICE_SECONDS / 128
+"""Charged for each turn on top of its time, since no time passes in a simulation."""
+_MAX_SPARE_WORKERS = 128
+_IDLE_PASSES = 4
+"""The last worker waits this many passes of the loop for another call, which saves a new task."""
+
+
+class KeptTask:
+    """Keeps the task of one hook for a later one, so that both have the same task and context."""
+
+    def __init__(self, on_interrupt: Callable[[], None]) -> None:
+        self.on_interrupt = on_interrupt
+        """Called if the task is cancelled meanwhile, as by a task group that the hook left open."""
+        self.task: OwnedTask | None = None
+        self.next_hook: Call | None = None
+        self.woken = asyncio.Event()
+
+    def release(self) -> None:
+        """No later hook will come."""
+        self.woken.set()
+
+
+class Scheduler:
+    def __init__(self, tracing: Tracing, is_shielded: Callable[[Task], bool]) -> None:
+        self._tracing = tracing
+        self._is_shielded = is_shielded
+        self._serials = itertools.count()
+        self._tasks: dict[OwnedTask, None] = {}
+        self._awaited: dict[OwnedTask, None] = {}
+        """The tasks that a shutdown waits for."""
+        self._idle: asyncio.Event | None = None
+        self._ready: deque[Call] = deque()
+        self._kept_for: dict[Call, KeptTask] = {}
+        self._workers: set[OwnedTask] = set()
+        self._spare = 0
+        """Workers that run no turn, and will look at `_ready` by the next pass of the loop."""
+        self._spent = 0.0
+        self._yielding = False
+
+    def open(self) -> None:
+        """Take the running loop and the current context, less unknot's own variables."""
+        loop = self._loop = asyncio.get_running_loop()
+        # uvloop's clock stands still within a pass. Any other loop's may be a virtual one.
+        is_standard = isinstance(loop, asyncio.BaseEventLoop)
+        self._stopwatch = loop.time if is_standard else time.perf_counter
+        outer = contextvars.copy_context().items()
+        self._inherited = tuple(item for item in outer if not item[0].name.startswith("unknot."))
+        self._context = contextvars.Context()
+        for variable, value in self._inherited:
+            self._context.run(variable.set, value)
+
+    def new_context(self) -> contextvars.Context:
+        return self._context.copy()
+
+    def start(self, call: Call) -> None:
+        """Run the turn of a call that holds a slot."""
+        self._ready.append(call)
+        if len(self._ready) > self._spare:
+            self._add_workers()
+
+    def start_hook(self, hook: Call, kept: KeptTask | None) -> None:
+        """The first hook that is given `kept` leaves its task there, and the second runs in it."""
+        if kept is None or kept.task is None:
+            if kept is not None:
+                self._kept_for[hook] = kept
+            self.start(hook)
+        else:
+            kept.next_hook = hook
+            self._awaited[kept.task] = None
+            kept.woken.set()
+
+    def start_background(
+        self, activity: Activity, work: Callable[[], Coroutine[Any, Any, None]], *, awaited: bool
+    ) -> Task:
+        """With `awaited`, a shutdown lets it finish as it does a turn."""
+        context = self.new_context()
+        context.run(current_activity.set, activity)
+        return self._new_task(work(), context, awaited=awaited)
+
+    def is_idle(self) -> bool:
+        return not self._awaited
+
+    async def until_idle(self) -> None:
+        """Wait until no turn or compensation runs."""
+        while self._awaited:
+            self._idle = self._idle or asyncio.Event()
+            await self._idle.wait()
+
+    def tasks(self, home: Home | None = None) -> list[Task]:
+        """All of them, or those that are inside a turn or background work of one domain."""
+        return [task for task in self._tasks if home is None or _works_in(task, home)]
+
+    async def _work(self) -> None:
+        """The turn loop. The worker counts as spare whenever it is not inside a turn."""
+        task = cast(OwnedTask, asyncio.current_task())
+        ready, stopwatch = self._ready, self._stopwatch
+        current_activity.set(None)
+        began = stopwatch()
+        while task.is_unused():
+            if self._yielding or not ready:
+                if not await self._wait_for_work():
+                    break
+                began = stopwatch()
+            call = ready.popleft()
+            kept = self._kept_for.pop(call, None) if self._kept_for else None
+            if not call.begin_turn(task):
+                continue
+            if kept is not None:
+                await self._run_hooks(call, kept, task)
+                break
+            await self._run_turn(call, task)
+            now = stopwatch()
+            self._spent += now - began + _LEAST_TURN_SECONDS
+            began = now
+            if self._spent >= _SLICE_SECONDS:
+                self._end_slice()
+            if not REUSE_TASKS:
+                break
+        self._retire(task)
+
+    async def _run_turn(self, call: Call, task: OwnedTask) -> None:
+        mailbox = call.mailbox
+        transactions = mailbox.transactions
+        self._spare -= 1
+        if self._ready:
+            self._add_workers()
+        current_activity.set(call)
+        try:
+            body = call.body or getattr(mailbox.actor, call.method)
+            if transactions is not None:
+                body = await transactions.begin(call, body)
+            if self._tracing.tracer is not None:
+                body = self._tracing.tracer.turn(call, body)
+            result = await (body(*call.args, **call.kwargs) if call.kwargs else body(*call.args))
+            if transactions is not None:
+                call.begin_commit()
+                await transactions.commit(call, result)
+        except GeneratorExit:  # the loop has gone, and nobody is left to tell
+            raise
+        except BaseException as error:
+            self._spare += 1
+            if transactions is not None:
+                transactions.rollback(call, error)
+            task.mark_shielded_waits()
+            fail_turn(call, error)
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+        else:
+            self._spare += 1
+            call.answer(result)
+            mailbox.release(call, None)
+
+    async def _run_hooks(self, first: Call, kept: KeptTask, task: OwnedTask) -> None:
+        began, kept.task = self._stopwatch(), task
+        await self._run_turn(first, task)
+        self._spent += self._stopwatch() - began
+        if self._spent >= _SLICE_SECONDS:
+            self._end_slice()
+        self._spare -= 1
+        self._add_workers()
+        interrupted = False
+        while not kept.woken.is_set():
+            self._stop_awaiting(task)
+            try:
+                # A cancelled anyio scope cancels again at every await, which would spin.
+                with anyio.CancelScope(shield=interrupted):
+                    await kept.woken.wait()
+            except asyncio.CancelledError:
+                interrupted = True
+                kept.on_interrupt()
+        self._spare += 1
+        if (hook := kept.next_hook) is not None and hook.begin_turn(task):
+            await self._run_turn(hook, task)
+
+    async def _wait_for_work(self) -> bool:
+        """False if this worker is no longer needed."""
+        idle_passes = 0
+        while self._yielding or not self._ready:
+            if not self._ready:
+                if self._spare > 1 or idle_passes == _IDLE_PASSES:
+                    return False
+                idle_passes += 1
+            await asyncio.sleep(0)
+        return True
+
+    def _end_slice(self) -> None:
+        if not self._yielding:
+            self._yielding = True
+            self._loop.call_soon(self._begin_slice, context=self._context.copy())
+
+    def _begin_slice(self) -> None:
+        self._spent, self._yielding = 0.0, False
+
+    def _add_workers(self) -> None:
+        """One for each ready call, since the turn of any of them may suspend its worker."""
+        while self._spare < len(self._ready) and self._spare < _MAX_SPARE_WORKERS:
+            self._spare += 1
+            self._workers.add(self._new_task(self._work(), self.new_context(), awaited=True))
+
+    def _new_task(
+        self, work: Coroutine[Any, Any, None], context: contextvars.Context, *, awaited: bool
+    ) -> OwnedTask:
+        record = TaskRecord(next(self._serials), context, self._inherited, self._is_shielded)
+        task = OwnedTask(work, self._loop, record)
+        asyncio.Task.add_done_callback(task, self._task_ended, context=context)
+        self._tasks[task] = None
+        if awaited:
+            self._awaited[task] = None
+        return task
+
+    def _retire(self, worker: OwnedTask) -> None:
+        if worker in self._workers:
+            self._workers.remove(worker)
+            self._spare -= 1
+            self._add_workers()
+
+    def _task_ended(self, task: OwnedTask) -> None:
+        self._retire(task)  # a worker that was cancelled between turns
+        del self._tasks[task]
+        self._stop_awaiting(task)
+
+    def _stop_awaiting(self, task: OwnedTask) -> None:
+        self._awaited.pop(task, None)
+        if not self._awaited and self._idle is not None:
+            self._idle.set()
+            self._idle = None
+
+
+def _works_in(task: OwnedTask, home: Home) -> bool:
+    activity = task.activity
+    has_ended = isinstance(activity, Call) and activity.is_done()
+    return activity is not None and activity.home is home and not has_ended

@@ -1,0 +1,90 @@
+"""The tasks in which turns and background work run. Only the scheduler makes them.
+
+Making a task costs more than the rest of a call, so one task may run turn after turn. No turn can
+tell: the task is used again only while `is_unused` finds it as good as new.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import Context, ContextVar
+from sys import getrefcount
+from typing import Any
+from weakref import getweakrefcount
+
+from msgspec import Struct
+
+from unknot.actors.kernel.wait import Activity, current_activity
+
+
+class TaskRecord(Struct):
+    serial: int
+    context: Context
+    inherited: tuple[tuple[ContextVar[Any], object], ...]
+    is_shielded: Callable[[asyncio.Task[Any]], bool]
+    counts_when_new: tuple[int, int, int] | None = None
+    touched: bool = False
+
+
+def _touches(method: Callable[..., Any]) -> Any:
+    def touching(task: "OwnedTask", /, *args: Any, **kwargs: Any) -> Any:
+        task.record.touched = True
+        return method(task, *args, **kwargs)
+
+    return touching
+
+
+class OwnedTask(asyncio.Task[Any]):
+    """A task that records whether anything was done to it."""
+
+    __slots__ = ("record",)
+    record: TaskRecord
+
+    def __init__(
+        self, work: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop, record: TaskRecord
+    ) -> None:
+        object.__setattr__(self, "record", record)
+        # Not through `create_task`: an eager task factory would run a turn inside its caller.
+        super().__init__(work, loop=loop, context=record.context)
+
+    def __hash__(self) -> int:
+        return self.record.serial  # so that a set of tasks has one order in each simulated run
+
+    @property
+    def activity(self) -> Activity | None:
+        """The turn or background work that it runs, or ran last."""
+        return self.record.context.get(current_activity)
+
+    def is_unused(self) -> bool:
+        """Whether nothing refers to the task or has changed it, or its context, since it began.
+
+        Call this from one place only, since the count of references depends on the caller.
+        """
+        record = self.record
+        counts = (getrefcount(self), getweakrefcount(self), len(record.context))
+        if record.counts_when_new is None:
+            record.counts_when_new = counts
+            return True
+        for variable, value in record.inherited:
+            if record.context.get(variable, record) is not value:
+                return False
+        return counts == record.counts_when_new and not record.touched
+
+    def mark_shielded_waits(self) -> None:
+        if (activity := self.activity) is not None:
+            activity.mark_shielded_waits(self.record.is_shielded)
+
+    @_touches
+    def cancel(self, msg: Any = None) -> bool:
+        self.mark_shielded_waits()  # once cancelled, a shield leaves no sign of itself
+        return super().cancel(msg)
+
+    __setattr__ = _touches(asyncio.Task.__setattr__)
+    add_done_callback = _touches(asyncio.Task.add_done_callback)
+    get_name = _touches(asyncio.Task.get_name)
+    set_name = _touches(asyncio.Task.set_name)
+
+
+def mark_shielded_waits() -> None:
+    """Mark the waits of the current task's activity that are under `asyncio.shield` right now."""
+    if isinstance(task := asyncio.current_task(), OwnedTask):
+        task.mark_shielded_waits()

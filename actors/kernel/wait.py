@@ -1,0 +1,318 @@
+"""Waits, the activities that own them, and the domain that both belong to.
+
+An *activity* is a turn, a background task, or a task outside any actor. A *wait* is something that
+one of its tasks waits for. An activity owns the table of its waits: a wait is in it from `enlist`
+until `delist`. Each kind of wait describes its own part of the wait graph, in `target` and
+`describe`.
+"""
+
+import asyncio
+import itertools
+import zlib
+from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from unknot.actors.kernel.chain import Chain
+from unknot.actors.kernel.deadlines import Deadlines
+from unknot.actors.kernel.handlers import Handler
+from unknot.policies.events import Event
+from unknot.policies.timers import TimerEntry
+from unknot.transport.errors import DeadlineExceeded, DeadlockError, UnknotError
+from unknot.transport.recovery import Edge, Node, NodeId, NodeKind
+from unknot.transport.workload import CallKind
+
+Task = asyncio.Task[Any]
+
+
+class Reply(Protocol):
+    """Where an outcome goes: a future, a stream's reader, or another domain."""
+
+    def done(self) -> bool: ...
+
+    def set_result(self, result: Any, /) -> None: ...
+
+    def set_exception(self, error: BaseException, /) -> None: ...
+
+    def cancel(self) -> object: ...
+
+
+class Vertex(Protocol):
+    """Something that stands in the wait graph, such as a wait or a mailbox."""
+
+    key: str
+    """Its name in the graph, or "" until its domain has given it one."""
+
+    @property
+    def home(self) -> "Home | None": ...
+
+    def describe(self, key: str, side: str, graph: "Graph") -> Node | None:
+        """The node called `key`. `side` is the key's suffix, such as "#3", or ""."""
+
+    def progress(self) -> int | None:
+        """A count that moves when what blocks it changes, or None once nothing waits here."""
+
+
+class Graph(Protocol):
+    """What a vertex may ask of its domain's view while it describes itself."""
+
+    home: "Home"
+
+    def locate(self, vertex: Vertex) -> NodeId | None:
+        """None if the vertex cannot be reached from this domain."""
+
+    def edges_to(self, vertices: Iterable[Vertex]) -> tuple[Edge, ...]: ...
+
+    def waits_of(
+        self, activity: "Activity", task: Task | None, *, whole_turn: bool, ignoring: object = None
+    ) -> tuple[Edge, ...]:
+        """The edges of `task`, or of the whole turn that it runs, less waits for `ignoring`."""
+
+    def node_for(
+        self,
+        key: str,
+        kind: NodeKind,
+        edges: tuple[Edge, ...],
+        activity: "Activity",
+        method: str = "",
+    ) -> Node:
+        """A node that carries the activity's names and chain."""
+
+
+class _WaitDefaults(Struct, eq=False, weakref=True, kw_only=True):
+    """The optional fields of a wait. They stand apart so that subclasses can add required ones."""
+
+    key: str = ""
+    task: Task | None = None
+    """The task that waits."""
+    epochs: "dict[Task | None, tuple[tuple[object, ...], int]] | None" = None
+    joined: bool = False
+    """True if the owner waits for it in a way that cannot be read from its tasks."""
+    shielded: bool = False
+    """True once it has been seen under `asyncio.shield`. It then outlives its owner's failure."""
+    in_counted_round: bool = False
+    """True if this wait was pending at its owner's last `DeadlockError`. Failing it too does not
+    count as another retry."""
+    expiry: TimerEntry | None = None
+
+
+class Wait(_WaitDefaults):
+    reply: Reply | None
+    owner: "Activity | None"
+    home: "Home | None"
+
+    @property
+    def label(self) -> str:
+        """What an error calls it."""
+        return "the wait"
+
+    @property
+    def started(self) -> bool | None:
+        return False
+
+    def is_open(self) -> bool:
+        """Whether somebody still waits for its outcome."""
+        return self.reply is not None and not self.reply.done()
+
+    def is_done(self) -> bool:
+        return not self.is_open()
+
+    def is_for(self, thing: object) -> bool:
+        return False
+
+    def enlist(self) -> None:
+        """Become one of the owner's waits."""
+        if (owner := self.owner) is not None:
+            self.task = asyncio.current_task()
+            if owner.waits is None:
+                owner.waits = {}
+            owner.waits[self] = None
+
+    def delist(self) -> None:
+        if (owner := self.owner) is not None and owner.waits:
+            owner.waits.pop(self, None)
+        self.owner = self.task = self.epochs = None
+
+    def leave(self) -> None:
+        """The waiter has its outcome, or has given up."""
+        self.cancel()
+        self.delist()
+
+    def cancel(self) -> None:
+        if self.reply is not None:
+            self.reply.cancel()
+
+    def fail(self, error: BaseException) -> None:
+        """Give the waiter the error, and cancel whatever it waited for."""
+        self.deliver(error)
+        self.cancel()
+
+    def expire(self) -> None:
+        self.fail(deadline_error(self.label, self.started))
+
+    def deliver(self, error: BaseException) -> bool:
+        """Give the waiter the error. False if nobody waits."""
+        if self.reply is None or self.reply.done():
+            return False
+        if self.owner is not None and isinstance(error, DeadlockError):
+            self.owner.count_giving_way(self)
+        self.reply.set_exception(error)
+        return True
+
+    def locate(self, graph: Graph) -> NodeId | None:
+        """Where the node that stands for it is."""
+        return graph.locate(self)
+
+    def target(self, graph: Graph) -> NodeId | None:
+        """Where its waiter's edge leads, or None if it holds nobody up."""
+        return self.locate(graph)
+
+    def describe(self, key: str, side: str, graph: Graph) -> Node | None:
+        return None
+
+    def progress(self) -> int | None:
+        return 0 if self.is_open() else None
+
+
+class _ActivityDefaults(Wait, kw_only=True):
+    waits: dict[Wait, None] | None = None
+    trail: tuple[str, ...] = ()
+    gave_way: int = 0
+    """How many rounds of its waits have ended in `DeadlockError`."""
+
+
+class Activity(_ActivityDefaults):
+    """It is a `Wait` too, since a call and the turn that serves it are one object.
+
+    Outside any actor it has no home and no chain, so each of its calls begins a chain.
+    """
+
+    chain: Chain | None
+    hops: int
+    method: str
+
+    @property
+    def address(self) -> str:
+        return ""
+
+    def count_giving_way(self, wait: Wait) -> None:
+        if not wait.in_counted_round:
+            self.gave_way += 1
+            for sibling in self.waits or ():
+                sibling.in_counted_round = True
+
+    def mark_shielded_waits(self, is_shielded: Callable[[Task], bool]) -> None:
+        for wait in self.waits or ():
+            if not wait.shielded and wait.task is not None:
+                wait.shielded = is_shielded(wait.task)
+
+    def cancel_waits(self) -> None:
+        for wait in list(self.waits or ()):
+            if not wait.shielded:
+                wait.cancel()
+
+
+current_activity: ContextVar[Activity | None] = ContextVar("unknot.activity", default=None)
+
+
+def ensure_activity() -> Activity:
+    """The current activity. Outside any actor this makes one, so the task's waits are recorded."""
+    activity = current_activity.get()
+    if activity is None:
+        activity = Activity(None, None, None, None, 0, "task")
+        current_activity.set(activity)
+    return activity
+
+
+def deadline_error(label: str, started: bool | None) -> UnknotError:
+    fate = {True: "it was cancelled as it ran", False: "it never started", None: "it was cancelled"}
+    return DeadlineExceeded(
+        f"{label} did not finish before its deadline, and {fate[started]}. "
+        "Allow more time, or ask for less",
+        started=started,
+    )
+
+
+class Sender(Protocol):
+    def send(
+        self,
+        address: str,
+        handler: Handler,
+        kind: CallKind,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        reply: Reply | None,
+    ) -> Wait:
+        """Send a call, or raise why it cannot start. Its waiter must `leave` it in the end."""
+
+
+class WaitObserver(Protocol):
+    def publish(self, vertex: Vertex) -> str:
+        """Give the vertex a key, so that other domains' waits can lead to it."""
+
+    def notice(self, vertex: Vertex, from_turn: bool) -> None:
+        """Something has begun to wait at the vertex."""
+
+    def forget(self, vertex: Vertex) -> None:
+        """Nothing waits there any more."""
+
+
+class Reporter(Protocol):
+    def emit(self, event: type[Event], about: Chain | None = None, /, **fields: Any) -> None:
+        """Make an event of this domain and publish it. `about` places it in a trace."""
+
+    def publish(self, event: Event, about: Chain | None = None) -> None: ...
+
+    def count(self, name: str, amount: int = 1) -> None: ...
+
+    def report_lost(self, address: str, method: str, error: BaseException) -> None:
+        """Log an error that nobody awaited, and emit `call.lost`."""
+
+    def report_refused(self, sender: str, reason: str) -> None: ...
+
+
+class BackgroundStarter(Protocol):
+    def start(self, address: str, name: str, work: Callable[[], Awaitable[object]]) -> Task:
+        """Run `work` in no slot and on a new chain, until it or the domain ends."""
+
+    def compensate(self, address: str, calls: list[Callable[[], Awaitable[Any]]]) -> None: ...
+
+
+class Home:
+    """A domain, as the calls and waits inside it see it. It owns the domain's ids."""
+
+    router: Sender
+    watcher: WaitObserver
+    events: Reporter
+    background: BackgroundStarter
+    domain: object
+    """The public `Domain`."""
+
+    def __init__(self, name: str, federation: object) -> None:
+        self.name = name
+        self.federation = federation
+        """The public `Federation`. Domains of different federations share no chain or wait."""
+        self.loop = asyncio.get_running_loop()
+        self.time = self.loop.time
+        self.deadlines = Deadlines(self.loop)
+        self.halted = True
+        """True before the domain has been attached to a transport, and after it has ended."""
+
+    def begin(self, incarnation: str) -> None:
+        # Chains, probes and pins of an earlier incarnation must not pass for this one's.
+        self.first_id = zlib.crc32(incarnation.encode()) % 2**22 << 40
+        self.ids = itertools.count(self.first_id + 1)
+        self._key_prefix, self._key_numbers = f"{self.name}:{incarnation}:", itertools.count(1)
+        self.halted = False
+
+    def halt(self) -> None:
+        self.halted = True
+
+    def new_key(self) -> str:
+        """A name for a call or another vertex."""
+        return f"{self._key_prefix}{next(self._key_numbers)}"
+
+    def new_chain(self) -> Chain:
+        return Chain(next(self.ids), self.name, self.time())

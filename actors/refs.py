@@ -1,0 +1,162 @@
+"""Refs: an address, and one stub for each handler of the class that types it.
+
+A ref holds no actor, so it stays valid through a restart or a respawn. Every public name on a ref
+belongs to a handler, which is why its own fields have dunder names.
+"""
+
+import inspect
+from asyncio import Future
+from collections.abc import AsyncIterator, Callable
+from functools import lru_cache
+from types import MethodType
+from typing import Any, ClassVar
+
+from unknot.actors.kernel.handlers import Handler, Handlers, handlers_of
+from unknot.actors.kernel.instance import Instance
+from unknot.actors.kernel.wait import Home
+from unknot.actors.waits.streams import open_stream
+from unknot.transport.address import MAX_ACTOR_NAME, domain_of
+from unknot.transport.errors import InvalidCall
+
+
+class _NoSuchHandler(InvalidCall, AttributeError):
+    """Also an `AttributeError`, so that `hasattr` works on a ref."""
+
+
+class Ref:
+    """Each actor class gets a subclass with one stub for each handler."""
+
+    __slots__ = ("__unknot_home__", "address")
+    __unknot_handlers__: ClassVar[Handlers]
+
+    def __init__(self, address: str, home: Home) -> None:
+        self.address = address
+        self.__unknot_home__ = home
+        """The domain that it calls as, when it is used outside any turn."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A ref is typed as its actor's class, and msgspec checks that with `isinstance`."""
+        return self.__unknot_handlers__.cls
+
+    def __getattr__(self, name: str) -> Any:
+        raise _NoSuchHandler(self.__unknot_handlers__.explain_missing(self.address, name))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ref) and other.address == self.address
+
+    def __hash__(self) -> int:
+        return hash(self.address)
+
+    def __copy__(self) -> "Ref":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Ref":
+        return self
+
+    def __repr__(self) -> str:
+        return f"<ref to {self.__unknot_handlers__.cls.__name__} at {self.address}>"
+
+
+class _Unknown:
+    async def call(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class UntypedRef(Ref):
+    """A ref that crossed a border with no annotation to say its class. It tries any name."""
+
+    __slots__ = ("__unknot_streams__",)
+    __unknot_handlers__ = handlers_of(_Unknown)
+
+    def __init__(self, address: str, home: Home, streams: list[str]) -> None:
+        super().__init__(address, home)
+        self.__unknot_streams__ = streams
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not name.isidentifier() or len(name) > MAX_ACTOR_NAME:
+            raise _NoSuchHandler(f"{self.address} has no handler {name[:80]!r}: check the name")
+        return MethodType(_untyped_stub(name, name in self.__unknot_streams__), self)
+
+
+def untyped_handler(name: str, *, streams: bool = False) -> Handler:
+    return Handler(_Unknown, name, _Unknown.call, bound=True, streams=streams)
+
+
+@lru_cache(maxsize=1024)
+def _untyped_stub(name: str, streams: bool) -> Callable[..., Any]:
+    return _stub(untyped_handler(name, streams=streams))
+
+
+def _stub(handler: Handler) -> Callable[..., Any]:
+    async def call(self: Ref, /, *args: Any, **kwargs: Any) -> Any:
+        reply: Future[Any] = Future()  # a third cheaper than `create_future`
+        wait = self.__unknot_home__.router.send(self.address, handler, "ask", args, kwargs, reply)
+        try:
+            return await reply
+        finally:
+            wait.leave()
+
+    def stream(self: Ref, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        return open_stream(self.__unknot_home__, self.address, handler, args, kwargs)
+
+    stub: Any = stream if handler.streams else call
+    stub.__name__ = handler.name
+    stub.__qualname__ = f"{handler.cls.__name__}.{handler.name}"
+    stub.__doc__ = handler.function.__doc__
+    stub.handler = handler
+    return stub  # type: ignore[no-any-return]
+
+
+def _build_ref_class(cls: type) -> type[Ref]:
+    handlers = handlers_of(cls)
+    members = {name: _stub(handler) for name, handler in handlers.all().items()}
+    own = {"__slots__": (), "__unknot_handlers__": handlers}
+    return type(f"{cls.__name__}Ref", (Ref,), own | members)
+
+
+ref_class: Callable[[type], type[Ref]] = lru_cache(maxsize=4096)(_build_ref_class)
+
+
+def make_ref(cls: object, address: str, home: Home) -> Ref:
+    cls = getattr(cls, "__origin__", cls)  # a generic class, given with its parameters
+    if not isinstance(cls, type):
+        raise TypeError(f"ref(cls, address) takes an actor class or a Protocol first, not {cls!r}")
+    domain_of(address)
+    return ref_class(cls)(address, home)
+
+
+def stream_names(ref: Ref) -> list[str]:
+    if isinstance(ref, UntypedRef):
+        return ref.__unknot_streams__
+    return list(ref.__unknot_handlers__.streams)
+
+
+def as_ref(target: object) -> Ref | None:
+    """A ref as it is; for an actor itself, a ref to it."""
+    if isinstance(target, Ref):
+        return target
+    if isinstance(target, Instance) and (mailbox := getattr(target, "__unknot__", None)):
+        return ref_class(type(target))(mailbox.address, mailbox.home)
+    return None
+
+
+def require_ref(target: object, user: str) -> Ref:
+    if (ref := as_ref(target)) is None:
+        raise TypeError(f"{user} takes a ref from spawn() or ref(), not {target!r}")
+    return ref
+
+
+def target_of(method: Any, user: str) -> tuple[Ref, Handler]:
+    """Take `ref.method` apart. It must be a handler that replies once."""
+    ref = as_ref(getattr(method, "__self__", None))
+    if ref is None:
+        if inspect.iscoroutine(method):
+            method.close()
+        raise TypeError(
+            f"{user} takes a ref's method, not yet called, as in {user}(ref.method, ...); "
+            f"it was given {method!r}"
+        )
+    handler: Handler = getattr(ref, method.__name__).handler
+    if handler.streams:
+        raise InvalidCall(f"{ref.address}.{handler.name} is a stream: read it with `async for`")
+    return ref, handler

@@ -1,0 +1,158 @@
+"""A readers-writer lock whose waits are in the wait graph.
+
+aiorwlock decides who holds the lock, but shows neither its holders nor its waiters, so they are
+recorded beside it. Its own futures only ever get a grant or a cancellation: it would take an
+exception for a grant. Waiters share these sides of one wait, so that the number of edges does not
+grow as readers × writers:
+
+    wait!h    the lock's holders
+    wait!w    its waiting writers
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any
+
+import aiorwlock
+
+from unknot.actors.kernel.blocks import SingleUse
+from unknot.actors.kernel.wait import Graph, Home, Wait, ensure_activity
+from unknot.actors.waits.parts import Part
+from unknot.transport.recovery import Edge, Node
+
+
+class RWLock:
+    """A readers-writer lock for state that several actors or turns of one domain share.
+
+    It belongs to the task that took it, which may take it again but not upgrade it from reading to
+    writing. Writers go first. Unlike those for an `asyncio.Lock`, its waits are in the wait graph:
+    one that closes a knot may fail with `DeadlockError`.
+
+        async with self.lock.read():
+            return self.prices[item]
+    """
+
+    def __init__(self) -> None:
+        self._state = LockState()
+
+    def read(self) -> AbstractAsyncContextManager[None]:
+        """Hold the lock beside other readers. Entering may raise `DeadlockError`."""
+        return SingleUse("lock.read()", self._state.held(writes=False))
+
+    def write(self) -> AbstractAsyncContextManager[None]:
+        """Hold the lock alone.
+
+        Entering may raise `DeadlockError`, or `RuntimeError` if this task holds it for reading.
+        """
+        return SingleUse("lock.write()", self._state.held(writes=True))
+
+
+class _AskAgain(Exception):
+    pass
+
+
+class LockState:
+    def __init__(self) -> None:
+        self._lock = aiorwlock.RWLock(fast=True)
+        self.holders: dict[Part, None] = {}
+        self._readers: dict[LockWait, None] = {}
+        self._writers: dict[LockWait, None] = {}
+
+    def is_written(self) -> bool:
+        return self._lock.writer.locked
+
+    def waiting_writers(self) -> "Iterator[LockWait]":
+        return (writer for writer in self._writers if writer.is_open())
+
+    @asynccontextmanager
+    async def held(self, *, writes: bool) -> AsyncIterator[None]:
+        side = self._lock.writer if writes else self._lock.reader
+        holder = Part(ensure_activity(), asyncio.current_task())
+        while True:
+            with suppress(_AskAgain):
+                await self._acquire(side.acquire(), holder, writes)
+                break
+        self.holders[holder] = None
+        if holder.home is not None:
+            holder.home.watcher.publish(holder)
+        try:
+            yield
+        finally:
+            del self.holders[holder]
+            holder.owner = holder.task = None
+            side.release()
+
+    async def _acquire(self, acquiring: Coroutine[Any, Any, None], who: Part, writes: bool) -> None:
+        """Step aiorwlock's coroutine by hand, so that recovery can end the wait with an error."""
+        try:
+            granted: asyncio.Future[None] = acquiring.send(None)
+        except StopIteration:
+            return
+        woken: asyncio.Future[None] = granted.get_loop().create_future()
+        granted.add_done_callback(lambda _: None if woken.done() else woken.set_result(None))
+        home = who.home or self._home_of_a_holder()
+        wait = LockWait(woken, who.owner, home, self, writes, granted)
+        waiters = self._writers if writes else self._readers
+        waiters[wait] = None
+        wait.enlist()
+        if home is not None:
+            home.watcher.publish(wait)
+            home.watcher.notice(wait, True)
+        try:
+            await woken
+        except BaseException:
+            granted.cancel()
+            with suppress(asyncio.CancelledError):  # it gives back a grant only when cancelled
+                acquiring.throw(asyncio.CancelledError())
+            if writes:
+                self._wake_readers()
+            raise
+        else:
+            with suppress(StopIteration):
+                acquiring.send(None)
+        finally:
+            del waiters[wait]
+            wait.delist()
+            if home is not None:
+                home.watcher.forget(wait)
+
+    def _wake_readers(self) -> None:
+        """aiorwlock leaves readers waiting behind a writer that has gone, until all have left."""
+        if not self.is_written() and next(self.waiting_writers(), None) is None:
+            for wait in self._readers:
+                if wait.is_open():
+                    wait.deliver(_AskAgain())
+
+    def _home_of_a_holder(self) -> Home | None:
+        return next((holder.home for holder in self.holders if holder.home is not None), None)
+
+
+class LockWait(Wait):
+    lock: LockState
+    writes: bool
+    granted: asyncio.Future[None]
+
+    @property
+    def label(self) -> str:
+        return "the wait for the lock"
+
+    @property
+    def method(self) -> str:
+        return "lock.write" if self.writes else "lock.read"
+
+    def is_open(self) -> bool:
+        return super().is_open() and not self.granted.done()
+
+    def describe(self, key: str, side: str, graph: Graph) -> Node | None:
+        lock = self.lock
+        if not self.is_open() or self.owner is None:
+            return None
+        if side:
+            members = lock.holders if side == "!h" else lock.waiting_writers()
+            return Node(key, "group", graph.edges_to(members))
+        if (group := graph.locate(next(lock.waiting_writers(), self))) is None:
+            return None
+        side = "!h" if self.writes or lock.is_written() else "!w"
+        edges = (Edge(group[0], group[1] + side),)
+        return graph.node_for(key, "lock", edges, self.owner, self.method)
