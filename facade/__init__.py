@@ -7,6 +7,7 @@ The names exported here are public. `unknot.actors`, and most of `unknot.policie
 from unknot.actors.api.actor import Actor
 from unknot.actors.api.calls import call_options, stop, tell
 from unknot.actors.api.domain import Domain
+from unknot.actors.api.durable import DurableActor, once
 from unknot.actors.api.federation import Federation, run
 from unknot.actors.api.snapshot import Snapshot
 from unknot.actors.api.support import (
@@ -42,6 +43,7 @@ from unknot.transport.errors import (
     RecoveryInterlockError,
     RemoteError,
     SLALoadAssumptionUncertifiable,
+    StoreError,
     UnknotError,
 )
 
@@ -57,6 +59,7 @@ __all__ = [
     "DeadlockError",
     "Domain",
     "DomainUnreachable",
+    "DurableActor",
     "Event",
     "Evictable",
     "Evicted",
@@ -74,10 +77,12 @@ __all__ = [
     "Restart",
     "SLALoadAssumptionUncertifiable",
     "Snapshot",
+    "StoreError",
     "UnknotError",
     "call_options",
     "contract",
     "delegate",
+    "once",
     "published_envelope",
     "residual_capacity",
     "run",

@@ -17,6 +17,9 @@ from unknot.policies.events import (
     RecoverySlow,
     RecoveryStalled,
     RecoveryThrashing,
+    ScheduleDead,
+    StoreAway,
+    StoreBack,
     TurnStalled,
     TurnStallEnded,
 )
@@ -38,6 +41,9 @@ __all__ = [
     "RecoverySlow",
     "RecoveryStalled",
     "RecoveryThrashing",
+    "ScheduleDead",
+    "StoreAway",
+    "StoreBack",
     "TurnStallEnded",
     "TurnStalled",
 ]

@@ -175,3 +175,30 @@ class MessageRefused(Event, frozen=True, tag="message.refused"):
     reason: str
 
     noteworthy = True
+
+
+class ScheduleDead(Event, frozen=True, tag="schedule.dead"):
+    """A call that `sender` scheduled has been given up, and is kept as a dead letter."""
+
+    id: str
+    sender: str
+    address: str
+    method: str
+    attempts: int
+    error: str
+
+    noteworthy = True
+
+
+class StoreAway(Event, frozen=True, tag="store.away"):
+    """The store has stopped working, so durable turns wait or fail."""
+
+    reason: str
+
+    noteworthy = True
+
+
+class StoreBack(Event, frozen=True, tag="store.back"):
+    seconds: float
+
+    noteworthy = True

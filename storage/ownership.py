@@ -8,6 +8,7 @@ have it. Once lost or released, it is never used again: a new `Ownership` takes 
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import secrets
 import socket
@@ -87,7 +88,8 @@ class Ownership:
         """Write and renew until cancelled."""
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._keep_renewing)
+                if math.isfinite(self._seconds):
+                    tasks.start_soon(self._keep_renewing)
                 await self._keep_writing()
         finally:
             self._end(LeaseLost(f"this process has let go of domain {self.domain}"))

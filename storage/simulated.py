@@ -2,8 +2,10 @@
 
 import asyncio
 import random
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterable, Sequence
+from datetime import datetime
 
 from msgspec.structs import replace
 
@@ -40,7 +42,10 @@ class SimulatedStore(Store):
         failure: float = 0.0,
         lost_ack: float = 0.0,
         until: float | None = None,
+        shared: bool = True,
     ) -> None:
+        self.is_shared = shared
+        self._real_start = time.time()
         self._random = random.Random(f"store {seed}")
         self._delay = delay
         self._failure = failure
@@ -53,6 +58,10 @@ class SimulatedStore(Store):
 
     def now(self) -> float:
         return asyncio.get_running_loop().time()
+
+    def time_of(self, moment: datetime) -> float:
+        """`datetime.now()` stands still in virtual time, so only the distance from it counts."""
+        return self.now() + (moment.timestamp() - self._real_start)
 
     async def open(self, *, create: bool = True) -> None:
         """There is nothing to connect to."""
@@ -208,4 +217,5 @@ class SimulatedStore(Store):
         return active and share > 0 and self._random.random() < share
 
     async def _travel(self) -> None:
-        await asyncio.sleep(self._random.uniform(*self._delay) / 2)
+        if self._delay[1]:
+            await asyncio.sleep(self._random.uniform(*self._delay) / 2)

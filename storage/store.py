@@ -7,6 +7,7 @@ for every kind of store. No method blocks the loop, and each may be called while
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Collection, Sequence
+from datetime import datetime
 
 from unknot.storage.rows import Backlog, Change, Lease, Receipt, Row, ScheduledCall, State, Table
 from unknot.transport.errors import StoreError
@@ -40,10 +41,16 @@ class Store(ABC):
     """How messages refer to the store. It holds no password."""
     away: str | None = None
     """Why the store is not working, from a failure until the next success."""
+    is_shared = True
+    """Whether other processes may use it. If not, no lease is renewed and nothing polls."""
 
     def now(self) -> float:
         """The clock by which calls fall due and receipts expire."""
         return time.time()
+
+    def time_of(self, moment: datetime) -> float:
+        """An aware `datetime` by that clock."""
+        return moment.timestamp()
 
     @abstractmethod
     async def open(self, *, create: bool = True) -> None:

@@ -20,6 +20,14 @@ class _Message(Struct, array_like=True, tag=True, gc=False):
     pass
 
 
+class Once(Struct, frozen=True, array_like=True, gc=False):
+    """What a durable receiver knows a repeat of this call by."""
+
+    key: Name
+    tick: float | None = None
+    """For a scheduled call, when it fell due. Its key is then the call's id."""
+
+
 class Extras(Struct, omit_defaults=True, gc=False):
     """A request's rarer parts. They go by name, so a receiver skips those that it does not know."""
 
@@ -27,6 +35,7 @@ class Extras(Struct, omit_defaults=True, gc=False):
     """Features that the receiver must honour, or else refuse the call."""
     method: Name = ""
     """The method of a request with `needs`, whose own `method` then names no handler."""
+    once: Once | None = None
 
 
 class Request(_Message):

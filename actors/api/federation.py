@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import sys
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
@@ -12,11 +13,14 @@ from unknot.actors.api.snapshot import Snapshot, take_snapshot
 from unknot.actors.domain import open_calls
 from unknot.actors.domain.runtime import DomainRuntime, FederationRuntime
 from unknot.actors.domain.shutdown import halt, shut_down
+from unknot.actors.durable.storage import DomainStorage
 from unknot.actors.kernel.handlers import require_async
 from unknot.actors.kernel.log import log
 from unknot.actors.kernel.wait import Home
 from unknot.policies.events import Event
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery
+from unknot.storage.opening import store_at
+from unknot.storage.store import Store
 from unknot.transport.address import check_domain_name
 from unknot.transport.checks import require_positive, require_type
 from unknot.transport.inprocess import InProcessTransport
@@ -43,9 +47,12 @@ class Federation:
         transport: How domains reach each other. By default they are all in this process.
         shutdown: The seconds that accepted work has to finish on leaving. Each `on_stop` has as
             long again.
+        store: Where durable actors are kept: the path of a SQLite file, which is made if it is
+            missing, or a `postgresql://` URL. Each domain holds a lease in it.
 
     Raises:
         TypeError, ValueError: A setting is of the wrong type, or out of range.
+        StoreError: On entering, if the store cannot be opened.
         ValueError: From the block, which is interrupted if another process turns out to have held
             one of its domains' names first.
     """
@@ -58,12 +65,14 @@ class Federation:
         recovery: Recovery = _DEFAULT_RECOVERY,
         transport: Transport | None = None,
         shutdown: float = 5.0,
+        store: str | os.PathLike[str] | Store | None = None,
     ) -> None:
         require_type("recovery", recovery, Recovery)
         require_positive("shutdown", shutdown, or_zero=True)
         if transport is not None:
             require_type("transport", transport, Transport)
         self.__unknot__ = FederationRuntime(recovery, transport or InProcessTransport(), shutdown)
+        self._store = None if store is None else store_at(store)
         self._entered = False
         self._host: asyncio.Task[Any] | None = None
         self._displaced: str | None = None
@@ -71,6 +80,9 @@ class Federation:
     async def __aenter__(self) -> Self:
         if self._entered:
             raise RuntimeError("a Federation can be entered only once: make a new one")
+        if self._store is not None:
+            await self._store.open()
+            self.__unknot__.resources.push_async_callback(self._store.close)
         self._entered, self._host = True, asyncio.current_task()
         self.__unknot__.scheduler.open()
         return self
@@ -91,6 +103,7 @@ class Federation:
 
         Raises:
             ValueError: The name is malformed, or a domain of that name is already running.
+            StoreError: Another process owns the domain in the store, or the store does not work.
             DomainUnreachable: The transport cannot reach its server.
             RecoveryInterlockError: The recovery timeout is too short for the transport.
             RuntimeError: The federation has not been entered, or has been left.
@@ -106,8 +119,8 @@ class Federation:
         hosts_coordinator = recovery.mode == "coordinated" and recovery.coordinator is None
         if hosts_coordinator and not runtime.domains and name != DEFAULT_COORDINATOR:
             with suppress(ValueError):  # another process got there first, and will serve
-                await self._start_domain(DEFAULT_COORDINATOR, frozenset(), log.info)
-        return await self._start_domain(name, allowed, self._interrupt)
+                await self._start_domain(DEFAULT_COORDINATOR, frozenset(), log.info, None)
+        return await self._start_domain(name, allowed, self._interrupt, self._store)
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call `callback(event)` for each event of this process's domains.
@@ -156,10 +169,15 @@ class Federation:
         return list(self.__unknot__.domains.values())
 
     async def _start_domain(
-        self, name: str, allow: frozenset[str] | None, on_displaced: Callable[[str], None]
+        self,
+        name: str,
+        allow: frozenset[str] | None,
+        on_displaced: Callable[[str], None],
+        store: Store | None,
     ) -> Domain:
         shared = self.__unknot__
         runtime = DomainRuntime(shared, Home(name, self), allow, on_displaced)
+        runtime.spawner.durability = DomainStorage(store, shared, runtime, on_displaced)
         domain = self._domain_class(runtime)
         await runtime.attach()
         if shared.closing.begun:

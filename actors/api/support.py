@@ -21,6 +21,8 @@ from unknot.actors.domain.open_calls import fail_open_calls
 from unknot.actors.domain.restarts import Restart
 from unknot.actors.domain.runtime import DomainRuntime
 from unknot.actors.domain.shutdown import halt
+from unknot.actors.durable.scheduled import is_too_old, payload_of, resent
+from unknot.actors.durable.storage import DomainStorage
 from unknot.actors.kernel.call import Body, Call
 from unknot.actors.kernel.chain import Chain, changed_options, current_options
 from unknot.actors.kernel.deadlines import Timer
@@ -37,6 +39,7 @@ from unknot.actors.kernel.outcome import text_of
 from unknot.actors.kernel.tracer import Tracer
 from unknot.actors.kernel.wait import Home, Reply, current_activity
 from unknot.actors.refs import Ref, UntypedRef, as_ref, require_ref, target_of
+from unknot.actors.values import to_json
 from unknot.actors.waits.lock import RWLock
 from unknot.policies.recovery.settings import Recovery
 from unknot.transport.errors import DomainUnreachable
@@ -67,14 +70,18 @@ __all__ = [
     "failures",
     "is_model",
     "is_protocol",
+    "is_too_old",
     "log",
+    "payload_of",
     "published_envelope",
     "require_async",
     "require_plain",
     "require_ref",
+    "resent",
     "residual_capacity",
     "target_of",
     "text_of",
+    "to_json",
 ]
 
 
@@ -98,6 +105,11 @@ def federation_of(ref: Ref) -> Federation:
 def domains_of(federation: Federation) -> dict[str, Domain]:
     domains = federation.__unknot__.domains
     return {name: cast(Domain, runtime.home.domain) for name, runtime in domains.items()}
+
+
+def storage_of(domain: Domain) -> DomainStorage:
+    """Its `backlog` and `away_since` can be read with no I/O."""
+    return cast(DomainStorage, domain.__unknot__.spawner.durability)
 
 
 def is_closing(federation: Federation) -> bool:

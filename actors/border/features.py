@@ -8,7 +8,7 @@ receiver then refuses it, with no handshake, and the caller reports the feature 
 from unknot.transport.errors import InvalidCall
 from unknot.transport.workload import Extras, Request
 
-FEATURES: frozenset[str] = frozenset()
+FEATURES: frozenset[str] = frozenset({"once"})
 """What this release can honour, in the words that an error shows."""
 
 _NO_HANDLER = "(needs a later release)"

@@ -209,6 +209,8 @@ class Inbound:
         call.key = request.id
         if request.trail or request.terms:
             call.trail, call.terms = request.trail, request.terms if kind == "ask" else None
+        if request.extras is not None and request.extras.once is not None:
+            call.mark_once(request.extras.once)
         self._routes.deliver(mailbox, call, request.from_turn)
         if kind == "tell" and call.state is not BLOCKED:
             call.acknowledge()

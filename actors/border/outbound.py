@@ -17,7 +17,7 @@ from unknot.transport import workload
 from unknot.transport.errors import DomainUnreachable, InvalidCall
 from unknot.transport.link import MAX_MESSAGE_BYTES
 from unknot.transport.recovery import MAX_SECONDS, Node, NodeId
-from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Request
+from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Extras, Request
 
 _MAX_ARGUMENTS = 1024
 _VALUED = ("ask", "admission")
@@ -148,6 +148,11 @@ class Outbound:
             chain.trace,
         )
         needs: tuple[str, ...] = ()
+        if options is not None and (once := options.once) is not None:
+            request.extras = request.extras or Extras()
+            request.extras.once = once
+            if once.tick is None:  # a receiver that is not durable may run a scheduled call twice
+                needs += ("once",)
         if needs:
             features.require(request, needs)
         self.peers.port.send_call(peer, request)

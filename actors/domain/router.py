@@ -123,6 +123,8 @@ class Router:
             )
             if options is not None or trail:
                 call.trail, call.terms = trail, options.terms if options else None
+                if options is not None and options.once is not None:
+                    call.mark_once(options.once)
             if owner in mailbox.running:
                 _refuse_if_self_deadlock(mailbox, call)
             self.deliver(mailbox, call, owner is not None)

@@ -24,7 +24,6 @@ from unknot.actors.waits.joins import is_shielded
 from unknot.actors.waits.view import View
 from unknot.actors.waits.watcher import Watcher
 from unknot.policies.recovery.settings import Recovery, check_round_trip
-from unknot.transport.errors import UnknotError
 from unknot.transport.link import Transport
 from unknot.transport.port import Port
 
@@ -67,9 +66,10 @@ class DomainRuntime:
         self.spawner = Spawner(
             home, self.directory, scheduler, self.admission, closing, shared.spawn_serials
         )
-        self.peers, decoders = Peers(), Decoders(home)
+        self.peers = Peers()
+        decoders = self.decoders = Decoders(home)
         self.outbound = Outbound(home, self.peers, decoders)
-        router = home.router = Router(
+        router = self.router = home.router = Router(
             home,
             self.directory,
             self.spawner,
@@ -87,15 +87,17 @@ class DomainRuntime:
 
     async def attach(self) -> None:
         """Begin an incarnation."""
-        port = self.peers.port = Port(self.listener)
-        await port.attach(self._transport, self.name)
-        try:
+        durability = self.spawner.durability
+        async with AsyncExitStack() as held:
+            await durability.acquire()
+            held.push_async_callback(durability.release)
+            port = self.peers.port = Port(self.listener)
+            await port.attach(self._transport, self.name)
+            held.push_async_callback(port.link.close)
             check_round_trip(self._recovery, port.link.round_trip)
-        except UnknotError:
-            await port.link.close()
-            raise
-        self.resources.push_async_callback(port.link.close)
+            self.resources.push_async_exit(held.pop_all())
         self.home.begin(port.link.incarnation)
         self.watcher = Watcher(self.view, self._recovery, port, self.listener, self.directory.find)
         self.home.watcher = self.mailbox.recoverer = self.watcher
         self.mailbox.end_turn()  # the last incarnation may have died inside a recovery
+        durability.start()

@@ -1,6 +1,7 @@
 """Puts new actors into a domain. It makes each mailbox, and a lifecycle for one that needs it."""
 
 from collections.abc import Iterator
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -36,7 +37,27 @@ class SpawnOptions(Struct, frozen=True):
             require_type("admission", self.admission, Admission)
 
 
+class Durability(Protocol):
+    """The domain's part of the store."""
+
+    async def acquire(self, *, standby: bool = False) -> None:
+        """Take the domain's lease."""
+
+    def start(self) -> None:
+        """The domain has been attached: begin to commit, and to send scheduled calls."""
+
+    async def release(self) -> None: ...
+
+    def check(self, cls: type, concurrency: int) -> None:
+        """Raise if `cls` is durable and cannot run here."""
+
+    def adopt(self, mailbox: Mailbox, factory: Factory) -> None:
+        """Give the mailbox its transactions, if its actor is durable."""
+
+
 class Spawner:
+    durability: Durability
+
     def __init__(
         self,
         home: Home,
@@ -90,6 +111,7 @@ class Spawner:
         )
         try:
             construct(mailbox, factory)
+            self.durability.adopt(mailbox, factory)
             if options.admission is not None:
                 self._admission.register(mailbox, options.admission, options.mailbox)
         except BaseException:

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Task, Vertex
 from unknot.transport.admission import Terms
-from unknot.transport.errors import DeadlineExceeded
+from unknot.transport.errors import DeadlineExceeded, InvalidCall, UnknotError
 from unknot.transport.recovery import Node
-from unknot.transport.workload import CallKind
+from unknot.transport.workload import CallKind, Once
 
 Body = Callable[..., Awaitable[Any]]
 State = Literal["new", "blocked", "queued", "parked", "ready", "running", "committing", "done"]
@@ -96,12 +96,14 @@ class Call(Activity):
     caller: str = ""
     """The domain that the call came from, if that is another one."""
     terms: Terms | None = None
+    once: Once | None = None
     state: State = NEW
     parking: Parking | None = None
     runner: Task | None = None
     """The task that runs its turn."""
     cancelled: bool = False
     expired: bool = False
+    store_error: UnknotError | None = None
     compensations: list[Callable[[], Awaitable[Any]]] | None = None
 
     @property
@@ -223,6 +225,26 @@ class Call(Activity):
             self.chain = replace(self.chain, deadline=deadline)
         self.home.deadlines.watch(self, deadline)
         return deadline
+
+    def mark_once(self, once: Once) -> None:
+        """Raises `InvalidCall` if the callee cannot honour it."""
+        if self.kind != "ask" or (once.tick is None and self.mailbox.transactions is None):
+            raise InvalidCall(
+                f"{self.label} was not run: `once` needs a handler of a DurableActor, which can "
+                "store the reply. Make the actor durable, or call it without `once`"
+            )
+        self.once = once
+        if once.tick is not None:
+            self.body = self._run_for_effect
+
+    async def _run_for_effect(self, /, *args: Any, **kwargs: Any) -> None:
+        """Nobody reads a scheduled call's result, so one that cannot be sent must not fail it."""
+        await getattr(self.mailbox.actor, self.method)(*args, **kwargs)
+
+    def own_error(self, error: UnknotError) -> UnknotError:
+        """Mark an error from `Transactions` as being about this call, so its `started` stands."""
+        self.store_error = error
+        return error
 
     def add_compensation(self, undo: Callable[[], Awaitable[Any]]) -> None:
         if self.compensations is None:

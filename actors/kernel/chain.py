@@ -13,6 +13,7 @@ from msgspec.structs import astuple, replace
 
 from unknot.transport.admission import Terms
 from unknot.transport.errors import HopLimitExceeded
+from unknot.transport.workload import Once
 
 DEFAULT_MAX_HOPS: Final = 128
 NO_HOP_LIMIT: Final = 2**62
@@ -45,6 +46,7 @@ class Options(Struct, frozen=True):
     """True if the turn waits for the call in a way that cannot be read from its tasks."""
     terms: Terms | None = None
     trace: str | None = None
+    once: Once | None = None
 
     def applied_to(self, chain: Chain, now: float) -> Chain:
         deadline = chain.deadline

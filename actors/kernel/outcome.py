@@ -30,7 +30,11 @@ def text_of(thing: object) -> str:
 def _as_reply(call: Call, error: BaseException) -> BaseException:
     """The error as the caller must see it: this call did start, and it was not the caller that
     was cancelled."""
-    if isinstance(error, UnknotError) and error.started is not True:
+    if (
+        isinstance(error, UnknotError)
+        and error.started is not True
+        and error is not call.store_error
+    ):
         # A copy, since the handler may have kept the original, which speaks of its own call.
         escaped = type(error).__new__(type(error))
         escaped.args = error.args

@@ -274,8 +274,15 @@ class Reporter(Protocol):
 
 
 class BackgroundStarter(Protocol):
-    def start(self, address: str, name: str, work: Callable[[], Awaitable[object]]) -> Task:
-        """Run `work` in no slot and on a new chain, until it or the domain ends."""
+    def start(
+        self,
+        address: str,
+        name: str,
+        work: Callable[[], Awaitable[object]],
+        *,
+        awaited: bool = False,
+    ) -> Task:
+        """Run `work` in no slot and on a new chain. A shutdown waits for it only if `awaited`."""
 
     def compensate(self, address: str, calls: list[Callable[[], Awaitable[Any]]]) -> None: ...
 

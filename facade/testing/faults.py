@@ -17,6 +17,15 @@ def _require_list(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a list, not {value!r}")
 
 
+def _require_range(name: str, value: tuple[float, float]) -> None:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name} is a range, such as (0.001, 0.005), not {value!r}")
+    require_positive(f"the least {name}", value[0], or_zero=True)
+    require_positive(f"the greatest {name}", value[1], or_zero=True)
+    if value[0] > value[1]:
+        raise ValueError(f"{name} is (least, greatest), not {value!r}")
+
+
 class Partition(Struct, frozen=True):
     """From `start` until `end`, nothing passes between `domains` and the other domains."""
 
@@ -66,16 +75,19 @@ class Faults(Struct, frozen=True):
     partitions: Sequence[Partition] = ()
     crashes: Sequence[Crash] = ()
     until: float | None = None
-    """When loss and duplication stop."""
+    """When loss, duplication and the store's failures stop."""
+    store_delay: tuple[float, float] = (0.0, 0.0)
+    """Each read or commit of the store takes a time from this range."""
+    store_failure: float = 0.0
+    """The share of commits that fail."""
+    store_lost_ack: float = 0.0
+    """The share of commits whose outcome, good or bad, is reported as unknown."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.delay, tuple | list) or len(self.delay) != 2:
-            raise TypeError(f"delay is a range, such as (0.001, 0.005), not {self.delay!r}")
-        require_positive("the least delay", self.delay[0], or_zero=True)
-        require_positive("the greatest delay", self.delay[1], or_zero=True)
-        if self.delay[0] > self.delay[1]:
-            raise ValueError(f"delay is (least, greatest), not {self.delay!r}")
-        for name, share in (("loss", self.loss), ("duplicate", self.duplicate)):
+        _require_range("delay", self.delay)
+        _require_range("store_delay", self.store_delay)
+        for name in ("loss", "duplicate", "store_failure", "store_lost_ack"):
+            share = getattr(self, name)
             require_positive(name, share, or_zero=True)
             if share > 1:
                 raise ValueError(f"{name} is a share from 0 to 1, not {share!r}")

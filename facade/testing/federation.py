@@ -17,6 +17,7 @@ from unknot.actors.api.support import (
     revive,
 )
 from unknot.policies.recovery.settings import Recovery
+from unknot.storage.simulated import SimulatedStore
 from unknot.testing.faults import BadSetUp, Crash
 from unknot.testing.network import SimulatedNetwork
 
@@ -40,8 +41,17 @@ class _RestartableDomain(Domain):
 class SimulatedFederation(Federation):
     _domain_class = _RestartableDomain
 
-    def __init__(self, recovery: Recovery, network: SimulatedNetwork) -> None:
-        super().__init__(recovery=recovery, transport=network)
+    def __init__(self, recovery: Recovery, network: SimulatedNetwork, seed: int = 0) -> None:
+        faults = network.faults
+        store = SimulatedStore(
+            seed=seed,
+            delay=faults.store_delay,
+            failure=faults.store_failure,
+            lost_ack=faults.store_lost_ack,
+            until=faults.until,
+            shared=False,
+        )
+        super().__init__(recovery=recovery, transport=network, store=store)
         self._network = network
 
     async def suffer(self, crash: Crash) -> None:

@@ -120,7 +120,7 @@ class Simulation(Generic[T]):
 
     async def _run(self) -> T:
         self._network = network = SimulatedNetwork(self._faults, self._rng)
-        self._federation = federation = SimulatedFederation(self._recovery, network)
+        self._federation = federation = SimulatedFederation(self._recovery, network, self._seed)
         for observer in (*self.observers, self._on_event):
             federation.subscribe(observer)
         self._loop.when_spinning(self._on_spin)

@@ -21,6 +21,7 @@ PUBLIC = {
     "DeadlockError",
     "Domain",
     "DomainUnreachable",
+    "DurableActor",
     "Event",
     "Evictable",
     "Evicted",
@@ -39,10 +40,12 @@ PUBLIC = {
     "SLA",
     "SLALoadAssumptionUncertifiable",
     "Snapshot",
+    "StoreError",
     "UnknotError",
     "call_options",
     "contract",
     "delegate",
+    "once",
     "published_envelope",
     "residual_capacity",
     "run",
@@ -57,7 +60,7 @@ OTHER_MODULES = {
     "events": "ActorFailed ActorRestarted CallLost DeadlockBroken DeadlockDetected "
     "DelegationAccepted DelegationEvicted DelegationMissed DelegationRefused Event MessageRefused "
     "RecoveryEscalated RecoveryInterlocked RecoverySlow RecoveryStalled "
-    "RecoveryThrashing TurnStallEnded TurnStalled",
+    "RecoveryThrashing ScheduleDead StoreAway StoreBack TurnStallEnded TurnStalled",
     "journal": "Journal",
     "otel": "instrument",
     "policies": "RecoveryCoordinator",

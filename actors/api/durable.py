@@ -1,0 +1,181 @@
+"""The base class of actors whose state outlives their process, and `once`."""
+
+from collections.abc import Awaitable, Callable, Coroutine
+from datetime import datetime
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, cast
+
+from unknot.actors.api.actor import Actor
+from unknot.actors.durable.receipts import check_key
+from unknot.actors.durable.scheduled import check_times
+from unknot.actors.durable.state import DurableInstance
+from unknot.actors.durable.storage import DomainStorage
+from unknot.actors.durable.transactions import ActorTransactions, outside_turn
+from unknot.actors.kernel.chain import changed_options
+from unknot.actors.kernel.instance import mailbox_of
+from unknot.actors.refs import target_of
+from unknot.transport.workload import Once
+
+P = ParamSpec("P")
+S = TypeVar("S")
+T = TypeVar("T")
+
+
+class DurableActor(Actor, DurableInstance[S]):
+    """An actor whose `state` is kept in the federation's store. Each turn is a transaction.
+
+        @dataclass
+        class Chat:
+            history: list[str] = field(default_factory=list)
+
+        class Conversation(DurableActor[Chat]):
+            async def say(self, text: str) -> int:
+                self.state.history.append(text)
+                return len(self.state.history)
+
+    A turn that returns has its state and its scheduled calls on disk before its reply leaves. One
+    that raises or is cancelled is rolled back. Ordinary calls that it made are not taken back.
+
+    The state's class is any record that can cross a border and can be made with no arguments. To
+    change it, see `state_version` and `migrate`. A durable actor runs one turn at a time.
+    """
+
+    __slots__ = ()
+
+    @property
+    def state(self) -> S:
+        """This turn's copy of the state. Change it in place, or assign to it.
+
+        Keep no part of it in an attribute: the next turn gets another copy.
+
+        Raises:
+            RuntimeError: No turn of this actor is running here, as in `__init__` or `start_soon`.
+        """
+        transactions = _transactions(self, "self.state")
+        return cast(S, transactions.state_in(transactions.current("self.state")[1]))
+
+    @state.setter
+    def state(self, state: S) -> None:
+        _transactions(self, "self.state").current("self.state")[1].state = state
+
+    @property
+    def key(self) -> str:
+        """The key in the address `"domain/kind/key"`. For a spawned actor, it is its name."""
+        return self.address.split("/", 2)[-1]
+
+    # Not `async def`, which would make it a handler that any caller could invoke.
+    def commit(self) -> Coroutine[Any, Any, None]:
+        """Await this to keep what the turn has done so far, whatever follows.
+
+        Raises:
+            StoreError: The commit failed. The turn then fails too, even if it catches this.
+            RuntimeError: No turn of this actor is running here.
+        """
+        transactions = _transactions(self, "self.commit()")
+        return transactions.write(*transactions.current("self.commit()"))
+
+    def forget(self) -> None:
+        """Have this turn's commit delete the state, and all that the actor has scheduled so far.
+
+        Until then `self.state` can still be read. A call that is scheduled after this is sent.
+
+        Raises:
+            RuntimeError: No turn of this actor is running here.
+        """
+        _transactions(self, "self.forget()").current("self.forget()")[1].forget_all()
+
+    def schedule(
+        self,
+        method: Callable[P, Awaitable[Any]],
+        /,
+        *,
+        after: float | datetime = 0,
+        every: float | None = None,
+        name: str | None = None,
+    ) -> Callable[P, None]:
+        """A plain function that schedules a call of `method`, as a part of this turn's commit.
+
+            self.schedule(other.deposit)(amount)
+            self.schedule(self.expire, after=3600, name="expiry")()
+
+        The call is sent until its turn has returned, through restarts too. A durable receiver
+        commits it exactly once, and any other may see it twice. If it keeps failing it becomes a
+        dead letter, with a `schedule.dead` event.
+
+        Args:
+            method: A handler of a ref or of `self`, not yet called.
+            after: The seconds until it is due, or an aware `datetime`.
+            every: Repeat it at this interval, in seconds. Missed ticks run once.
+            name: It replaces this actor's earlier call of the name, and `unschedule` removes it.
+
+        Raises:
+            TypeError, ValueError: An option is of the wrong type, or out of range.
+            InvalidCall: From the function, if the arguments do not fit or cannot be stored.
+            RuntimeError: No turn of this actor is running here.
+        """
+        ref, handler = target_of(method, "schedule")
+        check_times(after, every)
+        if name is not None:
+            check_key("name", name)
+        transactions = _transactions(self, "self.schedule()")
+        transactions.current("self.schedule()")
+        storage = cast(DomainStorage, transactions.storage)
+
+        def add(*args: P.args, **kwargs: P.kwargs) -> None:
+            turn, transaction = transactions.current("self.schedule()")
+            payload = storage.payload_for(turn, ref.address, handler, args, kwargs)
+            transaction.schedule(
+                storage.new_call(turn.address, name, ref.address, handler, payload, after, every)
+            )
+
+        return add
+
+    def unschedule(self, name: str) -> None:
+        """Have this turn's commit remove the call of this name, if there is one.
+
+        A call to the actor itself then never starts, even if it is already in the mailbox.
+
+        Raises:
+            TypeError, ValueError: `name` could not be a call's name.
+            RuntimeError: No turn of this actor is running here.
+        """
+        check_key("name", name)
+        _transactions(self, "self.unschedule()").current("self.unschedule()")[1].unschedule(name)
+
+
+def once(method: Callable[P, Awaitable[T]], /, *, key: str) -> Callable[P, Coroutine[Any, Any, T]]:
+    """A function like `method`, whose call a durable actor runs at most once for this key.
+
+        receipt = await once(till.pay, key=order.id)(order.total)
+
+    The reply is stored in the turn's own commit. For at least 24 hours a repeat gets that reply and
+    runs nothing, so a call that ended with `started=None` can be sent again. A turn that fails
+    leaves no key.
+
+    Args:
+        method: A handler of a ref to a `DurableActor`, not yet called.
+        key: 1 to 256 printable characters. Each calling domain has its own keys at each actor.
+
+    Raises:
+        TypeError, ValueError: `method` is not a ref's method, or `key` is malformed.
+        InvalidCall: From the function, if the callee is not durable, or the key has been used with
+            another method or other arguments.
+    """
+    ref, handler = target_of(method, "once")
+    check_key("key", key)
+    stub, mark = getattr(ref, handler.name), Once(key)
+
+    @wraps(handler.function, updated=())
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with changed_options(once=mark):
+            return cast(T, await stub(*args, **kwargs))
+
+    vars(call)["__signature__"] = handler.signature
+    return call
+
+
+def _transactions(actor: DurableActor[Any], user: str) -> ActorTransactions:
+    mailbox = mailbox_of(actor)
+    if not isinstance(transactions := mailbox.transactions, ActorTransactions):
+        raise outside_turn(user, mailbox.address)
+    return transactions

@@ -1,0 +1,158 @@
+"""Sends one domain's scheduled calls. It owns the set of those that are on their way.
+
+Pending calls stay in the store, and at most `MAX_SENDING` are in memory. From one sender to one
+target only one call is on its way, and the next is not read until its outcome has been committed.
+That keeps them in order, through retries and crashes too.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import math
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Final, Protocol
+
+from msgspec.structs import replace
+
+from unknot.actors.durable import scheduled
+from unknot.actors.kernel.outcome import text_of
+from unknot.actors.kernel.wait import Home
+from unknot.policies.events import ScheduleDead
+from unknot.storage.ownership import Ownership
+from unknot.storage.rows import Change, ScheduledCall
+from unknot.transport.errors import StoreError
+
+MAX_SENDING: Final = 1000
+POLL_SECONDS: Final = 1.0
+"""The longest between two looks at the store, where another process may have resent a call."""
+_LEAST_PAUSE: Final = 1e-6
+
+
+class Closing(Protocol):
+    begun: bool
+
+
+class Outbox:
+    """`after_look` is awaited after each look at the store, and makes every change cause one."""
+
+    def __init__(
+        self,
+        home: Home,
+        ownership: Ownership,
+        closing: Closing,
+        send: Callable[[ScheduledCall], Awaitable[None]],
+        after_look: Callable[[], Awaitable[None]] | None,
+    ) -> None:
+        self._home = home
+        self._ownership = ownership
+        self._store = ownership.store
+        self._closing = closing
+        self._send = send
+        self._sending: set[tuple[str, str]] = set()
+        self._woken = asyncio.Event()
+        self._serials = itertools.count(1)
+        self._latest = float("-inf")
+        self._after_look = after_look
+        self._next_look = math.inf
+        """When the loop will next read the store. It is infinite during a read."""
+
+    def now(self) -> float:
+        """It never runs backwards, which would reorder one actor's calls."""
+        self._latest = max(self._latest, self._store.now())
+        return self._latest
+
+    def new_id(self) -> str:
+        """Ids sort in the order in which they were made. The token tells stores apart."""
+        ownership = self._ownership
+        return f"{ownership.lease.epoch:08x}-{next(self._serials):010x}-{ownership.token}"
+
+    def expect(self, due: float) -> None:
+        """A commit has changed the scheduled calls, and the first of its new ones is `due` then."""
+        if due < self._next_look or self._after_look is not None:
+            self._woken.set()
+
+    async def run(self) -> None:
+        poll = POLL_SECONDS if self._store.is_shared else math.inf
+        while self._may_send():
+            self._woken.clear()
+            self._next_look = math.inf
+            try:
+                later = await self._start_what_is_due()
+            except StoreError:
+                later = self.now() + POLL_SECONDS
+            if self._after_look is not None:
+                await self._after_look()
+            now = self.now()
+            self._next_look = min(now + poll, math.inf if later is None else later)
+            # The least pause keeps a clock that rounds down from making this spin.
+            pause = max(self._next_look - now, _LEAST_PAUSE)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None if pause == math.inf else pause):
+                    await self._woken.wait()
+
+    def _may_send(self) -> bool:
+        return not self._closing.begun and self._ownership.lost is None
+
+    async def _start_what_is_due(self) -> float | None:
+        """Returns when the next call falls due."""
+        room = MAX_SENDING - len(self._sending)
+        calls, later = await self._store.due(
+            self._home.name, self.now(), room, frozenset(self._sending)
+        )
+        for call in calls if self._may_send() else ():
+            self._sending.add((call.sender, call.target))
+            attempt = partial(self._attempt, call)
+            self._home.background.start(call.sender, "schedule", attempt, awaited=True)
+        return later
+
+    async def _attempt(self, call: ScheduledCall) -> None:
+        try:
+            if call.first_sent is None:
+                # On disk first, since how long it may be resent counts from here.
+                call = replace(call, first_sent=self.now())
+                if not await self._record(Change(call.sender, update=call)):
+                    return
+            after = await self._outcome_of(call)
+            finish = call.id if after is None else None
+            recorded = await self._record(Change(call.sender, update=after, finish=finish))
+            if recorded and after is not None and after.dead:
+                await self._report_dead(after)
+        finally:
+            self._sending.discard((call.sender, call.target))
+            self._woken.set()
+
+    async def _outcome_of(self, call: ScheduledCall) -> ScheduledCall | None:
+        """Send the call, and return what is left of it."""
+        if scheduled.is_too_old(call, self.now()):
+            return scheduled.given_up_as_too_old(call)
+        try:
+            await self._ownership.confirm()
+            await self._send(call)
+        except Exception as error:
+            return scheduled.after_failure(call, error, text_of(error), self.now())
+        return scheduled.after_success(call, self.now())
+
+    async def _record(self, change: Change) -> bool:
+        """Try until it is committed. False if that is left to the domain's next owner."""
+        for tries in itertools.count():
+            if await self._ownership.commit(change) is None:
+                return True
+            if not self._may_send():
+                break
+            await asyncio.sleep(min(scheduled.backoff(tries), POLL_SECONDS))
+        return False
+
+    async def _report_dead(self, call: ScheduledCall) -> None:
+        with contextlib.suppress(StoreError):
+            if await self._store.call(call.id) is None:  # it was unscheduled during its last try
+                return
+        self._home.events.emit(
+            ScheduleDead,
+            id=call.id,
+            sender=call.sender,
+            address=call.target,
+            method=call.method,
+            attempts=call.attempts,
+            error=call.error,
+        )

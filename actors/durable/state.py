@@ -1,0 +1,150 @@
+"""A durable class's state as bytes, and the step from an earlier version of it.
+
+Reading is strict. Stored state that would lose a field on the way in is refused, so that it can
+never be written back trimmed. There is one `StateType` for each class, and it never changes.
+"""
+
+import sys
+import types
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, ClassVar, Final, Generic, TypeVar, get_args, get_origin, get_type_hints
+
+from unknot.actors.kernel.instance import Instance
+from unknot.actors.kernel.outcome import text_of
+from unknot.actors.values import Codec, Refs, Unfit, encode, to_plain
+from unknot.storage.rows import State
+from unknot.transport.checks import require_count
+from unknot.transport.errors import StoreError
+
+S = TypeVar("S")
+
+MAX_STATE_BYTES: Final = 16 * 1024**2
+
+
+class DurableInstance(Instance, Generic[S]):
+    """The part of `DurableActor` that the runtime relies on."""
+
+    __slots__ = ()
+
+    state_version: ClassVar[int] = 1
+    """Raise this, and define `migrate`, for any change but a new field with a default."""
+
+    @classmethod
+    def migrate(cls, data: Any, version: int) -> Any:
+        """Override this to turn state of an earlier `version` into that of `state_version`.
+
+            @classmethod
+            def migrate(cls, data, version):
+                if version < 2:
+                    data["history"] = data.pop("lines")
+                return data
+
+        Args:
+            data: The stored state, with each record as a dict.
+            version: The `state_version` under which it was stored.
+
+        Returns:
+            Plain data that fits the state's class.
+        """
+        raise NotImplementedError(f"{cls.__name__} does not define it")
+
+
+class StateType:
+    def __init__(self, cls: type[DurableInstance[Any]]) -> None:
+        require_count(f"{cls.__name__}.state_version", cls.state_version)
+        self._cls = cls
+        self.version = cls.state_version
+        self.new: Callable[[], Any] = _state_class(cls)
+        self._name = getattr(self.new, "__name__", str(self.new))
+        self._codec = Codec(self.new)
+        self._blank: bytes | None = None
+
+    def blank(self, refs: Refs) -> bytes:
+        """The bytes of a new state. Raises `TypeError` if the class cannot serve as one."""
+        if self._blank is None:
+            try:
+                self._codec.verify(refs)
+                self._blank = self._codec.encode(self.new(), refs)
+            except Exception as error:
+                raise TypeError(
+                    f"{self._name} cannot be the state of {self._cls.__name__}: {text_of(error)}. "
+                    "Use a record that can cross a border, with a default for every field"
+                ) from error
+        return self._blank
+
+    def decode(self, data: bytes, refs: Refs) -> Any:
+        return self._codec.decode(data, refs)
+
+    def load(self, stored: State, refs: Refs) -> tuple[Any, bytes]:
+        """The state, and the bytes that it has in today's class. Raises `StoreError`."""
+        actor, version = self._cls.__name__, stored.state_version
+        if version > self.version:
+            raise _unreadable(
+                stored,
+                f"has state_version {version}, and {actor} has {self.version}",
+                "Run the later code that wrote it",
+            )
+        try:
+            if version == self.version:
+                state = self._codec.decode(stored.data, refs)
+            else:
+                state = self._codec.from_plain(self._migrate(stored, refs), refs)
+            return state, encode(state, refs)
+        except Unfit as error:
+            if version == self.version:
+                remedy = f"Undo the change, or raise {actor}.state_version and define migrate"
+                raise _unreadable(stored, f"does not fit {self._name}: {error}", remedy) from None
+            problem = f"does not fit {self._name} after migrating from version {version}: {error}"
+            raise _unreadable(stored, problem, f"Mend {actor}.migrate") from None
+
+    def _migrate(self, stored: State, refs: Refs) -> Any:
+        plain, migrate = to_plain(stored.data, refs), f"{self._cls.__name__}.migrate"
+        try:
+            return self._cls.migrate(plain, stored.state_version)
+        except Exception as error:
+            problem = (
+                f"has state_version {stored.state_version}, and {migrate} raised "
+                f"{type(error).__name__}: {text_of(error)}"
+            )
+            remedy = f"Make the classmethod {migrate}(data, version) return version {self.version}"
+            raise _unreadable(stored, problem, remedy) from error
+
+
+state_type_of: Callable[[type], StateType] = lru_cache(maxsize=4096)(StateType)
+
+
+def _unreadable(stored: State, problem: str, remedy: str) -> StoreError:
+    return StoreError(
+        f"the stored state of {stored.address} {problem}. {remedy}. The state is untouched"
+    )
+
+
+def _state_class(cls: type) -> Any:
+    found = _argument_for_state(cls)
+    if found is None or isinstance(found, TypeVar):
+        raise TypeError(
+            f"{cls.__name__} does not name its state: "
+            f"write `class {cls.__name__}(DurableActor[State])`, where State is a dataclass"
+        )
+    holder = types.SimpleNamespace(__annotations__={"state": found})
+    module = sys.modules.get(cls.__module__)
+    return get_type_hints(holder, vars(module) if module else {})["state"]
+
+
+def _argument_for_state(cls: type) -> Any:
+    """What stands for `S` in `cls`, following type variables through generic bases."""
+    if cls is DurableInstance:
+        return vars(cls)["__parameters__"][0]
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):
+        origin = get_origin(base) or base
+        if isinstance(origin, type) and issubclass(origin, DurableInstance):
+            found = _argument_for_state(origin)
+            given = dict(zip(vars(origin)["__parameters__"], get_args(base), strict=False))
+            if isinstance(found, TypeVar):
+                found = given.get(found)
+            elif given and get_origin(found) is not None and found.__parameters__:
+                found = found[tuple(given[each] for each in found.__parameters__)]
+            if found is not None:
+                return found
+    return None

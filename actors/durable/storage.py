@@ -1,0 +1,249 @@
+"""One domain's part of the store: it owns the domain's `Ownership`, its outbox and its counts.
+
+Each incarnation of the domain gets new ones. The lease is taken before any call can arrive, and is
+given back only after the last turn, unless the domain dies first.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable
+from datetime import datetime
+from functools import lru_cache, partial
+from typing import Any, Final
+
+from msgspec import msgpack
+
+from unknot.actors.border import values as border
+from unknot.actors.domain.lifecycle import Factory
+from unknot.actors.domain.runtime import DomainRuntime, FederationRuntime
+from unknot.actors.durable.outbox import Outbox
+from unknot.actors.durable.scheduled import Payload, payload_of
+from unknot.actors.durable.state import DurableInstance, state_type_of
+from unknot.actors.durable.transactions import ActorTransactions
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.chain import changed_options
+from unknot.actors.kernel.handlers import Handler, is_protocol
+from unknot.actors.kernel.instance import Instance
+from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.wait import Home
+from unknot.actors.refs import UntypedRef, as_ref, make_ref, stream_names, untyped_handler
+from unknot.actors.values import Codec, Refs, Unfit, encode, to_plain
+from unknot.policies.events import StoreAway, StoreBack
+from unknot.storage.ownership import LEASE_SECONDS, Ownership
+from unknot.storage.rows import Backlog, ScheduledCall
+from unknot.storage.store import Store
+from unknot.transport.errors import InvalidCall, StoreError
+from unknot.transport.link import MAX_MESSAGE_BYTES
+from unknot.transport.workload import Once
+
+_LOOK_SECONDS: Final = 1.0
+_PURGE_ROWS: Final = 1000
+
+_untyped = lru_cache(maxsize=1024)(untyped_handler)
+
+
+@lru_cache(maxsize=4096)
+def _reply_codec(handler: Handler) -> Codec:
+    try:
+        return Codec(border.annotation_of(handler, "return"))
+    except Exception as error:
+        raise Unfit(f"its return annotation cannot be checked: {error}") from None
+
+
+class _Refs:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    def describe(self, value: object, /) -> tuple[str, list[str]] | None:
+        ref = as_ref(value)
+        return None if ref is None else (ref.address, stream_names(ref))
+
+    def is_actor_type(self, cls: type, /) -> bool:
+        return is_protocol(cls) or issubclass(cls, Instance)
+
+    def make(self, address: str, streams: list[str], cls: type | None, /) -> Any:
+        return (
+            make_ref(cls, address, self._home) if cls else UntypedRef(address, self._home, streams)
+        )
+
+
+class DomainStorage:
+    """Every domain has one. With no store, all that it does is to refuse durable actors."""
+
+    ownership: Ownership
+    _outbox: Outbox
+
+    def __init__(
+        self,
+        store: Store | None,
+        shared: FederationRuntime,
+        runtime: DomainRuntime,
+        on_lost: Callable[[str], None],
+    ) -> None:
+        self.store = store
+        self.lease_seconds = LEASE_SECONDS
+        self.refs: Refs = _Refs(runtime.home)
+        self.backlog: dict[str, Backlog] = {}
+        """The scheduled calls by the kind of their sender, as of a second ago."""
+        self.away_since: float | None = None
+        """By the loop's clock."""
+        self._home = runtime.home
+        self._closing = shared.closing
+        self._router = runtime.router
+        self._spawner = runtime.spawner
+        self._decoders = runtime.decoders
+        self._on_lost = on_lost
+
+    # The domain's life.
+
+    async def acquire(self, *, standby: bool = False) -> None:
+        if (store := self.store) is not None:
+            self.ownership = Ownership(
+                store,
+                self._home.name,
+                seconds=self.lease_seconds if store.is_shared else math.inf,
+                on_lost=lambda error: self._on_lost(f"{error}, so this process must stop"),
+            )
+            await self.ownership.acquire(standby=standby)
+
+    def start(self) -> None:
+        if (store := self.store) is None:
+            return
+        name, start = self._home.name, self._home.background.start
+        after_look = None if store.is_shared else partial(self._tidy, store)
+        self._outbox = Outbox(self._home, self.ownership, self._closing, self._send, after_look)
+        start(name, "store", self.ownership.run)
+        start(name, "outbox", self._outbox.run)
+        if store.is_shared:
+            start(name, "store", partial(self._keep_tidy, store))
+            start(name, "store", partial(self._watch_for_outages, store))
+
+    async def release(self) -> None:
+        if self.store is not None:
+            await self.ownership.release()
+
+    # Its actors.
+
+    def check(self, cls: type, concurrency: int) -> None:
+        """Raise if `cls` is durable and cannot run here."""
+        if not issubclass(cls, DurableInstance):
+            return
+        if self.store is None:
+            raise ValueError(
+                f"{cls.__name__} is durable, and its federation has no store: write "
+                "Federation(store='app.db'), or run `unknot serve --store app.db`"
+            )
+        if concurrency > 1:
+            raise ValueError(
+                f"{cls.__name__} is durable, so it runs one turn at a time: leave out "
+                "`concurrency`, and spread the load over more keys"
+            )
+        state_type_of(cls).blank(self.refs)
+
+    def adopt(self, mailbox: Mailbox, factory: Factory) -> None:
+        cls = type(mailbox.actor)
+        if issubclass(cls, DurableInstance):
+            self.check(cls, mailbox.concurrency)
+            renew = partial(self._renew, mailbox, factory)
+            mailbox.transactions = ActorTransactions(mailbox, state_type_of(cls), self, renew)
+
+    def decode_reply(self, handler: Handler, data: bytes) -> Any:
+        return _reply_codec(handler).decode(data, self.refs)
+
+    def _renew(self, mailbox: Mailbox, factory: Factory) -> None:
+        """The state is loaded afresh; the instance stays."""
+
+    # Scheduled calls.
+
+    def payload_for(
+        self,
+        turn: Call,
+        address: str,
+        handler: Handler,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> bytes:
+        """Raises `InvalidCall` now for what the receiver would refuse later."""
+        try:
+            encoded = [encode(value, self.refs) for value in args]
+            named = {name: encode(value, self.refs) for name, value in kwargs.items()}
+            payload = msgpack.encode(Payload(1, encoded, named, {}))
+            if len(payload) > MAX_MESSAGE_BYTES:
+                raise Unfit(border.too_large(len(payload)))
+        except Unfit as error:
+            problem = f"the call to {address}.{handler.name} was not scheduled: {error}"
+            raise InvalidCall(problem) from None
+        self._decode(handler, address, Payload(1, encoded, named, {}))
+        return payload
+
+    def new_call(
+        self,
+        sender: str,
+        name: str | None,
+        target: str,
+        handler: Handler,
+        payload: bytes,
+        after: float | datetime,
+        every: float | None,
+    ) -> ScheduledCall:
+        now = self._outbox.now()
+        due = self.ownership.store.time_of(after) if isinstance(after, datetime) else now + after
+        due = max(due, now)  # or it would overtake a call that is already on its way
+        call_id = self._outbox.new_id()
+        return ScheduledCall(call_id, sender, name, target, handler.name, payload, due, every, due)
+
+    def on_calls_changed(self, earliest_due: float) -> None:
+        self._outbox.expect(earliest_due)
+
+    async def _send(self, call: ScheduledCall) -> None:
+        home, router, payload = self._home, self._router, payload_of(call)
+        if call.target.partition("/")[0] == home.name:
+            mailbox = router.resolve_inbound(call.target, "ask", home.new_chain())
+            handler = router.handler_for(mailbox, "ask", call.method)
+            args, kwargs = self._decode(handler, call.target, payload)
+        else:
+            handler = _untyped(call.method)
+            args = [to_plain(data, self.refs) for data in payload.args]
+            kwargs = {name: to_plain(data, self.refs) for name, data in payload.kwargs.items()}
+        reply = home.loop.create_future()
+        with changed_options(once=Once(call.id, call.due)):
+            wait = router.send(call.target, handler, "ask", tuple(args), kwargs, reply)
+        try:
+            await reply
+        finally:
+            wait.leave()
+
+    def _decode(
+        self, handler: Handler, address: str, payload: Payload
+    ) -> tuple[list[Any], dict[str, Any]]:
+        args = [border.encode(to_plain(data, self.refs)) for data in payload.args]
+        kwargs = {
+            key: border.encode(to_plain(data, self.refs)) for key, data in payload.kwargs.items()
+        }
+        return self._decoders.arguments(handler, address, args, kwargs)
+
+    # Upkeep.
+
+    async def _keep_tidy(self, store: Store) -> None:
+        while True:
+            await self._tidy(store)
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _tidy(self, store: Store) -> None:
+        with contextlib.suppress(StoreError):
+            self.backlog = await store.backlog(self._home.name)
+            while await store.purge(self._home.name, store.now(), _PURGE_ROWS) == _PURGE_ROWS:
+                pass
+
+    async def _watch_for_outages(self, store: Store) -> None:
+        """A task of its own, since one that uses the store may be kept waiting by the outage."""
+        home = self._home
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            if store.away is not None and self.away_since is None:
+                self.away_since = home.time()
+                home.events.emit(StoreAway, reason=store.away)
+            elif store.away is None and self.away_since is not None:
+                home.events.emit(StoreBack, seconds=home.time() - self.away_since)
+                self.away_since = None
