@@ -1,10 +1,13 @@
-"""Names of domains and actors, and the `"domain/name"` addresses made of them."""
+"""Names of domains and actors, and their addresses: `"domain/name"` and `"domain/kind/key"`."""
 
 import re
 
 from unknot.transport.checks import require_type
 
 MAX_ACTOR_NAME = 200
+MAX_KIND = 32
+MAX_KEY = 200
+"""With the longest domain and kind, an address fits the 300 characters of a request."""
 
 # A domain's name becomes one token of a NATS subject, so it holds no dot or wildcard.
 DOMAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
@@ -28,6 +31,23 @@ def check_actor_name(name: str) -> None:
         )
 
 
+def check_kind(kind: str) -> None:
+    require_type("a kind", kind, str)
+    if not 0 < len(kind) <= MAX_KIND or "/" in kind or " " in kind or not kind.isprintable():
+        raise ValueError(
+            f"{kind[:80]!r} cannot name a kind: use 1 to {MAX_KIND} printable characters, "
+            "with no '/' or space"
+        )
+
+
+def check_key(key: str) -> None:
+    if not 0 < len(key) <= MAX_KEY or not key.isprintable():
+        raise ValueError(
+            f"{key[:80]!r} cannot be a key: use 1 to {MAX_KEY} printable characters, "
+            "or a hash of the text"
+        )
+
+
 def domain_of(address: str) -> str:
     """Check an address and return the name of its domain."""
     require_type("an address", address, str)
@@ -37,5 +57,10 @@ def domain_of(address: str) -> str:
             f"{address[:80]!r} is not an address: write 'domain/name', such as 'alpha/planner'"
         )
     check_domain_name(domain)
-    check_actor_name(name)
+    kind, is_hosted, key = name.partition("/")
+    if is_hosted:
+        check_kind(kind)
+        check_key(key)
+    else:
+        check_actor_name(name)
     return domain

@@ -1,7 +1,7 @@
 """A trust domain, as users see it."""
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from unknot.actors.domain.restarts import Restart
 from unknot.actors.domain.runtime import DomainRuntime
@@ -10,7 +10,8 @@ from unknot.actors.kernel.instance import Instance, mailbox_of
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.refs import Ref, make_ref, ref_class
 from unknot.policies.admission.settings import Admission
-from unknot.transport.address import check_actor_name
+from unknot.transport.address import check_actor_name, check_kind
+from unknot.transport.checks import require_count, require_positive
 
 A = TypeVar("A", bound=Instance)
 T = TypeVar("T")
@@ -40,7 +41,7 @@ class Domain:
 
         Args:
             cls: The actor's class, or a `Protocol` with the handlers that will be called.
-            address: `"domain/name"`, in any domain.
+            address: `"domain/name"` or `"domain/kind/key"`, in any domain.
 
         Raises:
             TypeError, ValueError: `cls` is not a class, or `address` is malformed.
@@ -87,6 +88,48 @@ class Domain:
         address = f"{runtime.name}/{name}"
         spawned = await runtime.spawner.spawn(address, factory, options, self._mailbox_of(parent))
         return cast(A, ref_class(type(spawned.actor))(address, runtime.home))
+
+    async def host(
+        self,
+        factory: Callable[[], Instance],
+        kind: str,
+        *,
+        idle: float = 600.0,
+        max_active: int = 100_000,
+        **spawn_options: Any,
+    ) -> None:
+        """Make an actor exist at every address `"domain/kind/key"`.
+
+            await shop.host(Conversation, "chat", idle=600)
+            await shop.ref(Conversation, "shop/chat/ann").say("hello")
+
+        The first call to a key activates its actor. An idle one is passivated: `on_stop` runs, and
+        its memory is freed. `stop(ref)` passivates one now. No call fails or is reordered because
+        of that. A key is 1 to 200 printable characters, and may hold spaces and slashes.
+
+        Args:
+            factory: An `Actor` class, or a function that makes a new instance.
+            kind: 1 to 32 printable characters, with no `/` or space.
+            idle: The seconds with no turn, queued call or background task after which an actor is
+                passivated. Ticks of `every` do not count.
+            max_active: The most that are active at once. The longest idle makes room for a new
+                key. If all are busy, the call raises `CallDenied`.
+            spawn_options: Any option of `spawn` but `parent`, for each of the actors.
+
+        Raises:
+            ValueError: The kind is hosted already or malformed, or an option is out of range.
+            TypeError: An option is unknown, or of the wrong type.
+            ActorStopped: The federation is shutting down.
+        """
+        runtime = self.__unknot__
+        check_factory("host", factory)
+        check_kind(kind)
+        require_positive("idle", idle)
+        require_count("max_active", max_active)
+        options = SpawnOptions(**spawn_options)
+        if isinstance(cls := getattr(factory, "func", factory), type):  # also through a `partial`
+            runtime.spawner.durability.check(cls, options.concurrency)
+        runtime.hosting.host(kind, factory, options, idle, max_active)
 
     def _mailbox_of(self, parent: object) -> Mailbox | None:
         if parent is None:

@@ -38,7 +38,7 @@ class Directory:
         del self._mailboxes[mailbox.address]
         self._turns_of_removed += mailbox.completed + mailbox.guest_turns
         self._on_removed(mailbox.address)
-        if not self._closing.begun:
+        if not self._closing.begun and mailbox.address.count("/") == 1:  # not a hosted one
             self._stopped[mailbox.address] = None
             if len(self._stopped) > _MAX_REMEMBERED_STOPS:
                 self._stopped.popitem(last=False)
@@ -49,7 +49,8 @@ class Directory:
             return DomainUnreachable(f"domain {name} is down, so {address} was not called")
         if closing or address in self._stopped:
             return ActorStopped(f"{address} has stopped. Spawn it again, or call another actor")
-        return ActorNotFound(f"there is no actor at {address}: check the name, or spawn it first")
+        remedy = "spawn it" if address.count("/") == 1 else "host its kind"
+        return ActorNotFound(f"there is no actor at {address}: check the name, or {remedy} first")
 
     def completed_at(self, address: str) -> int:
         mailbox = self._mailboxes.get(address)

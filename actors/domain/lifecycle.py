@@ -25,16 +25,19 @@ from unknot.actors.kernel.handlers import handlers_of, require_async
 from unknot.actors.kernel.instance import Instance, has_hook, under_construction
 from unknot.actors.kernel.log import log
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.outcome import text_of, with_started
 from unknot.actors.kernel.scheduler import KeptTask
 from unknot.actors.kernel.wait import Graph, Reply, Task, current_activity
 from unknot.actors.refs import Ref
 from unknot.policies.events import ActorFailed, ActorRestarted
+from unknot.transport.errors import ActorStopped, UnknotError
 from unknot.transport.recovery import Node
 
 Factory = Callable[[], Any]
 
-_RESTART_PRIORITY = 2**63 - 1
-"""In a knot, a caller that waits for a restart gives way, and the restart does not."""
+_RENEWAL_RETRY_SECONDS = 1.0
+_TOP_PRIORITY = 2**63 - 1
+"""In a knot, a caller that waits for a new instance gives way, and the hook does not."""
 
 
 def construct(mailbox: Mailbox, factory: Factory) -> None:
@@ -63,7 +66,23 @@ def construct(mailbox: Mailbox, factory: Factory) -> None:
     mailbox.serve(actor, handlers_of(type(actor)))
 
 
+def not_started(address: str, what: str, cause: BaseException) -> UnknotError:
+    """The error for calls that waited for an instance which failed to start."""
+    if isinstance(cause, UnknotError):
+        return with_started(cause, False)
+    if isinstance(cause, Exception):
+        log.error("%s could not be %s", address, what, exc_info=cause)
+    error = ActorStopped(
+        f"{address} could not be {what}: {type(cause).__name__}: {text_of(cause)[:1000]}. "
+        "A later call tries again"
+    )
+    error.__cause__ = cause
+    return error
+
+
 class Lifecycle:
+    _retries_renewal = True
+
     def __init__(self, mailbox: Mailbox, directory: Directory, closing: Closing) -> None:
         self.mailbox = mailbox
         self._directory = directory
@@ -79,6 +98,7 @@ class Lifecycle:
         self._restarts: RestartHistory | None = None
         self._restart_delay: float | None = None
         """Set from a fault until the next instance begins to start."""
+        self._renewing = False
         self._starting: Call | None = None
         self._retiring: Call | None = None
         self._owes_on_stop = True
@@ -160,21 +180,33 @@ class Lifecycle:
         finally:
             call.leave()
 
-    def abandon(self, why: str) -> None:
-        """Stop without serving the calls that wait."""
+    def renew(self, factory: Factory) -> None:
+        """Replace an instance whose memory cannot be trusted. This counts as no restart.
+
+        If the new one fails to start, so do the calls that wait, and it is tried again each second.
+        """
+        is_replacing = self._starting or self._retiring or self._restart_delay is not None
+        if not (is_replacing or self._abandoned or self.ended):
+            self._factory, self._restart_delay, self._renewing = factory, 0.0, True
+            self.mailbox.pause()
+
+    def abandon(self, why: str, error: UnknotError | None = None) -> None:
+        """Stop without serving the calls that wait. They get `error`, or else `ActorStopped`."""
         self.stopping = self._abandoned = True
         self._restart_delay = None
         self.mailbox.pause()
+        if error is not None:
+            self._fail_waiting(error)
         self.mailbox.close(why)
         self.work.stop_timers()
-        for call in reversed(list(self.mailbox.waiting())):
-            call.fail(self.mailbox.stopped_error())
+        self._fail_waiting(self.mailbox.stopped_error())
 
     def end(self) -> None:
         """Take the actor out of its domain, with no further hook."""
         if self.ended:
             return
         self.ended = self.stopping = True
+        self.mailbox.close("has stopped")
         self.work.cancel()
         self._release_kept_task()
         self._directory.remove(self.mailbox)
@@ -182,10 +214,7 @@ class Lifecycle:
             self._parent.forget_child(self)
         for child in reversed(list(self._children)):
             child.stop()
-        for call in self.mailbox.parked():
-            if call.kind == "stop":
-                call.answer(None)
-                call.cancel()
+        self._answer_stops()
 
     # What the mailbox reports.
 
@@ -200,19 +229,25 @@ class Lifecycle:
 
     def on_idle(self) -> None:
         delay = self._restart_delay
-        if self.ended or (delay is None and (not self.stopping or self.mailbox.has_waiting())):
+        if self.ended or (delay is None and not self.stopping):
+            return
+        if self.mailbox.has_waiting() and delay is None:
             return
         if self._owes_on_stop and self._has_teardown():
-            self._owes_on_stop = False
-            self._retiring = self._new_hook("on_stop", self._run_on_stop)
-            kept, self._kept = self._kept, None
-            self.mailbox.run_hook(self._retiring, kept)
+            self._begin_retiring()
         elif delay is not None:
-            hook = self._new_hook("restart", partial(self._run_restart, delay))
             self._restart_delay = None
-            self._begin_starting(hook)
+            body = partial(self._run_restart, delay)
+            self._begin_starting(self._urgent_hook("restart", body, quiet=self._renewing))
         else:
             self.end()
+
+    def _begin_retiring(self) -> None:
+        is_replaced = self._restart_delay is not None
+        new = self._urgent_hook if is_replaced else partial(new_hook, self.mailbox)
+        self._retiring, self._owes_on_stop = new("on_stop", self._run_on_stop), False
+        kept, self._kept = self._kept, None
+        self.mailbox.run_hook(self._retiring, kept)
 
     def _begin_starting(self, hook: Call) -> None:
         self._starting, self._owes_on_stop = hook, False
@@ -224,13 +259,32 @@ class Lifecycle:
         if error is not None or not has_hook(self.mailbox.actor, "on_stop"):
             self._release_kept_task()
         if error is None:
-            self._owes_on_stop = True
+            self._owes_on_stop, self._renewing = True, False
             if not self._abandoned:
                 self.mailbox.resume()
-        elif hook.method == "restart" and (is_fault(error) or not hook.cancelled):
+        elif hook.method != "restart" or (hook.cancelled and not is_fault(error)):
+            self._fail_to_start(error)
+        elif not self._renewing:
             self._replace_instance(type(error).__name__)
+        elif self.stopping or not self._retries_renewal:
+            self._fail_to_start(error)
         else:
-            self.abandon("failed to start")
+            self._fail_waiting(not_started(self.mailbox.address, "loaded again", error))
+            self._restart_delay = _RENEWAL_RETRY_SECONDS
+
+    def _fail_to_start(self, error: BaseException) -> None:
+        self.abandon("failed to start")
+
+    def _fail_waiting(self, error: UnknotError) -> None:
+        """Newest first, so that none takes the room that an older one leaves."""
+        for call in reversed(list(self.mailbox.waiting())):
+            call.fail(with_started(error, False))
+
+    def _answer_stops(self) -> None:
+        for call in self.mailbox.parked():
+            if call.kind == "stop":
+                call.answer(None)
+                call.cancel()
 
     def _replace_instance(self, error_type: str) -> None:
         assert self._restarts is not None
@@ -264,11 +318,13 @@ class Lifecycle:
             self._kept.release()
             self._kept = None
 
-    def _new_hook(self, name: str, body: Work) -> Call:
-        hook = new_hook(self.mailbox, name, body)
-        if self._restart_delay is None:
-            return hook
-        return replace(hook, chain=replace(hook.chain, priority=_RESTART_PRIORITY))
+    def _urgent_hook(self, name: str, body: Work, *, quiet: bool = False) -> Call:
+        """With `quiet`, the calls that wait hear of its failure, so that is no lost error."""
+        hook, outcome = new_hook(self.mailbox, name, body), None
+        if quiet:
+            outcome = hook.home.loop.create_future()
+            outcome.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return replace(hook, reply=outcome, chain=replace(hook.chain, priority=_TOP_PRIORITY))
 
     # The hooks' bodies.
 

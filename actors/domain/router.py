@@ -13,6 +13,7 @@ from unknot.actors.admission.questions import QUESTIONS
 from unknot.actors.border.outbound import Outbound
 from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.directory import Directory
+from unknot.actors.domain.hosting import Hosting
 from unknot.actors.domain.spawner import Spawner
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.chain import (
@@ -44,6 +45,7 @@ class Router:
         home: Home,
         directory: Directory,
         spawner: Spawner,
+        hosting: Hosting,
         admission: AdmissionActor,
         outbound: Outbound,
         closing: Closing,
@@ -53,6 +55,7 @@ class Router:
         self._directory = directory
         self._find = directory.find
         self._spawner = spawner
+        self._hosting = hosting
         self._admission = admission
         self._outbound = outbound
         self._closing = closing
@@ -165,7 +168,11 @@ class Router:
 
     def _resolve(self, address: str, kind: CallKind) -> Mailbox:
         """For an address of this domain at which no actor runs."""
-        raise self._directory.no_such_actor(address)
+        if (hosted := self._hosting.kind_at(address)) is None:
+            raise self._directory.no_such_actor(address)
+        if kind == "stop":
+            raise ActorStopped(f"{address} is not active")
+        return self._hosting.activate(address, hosted)
 
     def _record_wait(self, call: Wait, owner: Activity, options: Options | None) -> None:
         if call.reply is None:  # a tell that was taken at once

@@ -15,6 +15,7 @@ from unknot.actors.domain.background import Background
 from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.directory import Directory
 from unknot.actors.domain.events import DomainEvents, Subscribers
+from unknot.actors.domain.hosting import Hosting
 from unknot.actors.domain.router import Router
 from unknot.actors.domain.spawner import Spawner
 from unknot.actors.kernel.scheduler import Scheduler
@@ -66,6 +67,7 @@ class DomainRuntime:
         self.spawner = Spawner(
             home, self.directory, scheduler, self.admission, closing, shared.spawn_serials
         )
+        self.hosting = Hosting(home, self.directory, self.spawner, scheduler, closing)
         self.peers = Peers()
         decoders = self.decoders = Decoders(home)
         self.outbound = Outbound(home, self.peers, decoders)
@@ -73,6 +75,7 @@ class DomainRuntime:
             home,
             self.directory,
             self.spawner,
+            self.hosting,
             self.admission,
             self.outbound,
             closing,

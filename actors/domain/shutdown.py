@@ -27,6 +27,8 @@ from unknot.transport.errors import ActorStopped, UnknotError
 _UNWIND_SECONDS = 1.0
 _LEAST_PATIENCE = 0.05
 _CANCEL_ROUNDS = 4
+_STOP_ROUNDS = 8
+"""One actor's `on_stop` may activate a hosted actor, which must then stop in its turn."""
 _POLL_SECONDS = 0.005
 
 
@@ -45,8 +47,12 @@ async def shut_down(federation: FederationRuntime) -> None:
                 fail_open_calls(domains, _cut_short, hooks=True)
                 await _finish_work(domains, scheduler, _UNWIND_SECONDS)
             closing.begin_stopping_actors()
-            patience = await _stop_actors(domains, max(closing.seconds, _UNWIND_SECONDS))
-            await _finish_work(domains, scheduler, patience)
+            patience, seen = max(closing.seconds, _UNWIND_SECONDS), set[Mailbox]()
+            for _ in range(_STOP_ROUNDS):
+                if actors := [entry for entry in _mailboxes(domains) if _is_due(entry[1], seen)]:
+                    seen.update(mailbox for _, mailbox in actors)
+                    patience = await _stop_actors(actors, patience)
+                    await _finish_work(domains, scheduler, patience)
         finally:
             fail_open_calls(domains, _cut_short, hooks=True)
             async with federation.resources:
@@ -58,6 +64,7 @@ async def halt(domains: list[DomainRuntime], scheduler: Scheduler, only: Home | 
     for domain in domains:
         domain.home.halt()
         domain.watcher.close()
+        domain.hosting.clear()
         domain.mailbox.clear(lambda label: ActorStopped(f"{label} never ran: its domain shut down"))
     for domain, mailbox in _mailboxes(domains):
         if mailbox.supervisor is not None or not mailbox.is_idle():
@@ -101,9 +108,14 @@ async def _finish_work(domains: list[DomainRuntime], scheduler: Scheduler, secon
     return is_finished()
 
 
-async def _stop_actors(domains: list[DomainRuntime], patience: float) -> float:
+def _is_due(mailbox: Mailbox, asked_before: set[Mailbox]) -> bool:
+    """False for an actor that was asked to stop, and hangs."""
+    return mailbox not in asked_before or not mailbox.running
+
+
+async def _stop_actors(actors: list[tuple[DomainRuntime, Mailbox]], patience: float) -> float:
     """Each actor has `patience` seconds. It halves with each that hangs, to bound the total."""
-    for domain, mailbox in sorted(_mailboxes(domains), key=_age, reverse=True):
+    for domain, mailbox in sorted(actors, key=_age, reverse=True):
         if (
             mailbox.supervisor is None
             and mailbox.is_idle()

@@ -1,6 +1,6 @@
 """Puts new actors into a domain. It makes each mailbox, and a lifecycle for one that needs it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from msgspec import Struct
@@ -98,7 +98,13 @@ class Spawner:
             await self._start(self.lifecycle_of(mailbox))
         return mailbox
 
-    def create(self, address: str, factory: Factory, options: SpawnOptions) -> Mailbox:
+    def create(
+        self,
+        address: str,
+        factory: Factory,
+        options: SpawnOptions,
+        supervise: Callable[[Mailbox], Lifecycle] | None = None,
+    ) -> Mailbox:
         """Make the actor and its mailbox, and enter it in the directory. No hook runs yet."""
         mailbox = Mailbox(
             self._home,
@@ -109,6 +115,8 @@ class Spawner:
             capacity=options.mailbox,
             reentrant=options.reentrant,
         )
+        if supervise is not None:
+            supervise(mailbox)
         try:
             construct(mailbox, factory)
             self.durability.adopt(mailbox, factory)

@@ -101,6 +101,7 @@ class Call(Activity):
     parking: Parking | None = None
     runner: Task | None = None
     """The task that runs its turn."""
+    started_at: float = 0.0
     cancelled: bool = False
     expired: bool = False
     store_error: UnknotError | None = None
@@ -153,7 +154,8 @@ class Call(Activity):
         if self.reply is not None and self.reply.done():
             self.cancel()
             return False
-        if self.expiry is not None and self.expiry.when <= self.home.time():
+        now = self.started_at = self.home.time()
+        if self.expiry is not None and self.expiry.when <= now:
             self.expire()
             return False
         self.state, self.runner = RUNNING, runner

@@ -27,6 +27,15 @@ def text_of(thing: object) -> str:
     return text[:MAX_ERROR_TEXT].encode(errors="replace").decode()
 
 
+def with_started(error: UnknotError, started: bool) -> UnknotError:
+    """A copy for another call. Whoever caught the original may have kept it."""
+    copy = type(error).__new__(type(error))
+    copy.args = error.args
+    vars(copy).update(vars(error), started=started)
+    copy.__cause__ = error.__cause__
+    return copy.with_traceback(error.__traceback__)
+
+
 def _as_reply(call: Call, error: BaseException) -> BaseException:
     """The error as the caller must see it: this call did start, and it was not the caller that
     was cancelled."""
@@ -35,12 +44,7 @@ def _as_reply(call: Call, error: BaseException) -> BaseException:
         and error.started is not True
         and error is not call.store_error
     ):
-        # A copy, since the handler may have kept the original, which speaks of its own call.
-        escaped = type(error).__new__(type(error))
-        escaped.args = error.args
-        vars(escaped).update(vars(error), started=True)
-        escaped.__cause__ = error.__cause__
-        return escaped.with_traceback(error.__traceback__)
+        return with_started(error, True)
     if isinstance(error, ExceptionGroup) and error.subgroup(UnknotError) is not None:
         group = error.derive([_as_reply(call, each) for each in error.exceptions])
         group.__cause__ = error.__cause__

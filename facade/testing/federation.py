@@ -25,11 +25,17 @@ A = TypeVar("A", bound=Instance)
 
 
 class _RestartableDomain(Domain):
-    """It remembers what a process's set-up code would spawn again."""
+    """It remembers what a process's set-up code would spawn and host again."""
 
     def __init__(self, runtime: DomainRuntime) -> None:
         super().__init__(runtime)
         self.set_up: dict[str, tuple[Callable[[], Instance], dict[str, Any]]] = {}
+        self.hosted: dict[str, tuple[Callable[[], Instance], dict[str, Any]]] = {}
+
+    async def host(self, factory: Callable[[], Instance], kind: str, **settings: Any) -> None:
+        await super().host(factory, kind, **settings)
+        if current_turn() is None:
+            self.hosted[kind] = (factory, settings)
 
     async def spawn(self, factory: Callable[[], A], name: str, **settings: Any) -> A:
         ref = await super().spawn(factory, name, **settings)
@@ -70,6 +76,8 @@ class SimulatedFederation(Federation):
             return
         await asyncio.sleep(crash.restart_after)
         await revive(domain)
+        for kind, (factory, how) in list(domain.hosted.items()):
+            await domain.host(factory, kind, **how)
         # Side by side, since an `on_start` may call an actor that was spawned after it.
         await asyncio.gather(
             *(domain.spawn(factory, name, **how) for name, (factory, how) in alive.items())
