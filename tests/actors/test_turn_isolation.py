@@ -1,0 +1,178 @@
+"""No turn can tell that its task is not its own, and each starts from the federation's context."""
+
+import asyncio
+import contextvars
+import time
+import weakref
+
+import anyio
+import pytest
+
+from tests.actors.puppet import Stage
+from tests.world import World, passes
+from unknot import Actor, DeadlineExceeded, Federation, call_options, tell
+from unknot.actors.kernel import scheduler
+from unknot.testing import simulate
+
+variable = contextvars.ContextVar("variable", default="unset")
+
+
+@pytest.fixture(params=[True, False], ids=["reuse", "no-reuse"], autouse=True)
+def _with_and_without_reuse(request, monkeypatch):
+    monkeypatch.setattr(scheduler, "REUSE_TASKS", request.param)
+
+
+def _keyed_weakly(task, kept):
+    kept.setdefault("table", weakref.WeakKeyDictionary())[task] = "first"
+
+
+TRACES = {
+    "weak key": (_keyed_weakly, lambda task, kept: task in kept["table"]),
+    "weak reference": (
+        lambda task, kept: kept.update(weak=weakref.ref(task)),
+        lambda task, kept: kept["weak"]() is task,
+    ),
+    "strong reference": (
+        lambda task, kept: kept.update(task=task),
+        lambda task, kept: kept["task"] is task,
+    ),
+    "done-callback": (
+        lambda task, kept: task.add_done_callback(lambda _: kept.update(done=True)),
+        lambda task, kept: "done" not in kept,
+    ),
+    "new name": (
+        lambda task, kept: task.set_name("first"),
+        lambda task, kept: task.get_name() == "first",
+    ),
+    "name as a key": (
+        lambda task, kept: kept.update(name=task.get_name()),
+        lambda task, kept: task.get_name() == kept["name"],
+    ),
+    "attribute": (
+        lambda task, kept: setattr(task, "user", "first"),
+        lambda task, kept: hasattr(task, "user"),
+    ),
+    "swallowed cancel": (
+        lambda task, kept: task.cancel(),
+        lambda task, kept: task.cancelling() > 0,
+    ),
+}
+
+
+@pytest.mark.parametrize("suspends", [False, True])
+@pytest.mark.parametrize("trace", TRACES)
+async def test_what_a_turn_does_to_its_task_reaches_no_other_turn(trace, suspends):
+    leave, find = TRACES[trace]
+    kept = {}
+
+    class Tenant(Actor):
+        async def first(self) -> None:
+            if suspends:
+                await asyncio.sleep(0)
+            leave(asyncio.current_task(), kept)
+
+        async def second(self) -> bool:
+            await passes(3)
+            return find(asyncio.current_task(), kept)
+
+    async with Federation() as federation:
+        tenant = await (await federation.domain("a")).spawn(Tenant, "tenant")
+        assert await asyncio.gather(tenant.first(), tenant.second()) == [None, False]
+
+
+async def test_turns_hooks_ticks_and_background_work_start_from_the_federations_context():
+    outer, seen, all_seen = ["outer"], [], asyncio.Event()
+
+    class Reader(Actor):
+        async def on_start(self):
+            await self.look()
+            self.start_soon(self.look)
+            self.every(0.001, self.look)
+
+        async def look(self) -> None:
+            seen.append(variable.get())
+            variable.set(["outer"])  # equal, but not the same
+            if len(seen) > 8:
+                all_seen.set()
+
+    variable.set(outer)
+    async with Federation() as federation:
+        variable.set("set after entering")
+        reader = await (await federation.domain("a")).spawn(Reader, "reader")
+        await asyncio.gather(*(reader.look() for _ in range(5)), all_seen.wait())
+    assert all(each is outer for each in seen)
+
+
+@pytest.mark.virtual
+async def test_a_federation_that_is_entered_under_call_options_does_not_pass_them_to_turns():
+    with call_options(timeout=1):
+        world = await World(across=False).__aenter__()
+    stage = Stage(world)
+    a, b = await stage.spawn("a"), await stage.spawn("b")
+    stage.scripts.update(out=lambda _: b.run("slow"), slow=lambda _: asyncio.sleep(5, "slept"))
+    assert await a.run("out") == "slept"
+    await world.__aexit__(None, None, None)
+
+
+def test_a_simulation_sees_the_context_around_it():
+    class Reader(Actor):
+        async def look(self) -> str:
+            return variable.get()
+
+    async def scenario(federation):
+        return await (await (await federation.domain("a")).spawn(Reader, "reader")).look()
+
+    context = contextvars.copy_context()
+    context.run(variable.set, "override")
+    assert context.run(simulate, scenario) == "override"
+
+
+class Blocker(Actor):
+    def __init__(self, log):
+        self.log = log
+
+    async def block(self) -> None:
+        self.log.append("turn")
+        time.sleep(0.003)  # noqa: ASYNC251 - stands for work that never awaits
+
+
+@pytest.mark.parametrize("actors", [1, 10])
+async def test_the_loop_goes_round_between_turns_that_never_await(open_world, actors):
+    async with open_world() as world:
+        log = []
+        refs = [await world.spawn(lambda: Blocker(log), f"a{index}") for index in range(actors)]
+        for index in range(10):
+            await tell(refs[index % actors].block)
+        while log.count("turn") < 10:
+            log.append("pass")
+            await asyncio.sleep(0)
+        assert "turn turn" not in " ".join(log)
+
+
+async def test_a_call_that_expires_behind_blocking_turns_never_starts(open_world):
+    async with open_world() as world:
+        log = []
+        await world.spawn(lambda: Blocker(log), "a")
+        with call_options(timeout=0.02):
+            calls = [world.ref(Blocker, "a").block() for _ in range(100)]
+            outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        assert len(log) <= 10  # 20 ms of turns, and what a clock in milliseconds may add
+        assert isinstance(outcomes[-1], DeadlineExceeded)
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("scope", ["anyio", "asyncio"])
+async def test_a_scope_of_one_turn_cancels_no_other(open_world, scope):
+    async with open_world() as world:
+        stage = Stage(world)
+        a = await stage.spawn("a")
+
+        @stage.script
+        async def leave_open(actor):
+            if scope == "anyio":
+                anyio.move_on_after(1).__enter__()
+            else:
+                await asyncio.timeout(1).__aenter__()
+
+        stage.scripts["slow"] = lambda _: asyncio.sleep(5, "slept")
+        assert await asyncio.gather(a.run("leave_open"), a.run("slow")) == [None, "slept"]
