@@ -94,6 +94,7 @@ class DomainStorage:
         self._spawner = runtime.spawner
         self._decoders = runtime.decoders
         self._on_lost = on_lost
+        self._has_had_actors = False
 
     # The domain's life.
 
@@ -108,7 +109,8 @@ class DomainStorage:
             await self.ownership.acquire(standby=standby)
 
     def start(self) -> None:
-        if (store := self.store) is None:
+        # A simulation always has a store, so it pays for one only once a durable actor is made.
+        if (store := self.store) is None or not (store.is_shared or self._has_had_actors):
             return
         name, start = self._home.name, self._home.background.start
         after_look = None if store.is_shared else partial(self._tidy, store)
@@ -145,6 +147,10 @@ class DomainStorage:
         cls = type(mailbox.actor)
         if issubclass(cls, DurableInstance):
             self.check(cls, mailbox.concurrency)
+            if not self._has_had_actors:
+                self._has_had_actors = True
+                if not self.ownership.store.is_shared:
+                    self.start()
             renew = partial(self._renew, mailbox, factory)
             mailbox.transactions = ActorTransactions(mailbox, state_type_of(cls), self, renew)
 
