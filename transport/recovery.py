@@ -15,8 +15,12 @@ from unknot.transport.clock import MAX_TIME
 T = TypeVar("T")
 
 MAX_SECONDS = 1e12
+MAX_UNIX_TIME = 2**53
 
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
+
+UnixTime = Annotated[int, Meta(ge=0, le=MAX_UNIX_TIME)]
+"""In microseconds."""
 
 Text = Annotated[str, Meta(max_length=1000)]
 """A name or key. It ends up in logs and errors, and is well over any that a request may hold."""
@@ -63,7 +67,7 @@ class Node(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     chain_age: Seconds = 0.0
     gave_way: int = 0
     """How often a call that this turn is making again has ended in a `DeadlockError`."""
-    began: int | None = None
+    began: UnixTime | None = None
     """When the chain began, in microseconds of Unix time. Unlike its age, it reads the same in
     every domain and at every moment."""
     running: Seconds | None = None

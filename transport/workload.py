@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from unknot.transport.admission import Terms
-from unknot.transport.recovery import Control, Seconds
+from unknot.transport.recovery import Control, Seconds, UnixTime
 
 Name = Annotated[str, Meta(max_length=300)]
 Count = Annotated[int, Meta(ge=0)]
@@ -60,6 +60,8 @@ class Request(_Message):
     terms: Terms | None = None
     trace: Name = ""
     extras: Extras | None = None
+    began: UnixTime | None = None
+    """When the chain began, by the clock of the host where it did."""
 
 
 class Reply(_Message):

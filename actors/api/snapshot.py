@@ -13,7 +13,7 @@ from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.wait import Wait
 from unknot.actors.waits.lock import LockWait
 from unknot.transport.admission import PublishedEnvelope, ResidualCapacity
-from unknot.transport.recovery import PRESUMED, Ticket
+from unknot.transport.recovery import Ticket
 
 WaitState = Literal["queued", "no room", "running", "stopping", "sent", "lock"]
 
@@ -185,5 +185,4 @@ def _is_certain(domain: DomainRuntime, wait: Wait) -> bool:
     turn = wait.owner
     if not isinstance(turn, Call):
         return True
-    edge = domain.view.edge(wait, turn.runner, turn, whole_turn=True)
-    return edge is None or edge.epoch != PRESUMED
+    return domain.view.is_certain(wait, turn)

@@ -36,6 +36,7 @@ from unknot.actors.kernel.handlers import (
 from unknot.actors.kernel.instance import Instance
 from unknot.actors.kernel.log import log
 from unknot.actors.kernel.outcome import text_of
+from unknot.actors.kernel.stamps import random_keys
 from unknot.actors.kernel.tracer import Tracer
 from unknot.actors.kernel.wait import Home, Reply, current_activity
 from unknot.actors.refs import Ref, UntypedRef, as_ref, require_ref, target_of
@@ -189,3 +190,8 @@ async def kill(federation: Federation, domain: Domain) -> None:
 async def revive(domain: Domain) -> None:
     """Begin a new incarnation of a domain that was killed. It has no actors."""
     await domain.__unknot__.attach()
+
+
+def make_keys_repeatable(federation: Federation) -> None:
+    """Give calls the same ids in every run. Call it before the first domain is made."""
+    federation.__unknot__.keys = random_keys(b"simulation")

@@ -179,7 +179,7 @@ class Inbound:
         chain = Chain(
             request.chain,
             request.origin,
-            now - request.chain_age,
+            home.clock.born(request.began, now - request.chain_age),
             request.priority,
             None if request.timeout is None else now + request.timeout,
             NO_HOP_LIMIT if request.max_hops is None else request.max_hops,

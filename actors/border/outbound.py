@@ -14,7 +14,7 @@ from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Wait
 from unknot.actors.waits.streams import Inlet
 from unknot.transport import workload
-from unknot.transport.errors import DomainUnreachable, InvalidCall
+from unknot.transport.errors import DeadlockError, DomainUnreachable, InvalidCall
 from unknot.transport.link import MAX_MESSAGE_BYTES
 from unknot.transport.recovery import MAX_SECONDS, Node, NodeId
 from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Extras, Request
@@ -67,6 +67,8 @@ class RemoteCall(Wait):
         """The callee has finished with the call, so it needs no cancel."""
         self.close()
         self.deliver(error)
+        if isinstance(error, DeadlockError):
+            self.home.watcher.gave_way((self.peer, self.key))
 
     def refuse_reply(self, why: str) -> None:
         declared = f"{self.handler.cls.__name__}.{self.method}{self.handler.signature}"
@@ -146,6 +148,7 @@ class Outbound:
             trail,
             None if options is None else options.terms,
             chain.trace,
+            began=home.clock.stamp(chain.born),
         )
         needs: tuple[str, ...] = ()
         if options is not None and (once := options.once) is not None:

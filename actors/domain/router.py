@@ -8,6 +8,8 @@ from asyncio import current_task
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from unknot.actors.admission.actor import AdmissionActor
 from unknot.actors.admission.questions import QUESTIONS
 from unknot.actors.border.outbound import Outbound
@@ -30,7 +32,7 @@ from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.tracer import Tracing
 from unknot.actors.kernel.wait import Activity, Home, Reply, Wait, current_activity, deadline_error
 from unknot.actors.refs import untyped_handler
-from unknot.actors.waits.joins import is_shielded_itself, joiners
+from unknot.actors.waits.joins import is_plainly_awaited, is_shielded_itself
 from unknot.actors.waits.streams import StreamCall
 from unknot.actors.waits.verdicts import self_call_error
 from unknot.transport.errors import ActorStopped, InvalidCall
@@ -89,6 +91,8 @@ class Router:
             raise ActorStopped(f"{label} takes no more calls: its federation has shut down")
         if chain is None:
             chain = home.new_chain()
+            if options is not None and options.born is not None:
+                chain = replace(chain, born=options.born)
         if options is not None:
             chain = options.applied_to(chain, home.time())
         if chain.deadline is not None and chain.deadline <= home.time():
@@ -128,6 +132,8 @@ class Router:
                 call.trail, call.terms = trail, options.terms if options else None
                 if options is not None and options.once is not None:
                     call.mark_once(options.once)
+            if hops == 1 and owner is not None and kind == "tell":
+                call.sent_by = current_task()
             if owner in mailbox.running:
                 _refuse_if_self_deadlock(mailbox, call)
             self.deliver(mailbox, call, owner is not None)
@@ -202,6 +208,5 @@ def _refuse_if_self_deadlock(mailbox: Mailbox, call: Call) -> None:
         return
     assert isinstance(turn, Call)
     mailbox.check_open()
-    join = joiners(current_task()).get(turn.runner)
-    if join is not None and join.certain:
+    if is_plainly_awaited(current_task(), by=turn.runner):
         raise self_call_error(turn, call)

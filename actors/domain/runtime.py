@@ -19,8 +19,10 @@ from unknot.actors.domain.hosting import Hosting
 from unknot.actors.domain.router import Router
 from unknot.actors.domain.spawner import Spawner
 from unknot.actors.kernel.scheduler import Scheduler
+from unknot.actors.kernel.stamps import UnixClock, random_keys
 from unknot.actors.kernel.tracer import Tracing
 from unknot.actors.kernel.wait import Home
+from unknot.actors.waits.history import History
 from unknot.actors.waits.joins import is_shielded
 from unknot.actors.waits.view import View
 from unknot.actors.waits.watcher import Watcher
@@ -39,6 +41,9 @@ class FederationRuntime:
         self.tracing = Tracing()
         self.subscribers = Subscribers(self.tracing)
         self.scheduler = Scheduler(self.tracing, is_shielded)
+        self.history = History()
+        self.keys = random_keys()
+        self.clock: UnixClock | None = None
         self.spawn_serials = itertools.count()
         self.domains: dict[str, DomainRuntime] = {}
         self.resources = AsyncExitStack()
@@ -61,6 +66,9 @@ class DomainRuntime:
         self.resources = AsyncExitStack()
         """What this incarnation holds, such as its link. It is closed after the last task."""
         self.events = home.events = DomainEvents(home, shared.subscribers)
+        home.clock = shared.clock = shared.clock or UnixClock(home.time())
+        home.keys = shared.keys
+        home.history = shared.history
         home.background = Background(home, scheduler)
         self.admission = AdmissionActor(home)
         self.directory = Directory(home, closing, self.admission.remove)
@@ -86,7 +94,7 @@ class DomainRuntime:
         self.listener = Listener(
             home, self.mailbox, self.inbound, self.outbound, self.admission, on_displaced
         )
-        self.view = View(home, self.listener, self.directory)
+        self.view = View(home, self.listener, self.directory, shared.history, shared.recovery)
 
     async def attach(self) -> None:
         """Begin an incarnation."""

@@ -95,6 +95,8 @@ class Call(Activity):
     """What to run, if not the actor's method of that name."""
     caller: str = ""
     """The domain that the call came from, if that is another one."""
+    sent_by: Task | None = None
+    """For a tell that begins a chain from inside an activity, the task that sent it."""
     terms: Terms | None = None
     once: Once | None = None
     state: State = NEW

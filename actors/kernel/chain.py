@@ -46,6 +46,8 @@ class Options(Struct, frozen=True):
     """True if the turn waits for the call in a way that cannot be read from its tasks."""
     terms: Terms | None = None
     trace: str | None = None
+    born: float | None = None
+    """If set, a chain that begins in the block counts as having begun then."""
     once: Once | None = None
 
     def applied_to(self, chain: Chain, now: float) -> Chain:

@@ -9,7 +9,7 @@ and `Transactions` commit its turns.
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, Final, Protocol
 
@@ -58,6 +58,7 @@ class Mailbox:
     __slots__ = (
         "__weakref__",
         "_blocked",
+        "_by_chain",
         "_closed",
         "_looked_at",
         "_open_slots",
@@ -122,6 +123,8 @@ class Mailbox:
         """How many more plain calls may queue. Admission puts its own bound on delegations."""
         self._blocked: OrderedDict[Call, None] | None = None
         self._parked: dict[Call, None] | None = None
+        self._by_chain: dict[tuple[str, int], dict[Call, None]] | None = None
+        """The turns of a reentrant actor, so that a call back need not look at them all."""
         self._closed = ""
         self._watch = _UNWATCHED
         self._looked_at = False
@@ -174,6 +177,7 @@ class Mailbox:
         if self.guests is None:
             self.guests = {}
         self.guests[call] = None
+        self._index(call)
         call.take_slot()
         self._scheduler.start(call)
         return True
@@ -201,6 +205,8 @@ class Mailbox:
     def run_hook(self, hook: Call, task: KeptTask | None = None) -> None:
         """Give a slot to a hook, ahead of the queue and even while paused or closed."""
         self.running[hook] = None
+        if self.reentrant:
+            self._index(hook)
         hook.take_slot()
         self._scheduler.start_hook(hook, task)
 
@@ -208,6 +214,8 @@ class Mailbox:
 
     def release(self, call: Call, error: BaseException | None) -> None:
         call.finish()
+        if self.reentrant:
+            self._unindex(call)
         if self.guests:
             self._release_among_guests(call, self.guests)
         else:
@@ -296,13 +304,15 @@ class Mailbox:
     # Its place in the wait graph.
 
     def describe(self, key: str, side: str, graph: Graph) -> Node | None:
-        return None if side else Node(key, "slots", graph.edges_to(self.running), self.address)
+        return None if side else graph.any_of(key, self.address, self.running)
 
     def progress(self) -> int | None:
         return None if self._queue is None else self.completed
 
     def _give_slot(self, call: Call) -> None:
         self.running[call] = None
+        if self.reentrant:
+            self._index(call)
         call.take_slot()
         self._scheduler.start(call)
 
@@ -332,11 +342,25 @@ class Mailbox:
                 self.order.add(call)
             return
 
+    def _of_chain(self, call: Call) -> Iterable[Call]:
+        return (self._by_chain or {}).get((call.chain.origin, call.chain.id), ())
+
+    def _index(self, turn: Call) -> None:
+        self._by_chain = self._by_chain or {}
+        self._by_chain.setdefault((turn.chain.origin, turn.chain.id), {})[turn] = None
+
+    def _unindex(self, turn: Call) -> None:
+        assert self._by_chain is not None
+        turns = self._by_chain[name := (turn.chain.origin, turn.chain.id)]
+        del turns[turn]
+        if not turns:
+            del self._by_chain[name]
+            self._by_chain = self._by_chain or None
+
     def _has_host_for(self, call: Call) -> bool:
         return any(
-            turn.chain.is_same(call.chain)
-            and (turn is call.owner or any(wait.is_open() for wait in turn.waits or ()))
-            for turn in chain(self.running, self.guests or ())
+            turn is call.owner or any(wait.is_open() for wait in turn.waits or ())
+            for turn in self._of_chain(call)
         )
 
     def _release_among_guests(self, call: Call, guests: dict[Call, None]) -> None:
@@ -347,6 +371,6 @@ class Mailbox:
         del self.running[call]
         self.completed += 1
         # A guest that outlives its host takes over the slot.
-        if heir := next((guest for guest in guests if guest.chain.is_same(call.chain)), None):
+        if heir := next((turn for turn in self._of_chain(call) if turn in guests), None):
             del guests[heir]
             self.running[heir] = None

@@ -13,6 +13,8 @@ def fail_turn(call: Call, error: BaseException) -> None:
     expected = call.cancelled and isinstance(error, asyncio.CancelledError | UnknotError)
     if not expected and not call.deliver(_as_reply(call, error)):
         call.home.events.report_lost(call.address, call.method, error)
+    if call.hops == 1:
+        call.home.history.job_failed(call, error)
     call.mailbox.release(call, error)
     if call.compensations:
         call.home.background.compensate(call.address, call.compensations)

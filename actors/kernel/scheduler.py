@@ -138,9 +138,10 @@ class Scheduler:
             await self._run_turn(call, task)
             now = stopwatch()
             self._spent += now - began + _LEAST_TURN_SECONDS
-            began = now
             if self._spent >= _SLICE_SECONDS:
                 self._end_slice()
+                call.home.history.turn_took(call, now - began)  # all long turns, and a few short
+            began = now
             if not REUSE_TASKS:
                 break
         self._retire(task)
@@ -175,6 +176,8 @@ class Scheduler:
         else:
             self._spare += 1
             call.answer(result)
+            if call.hops == 1 and call.home.history.troubled:
+                call.home.history.job_finished(call)
             mailbox.release(call, None)
 
     async def _run_hooks(self, first: Call, kept: KeptTask, task: OwnedTask) -> None:

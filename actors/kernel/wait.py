@@ -9,7 +9,7 @@ until `delist`. Each kind of wait describes its own part of the wait graph, in `
 import asyncio
 import itertools
 import zlib
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -18,6 +18,7 @@ from msgspec import Struct
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.deadlines import Deadlines
 from unknot.actors.kernel.handlers import Handler
+from unknot.actors.kernel.stamps import UnixClock
 from unknot.policies.events import Event
 from unknot.policies.timers import TimerEntry
 from unknot.transport.errors import DeadlineExceeded, DeadlockError, UnknotError
@@ -25,6 +26,8 @@ from unknot.transport.recovery import Edge, Node, NodeId, NodeKind
 from unknot.transport.workload import CallKind
 
 Task = asyncio.Task[Any]
+
+_MAX_LABELS_COUNTED = 1024
 
 
 class Reply(Protocol):
@@ -65,6 +68,9 @@ class Graph(Protocol):
 
     def edges_to(self, vertices: Iterable[Vertex]) -> tuple[Edge, ...]: ...
 
+    def any_of(self, key: str, address: str, holders: "Collection[Activity]") -> Node:
+        """A node that waits for any one of the holders of an actor's slots."""
+
     def waits_of(
         self, activity: "Activity", task: Task | None, *, whole_turn: bool, ignoring: object = None
     ) -> tuple[Edge, ...]:
@@ -87,14 +93,13 @@ class _WaitDefaults(Struct, eq=False, weakref=True, kw_only=True):
     key: str = ""
     task: Task | None = None
     """The task that waits."""
-    epochs: "dict[Task | None, tuple[tuple[object, ...], int]] | None" = None
+    epochs: dict[Any, tuple[tuple[object, ...], int]] | None = None
     joined: bool = False
     """True if the owner waits for it in a way that cannot be read from its tasks."""
     shielded: bool = False
     """True once it has been seen under `asyncio.shield`. It then outlives its owner's failure."""
-    in_counted_round: bool = False
-    """True if this wait was pending at its owner's last `DeadlockError`. Failing it too does not
-    count as another retry."""
+    repeats: int = 0
+    """How many of its owner's waits for the same thing have given way, one after another."""
     expiry: TimerEntry | None = None
 
 
@@ -129,6 +134,8 @@ class Wait(_WaitDefaults):
             if owner.waits is None:
                 owner.waits = {}
             owner.waits[self] = None
+            if owner.gave_way is not None:
+                self.repeats = owner.gave_way.get(self.label, 0)
 
     def delist(self) -> None:
         if (owner := self.owner) is not None and owner.waits:
@@ -179,8 +186,10 @@ class Wait(_WaitDefaults):
 class _ActivityDefaults(Wait, kw_only=True):
     waits: dict[Wait, None] | None = None
     trail: tuple[str, ...] = ()
-    gave_way: int = 0
-    """How many rounds of its waits have ended in `DeadlockError`."""
+    gave_way: dict[str, int] | None = None
+    """For the label of each wait that has ended in `DeadlockError`, how many rounds have."""
+    joins: dict[object, Any] | None = None
+    """The vertices that stand for its task groups and the like. The view owns them."""
 
 
 class Activity(_ActivityDefaults):
@@ -198,10 +207,11 @@ class Activity(_ActivityDefaults):
         return ""
 
     def count_giving_way(self, wait: Wait) -> None:
-        if not wait.in_counted_round:
-            self.gave_way += 1
-            for sibling in self.waits or ():
-                sibling.in_counted_round = True
+        """Waits that were open side by side count as one round, since none is a retry."""
+        rounds = self.gave_way = self.gave_way or {}
+        rounds[wait.label] = max(rounds.pop(wait.label, 0), wait.repeats + 1)
+        if len(rounds) > _MAX_LABELS_COUNTED:
+            del rounds[next(iter(rounds))]
 
     def mark_shielded_waits(self, is_shielded: Callable[[Task], bool]) -> None:
         for wait in self.waits or ():
@@ -258,6 +268,23 @@ class WaitObserver(Protocol):
     def forget(self, vertex: Vertex) -> None:
         """Nothing waits there any more."""
 
+    def gave_way(self, victim: NodeId) -> None:
+        """A call to another domain has ended in `DeadlockError`."""
+
+
+class TurnHistory(Protocol):
+    """Is told how turns end. A *job* is the first call of a chain."""
+
+    @property
+    def troubled(self) -> Collection[str]:
+        """Empty unless jobs have lately failed. Until then, finished jobs need not be told."""
+
+    def turn_took(self, call: Any, seconds: float) -> None: ...
+
+    def job_finished(self, call: Any) -> None: ...
+
+    def job_failed(self, call: Any, error: BaseException) -> None: ...
+
 
 class Reporter(Protocol):
     def emit(self, event: type[Event], about: Chain | None = None, /, **fields: Any) -> None:
@@ -292,6 +319,9 @@ class Home:
 
     router: Sender
     watcher: WaitObserver
+    history: TurnHistory
+    keys: Iterator[str]
+    clock: UnixClock
     events: Reporter
     background: BackgroundStarter
     domain: object
@@ -311,15 +341,15 @@ class Home:
         # Chains, probes and pins of an earlier incarnation must not pass for this one's.
         self.first_id = zlib.crc32(incarnation.encode()) % 2**22 << 40
         self.ids = itertools.count(self.first_id + 1)
-        self._key_prefix, self._key_numbers = f"{self.name}:{incarnation}:", itertools.count(1)
+        self._key_prefix = f"{self.name}:"
         self.halted = False
 
     def halt(self) -> None:
         self.halted = True
 
     def new_key(self) -> str:
-        """A name for a call or another vertex."""
-        return f"{self._key_prefix}{next(self._key_numbers)}"
+        """A name for a call or another vertex. Whoever knows it may ask what it waits for."""
+        return self._key_prefix + next(self.keys)
 
     def new_chain(self) -> Chain:
         return Chain(next(self.ids), self.name, self.time())

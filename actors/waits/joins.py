@@ -45,6 +45,11 @@ def joiners(task: "asyncio.Task[Any] | None") -> dict[object, Join]:
     return found
 
 
+def is_plainly_awaited(task: "asyncio.Task[Any] | None", by: object) -> bool:
+    join = joiners(task).get(by)
+    return join is not None and join.certain
+
+
 def is_abandoned(task: "asyncio.Task[Any] | None") -> bool:
     """Whether something that had to wait for `task` has ended first, as a failed `gather` does."""
     return any(

@@ -7,13 +7,15 @@ A key may end in a *side*, which begins with `#`, `@` or `!`, and names one aspe
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Protocol
 from weakref import WeakValueDictionary
 
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.wait import Activity, Home, Task, Vertex, Wait
+from unknot.actors.waits.history import History
 from unknot.actors.waits.joins import is_abandoned, joiners
+from unknot.policies.recovery.settings import Recovery
 from unknot.transport.recovery import FIXED, MAX_SECONDS, PRESUMED, Edge, Node, NodeId, NodeKind
 
 
@@ -31,8 +33,17 @@ class TurnCounts(Protocol):
 
 
 class View:
-    def __init__(self, home: Home, crossing: CrossingCalls, counts: TurnCounts) -> None:
+    def __init__(
+        self,
+        home: Home,
+        crossing: CrossingCalls,
+        counts: TurnCounts,
+        history: History,
+        settings: Recovery,
+    ) -> None:
         self.home = home
+        self._history = history
+        self._settings = settings
         self.outbound = crossing.awaited
         self.completed = counts.completed_at
         self._crossing = crossing
@@ -71,6 +82,13 @@ class View:
     def edges_to(self, vertices: Iterable[Vertex]) -> tuple[Edge, ...]:
         return tuple(Edge(*place) for place in map(self.locate, vertices) if place is not None)
 
+    def any_of(self, key: str, address: str, holders: Collection[Activity]) -> Node:
+        return Node(key, "slots", self.edges_to(holders), address)
+
+    def is_certain(self, wait: Wait, turn: Call) -> bool:
+        edge = self.edge(wait, turn.runner, turn, whole_turn=True)
+        return edge is None or edge.epoch != PRESUMED
+
     def waits_of(
         self, activity: Activity, task: Task | None, *, whole_turn: bool, ignoring: object = None
     ) -> tuple[Edge, ...]:
@@ -107,7 +125,8 @@ class View:
         method: str = "",
     ) -> Node:
         address = activity.address or f"{self.home.name}/(outside)"
-        method, gave_way = method or activity.method, activity.gave_way
+        method = method or activity.method
+        gave_way = max((wait.repeats for wait in activity.waits or ()), default=0)
         if (chain := activity.chain) is None:
             return Node(key, kind, edges, address, method, gave_way=gave_way)
         # A caller may claim the greatest age that a message can hold, and it then grows.

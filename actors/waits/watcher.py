@@ -31,7 +31,7 @@ from unknot.policies.recovery.settings import Recovery
 from unknot.transport.address import DOMAIN_NAME
 from unknot.transport.errors import UnknotError
 from unknot.transport.port import Port
-from unknot.transport.recovery import Control
+from unknot.transport.recovery import Control, NodeId
 from unknot.transport.workload import InBand
 
 Input = Callable[[float], Iterator[Effect]]
@@ -81,6 +81,9 @@ class Watcher:
     def forget(self, vertex: Vertex) -> None:
         if vertex.key:
             self._feed(partial(self.detector.forget, vertex.key))
+
+    def gave_way(self, victim: NodeId) -> None:
+        """No pin outlasts its release, so none waits for this."""
 
     def receive(self, sender: str, message: Control) -> None:
         self._feed(partial(self.detector.receive, sender, message))

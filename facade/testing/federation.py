@@ -14,6 +14,7 @@ from unknot.actors.api.support import (
     has_actor,
     is_up,
     kill,
+    make_keys_repeatable,
     revive,
 )
 from unknot.policies.recovery.settings import Recovery
@@ -59,6 +60,7 @@ class SimulatedFederation(Federation):
         )
         super().__init__(recovery=recovery, transport=network, store=store)
         self._network = network
+        make_keys_repeatable(self)
 
     async def suffer(self, crash: Crash) -> None:
         await asyncio.sleep(crash.at)

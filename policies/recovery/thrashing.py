@@ -1,0 +1,51 @@
+"""Noticing jobs that keep ending in `DeadlockError` while few of them finish.
+
+A job is the first call of a chain. This module owns one tally. A failure adds one to it and a
+finished job takes `RATIO` off, so it grows only while failures outnumber finished jobs by more than
+that. It starts afresh when it is back at zero. Jobs that have nothing to do with the knots do not
+count, or any healthy traffic would hide the trouble.
+"""
+
+from collections.abc import Iterable
+from math import inf
+
+RATIO = 10
+ALARM_AT = 50
+REPEAT_AFTER = 10.0
+FORGET_AFTER = 600.0
+_MAX_INVOLVED = 65_536
+
+
+class Thrashing:
+    def __init__(self) -> None:
+        self.involved: set[str] = set()
+        """The methods of the failed jobs, and the addresses in their knots."""
+        self.victims = 0
+        self.finished = 0
+        self._failed_at = self._reported_at = -inf
+
+    def job_failed(self, method: str, cycle: Iterable[str], now: float) -> bool:
+        """Whether it is time to raise the alarm."""
+        if now - self._failed_at > FORGET_AFTER:
+            self._start_afresh()
+        if len(self.involved) < _MAX_INVOLVED:
+            self.involved.update((method, *cycle))
+        self.victims += 1
+        self._failed_at = now
+        if self._excess() < ALARM_AT or now - self._reported_at < REPEAT_AFTER:
+            return False
+        self._reported_at = now
+        return True
+
+    def job_finished(self, method: str, address: str) -> None:
+        if method in self.involved or address in self.involved:
+            self.finished += 1
+            if self._excess() <= 0:
+                self._start_afresh()
+
+    def _excess(self) -> int:
+        return self.victims - RATIO * self.finished
+
+    def _start_afresh(self) -> None:
+        self.involved.clear()
+        self.victims = self.finished = 0
