@@ -1,16 +1,27 @@
 # Needs only Python 3.11 or later, and make. Each target sets up the environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
+# The last release, and a clone that has it in its history.
+RELEASE := 322d952
+REPOSITORY ?= .
 SOURCE := actors facade policies storage transport
 
-.PHONY: demo test lint bench soak campaign install
+.PHONY: demo test released compat lint bench soak campaign install
 
 demo: $(VENV)/.base
 	$(BIN)/unknot demo
 
-test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+test: released
+	$(BIN)/pytest --numprocesses $(JOBS) $(ARGS)
+
+released: $(VENV)/.dev $(VENV)/released/lib
+
+# The last release's examples, and the programs in its docs, on this code.
+compat: released
+	cd $(VENV)/released/source && $(abspath $(BIN))/pytest --numprocesses $(JOBS) \
+		tests/examples tests/test_docs.py::test_block_runs
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -49,3 +60,9 @@ $(VENV)/.dev: $(LAYOUT) | $(BIN)/uv
 $(VENV)/.bench: $(LAYOUT) | $(BIN)/uv
 	@$(INSTALL) --editable '.[nats,otel]' --group bench
 	@touch $@ $(VENV)/.base
+
+# Without the history, as in a shallow clone, the tests that need the last release skip.
+$(VENV)/released/lib: | $(BIN)/uv
+	@mkdir -p $(@D)/source
+	-git -C $(REPOSITORY) archive $(RELEASE) | tar -C $(@D)/source -xf - && \
+		$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $@ $(@D)/source

@@ -109,7 +109,8 @@ handlers_of: Callable[[type], Handlers] = lru_cache(maxsize=4096)(Handlers)
 
 
 def is_protocol(cls: object) -> bool:
-    return isinstance(cls, type) and getattr(cls, "_is_protocol", False)
+    """By name, since `typing_extensions` has a `Protocol` of its own."""
+    return isinstance(cls, type) and any(base.__name__ == "Protocol" for base in cls.__bases__)
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
