@@ -158,7 +158,7 @@ class DomainStorage:
         return _reply_codec(handler).decode(data, self.refs)
 
     def _renew(self, mailbox: Mailbox, factory: Factory) -> None:
-        """The state is loaded afresh; the instance stays."""
+        self._spawner.lifecycle_of(mailbox).renew(factory)
 
     # Scheduled calls.
 
