@@ -6,6 +6,7 @@ The names exported here are public. `unknot.actors`, and most of `unknot.policie
 
 from unknot.actors.api.actor import Actor
 from unknot.actors.api.calls import call_options, stop, tell
+from unknot.actors.api.context import CallInfo, current_call, spend
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.durable import DurableActor, once
 from unknot.actors.api.federation import Federation, run
@@ -33,6 +34,7 @@ from unknot.transport.admission import (
 from unknot.transport.errors import (
     ActorNotFound,
     ActorStopped,
+    BudgetExceeded,
     CallDenied,
     DeadlineExceeded,
     DeadlockError,
@@ -54,7 +56,9 @@ __all__ = [
     "ActorStopped",
     "Admission",
     "ArrivalBound",
+    "BudgetExceeded",
     "CallDenied",
+    "CallInfo",
     "DeadlineExceeded",
     "DeadlockError",
     "Domain",
@@ -81,11 +85,13 @@ __all__ = [
     "UnknotError",
     "call_options",
     "contract",
+    "current_call",
     "delegate",
     "once",
     "published_envelope",
     "residual_capacity",
     "run",
+    "spend",
     "stop",
     "tell",
 ]

@@ -22,6 +22,7 @@ from unknot.policies.events import (
     StoreBack,
     TurnStalled,
     TurnStallEnded,
+    ValueTrimmed,
 )
 
 __all__ = [
@@ -46,4 +47,5 @@ __all__ = [
     "StoreBack",
     "TurnStallEnded",
     "TurnStalled",
+    "ValueTrimmed",
 ]

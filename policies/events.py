@@ -170,6 +170,18 @@ class DelegationEvicted(_Delegation, frozen=True, tag="delegation.evicted"):
     pass
 
 
+class ValueTrimmed(Event, frozen=True, tag="value.trimmed"):
+    """Part of a value from another domain did not arrive. Once for each handler and field."""
+
+    address: str
+    method: str
+    field: str
+    """From the parameter's name, or from "return", as in `order.lines[].discount`."""
+    reason: str
+
+    noteworthy = True
+
+
 class MessageRefused(Event, frozen=True, tag="message.refused"):
     sender: str
     reason: str

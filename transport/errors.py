@@ -51,6 +51,26 @@ class HopLimitExceeded(UnknotError):
     """The chain grew longer than `max_hops`."""
 
 
+class BudgetExceeded(UnknotError):
+    """`spend` took nothing: the amount did not fit the chain's budget, or that was out of reach.
+
+    `limit` is the budget that refused it, and `remaining` what that had left. Both are None if the
+    domain that keeps the budget could not say.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        limit: float | None = None,
+        remaining: float | None = None,
+        started: bool | None = False,
+    ) -> None:
+        super().__init__(message, started=started)
+        self.limit = limit
+        self.remaining = remaining
+
+
 class ActorNotFound(UnknotError):
     """There is no such actor or domain."""
 

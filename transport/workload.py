@@ -12,6 +12,9 @@ Count = Annotated[int, Meta(ge=0)]
 
 CallKind = Literal["ask", "tell", "stream", "stop", "admission"]
 
+MAX_TRACE_STATE = 32 * 514
+"""W3C Trace Context allows 32 members, each with a key and a value of 256 characters."""
+
 STREAM_WINDOW = 16
 """How many items a stream's writer may be ahead of its reader."""
 
@@ -36,6 +39,12 @@ class Extras(Struct, omit_defaults=True, gc=False):
     method: Name = ""
     """The method of a request with `needs`, whose own `method` then names no handler."""
     once: Once | None = None
+    exact: list[bytes] = []
+    """Each argument again, in a form that the first release cannot read; empty for plain data."""
+    baggage: dict[str, str] = {}
+    budget: tuple[Name, Name] | None = None
+    """The domain that keeps it, and its name there."""
+    trace_state: Annotated[str, Meta(max_length=MAX_TRACE_STATE)] = ""
 
 
 class Request(_Message):
@@ -60,6 +69,8 @@ class Request(_Message):
     terms: Terms | None = None
     trace: Name = ""
     extras: Extras | None = None
+    reads: int = 0
+    """The latest version of the exact form of values that the sender reads, or 0 for none."""
     began: UnixTime | None = None
     """When the chain began, by the clock of the host where it did."""
 
@@ -69,6 +80,8 @@ class Reply(_Message):
 
     id: str
     value: bytes
+    reads: int = 0
+    """As in `Request`."""
 
 
 class ErrorInfo(Struct, array_like=True):
@@ -100,10 +113,27 @@ class Credit(_Message):
     taken: Count
 
 
+class Spend(_Message):
+    """Asks the domain that keeps a budget to take an amount from it."""
+
+    id: Name
+    budget: Name
+    amount: Annotated[int, Meta(ge=0)] | Annotated[float, Meta(ge=0, le=1e18)]
+
+
+class Spent(_Message):
+    """Answers a `Spend`. It was accepted if there is no refusal."""
+
+    id: Name
+    refusal: Annotated[str, Meta(max_length=1000)] | None = None
+    limit: int | float | None = None
+    remaining: int | float | None = None
+
+
 class InBand(_Message):
     """The one way in which a recovery message may travel with the workload."""
 
     message: Control
 
 
-Workload = Request | Reply | Failure | Cancel | Item | Credit | InBand
+Workload = Request | Reply | Failure | Cancel | Item | Credit | Spend | Spent | InBand

@@ -1,17 +1,20 @@
 """The ways to use a ref besides awaiting its methods, and the options of calls."""
 
 import enum
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, cast
 
+from unknot.actors.api.context import current_budget, require_amount
 from unknot.actors.api.domain import Domain
 from unknot.actors.domain.router import STOP
+from unknot.actors.kernel.baggage import RESERVED, problem_with
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.chain import NO_HOP_LIMIT, changed_options
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import require_ref, target_of
+from unknot.policies.budget import Account
 from unknot.transport.checks import require_count, require_positive, require_type
 from unknot.transport.errors import ActorStopped
 
@@ -90,6 +93,8 @@ def call_options(
     priority: int | None = None,
     max_hops: int | _Keep | None = _Keep.KEEP,
     new_chain: bool = False,
+    baggage: Mapping[str, str] | None = None,
+    budget: float | None = None,
 ) -> AbstractContextManager[None]:
     """Set the terms of each call made in the block. They travel down the call's chain.
 
@@ -104,6 +109,11 @@ def call_options(
         priority: In a deadlock, a call of lower priority gives way first. The default is 0.
         max_hops: The longest that the chain may grow, 128 by default. None lifts the limit.
         new_chain: If True, a call begins a chain of its own and inherits nothing.
+        baggage: Pairs of text that are added to the chain's, and that handlers read from
+            `current_call().baggage`. A chain holds up to 64 pairs and 8,192 bytes. They are the
+            caller's word, and no proof.
+        budget: What `spend` may take in all, in the block and in every call that follows from it,
+            in the app's own unit. It is part of the chain's budget, and of an outer block's.
 
     Raises:
         TypeError, ValueError: An option is of the wrong type, or out of range.
@@ -123,4 +133,24 @@ def call_options(
     require_type("new_chain", new_chain, bool)
     if new_chain:
         changes["new_chain"] = True
+    if baggage is not None:
+        changes["baggage"] = _checked_baggage(baggage)
+    if budget is not None:
+        require_amount("budget", budget)
+        changes["budget"] = lambda: Account(budget, current_budget(of_chain=not new_chain))
     return changed_options(**changes)
+
+
+def _checked_baggage(baggage: Mapping[str, str]) -> dict[str, str]:
+    require_type("baggage", baggage, Mapping)
+    pairs = {}
+    for key, value in baggage.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            kinds = f"{key!r:.80} and a {type(value).__name__}"
+            raise TypeError(f"baggage takes pairs of text, not {kinds}: use str()")
+        if key.startswith(RESERVED):
+            raise ValueError(f"baggage keys that begin with {RESERVED!r} are kept for unknot")
+        pairs[str.__str__(key)] = str.__str__(value)
+    if (problem := problem_with(pairs)) is not None:
+        raise ValueError(f"{problem}: pass large values as arguments")
+    return pairs

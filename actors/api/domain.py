@@ -1,8 +1,9 @@
 """A trust domain, as users see it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
+from unknot.actors.border.access import domain_names
 from unknot.actors.domain.restarts import Restart
 from unknot.actors.domain.runtime import DomainRuntime
 from unknot.actors.domain.spawner import SpawnOptions
@@ -59,6 +60,7 @@ class Domain:
         restart: Restart | None = None,
         admission: Admission | None = None,
         parent: Instance | None = None,
+        allow: Iterable[str] | None = None,
     ) -> A:
         """Start an actor at `"domain/name"`, wait for its `on_start`, and return a ref to it.
 
@@ -74,6 +76,8 @@ class Domain:
             admission: Make it an executor, which can be given tasks with `delegate`.
             parent: An actor of this domain, usually `self`. The new actor stops after the
                 parent's `on_stop`, also when the parent restarts.
+            allow: The other domains that may call this actor, of those that the domain allows.
+                None lets all of them. Its own domain always may.
 
         Raises:
             ValueError: The name is taken or malformed, or an option is out of range.
@@ -84,7 +88,8 @@ class Domain:
         runtime = self.__unknot__
         check_factory("spawn", factory)
         check_actor_name(name)
-        options = SpawnOptions(concurrency, mailbox, reentrant, restart, admission)
+        allowed = domain_names("allow", allow)
+        options = SpawnOptions(concurrency, mailbox, reentrant, restart, admission, allowed)
         address = f"{runtime.name}/{name}"
         spawned = await runtime.spawner.spawn(address, factory, options, self._mailbox_of(parent))
         return cast(A, ref_class(type(spawned.actor))(address, runtime.home))
@@ -126,7 +131,8 @@ class Domain:
         check_kind(kind)
         require_positive("idle", idle)
         require_count("max_active", max_active)
-        options = SpawnOptions(**spawn_options)
+        allowed = domain_names("allow", spawn_options.pop("allow", None))
+        options = SpawnOptions(**spawn_options, allow=allowed)
         if isinstance(cls := getattr(factory, "func", factory), type):  # also through a `partial`
             runtime.spawner.durability.check(cls, options.concurrency)
         runtime.hosting.host(kind, factory, options, idle, max_active)

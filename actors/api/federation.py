@@ -6,10 +6,13 @@ import os
 import sys
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.snapshot import Snapshot, take_snapshot
+from unknot.actors.border.access import Access, domain_names
+from unknot.actors.border.declared import DeclaredErrors
 from unknot.actors.domain import open_calls
 from unknot.actors.domain.runtime import DomainRuntime, FederationRuntime
 from unknot.actors.domain.shutdown import halt, shut_down
@@ -49,6 +52,10 @@ class Federation:
             long again.
         store: Where durable actors are kept: the path of a SQLite file, which is made if it is
             missing, or a `postgresql://` URL. Each domain holds a lease in it.
+        errors: Exception classes that cross a border as themselves, with their plain attributes,
+            and are not logged. A class stands for its subclasses. Both sides must list it.
+        carry: Context variables whose text values travel with each call as baggage does, and are
+            set in each turn. Between processes they are matched by name.
 
     Raises:
         TypeError, ValueError: A setting is of the wrong type, or out of range.
@@ -66,12 +73,17 @@ class Federation:
         transport: Transport | None = None,
         shutdown: float = 5.0,
         store: str | os.PathLike[str] | Store | None = None,
+        errors: Iterable[type[Exception]] = (),
+        carry: Iterable[ContextVar[Any]] = (),
     ) -> None:
         require_type("recovery", recovery, Recovery)
         require_positive("shutdown", shutdown, or_zero=True)
         if transport is not None:
             require_type("transport", transport, Transport)
-        self.__unknot__ = FederationRuntime(recovery, transport or InProcessTransport(), shutdown)
+        self.__unknot__ = FederationRuntime(
+            recovery, transport or InProcessTransport(), shutdown, DeclaredErrors(errors)
+        )
+        self._carry = _context_variables(carry)
         self._store = None if store is None else store_at(store)
         self._entered = False
         self._host: asyncio.Task[Any] | None = None
@@ -94,12 +106,16 @@ class Federation:
         if self._displaced and not also_cancelled:
             raise ValueError(self._displaced) from None
 
-    async def domain(self, name: str, *, allow: Iterable[str] | None = None) -> Domain:
+    async def domain(
+        self, name: str, *, allow: Iterable[str] | None = None, admins: Iterable[str] | None = None
+    ) -> Domain:
         """Start a domain.
 
         Args:
             name: 1 to 64 ASCII letters, digits, `-` and `_`, starting with a letter or digit.
             allow: The other domains that may call in. None lets all of them.
+            admins: The other domains that may `stop` its actors, whether or not they may call
+                them. None lets all that may call an actor stop it.
 
         Raises:
             ValueError: The name is malformed, or a domain of that name is already running.
@@ -112,15 +128,15 @@ class Federation:
         if not self._entered or runtime.closing.begun:
             raise RuntimeError("make domains inside `async with Federation() as federation:`")
         check_domain_name(name)
-        allowed = domain_names("allow", allow)
+        access = Access(name, domain_names("allow", allow), domain_names("admins", admins))
         if name in runtime.domains:
             raise ValueError(f"a domain named {name!r} is already running: choose another name")
         recovery = runtime.recovery
         hosts_coordinator = recovery.mode == "coordinated" and recovery.coordinator is None
         if hosts_coordinator and not runtime.domains and name != DEFAULT_COORDINATOR:
             with suppress(ValueError):  # another process got there first, and will serve
-                await self._start_domain(DEFAULT_COORDINATOR, frozenset(), log.info, None)
-        return await self._start_domain(name, allowed, self._interrupt, self._store)
+                await self._start_domain(Access(DEFAULT_COORDINATOR, frozenset()), log.info, None)
+        return await self._start_domain(access, self._interrupt, self._store)
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call `callback(event)` for each event of this process's domains.
@@ -170,13 +186,12 @@ class Federation:
 
     async def _start_domain(
         self,
-        name: str,
-        allow: frozenset[str] | None,
+        access: Access,
         on_displaced: Callable[[str], None],
         store: Store | None,
     ) -> Domain:
-        shared = self.__unknot__
-        runtime = DomainRuntime(shared, Home(name, self), allow, on_displaced)
+        shared, name = self.__unknot__, access.domain
+        runtime = DomainRuntime(shared, Home(name, self, self._carry), access, on_displaced)
         runtime.spawner.durability = DomainStorage(store, shared, runtime, on_displaced)
         domain = self._domain_class(runtime)
         await runtime.attach()
@@ -194,17 +209,13 @@ class Federation:
             self._host.cancel()
 
 
-def domain_names(option: str, names: Iterable[str] | None) -> frozenset[str] | None:
-    if names is None:
-        return None
-    if isinstance(names, str):
-        raise TypeError(f"{option} takes a list of domain names: write {option}=[{names!r}]")
-    if not isinstance(names, Iterable):
-        raise TypeError(f"{option} takes a list of domain names, or None for all, not {names!r}")
-    checked = frozenset(names)
-    for name in checked:
-        check_domain_name(name)
-    return checked
+def _context_variables(carry: Iterable[ContextVar[Any]]) -> tuple[ContextVar[Any], ...]:
+    variables = tuple(dict.fromkeys(carry)) if isinstance(carry, Iterable) else None
+    if variables is None or not all(isinstance(each, ContextVar) for each in variables):
+        raise TypeError(f"carry takes a list of ContextVar objects, not {carry!r}")
+    if len({each.name for each in variables}) < len(variables):
+        raise ValueError("the variables in carry are matched by name, so each needs its own")
+    return variables
 
 
 def run(main: Callable[[*Ts], Coroutine[Any, Any, T]], *args: *Ts) -> T:

@@ -16,7 +16,7 @@ from unknot.actors.api.actor import Actor
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.federation import Federation
 from unknot.actors.border import failures
-from unknot.actors.border.values import MAX_DEPTH, annotation_of, as_plain_data, is_model
+from unknot.actors.border.values import annotation_of
 from unknot.actors.domain.open_calls import fail_open_calls
 from unknot.actors.domain.restarts import Restart
 from unknot.actors.domain.runtime import DomainRuntime
@@ -40,7 +40,7 @@ from unknot.actors.kernel.stamps import random_keys
 from unknot.actors.kernel.tracer import Tracer
 from unknot.actors.kernel.wait import Home, Reply, current_activity
 from unknot.actors.refs import Ref, UntypedRef, as_ref, require_ref, target_of
-from unknot.actors.values import to_json
+from unknot.actors.values import MAX_DEPTH, as_plain_data, is_model, to_json
 from unknot.actors.waits.lock import RWLock
 from unknot.policies.recovery.settings import Recovery
 from unknot.transport.errors import DomainUnreachable

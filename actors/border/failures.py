@@ -6,16 +6,20 @@ from typing import Any
 
 import msgspec
 
+from unknot.actors.border.declared import DeclaredErrors
 from unknot.actors.kernel.outcome import MAX_ERROR_TEXT, text_of
 from unknot.transport import errors
 from unknot.transport.admission import Counter
-from unknot.transport.errors import RemoteError, UnknotError
+from unknot.transport.errors import ActorNotFound, CallDenied, InvalidCall, RemoteError, UnknotError
 from unknot.transport.workload import ErrorInfo
 
 _MAX_MEMBER_TEXT = 2048  # so that the widest and deepest group fits in a message
 _MAX_GROUP_WIDTH = 8
 _MAX_GROUP_DEPTH = 3
 _MAX_FIELD_BYTES = 1024**2
+_NONE_DECLARED = DeclaredErrors()
+_MISTAKES = (ActorNotFound, CallDenied, InvalidCall, RemoteError)
+"""Our other errors, such as a missed deadline, befall correct code too."""
 
 _OURS: dict[str, type[UnknotError]] = {
     name: cls
@@ -30,6 +34,8 @@ _FIELD_TYPES: dict[str, Any] = {
     "required": float,
     "certified": float,
     "retry_after": float,
+    "limit": int | float | None,
+    "remaining": int | float | None,
     "counters": tuple[Counter, ...],
 }
 _BUILT_IN: dict[str, type[Exception]] = {
@@ -40,7 +46,40 @@ _BUILT_IN: dict[str, type[Exception]] = {
 }
 
 
-def describe(error: BaseException, depth: int = 0) -> ErrorInfo:
+def is_unexpected(error: BaseException, declared: DeclaredErrors) -> bool:
+    """Whether a handler raised it, and somebody will want to know at which line."""
+    if isinstance(error, ExceptionGroup):
+        return error.subgroup(lambda each: _is_unexpected_leaf(each, declared)) is not None
+    return _is_unexpected_leaf(error, declared)
+
+
+def _is_unexpected_leaf(error: BaseException, declared: DeclaredErrors) -> bool:
+    if isinstance(error, ExceptionGroup) or declared.includes(error):
+        return False
+    if type(error) in _OURS.values():
+        return isinstance(error, _MISTAKES) and error.started is True
+    return True
+
+
+def note_origin(error: Exception, label: str, call_id: str, declared: DeclaredErrors) -> None:
+    """Tell the caller where to look. Our own refusals and expiries say that themselves."""
+    if is_unexpected(error, declared):
+        error.add_note(f"raised by {label} in call {call_id}: its domain logs the traceback")
+    elif declared.includes(error):
+        error.add_note(f"raised by {label} in call {call_id}")
+
+
+def describe(
+    error: BaseException, depth: int = 0, declared: DeclaredErrors = _NONE_DECLARED
+) -> ErrorInfo:
+    info = _describe(error, depth, declared)
+    if declared.includes(error):  # beside the rest, which is all that other callers can use
+        room = _MAX_MEMBER_TEXT if depth else _MAX_FIELD_BYTES
+        info.fields["declared"] = declared.describe(error, room)
+    return info
+
+
+def _describe(error: BaseException, depth: int, declared: DeclaredErrors) -> ErrorInfo:
     cls = type(error)
     limit = _MAX_MEMBER_TEXT if depth else MAX_ERROR_TEXT
     text = text_of(error)[:limit]
@@ -53,15 +92,25 @@ def describe(error: BaseException, depth: int = 0) -> ErrorInfo:
         }
         return ErrorInfo("unknot", name, text, fields)
     if isinstance(error, ExceptionGroup) and depth < _MAX_GROUP_DEPTH:
-        members = tuple(describe(each, depth + 1) for each in error.exceptions[:_MAX_GROUP_WIDTH])
+        members = tuple(
+            describe(each, depth + 1, declared) for each in error.exceptions[:_MAX_GROUP_WIDTH]
+        )
         return ErrorInfo("group", cls.__name__, text_of(error.message)[:limit], children=members)
     if _BUILT_IN.get(cls.__name__) is cls:
         return ErrorInfo("builtin", cls.__name__, text, {"args": _plain_args(error, limit)})
     return ErrorInfo("other", cls.__name__, text)
 
 
-def revive(info: ErrorInfo, label: str, depth: int = 0) -> Exception:
-    """Only our own errors and Python's built-in ones are ever constructed."""
+def revive(
+    info: ErrorInfo, label: str, depth: int = 0, declared: DeclaredErrors = _NONE_DECLARED
+) -> Exception:
+    """Only declared errors, our own and Python's built-in ones are ever constructed."""
+    description = info.fields.get("declared")
+    if (
+        isinstance(description, bytes)
+        and (own := declared.revive(description, info.message)) is not None
+    ):
+        return own
     with suppress(KeyError, TypeError, ValueError, msgspec.ValidationError):
         if info.family == "unknot":
             error = _OURS[info.type_name](info.message)
@@ -73,7 +122,7 @@ def revive(info: ErrorInfo, label: str, depth: int = 0) -> Exception:
         if info.family == "group" and depth < _MAX_GROUP_DEPTH:
             members = info.children[:_MAX_GROUP_WIDTH]
             return ExceptionGroup(
-                info.message, [revive(each, label, depth + 1) for each in members]
+                info.message, [revive(each, label, depth + 1, declared) for each in members]
             )
     return RemoteError(f"{label} raised {info.type_name}: {info.message}", type_name=info.type_name)
 

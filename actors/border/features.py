@@ -5,10 +5,14 @@ them. So a request that needs a feature moves its method into `extras`, and name
 receiver then refuses it, with no handshake, and the caller reports the feature by name.
 """
 
+from collections.abc import Iterable
+
 from unknot.transport.errors import InvalidCall
 from unknot.transport.workload import Extras, Request
 
-FEATURES: frozenset[str] = frozenset({"once"})
+BUDGET = "a budget"
+EXACT_VALUES = "values of these types or of this size"
+FEATURES: frozenset[str] = frozenset({BUDGET, EXACT_VALUES, "once"})
 """What this release can honour, in the words that an error shows."""
 
 _NO_HANDLER = "(needs a later release)"
@@ -26,18 +30,16 @@ def method_of(request: Request) -> str:
     if extras is None or not extras.needs:
         return request.method
     if lacking := [need for need in extras.needs if need not in FEATURES]:
-        raise _lacks(request.address, extras.method, lacking)
+        raise lacks(request.address, extras.method, lacking)
     return extras.method
 
 
-def explain(error: Exception, address: str, method: str, needs: tuple[str, ...]) -> Exception:
-    """The error of a call with `needs`, reworded if it is the first release's refusal."""
-    if isinstance(error, InvalidCall) and error.started is False and _NO_HANDLER in str(error):
-        return _lacks(address, method, list(needs))
-    return error
+def is_first_release(error: Exception) -> bool:
+    """Whether this is how the first release refuses a request with `needs`."""
+    return isinstance(error, InvalidCall) and error.started is False and _NO_HANDLER in str(error)
 
 
-def _lacks(address: str, method: str, needs: list[str]) -> InvalidCall:
+def lacks(address: str, method: str, needs: Iterable[str]) -> InvalidCall:
     return InvalidCall(
         f"{address}.{method} was not called: its domain runs an earlier release of unknot, which "
         f"cannot honour {' or '.join(needs)}. Upgrade that domain, or call without it"

@@ -6,13 +6,16 @@ to its handler's annotations. It then goes to the router, like a call from insid
 
 from typing import Any, Protocol
 
-from unknot.actors.border import features, values
+from unknot.actors.border import arguments, chains, features, values
+from unknot.actors.border.access import Access
+from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.peers import Peers
 from unknot.actors.kernel.call import BLOCKED, Call
 from unknot.actors.kernel.chain import NO_HOP_LIMIT, Chain, check_hops
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Home, deadline_error
+from unknot.actors.values import VERSION
 from unknot.actors.waits.streams import StreamCall
 from unknot.transport.errors import CallDenied, InvalidCall, UnknotError
 from unknot.transport.workload import CallKind, Item, Reply, Request
@@ -25,7 +28,9 @@ MAX_OPEN_BYTES = 1024**3
 class Routes(Protocol):
     """The router, as inbound calls use it. Each method raises why the call cannot start."""
 
-    def resolve_inbound(self, address: str, kind: CallKind, chain: Chain) -> Mailbox: ...
+    def resolve_inbound(
+        self, address: str, kind: CallKind, chain: Chain, sender: str | None
+    ) -> Mailbox: ...
 
     def handler_for(self, mailbox: Mailbox, kind: CallKind, method: str) -> Handler: ...
 
@@ -47,16 +52,17 @@ class OpenCalls:
 class RemoteReply:
     """The `Reply` of a call from another domain."""
 
-    __slots__ = ("_open", "_peers", "_size", "_table", "call", "id")
+    __slots__ = ("_encode", "_open", "_peers", "_size", "_table", "call", "id")
 
-    def __init__(self, peers: Peers, table: OpenCalls, call_id: str, size: int) -> None:
+    def __init__(self, peers: Peers, table: OpenCalls, request: Request, size: int) -> None:
+        self._encode = values.encode if request.reads else values.encode_legacy
         self._peers = peers
         self._table = table
         self._size = size
         self._open = True
-        self.id = call_id
+        self.id = request.id
         self.call: Call | None = None
-        table.calls[call_id] = self
+        table.calls[request.id] = self
         table.bytes += size
 
     def done(self) -> bool:
@@ -64,26 +70,27 @@ class RemoteReply:
 
     def push(self, item: Any) -> None:
         try:
-            value = values.encode(item)
+            value = self._encode(item)
         except ValueError as error:
             raise self._unsent(error) from None
         self._peers.send_quietly(self._table.peer, Item(self.id, value))
 
     def set_result(self, result: Any) -> None:
         try:
-            value = values.encode(result)
+            value = self._encode(result)
         except ValueError as error:
             self.set_exception(self._unsent(error))
             return
         self.cancel()
         try:  # noqa: SIM105 - `suppress` would add a quarter of a microsecond to each reply
-            self._peers.port.send_call(self._table.peer, Reply(self.id, value))
+            self._peers.port.send_call(self._table.peer, Reply(self.id, value, VERSION))
         except UnknotError:  # the caller's domain has gone
             pass
 
     def set_exception(self, error: BaseException) -> None:
+        call = self.call
         self.cancel()
-        self._peers.send_failure(self._table.peer, self.id, error)
+        self._peers.send_failure(self._table.peer, self.id, error, call)
 
     def cancel(self) -> None:
         if self._open:
@@ -108,13 +115,16 @@ class Inbound:
         peers: Peers,
         routes: Routes,
         decoders: values.Decoders,
-        allow: frozenset[str] | None,
+        budgets: Budgets,
+        access: Access,
     ) -> None:
         self._home = home
         self._peers = peers
         self._routes = routes
         self._decoders = decoders
-        self._allow = allow
+        self._budgets = budgets
+        self._access = access
+        self._is_guarded = access.allow is not None or access.admins is not None
         self._tables: dict[str, OpenCalls] = {}
 
     def find(self, key: str) -> Call | None:
@@ -123,7 +133,9 @@ class Inbound:
 
     def receive(self, sender: str, request: Request, size: int) -> None:
         try:
-            table = self._tables.get(sender) or self._admit(sender)
+            if self._is_guarded:
+                self._access.check_domain(sender, request.kind)
+            table = self._tables.get(sender) or self._tables.setdefault(sender, OpenCalls(sender))
             if len(table.calls) >= MAX_OPEN_CALLS or table.bytes + size > MAX_OPEN_BYTES:
                 raise CallDenied(
                     f"domain {sender} has {len(table.calls):,} calls ({table.bytes:,} bytes) "
@@ -136,7 +148,7 @@ class Inbound:
             problem = "it used a call id that is in use, or is not its own"
             self._home.events.report_refused(sender, problem)
             return
-        reply = RemoteReply(self._peers, table, request.id, size)
+        reply = RemoteReply(self._peers, table, request, size)
         try:
             self._route(sender, request, reply)
         except UnknotError as error:
@@ -163,15 +175,6 @@ class Inbound:
         table = self._tables.get(sender)
         return table.calls.get(call_id) if table is not None else None
 
-    def _admit(self, sender: str) -> OpenCalls:
-        if self._allow is not None and sender not in self._allow:
-            raise CallDenied(
-                f"domain {self._home.name} does not take calls from {sender}: "
-                f"its owner must add {sender!r} to `allow`"
-            )
-        table = self._tables[sender] = OpenCalls(sender)
-        return table
-
     def _route(self, sender: str, request: Request, reply: RemoteReply) -> None:
         home, address, kind = self._home, request.address, request.kind
         method = request.method if request.extras is None else features.method_of(request)
@@ -185,13 +188,19 @@ class Inbound:
             NO_HOP_LIMIT if request.max_hops is None else request.max_hops,
             request.trace,
         )
+        encoded, named = request.args, request.kwargs
+        if (extras := request.extras) is not None:
+            chain = chains.with_extras(chain, extras, self._budgets)
+            if extras.exact:
+                encoded, named = arguments.read(request, extras.exact)
         if request.hops > chain.max_hops:
             check_hops(chain, request.hops, request.trail)
         if request.timeout == 0:
             raise deadline_error(f"{address}.{method}", started=False)
-        mailbox = self._routes.resolve_inbound(address, kind, chain)
+        exempt = self._is_guarded and self._access.is_admin_stop(kind)
+        mailbox = self._routes.resolve_inbound(address, kind, chain, None if exempt else sender)
         handler = self._routes.handler_for(mailbox, kind, method)
-        args, kwargs = self._decoders.arguments(handler, address, request.args, request.kwargs)
+        args, kwargs = self._decoders.arguments(handler, address, encoded, named)
         call = reply.call = (StreamCall if kind == "stream" else Call)(
             reply,
             None,
@@ -206,7 +215,7 @@ class Inbound:
             None,
             sender,
         )
-        call.key = request.id
+        call.key = call.id = request.id
         if request.trail or request.terms:
             call.trail, call.terms = request.trail, request.terms if kind == "ask" else None
         if request.extras is not None and request.extras.once is not None:

@@ -1,12 +1,13 @@
 """What a domain does with each thing that its port hears. It owns no state.
 
-Requests and in-band aborts go to the domain's mailbox. Replies, cancels and recovery messages never
-wait there.
+Requests and in-band aborts go to the domain's mailbox. Replies, cancels, spends and recovery
+messages never wait there.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.inbound import Inbound
 from unknot.actors.border.mailbox import DomainMailbox
 from unknot.actors.border.outbound import Outbound
@@ -21,6 +22,8 @@ from unknot.transport.workload import (
     Item,
     Reply,
     Request,
+    Spend,
+    Spent,
     Workload,
 )
 
@@ -38,6 +41,7 @@ class Listener:
         mailbox: DomainMailbox,
         inbound: Inbound,
         outbound: Outbound,
+        budgets: Budgets,
         contracts: Contracts,
         on_displaced: Callable[[str], None],
     ) -> None:
@@ -45,6 +49,7 @@ class Listener:
         self._mailbox = mailbox
         self._inbound = inbound
         self._outbound = outbound
+        self._budgets = budgets
         self._contracts = contracts
         self._on_displaced = on_displaced
 
@@ -70,6 +75,8 @@ class Listener:
                 self.on_recovery(sender, message.message)
         elif isinstance(message, Failure | Item):
             self._outbound.receive(sender, message)
+        elif isinstance(message, Spend | Spent):
+            self._budgets.receive(sender, message)
 
     def on_recovery(self, sender: str, message: Control) -> None:
         if not self._home.halted:
@@ -88,12 +95,14 @@ class Listener:
         self._mailbox.peer_lost(peer)
         self._inbound.peer_lost(peer)
         self._contracts.peer_lost(peer)
+        self._budgets.peer_lost(peer, reason)
         self._outbound.peer_lost(peer, reason, reached=reached)
 
     def is_engaged(self, peer: str) -> bool:
         return (
             self._inbound.has_calls_from(peer)
             or self._outbound.has_calls_to(peer)
+            or self._budgets.awaits(peer)
             or self._contracts.has_contract_with(peer)
         )
 

@@ -49,6 +49,8 @@ class DomainMailbox:
                 size += len(argument)
             if message.kwargs:
                 size += sum(map(len, message.kwargs.values()))
+            if message.extras is not None:
+                size += sum(map(len, message.extras.exact))
         self._queue[sender, message.id] = (message, size)
         self._bytes += size
         self._drain()

@@ -7,20 +7,21 @@ only the domain that it was sent to can answer it.
 from collections.abc import Iterator
 from typing import Any
 
-from unknot.actors.border import failures, features, values
+from unknot.actors.border import arguments, chains, failures, features, values
+from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.peers import Peers
 from unknot.actors.kernel.chain import NO_HOP_LIMIT, Chain, Options
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Wait
+from unknot.actors.values import VERSION
 from unknot.actors.waits.streams import Inlet
 from unknot.transport import workload
 from unknot.transport.errors import DeadlockError, DomainUnreachable, InvalidCall
-from unknot.transport.link import MAX_MESSAGE_BYTES
 from unknot.transport.recovery import MAX_SECONDS, Node, NodeId
 from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Extras, Request
 
-_MAX_ARGUMENTS = 1024
 _VALUED = ("ask", "admission")
+_ANSWERED_WITH_VALUES = (*_VALUED, "stream")
 
 
 class RemoteCall(Wait):
@@ -33,6 +34,8 @@ class RemoteCall(Wait):
     handler: Handler
     kind: CallKind
     needs: tuple[str, ...] = ()
+    sent_exact: bool = False
+    """Whether it holds a value in the exact form, so that the peer's release is worth noting."""
     closed: bool = False
 
     @property
@@ -97,7 +100,10 @@ class RemoteCall(Wait):
 
 
 class Outbound:
-    def __init__(self, home: Home, peers: Peers, decoders: values.Decoders) -> None:
+    def __init__(
+        self, home: Home, peers: Peers, decoders: values.Decoders, budgets: Budgets
+    ) -> None:
+        self._budgets = budgets
         self._home = home
         self._decoders = decoders
         self.peers = peers
@@ -119,24 +125,16 @@ class Outbound:
         options: Options | None,
     ) -> RemoteCall:
         home = self._home
-        named: dict[str, bytes]
-        try:
-            if len(args) == 1 and not kwargs:  # one value needs no sum of sizes
-                encoded, named = [values.encode(args[0])], {}
-            else:
-                encoded, named = _encode_arguments(args, kwargs)
-        except ValueError as error:
-            raise InvalidCall(
-                f"the call to {address}.{handler.name} was not sent: {error}"
-            ) from None
+        if kind in _ANSWERED_WITH_VALUES:
+            self._decoders.verify_return(handler, address)
         key, now = home.new_key(), home.time()
         request = Request(
             key,
             kind,
             address,
             handler.name,
-            encoded,
-            named,
+            [],
+            {},
             owner is not None,
             chain.id,
             chain.origin,
@@ -149,8 +147,22 @@ class Outbound:
             None if options is None else options.terms,
             chain.trace,
             began=home.clock.stamp(chain.born),
+            reads=VERSION,
         )
         needs: tuple[str, ...] = ()
+        try:
+            if exact := arguments.write(request, args, kwargs):
+                reads_exact = self.peers.reads_exact(peer, now)
+                needs = arguments.suit_to_peer(request, args, kwargs, reads_exact)
+        except ValueError as error:
+            raise InvalidCall(
+                f"the call to {address}.{handler.name} was not sent: {error}"
+            ) from None
+        if chain.baggage or chain.budget is not None or chain.trace_state:
+            request.extras = request.extras or Extras()
+            chains.write_extras(chain, request.extras, self._budgets)
+            if chain.budget is not None and kind not in ("stop", "admission"):  # these run no turn
+                needs += (features.BUDGET,)
         if options is not None and (once := options.once) is not None:
             request.extras = request.extras or Extras()
             request.extras.once = once
@@ -161,7 +173,7 @@ class Outbound:
         self.peers.port.send_call(peer, request)
         if reply is None:
             reply = home.loop.create_future()
-        call = RemoteCall(reply, owner, home, self, peer, address, handler, kind, needs)
+        call = RemoteCall(reply, owner, home, self, peer, address, handler, kind, needs, exact)
         call.key, self.calls[key] = key, call
         if chain.deadline is not None:
             home.deadlines.watch(call, chain.deadline)
@@ -171,10 +183,12 @@ class Outbound:
         call = self._answered(sender, message.id)
         if call is None or (reply := call.reply) is None or reply.done():
             return
+        if call.sent_exact:
+            self.peers.learn(sender, message.reads > 0, self._home.time())
         result = None
         if call.kind in _VALUED:
             try:
-                result = self._decoders.decode(call.handler, "return", message.value)
+                result = self._decoders.decode(call.handler, call.address, "return", message.value)
             except ValueError as error:
                 call.refuse_reply(str(error))
                 return
@@ -186,13 +200,14 @@ class Outbound:
         if call is None or (reply := call.reply) is None:
             return
         if isinstance(message, workload.Failure):
-            failure = failures.revive(message.error, call.label)
-            call.answer_with(features.explain(failure, call.address, call.method, call.needs))
+            call.answer_with(self._revive(call, message.error))
         elif not isinstance(reply, Inlet) or reply.received - reply.acknowledged >= STREAM_WINDOW:
             call.refuse_reply("it sent an item that was not asked for")
         elif not reply.done():
             try:
-                reply.push(self._decoders.decode(call.handler, "return", message.value))
+                reply.push(
+                    self._decoders.decode(call.handler, call.address, "return", message.value)
+                )
             except ValueError as error:
                 call.refuse_reply(str(error))
 
@@ -206,6 +221,7 @@ class Outbound:
         return any(call.peer == peer for call in self.calls.values())
 
     def peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
+        self.peers.forget(peer)
         for call in [call for call in self.calls.values() if call.peer == peer]:
             started = call.started if reached else False
             fate = "never started:" if started is False else "may have run. If that is safe,"
@@ -217,6 +233,14 @@ class Outbound:
                 )
             )
 
+    def _revive(self, call: RemoteCall, info: workload.ErrorInfo) -> Exception:
+        error = failures.revive(info, call.label, declared=self.peers.errors)
+        if call.needs and features.is_first_release(error):
+            self.peers.learn(call.peer, False, self._home.time())
+            return features.lacks(call.address, call.method, call.needs)
+        failures.note_origin(error, call.label, call.key, self.peers.errors)
+        return error
+
     def _answered(self, sender: str, call_id: str) -> RemoteCall | None:
         """None also if the call was cancelled here, or has been failed by a release."""
         call = self.calls.get(call_id)
@@ -224,19 +248,3 @@ class Outbound:
             return call
         self._home.events.report_refused(sender, f"it answered a call that was made to {call.peer}")
         return None
-
-
-def _encode_arguments(
-    args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[list[bytes], dict[str, bytes]]:
-    encoded = list(map(values.encode, args))
-    size = sum(map(len, encoded))
-    named = {}
-    for name, value in kwargs.items():
-        named[name] = values.encode(value)
-        size += len(named[name]) + len(name.encode())
-    if size > MAX_MESSAGE_BYTES:
-        raise ValueError(values.too_large(size))
-    if len(args) + len(kwargs) > _MAX_ARGUMENTS:
-        raise ValueError(f"it has over {_MAX_ARGUMENTS} arguments: pass a list")
-    return encoded, named

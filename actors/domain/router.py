@@ -12,11 +12,13 @@ from msgspec.structs import replace
 
 from unknot.actors.admission.actor import AdmissionActor
 from unknot.actors.admission.questions import QUESTIONS
+from unknot.actors.border.access import check_actor
 from unknot.actors.border.outbound import Outbound
 from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.directory import Directory
 from unknot.actors.domain.hosting import Hosting
 from unknot.actors.domain.spawner import Spawner
+from unknot.actors.kernel.baggage import with_carried
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.chain import (
     TRAIL_LENGTH,
@@ -95,6 +97,8 @@ class Router:
                 chain = replace(chain, born=options.born)
         if options is not None:
             chain = options.applied_to(chain, home.time())
+        if home.carry and (baggage := with_carried(chain.baggage, home.carry)) is not chain.baggage:
+            chain = replace(chain, baggage=baggage)
         if chain.deadline is not None and chain.deadline <= home.time():
             raise deadline_error(f"{address}.{handler.name}", started=False)
         trail: tuple[str, ...] = ()
@@ -141,10 +145,20 @@ class Router:
             self._record_wait(call, owner, options)
         return call
 
-    def resolve_inbound(self, address: str, kind: CallKind, chain: Chain) -> Mailbox:
+    def resolve_inbound(
+        self, address: str, kind: CallKind, chain: Chain, sender: str | None = None
+    ) -> Mailbox:
+        """`sender` is held to the actor's `allow`, before a hosted actor is activated for it."""
+        mailbox = self._find(address)
+        if mailbox is not None:
+            allow = mailbox.allow
+        else:
+            allow = hosted.options.allow if (hosted := self._hosting.kind_at(address)) else None
+        if allow is not None and sender is not None:
+            check_actor(sender, address, allow)
         if self._closing.begun and not self._closing.lets_finish(chain):
             raise ActorStopped(f"{address} takes no more calls: its federation is shutting down")
-        return self._find(address) or self._resolve(address, kind)
+        return mailbox or self._resolve(address, kind)
 
     def handler_for(self, mailbox: Mailbox, kind: CallKind, method: str) -> Handler:
         handlers = mailbox.handlers
@@ -192,8 +206,8 @@ class Router:
             if owner.home is None:  # any domain may come to ask what such a task waits for
                 self._home.watcher.publish(call)
 
-    def _send_traced(self, call: tuple[Any, ...], trace: str) -> Wait:
-        with changed_options(trace=trace):
+    def _send_traced(self, call: tuple[Any, ...], trace: str, trace_state: str) -> Wait:
+        with changed_options(trace=trace, trace_state=trace_state):
             return self.send(*call)
 
 

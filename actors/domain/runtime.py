@@ -5,6 +5,9 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 
 from unknot.actors.admission.actor import AdmissionActor
+from unknot.actors.border.access import Access
+from unknot.actors.border.budgets import Budgets
+from unknot.actors.border.declared import DeclaredErrors
 from unknot.actors.border.inbound import Inbound
 from unknot.actors.border.listener import Listener
 from unknot.actors.border.mailbox import DomainMailbox
@@ -34,7 +37,10 @@ from unknot.transport.port import Port
 class FederationRuntime:
     """The parts that a federation's domains share, and the domains."""
 
-    def __init__(self, recovery: Recovery, transport: Transport, shutdown: float) -> None:
+    def __init__(
+        self, recovery: Recovery, transport: Transport, shutdown: float, errors: DeclaredErrors
+    ) -> None:
+        self.errors = errors
         self.recovery = recovery
         self.transport = transport
         self.closing = Closing(shutdown)
@@ -57,7 +63,7 @@ class DomainRuntime:
         self,
         shared: FederationRuntime,
         home: Home,
-        allow: frozenset[str] | None,
+        access: Access,
         on_displaced: Callable[[str], None],
     ) -> None:
         self.name, self.home = home.name, home
@@ -76,9 +82,10 @@ class DomainRuntime:
             home, self.directory, scheduler, self.admission, closing, shared.spawn_serials
         )
         self.hosting = Hosting(home, self.directory, self.spawner, scheduler, closing)
-        self.peers = Peers()
+        self.peers = Peers(shared.errors)
+        self.budgets = Budgets(home, self.peers)
         decoders = self.decoders = Decoders(home)
-        self.outbound = Outbound(home, self.peers, decoders)
+        self.outbound = Outbound(home, self.peers, decoders, self.budgets)
         router = self.router = home.router = Router(
             home,
             self.directory,
@@ -89,10 +96,16 @@ class DomainRuntime:
             closing,
             shared.tracing,
         )
-        self.inbound = Inbound(home, self.peers, router, decoders, allow)
+        self.inbound = Inbound(home, self.peers, router, decoders, self.budgets, access)
         self.mailbox = DomainMailbox(home.name, self.inbound, self.peers)
         self.listener = Listener(
-            home, self.mailbox, self.inbound, self.outbound, self.admission, on_displaced
+            home,
+            self.mailbox,
+            self.inbound,
+            self.outbound,
+            self.budgets,
+            self.admission,
+            on_displaced,
         )
         self.view = View(home, self.listener, self.directory, shared.history, shared.recovery)
 
@@ -107,6 +120,7 @@ class DomainRuntime:
             held.push_async_callback(port.link.close)
             check_round_trip(self._recovery, port.link.round_trip)
             self.resources.push_async_exit(held.pop_all())
+        self.resources.callback(self.budgets.close)
         self.home.begin(port.link.incarnation)
         self.watcher = Watcher(self.view, self._recovery, port, self.listener, self.directory.find)
         self.home.watcher = self.mailbox.recoverer = self.watcher

@@ -26,6 +26,7 @@ class SpawnOptions(Struct, frozen=True):
     reentrant: bool = False
     restart: Restart | None = None
     admission: Admission | None = None
+    allow: frozenset[str] | None = None
 
     def __post_init__(self) -> None:
         require_count("concurrency", self.concurrency)
@@ -115,6 +116,7 @@ class Spawner:
             capacity=options.mailbox,
             reentrant=options.reentrant,
         )
+        mailbox.allow = options.allow
         if supervise is not None:
             supervise(mailbox)
         try:

@@ -10,6 +10,7 @@ from typing import Any, Final, Literal, Protocol, Self
 
 from msgspec.structs import replace
 
+from unknot.actors.kernel.baggage import set_carried
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Task, Vertex
 from unknot.transport.admission import Terms
@@ -97,6 +98,8 @@ class Call(Activity):
     """The domain that the call came from, if that is another one."""
     sent_by: Task | None = None
     """For a tell that begins a chain from inside an activity, the task that sent it."""
+    id: str = ""
+    """The name by which users know it. Unlike `key`, it stays once its caller has gone."""
     terms: Terms | None = None
     once: Once | None = None
     state: State = NEW
@@ -124,6 +127,11 @@ class Call(Activity):
     @property
     def caller_domain(self) -> str:
         return self.caller or self.home.name
+
+    def identify(self) -> str:
+        if not self.id:
+            self.id = self.key = self.key or self.home.new_key()
+        return self.id
 
     def is_done(self) -> bool:
         return self.state is DONE
@@ -161,6 +169,8 @@ class Call(Activity):
             self.expire()
             return False
         self.state, self.runner = RUNNING, runner
+        if self.chain.baggage:
+            set_carried(self.chain.baggage, self.home.carry)
         return True
 
     def begin_commit(self) -> None:

@@ -11,6 +11,8 @@ from typing import Any, Final, NoReturn
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from unknot.actors.kernel.baggage import NO_BAGGAGE, Baggage, checked
+from unknot.policies.budget import Budget
 from unknot.transport.admission import Terms
 from unknot.transport.errors import HopLimitExceeded
 from unknot.transport.workload import Once
@@ -30,6 +32,10 @@ class Chain(Struct, frozen=True, gc=False):
     max_hops: int = DEFAULT_MAX_HOPS
     trace: str = ""
     """The W3C `traceparent` of the last traced call. A domain that is not traced passes it on."""
+    trace_state: str = ""
+    """The `tracestate` that goes with it."""
+    baggage: Baggage = NO_BAGGAGE
+    budget: Budget | None = None
 
     def is_same(self, other: "Chain") -> bool:
         return self.id == other.id and self.origin == other.origin
@@ -46,6 +52,9 @@ class Options(Struct, frozen=True):
     """True if the turn waits for the call in a way that cannot be read from its tasks."""
     terms: Terms | None = None
     trace: str | None = None
+    trace_state: str | None = None
+    baggage: Baggage | None = None
+    budget: Budget | None = None
     born: float | None = None
     """If set, a chain that begins in the block counts as having begun then."""
     once: Once | None = None
@@ -60,6 +69,9 @@ class Options(Struct, frozen=True):
             priority=chain.priority if self.priority is None else self.priority,
             max_hops=chain.max_hops if self.max_hops is None else self.max_hops,
             trace=chain.trace if self.trace is None else self.trace,
+            trace_state=chain.trace_state if self.trace_state is None else self.trace_state,
+            baggage=checked({**chain.baggage, **self.baggage}) if self.baggage else chain.baggage,
+            budget=self.budget or chain.budget,
         )
 
     def changes(self) -> dict[str, Any]:
@@ -89,6 +101,10 @@ class _OptionsBlock:
         outer = current_options.get() or Options()
         if "timeout" in changes and outer.timeout is not None and not changes.get("new_chain"):
             changes["timeout"] = min(changes["timeout"], outer.timeout)
+        if changes.get("baggage") is not None and outer.baggage:
+            changes["baggage"] = {**outer.baggage, **changes["baggage"]}
+        if callable(open_budget := changes.get("budget")):  # its outer budget is known only now
+            changes["budget"] = open_budget()
         self._token = current_options.set(replace(outer, **changes))
 
     def __exit__(self, *error: object) -> None:

@@ -69,6 +69,7 @@ class Mailbox:
         "_watch",
         "actor",
         "address",
+        "allow",
         "completed",
         "concurrency",
         "guest_turns",
@@ -105,6 +106,8 @@ class Mailbox:
         self.concurrency = concurrency
         self.reentrant = reentrant
         self.key = ""
+        self.allow: frozenset[str] | None = None
+        """The other domains that may call it, if not all that its domain allows."""
         self.order: Order | None = None
         self.supervisor: Supervisor | None = None
         self.transactions: Transactions | None = None

@@ -20,9 +20,9 @@ class Tracer(Protocol):
         handler: Handler,
         kind: CallKind,
         reply: Reply | None,
-        send: Callable[[str], T],
+        send: Callable[[str, str], T],
     ) -> T:
-        """Call `send` with the text that is to travel with the call as its chain's `trace`."""
+        """Call `send` with the `trace` and `trace_state` that are to travel with the call."""
 
     def turn(self, call: Call, body: Body) -> Body:
         """What to run in place of `body`."""

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from unknot.actors.kernel.baggage import Carry
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.deadlines import Deadlines
 from unknot.actors.kernel.handlers import Handler
@@ -327,8 +328,10 @@ class Home:
     domain: object
     """The public `Domain`."""
 
-    def __init__(self, name: str, federation: object) -> None:
+    def __init__(self, name: str, federation: object, carry: Carry = ()) -> None:
         self.name = name
+        self.carry = carry
+        """The context variables whose values travel with its calls."""
         self.federation = federation
         """The public `Federation`. Domains of different federations share no chain or wait."""
         self.loop = asyncio.get_running_loop()

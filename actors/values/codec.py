@@ -49,6 +49,10 @@ def encode(value: object, refs: Refs = NO_REFS) -> bytes:
         raise Unfit(error) from None
 
 
+def uncheckable(cause: object) -> Unfit:
+    return Unfit(Unsupported(cause).problem)
+
+
 class _HoldsRef(Exception):
     pass
 
@@ -111,7 +115,7 @@ class Codec:
         except Unfit:
             raise
         except Exception as error:
-            raise Unfit(Unsupported(error).problem) from None
+            raise uncheckable(error) from None
 
     def _decode(
         self,

@@ -28,8 +28,8 @@ MAX_NOTES: Final = 64
 
 MARK: Final = b"\xc1"
 """The one byte that msgpack never uses."""
-PREFIX: Final = MARK + b"\x01"
-"""The mark and the version."""
+VERSION: Final = 1
+PREFIX: Final = MARK + bytes([VERSION])
 
 TOO_DEEP: Final = f"it is nested more than {MAX_DEPTH} levels deep, or contains itself: flatten it"
 

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import UNSET, Struct
 
 from unknot.actors.values import models
-from unknot.actors.values.format import MAX_LINEAGE, full_name
+from unknot.actors.values.format import MAX_LINEAGE, full_name, short_name
 from unknot.actors.values.hints import Bindings, hint_of
 
 _LIBRARIES: Final = sys.stdlib_module_names | {"msgspec", "pydantic", "typing_extensions"}
@@ -265,3 +265,13 @@ def family_of(cls: type) -> list[type]:
                 family[subclass] = None
                 waiting.append(subclass)
     return list(family)
+
+
+def find_class(lineage: Iterable[str], allowed: Iterable[type]) -> type | None:
+    """The nearest class of `lineage` that is one of `allowed` or a loaded subclass of one."""
+    family = {full_name(cls): cls for each in allowed for cls in family_of(each)}
+    for name in lineage:
+        namesakes = [cls for full, cls in family.items() if short_name(full) == short_name(name)]
+        if name in family or len(namesakes) == 1:
+            return family.get(name, namesakes[0])
+    return None

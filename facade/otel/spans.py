@@ -34,10 +34,10 @@ class Spans:
         handler: Handler,
         kind: CallKind,
         reply: Reply | None,
-        send: Callable[[str], T],
+        send: Callable[[str, str], T],
     ) -> T:
         if kind == "admission" and handler.name == "renew":
-            return send("")  # or a contract would add to its trace for as long as it lasts
+            return send("", "")  # or a contract would add to its trace for as long as it lasts
         options, answered = current_options.get(), isinstance(reply, asyncio.Future)
         afresh = options is not None and options.new_chain
         origin = trace.get_current_span().get_span_context()
@@ -51,7 +51,7 @@ class Spans:
         carrier: dict[str, str] = {}
         _PROPAGATOR.inject(carrier, trace.set_span_in_context(span))
         try:
-            sent = send(carrier.get("traceparent", ""))
+            sent = send(carrier.get("traceparent", ""), carrier.get("tracestate", ""))
         except BaseException as error:
             _end(span, error)
             raise
@@ -112,7 +112,8 @@ class Spans:
 
 def _sender_of(chain: Chain | None) -> Context:
     """The text may come from another domain. If it is malformed, a new trace begins."""
-    return _PROPAGATOR.extract({"traceparent": chain.trace if chain else ""}, Context())
+    headers = {"traceparent": chain.trace, "tracestate": chain.trace_state} if chain else {}
+    return _PROPAGATOR.extract(headers, Context())
 
 
 def _fields(event: Event) -> dict[str, Any]:

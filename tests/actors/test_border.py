@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import re
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -78,7 +79,7 @@ class Service(Actor):
         return await workers[0].add(1, 2)
 
     async def job(self, job: Job) -> int:
-        return await job.worker.add(1, 2)
+        return await job.worker.add(1, await job.unchecked.add(2))
 
     async def mixed(self, value: tuple[Model, Adds]) -> int:
         return await value[1].add(value[0].when.day)
@@ -131,7 +132,7 @@ async def test_refs_travel(open_world, within):
         if within == "list":
             assert await service.use([other]) == 3
         elif within == "dataclass":
-            assert await service.job(Job(other)) == 3
+            assert await service.job(Job(other, other)) == 3
         elif within == "tuple with a model":
             assert await service.mixed((Model(when=DAY), other)) == 2
         else:
@@ -161,7 +162,6 @@ async def test_wrong_types_and_names_are_refused():
             "a.when": lambda: service.models({"a": {}}),
             "16 MiB": lambda: service.add(bytes(2**23), bytes(2**23)),
             "'workers'": lambda: service.use(["service-domain/service"]),
-            "mark it @runtime_checkable": lambda: service.job(Job(service, service)),
             "no handler 'xxx": lambda: getattr(untyped, "x" * 400)(),
             "no handler": lambda: getattr(untyped, "\ud800")(),
         }.items():
@@ -204,7 +204,7 @@ async def test_errors_arrive(open_world, error, arrives_as, text):
             await asyncio.wait_for((await stage.spawn("a")).run("throw"), 5)
         assert getattr(caught.value, "started", True) is True
         if world.across:
-            caught.match(text)
+            assert re.search(text, str(caught.value))
 
 
 async def test_allow_holds_whoever_made_the_ref():

@@ -16,7 +16,9 @@ PUBLIC = {
     "ActorStopped",
     "Admission",
     "ArrivalBound",
+    "BudgetExceeded",
     "CallDenied",
+    "CallInfo",
     "DeadlineExceeded",
     "DeadlockError",
     "Domain",
@@ -44,11 +46,13 @@ PUBLIC = {
     "UnknotError",
     "call_options",
     "contract",
+    "current_call",
     "delegate",
     "once",
     "published_envelope",
     "residual_capacity",
     "run",
+    "spend",
     "stop",
     "tell",
 }
@@ -60,7 +64,8 @@ OTHER_MODULES = {
     "events": "ActorFailed ActorRestarted CallLost DeadlockBroken DeadlockDetected "
     "DelegationAccepted DelegationEvicted DelegationMissed DelegationRefused Event MessageRefused "
     "RecoveryEscalated RecoveryInterlocked RecoverySlow RecoveryStalled "
-    "RecoveryThrashing ScheduleDead StoreAway StoreBack TurnStallEnded TurnStalled",
+    "RecoveryThrashing ScheduleDead StoreAway StoreBack TurnStallEnded TurnStalled "
+    "ValueTrimmed",
     "journal": "Journal",
     "otel": "instrument",
     "policies": "RecoveryCoordinator",

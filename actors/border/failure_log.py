@@ -1,0 +1,43 @@
+"""Logs the tracebacks that stay behind when an exception crosses a border.
+
+It owns one domain's counts for the current period. A caller that makes a handler fail over and over
+can neither flood the log nor hide another handler's failure.
+"""
+
+from collections import Counter
+from typing import Final
+
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.log import log
+
+PERIOD_SECONDS: Final = 10.0
+MAX_ALIKE: Final = 10
+"""In a period, for one method and one class of exception."""
+MAX_IN_ALL: Final = 100
+
+
+class FailureLog:
+    def __init__(self) -> None:
+        self._period_ends = float("-inf")
+        self._logged: Counter[tuple[str, type]] = Counter()
+        self._skipped = 0
+
+    def record(self, call: Call, call_id: str, error: BaseException) -> None:
+        if (now := call.home.time()) >= self._period_ends:
+            self._period_ends = now + PERIOD_SECONDS
+            self._logged.clear()
+        alike = (call.method, type(error))
+        if self._logged[alike] >= MAX_ALIKE or self._logged.total() >= MAX_IN_ALL:
+            self._skipped += 1
+            return
+        self._logged[alike] += 1
+        skipped, self._skipped = self._skipped, 0
+        # The id is the caller's text, and `repr` keeps it from forging a line of the log.
+        log.error(
+            "%s raised in call %r from domain %s%s",
+            call.label,
+            call_id,
+            call.caller,
+            f" ({skipped:,} earlier failures were not logged)" if skipped else "",
+            exc_info=error,
+        )

@@ -1,0 +1,30 @@
+"""The hooks through which `values` writes and reads refs."""
+
+from typing import Any
+
+from unknot.actors.kernel.handlers import is_protocol
+from unknot.actors.kernel.instance import Instance
+from unknot.actors.kernel.wait import Home
+from unknot.actors.refs import Ref, UntypedRef, as_ref, ref_class, stream_names
+from unknot.transport.address import domain_of
+
+
+class DomainRefs:
+    """A ref that is read calls as `home`. Writing needs no home."""
+
+    def __init__(self, home: Home | None = None) -> None:
+        self._home = home
+
+    def describe(self, value: object, /) -> tuple[str, list[str]] | None:
+        ref = as_ref(value)
+        return None if ref is None else (ref.address, stream_names(ref))
+
+    def is_actor_type(self, cls: type, /) -> bool:
+        return is_protocol(cls) or issubclass(cls, Instance | Ref)
+
+    def make(self, address: str, streams: list[str], cls: type | None, /) -> Any:
+        assert self._home is not None
+        domain_of(address)
+        if cls is None or cls in (Ref, UntypedRef):
+            return UntypedRef(address, self._home, streams)
+        return (cls if issubclass(cls, Ref) else ref_class(cls))(address, self._home)
