@@ -13,6 +13,7 @@ from unknot.cli.explore import explore
 from unknot.cli.output import BadInput
 from unknot.cli.replay import replay
 from unknot.cli.serve import serve
+from unknot.cli.store import store
 
 _LOGIN_IN_URL = re.compile(r"(?<=://)(?!user:password@host\b)\S*@")
 
@@ -27,6 +28,7 @@ app.command(explore)
 app.command(replay)
 app.command(serve)
 app.command(dashboard)
+app.command(store)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
