@@ -1,0 +1,46 @@
+import logging
+from collections import Counter
+
+import pytest
+
+from tests.durable_campaign.model import Violation
+from tests.durable_campaign.mutations import MUTATIONS
+from tests.durable_campaign.trial import run_trial
+
+
+@pytest.fixture(autouse=True)
+def _quiet(caplog):
+    caplog.set_level(logging.CRITICAL, "unknot")
+
+
+def test_the_promises_hold_under_random_faults():
+    totals = Counter()
+    for seed in range(200):
+        totals.update(run_trial(seed))
+    assert totals["unknown outcomes"] > 50
+    assert totals["new owners"] > 100
+    assert totals["victims"] > 10
+
+
+def test_one_seed_gives_one_run():
+    assert [run_trial(seed) for seed in range(10)] == [run_trial(seed) for seed in range(10)]
+
+
+@pytest.mark.parametrize(
+    ("safeguard", "broken"),
+    [
+        ("rollback", {"a failed turn leaves nothing"}),
+        ("receipts", {"nothing is applied twice"}),
+        ("lease-epoch", {"no stale answer", "memory agrees with the store"}),
+        ("commit-first", {"nothing confirmed is lost"}),
+    ],
+)
+def test_the_campaign_finds_a_missing_safeguard(safeguard, broken):
+    with MUTATIONS[safeguard]():
+        for seed in range(2000):
+            try:
+                run_trial(seed)
+            except Violation as violation:
+                if violation.promise in broken:
+                    return
+    pytest.fail("no seed noticed")
