@@ -8,7 +8,7 @@ RELEASE := 322d952
 REPOSITORY ?= .
 SOURCE := actors facade policies storage transport
 
-.PHONY: demo test released compat lint bench soak campaign install
+.PHONY: demo test released compat lint bench soak campaign kills install
 
 demo: $(VENV)/.base
 	$(BIN)/unknot demo
@@ -37,6 +37,9 @@ soak: $(VENV)/.base
 
 campaign: $(VENV)/.dev
 	$(BIN)/python -m tests.campaign $(ARGS)
+
+kills: $(VENV)/.dev
+	$(BIN)/python -m tests.kills $(ARGS)
 
 install: $(VENV)/.dev
 

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from benchmarks.harness import Finding, Goal, Skipped, Table
 
-PACKAGES = "unknot uvloop msgspec async-pykka casty pykka xoscar autogen-core".split()  # noqa: SIM905
+PACKAGES = "unknot uvloop msgspec async-pykka casty dbos pykka xoscar autogen-core".split()  # noqa: SIM905
 
 
 class Machine(Struct, frozen=True):

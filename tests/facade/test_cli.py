@@ -9,7 +9,7 @@ import pytest
 from rich.table import Table
 
 from unknot.cli import main
-from unknot.cli.demo import admission, interlock
+from unknot.cli.demo import admission, crash, interlock
 from unknot.cli.output import show
 
 
@@ -125,3 +125,9 @@ def test_the_demo_s_executor_keeps_the_promises_that_a_trailing_rule_breaks():
     assert rule.missed >= 20 * certified.missed
     assert certified.on_time > rule.on_time
     assert certified.countered > 0
+
+
+def test_the_demo_s_agent_keeps_what_it_answered_and_nothing_of_the_turn_that_crashed():
+    report = crash.run()
+    assert [each.remembers for each in report.exchanges] == [["hello"], None, ["hello", "refund"]]
+    assert report.reminders == 1

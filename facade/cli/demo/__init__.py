@@ -7,7 +7,7 @@ from msgspec import Struct
 from rich.console import Group, RenderableType
 
 import unknot
-from unknot.cli.demo import admission, interlock, knots
+from unknot.cli.demo import admission, crash, interlock, knots
 from unknot.cli.output import JsonFlag, progress, show
 from unknot.cli.pages import HtmlOption, check_html, write_html
 from unknot.replay.driver import Observer
@@ -18,10 +18,11 @@ class Report(Struct, frozen=True, kw_only=True):
     knots: knots.Report
     interlock: interlock.Report
     admission: admission.Report
+    crash: crash.Report
 
 
 def demo(*, json: JsonFlag = False, html: HtmlOption = None) -> None:
-    """See deadlocks broken, the interlock and its cure, and promises kept in a burst."""
+    """See deadlocks broken, the interlock and its cure, promises kept, and a crash survived."""
     if html is not None:
         check_html(html)
     with progress() as bar:
@@ -53,6 +54,7 @@ def run(failure: Observer | None = None, cure: Observer | None = None) -> Report
             knots=unknot.run(knots.run),
             interlock=interlock.run(failure, cure),
             admission=admission.run(),
+            crash=crash.run(),
         )
     finally:
         log.setLevel(level)
@@ -65,4 +67,6 @@ def render(report: Report) -> RenderableType:
         interlock.render(report.interlock),
         "",
         admission.render(report.admission),
+        "",
+        crash.render(report.crash),
     )
