@@ -214,3 +214,7 @@ class StoreBack(Event, frozen=True, tag="store.back"):
     seconds: float
 
     noteworthy = True
+
+
+class DomainStandby(Event, frozen=True, tag="domain.standby"):
+    """This process waits for the domain's name, and its holder can now hand over to it."""

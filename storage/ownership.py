@@ -12,7 +12,7 @@ import math
 import os
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import anyio
 
@@ -46,7 +46,9 @@ class Ownership:
         """Tells this holder from every other, in any store."""
         self.lease = Lease(domain, 0, "", 0.0)
         self.lost: LeaseLost | None = None
-        self._seconds = seconds
+        self.seconds = seconds
+        self.before_renewal: Callable[[], Awaitable[None]] | None = None
+        """It may hold a renewal up, so that the lease lapses."""
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
         self._trusted_until = float("-inf")
@@ -55,26 +57,31 @@ class Ownership:
         self._unsettled: list[tuple[Change, Outcome]] = []
         self._work = asyncio.Event()
 
-    async def acquire(self, *, standby: bool = False) -> None:
+    async def acquire(
+        self, *, standby: bool = False, pace: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
         """Take the domain, waiting for the lease of a dead owner to expire.
 
         An owner that is seen to renew is alive: that raises `StoreError`, unless `standby` is
         set. A standby waits for as long as it takes, also through an outage of the store.
+        `pace` is awaited before each try, in place of a fixed pause.
         """
         holder = f"process {os.getpid()} on {socket.gethostname()} ({self.token})"
         first_seen = None
-        give_up_at = self._loop.time() + 10 * self._seconds
+        give_up_at = self._loop.time() + 10 * self.seconds
         while True:
+            if pace is not None:
+                await pace()
             asked_at = self._loop.time()
             try:
-                lease = await self.store.acquire(self.domain, holder, self._seconds)
+                lease = await self.store.acquire(self.domain, holder, self.seconds)
             except (StoreUnavailable, OutcomeUnknown):
                 if not standby:
                     raise
             else:
                 if lease.holder == holder:
                     self.lease = lease
-                    self._trusted_until = asked_at + self._seconds
+                    self._trusted_until = asked_at + self.seconds
                     return
                 first_seen = first_seen or lease
                 if not standby and (lease != first_seen or asked_at > give_up_at):
@@ -82,13 +89,14 @@ class Ownership:
                         f"domain {self.domain} is owned by {lease.holder} in {self.store.name}: "
                         "stop that process first, or wait for it with standby=True"
                     )
-            await asyncio.sleep(_ASK_EVERY)
+            if pace is None:
+                await asyncio.sleep(_ASK_EVERY)
 
     async def run(self) -> None:
         """Write and renew until cancelled."""
         try:
             async with anyio.create_task_group() as tasks:
-                if math.isfinite(self._seconds):
+                if math.isfinite(self.seconds):
                     tasks.start_soon(self._keep_renewing)
                 await self._keep_writing()
         finally:
@@ -167,7 +175,7 @@ class Ownership:
     async def _keep_renewing(self) -> None:
         failing = False
         while self.lost is None:
-            await asyncio.sleep(self._seconds / 3)
+            await asyncio.sleep(self.seconds / 3)
             try:
                 await self._renew()
             except StoreError as error:
@@ -178,15 +186,17 @@ class Ownership:
                 failing = False
 
     async def _renew(self, *, unless_certain: bool = False) -> None:
+        if self.before_renewal is not None:
+            await self.before_renewal()
         async with self._renewing:
             if self.lost is None and not (unless_certain and self.is_certain()):
                 asked_at = self._loop.time()
                 try:
-                    await self.store.renew(self.lease, self._seconds)
+                    await self.store.renew(self.lease, self.seconds)
                 except LeaseLost as error:
                     self._lose(error)
                 if self.lost is None:
-                    self._trusted_until = asked_at + self._seconds
+                    self._trusted_until = asked_at + self.seconds
             if self.lost is not None:
                 raise LeaseLost(str(self.lost))
 

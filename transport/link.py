@@ -24,6 +24,9 @@ class Receiver(Protocol):
     def on_peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
         """Nothing sent to `peer` so far will be answered. If not `reached`, none of it arrived."""
 
+    def on_peer_replaced(self, peer: str, reason: str, *, reached: bool) -> None:
+        """As `on_peer_lost`, but a standby takes its place: what is sent from now on goes there."""
+
     def on_refused(self, sender: str, reason: str) -> None:
         """The link dropped something that it could not accept."""
 

@@ -40,6 +40,8 @@ class Listener(Protocol):
 
     def on_peer_lost(self, peer: str, reason: str, *, reached: bool) -> None: ...
 
+    def on_peer_replaced(self, peer: str, reason: str, *, reached: bool) -> None: ...
+
     def on_refused(self, sender: str, reason: str) -> None: ...
 
     def on_repeat(self, sender: str) -> None: ...
@@ -98,6 +100,9 @@ class Port:
     def on_control(self, sender: str, frame: bytes) -> None:
         if (message := self._open(sender, frame, _CONTROL_DECODER, "control")) is not None:
             self._listener.on_recovery(sender, message)
+
+    def on_peer_replaced(self, peer: str, reason: str, *, reached: bool) -> None:
+        self._listener.on_peer_replaced(peer, reason, reached=reached)
 
     def on_displaced(self, reason: str) -> None:
         self._listener.on_displaced(reason)

@@ -3,9 +3,10 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from unknot.transport.admission import Terms
-from unknot.transport.recovery import Control, Seconds, UnixTime
+from unknot.transport.recovery import MAX_SECONDS, Control, Seconds, UnixTime
 
 Name = Annotated[str, Meta(max_length=300)]
 Count = Annotated[int, Meta(ge=0)]
@@ -17,6 +18,7 @@ MAX_TRACE_STATE = 32 * 514
 
 STREAM_WINDOW = 16
 """How many items a stream's writer may be ahead of its reader."""
+MAX_NEEDED_KEYS = 1024
 
 
 class _Message(Struct, array_like=True, tag=True, gc=False):
@@ -95,6 +97,8 @@ class ErrorInfo(Struct, array_like=True):
 class Failure(_Message):
     id: str
     error: ErrorInfo
+    handed_back: bool = False
+    """The call will go to the sender's successor. Only a caller of the first release fails it."""
 
 
 class Cancel(_Message):
@@ -130,10 +134,25 @@ class Spent(_Message):
     remaining: int | float | None = None
 
 
+class Needed(_Message):
+    """Work that must end before its domain opens or leaves waits for these vertices."""
+
+    search: Name
+    keys: Annotated[list[Name], Meta(max_length=MAX_NEEDED_KEYS)]
+
+
 class InBand(_Message):
     """The one way in which a recovery message may travel with the workload."""
 
     message: Control
 
 
-Workload = Request | Reply | Failure | Cancel | Item | Credit | Spend | Spent | InBand
+Workload = Request | Reply | Failure | Cancel | Item | Credit | Spend | Spent | Needed | InBand
+
+
+def aged(request: Request, seconds: float) -> Request:
+    """The request as it would have been made `seconds` later. Its deadline stays the same."""
+    timeout = None if request.timeout is None else max(0.0, request.timeout - seconds)
+    return replace(
+        request, chain_age=min(request.chain_age + seconds, MAX_SECONDS), timeout=timeout
+    )

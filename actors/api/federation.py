@@ -4,18 +4,18 @@ import asyncio
 import inspect
 import os
 import sys
-from collections.abc import Callable, Coroutine, Iterable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextvars import ContextVar
-from typing import Any, Self, TypeVar, TypeVarTuple
+from functools import partial
+from typing import Any, Self, TypeVar, TypeVarTuple, cast
 
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.snapshot import Snapshot, take_snapshot
 from unknot.actors.border.access import Access, domain_names
 from unknot.actors.border.declared import DeclaredErrors
-from unknot.actors.domain import open_calls
+from unknot.actors.domain import open_calls, startup
 from unknot.actors.domain.runtime import DomainRuntime, FederationRuntime
-from unknot.actors.domain.shutdown import halt, shut_down
+from unknot.actors.domain.shutdown import abandon, shut_down
 from unknot.actors.durable.storage import DomainStorage
 from unknot.actors.kernel.handlers import require_async
 from unknot.actors.kernel.log import log
@@ -43,7 +43,8 @@ class Federation:
 
     Each turn starts with a copy of the context variables as they were when the block was entered.
     Leaving the block lets accepted work finish, cancels the rest, and stops the actors, newest
-    first. An actor stops before its children, and before those that its `on_start` spawned.
+    first. An actor stops before its children, and before those that its `on_start` spawned. If a
+    standby is waiting, other domains' calls that have not started are handed back, and go to it.
 
     Args:
         recovery: How deadlocks are found and broken.
@@ -61,7 +62,7 @@ class Federation:
         TypeError, ValueError: A setting is of the wrong type, or out of range.
         StoreError: On entering, if the store cannot be opened.
         ValueError: From the block, which is interrupted if another process turns out to have held
-            one of its domains' names first.
+            one of its domains' names first, or has taken one over.
     """
 
     _domain_class = Domain
@@ -107,15 +108,32 @@ class Federation:
             raise ValueError(self._displaced) from None
 
     async def domain(
-        self, name: str, *, allow: Iterable[str] | None = None, admins: Iterable[str] | None = None
+        self,
+        name: str,
+        *,
+        allow: Iterable[str] | None = None,
+        admins: Iterable[str] | None = None,
+        standby: bool = False,
+        setup: Callable[[Domain], Awaitable[object]] | None = None,
     ) -> Domain:
         """Start a domain.
+
+            async def setup(domain: Domain) -> None:
+                await domain.spawn(Writer, "writer")
+
+            beta = await federation.domain("beta", standby=True, setup=setup)
 
         Args:
             name: 1 to 64 ASCII letters, digits, `-` and `_`, starting with a letter or digit.
             allow: The other domains that may call in. None lets all of them.
             admins: The other domains that may `stop` its actors, whether or not they may call
                 them. None lets all that may call an actor stop it.
+            standby: If another process has the name, wait for as long as it takes until that one
+                leaves or is lost, and then take its place and the calls that it handed back. Of
+                several standbys, one wins and the others wait on.
+            setup: An async function that is given the domain, to spawn its actors. Other domains'
+                calls wait until it has returned. If it raises, the domain ends, and this raises
+                the same error.
 
         Raises:
             ValueError: The name is malformed, or a domain of that name is already running.
@@ -131,12 +149,24 @@ class Federation:
         access = Access(name, domain_names("allow", allow), domain_names("admins", admins))
         if name in runtime.domains:
             raise ValueError(f"a domain named {name!r} is already running: choose another name")
-        recovery = runtime.recovery
-        hosts_coordinator = recovery.mode == "coordinated" and recovery.coordinator is None
-        if hosts_coordinator and not runtime.domains and name != DEFAULT_COORDINATOR:
-            with suppress(ValueError):  # another process got there first, and will serve
-                await self._start_domain(Access(DEFAULT_COORDINATOR, frozenset()), log.info, None)
-        return await self._start_domain(access, self._interrupt, self._store)
+        require_type("standby", standby, bool)
+        if setup is not None:
+            require_async("setup", setup)
+        may_coordinate = runtime.is_coordinator(DEFAULT_COORDINATOR) and name != DEFAULT_COORDINATOR
+        if may_coordinate and not (runtime.domains or runtime.standbys):
+            closed = Access(DEFAULT_COORDINATOR, frozenset())
+            await startup.offer_coordinator(runtime, partial(self._new_domain, closed, None))
+        made = self._new_domain(access, self._store, lambda reason: self._interrupt(made, reason))
+        domain = cast(Domain, made.home.domain)
+        if runtime.is_standby_app:
+            made.intake.hold_for_setup(exempt=runtime.domains)
+        await startup.start(
+            runtime,
+            made,
+            standby=standby or runtime.is_standby_app,
+            setup=None if setup is None else partial(setup, domain),
+        )
+        return domain
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call `callback(event)` for each event of this process's domains.
@@ -184,26 +214,21 @@ class Federation:
     def _running(self) -> list[DomainRuntime]:
         return list(self.__unknot__.domains.values())
 
-    async def _start_domain(
-        self,
-        access: Access,
-        on_displaced: Callable[[str], None],
-        store: Store | None,
-    ) -> Domain:
-        shared, name = self.__unknot__, access.domain
-        runtime = DomainRuntime(shared, Home(name, self, self._carry), access, on_displaced)
+    def _new_domain(
+        self, access: Access, store: Store | None, on_displaced: Callable[[str], None]
+    ) -> DomainRuntime:
+        shared = self.__unknot__
+        runtime = DomainRuntime(
+            shared, Home(access.domain, self, self._carry), access, on_displaced
+        )
         runtime.spawner.durability = DomainStorage(store, shared, runtime, on_displaced)
-        domain = self._domain_class(runtime)
-        await runtime.attach()
-        if shared.closing.begun:
-            await halt([runtime], shared.scheduler, runtime.home)
-            raise RuntimeError(f"the federation was left while domain {name} was starting")
-        shared.domains[name] = runtime
-        return domain
+        self._domain_class(runtime)  # it makes itself the home's `domain`
+        return runtime
 
-    def _interrupt(self, reason: str) -> None:
+    def _interrupt(self, displaced: DomainRuntime, reason: str) -> None:
         """A process that only serves makes no call that could fail, and would never find out."""
         log.error("%s", reason)
+        abandon(displaced, reason)
         if self._host is not None and self._displaced is None:
             self._displaced = reason
             self._host.cancel()

@@ -1,6 +1,7 @@
 """What the facade may use of the runtime, besides the public classes. None of it is public."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import cast
 
 from msgspec import Struct
@@ -17,6 +18,7 @@ from unknot.actors.api.domain import Domain
 from unknot.actors.api.federation import Federation
 from unknot.actors.border import failures
 from unknot.actors.border.values import annotation_of
+from unknot.actors.domain import startup
 from unknot.actors.domain.open_calls import fail_open_calls
 from unknot.actors.domain.restarts import Restart
 from unknot.actors.domain.runtime import DomainRuntime
@@ -111,6 +113,10 @@ def domains_of(federation: Federation) -> dict[str, Domain]:
 def storage_of(domain: Domain) -> DomainStorage:
     """Its `backlog` and `away_since` can be read with no I/O."""
     return cast(DomainStorage, domain.__unknot__.spawner.durability)
+
+
+def standby_app(federation: Federation) -> AbstractContextManager[None]:
+    return startup.standby_app(federation.__unknot__)
 
 
 def is_closing(federation: Federation) -> bool:

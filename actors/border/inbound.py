@@ -4,6 +4,7 @@ It owns the table of each peer's open calls. A request is held to `allow`, to th
 to its handler's annotations. It then goes to the router, like a call from inside the domain.
 """
 
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from unknot.actors.border import arguments, chains, features, values
@@ -18,7 +19,7 @@ from unknot.actors.kernel.wait import Home, deadline_error
 from unknot.actors.values import VERSION
 from unknot.actors.waits.streams import StreamCall
 from unknot.transport.errors import CallDenied, InvalidCall, UnknotError
-from unknot.transport.workload import CallKind, Item, Reply, Request
+from unknot.transport.workload import CallKind, Item, Reply, Request, aged
 
 MAX_OPEN_CALLS = 262_144
 MAX_OPEN_BYTES = 1024**3
@@ -52,7 +53,21 @@ class OpenCalls:
 class RemoteReply:
     """The `Reply` of a call from another domain."""
 
-    __slots__ = ("_encode", "_open", "_peers", "_size", "_table", "call", "id")
+    __slots__ = (
+        "_encode",
+        "_open",
+        "_peers",
+        "_size",
+        "_table",
+        "arrived",
+        "call",
+        "held",
+        "id",
+        "request",
+    )
+
+    arrived: float
+    """The time that `request` counts its age and its timeout from."""
 
     def __init__(self, peers: Peers, table: OpenCalls, request: Request, size: int) -> None:
         self._encode = values.encode if request.reads else values.encode_legacy
@@ -61,9 +76,16 @@ class RemoteReply:
         self._size = size
         self._open = True
         self.id = request.id
+        self.request = request
+        self.held = False
+        """Whether the call waits to be let in. It has no `call` meanwhile."""
         self.call: Call | None = None
         table.calls[request.id] = self
         table.bytes += size
+
+    @property
+    def peer(self) -> str:
+        return self._table.peer
 
     def done(self) -> bool:
         return not self._open
@@ -103,6 +125,11 @@ class RemoteReply:
                 # The turn may run on, but the caller's edge must no longer lead to it.
                 call.key, self.call = "", None
 
+    def start_over(self) -> None:
+        """Put a held call in the place of this one, which was cancelled before it started."""
+        again = RemoteReply(self._peers, self._table, self.request, self._size)
+        again.arrived, again.held = self.arrived, True
+
     def _unsent(self, why: ValueError) -> InvalidCall:
         label = self.call.label if self.call is not None else "the call"
         return InvalidCall(f"the reply of {label} was not sent: {why}", started=True)
@@ -126,6 +153,8 @@ class Inbound:
         self._access = access
         self._is_guarded = access.allow is not None or access.admins is not None
         self._tables: dict[str, OpenCalls] = {}
+        self.must_hold: Callable[[str], bool] | None = None
+        """Asked, with the sender, about each call that arrives. The intake sets it."""
 
     def find(self, key: str) -> Call | None:
         reply = self._reply(key.partition(":")[0], key)
@@ -149,8 +178,34 @@ class Inbound:
             self._home.events.report_refused(sender, problem)
             return
         reply = RemoteReply(self._peers, table, request, size)
+        if self.must_hold is not None and self.must_hold(sender):
+            reply.arrived, reply.held = self._home.time(), True
+            return
         try:
             self._route(sender, request, reply)
+        except UnknotError as error:
+            reply.set_exception(error)
+
+    def replies(self) -> Iterator[RemoteReply]:
+        """The open calls, each peer's in the order in which it sent them."""
+        return (reply for table in self._tables.values() for reply in table.calls.values())
+
+    def held(self, key: str) -> RemoteReply | None:
+        reply = self._reply(key.partition(":")[0], key)
+        return reply if reply is not None and reply.held else None
+
+    def hold_again(self, queued: list[RemoteReply]) -> None:
+        """Take these calls back out of their mailboxes."""
+        for reply in reversed(queued):  # or the room that one leaves would let a later one in
+            (reply.call or reply).cancel()
+        for reply in queued:
+            reply.start_over()
+
+    def let_in(self, reply: RemoteReply) -> None:
+        reply.request = aged(reply.request, self._home.time() - reply.arrived)
+        reply.held = False
+        try:
+            self._route(reply.peer, reply.request, reply)
         except UnknotError as error:
             reply.set_exception(error)
 
@@ -178,7 +233,7 @@ class Inbound:
     def _route(self, sender: str, request: Request, reply: RemoteReply) -> None:
         home, address, kind = self._home, request.address, request.kind
         method = request.method if request.extras is None else features.method_of(request)
-        now = home.time()
+        now = reply.arrived = home.time()
         chain = Chain(
             request.chain,
             request.origin,
@@ -217,7 +272,10 @@ class Inbound:
         )
         call.key = call.id = request.id
         if request.trail or request.terms:
-            call.trail, call.terms = request.trail, request.terms if kind == "ask" else None
+            call.trail, call.terms = (
+                request.trail,
+                request.terms if kind == "ask" else None,
+            )
         if request.extras is not None and request.extras.once is not None:
             call.mark_once(request.extras.once)
         self._routes.deliver(mailbox, call, request.from_turn)

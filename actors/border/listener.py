@@ -9,6 +9,7 @@ from typing import Protocol
 
 from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.inbound import Inbound
+from unknot.actors.border.intake import Intake
 from unknot.actors.border.mailbox import DomainMailbox
 from unknot.actors.border.outbound import Outbound
 from unknot.actors.kernel.wait import Home, Wait
@@ -20,6 +21,7 @@ from unknot.transport.workload import (
     Failure,
     InBand,
     Item,
+    Needed,
     Reply,
     Request,
     Spend,
@@ -41,6 +43,7 @@ class Listener:
         mailbox: DomainMailbox,
         inbound: Inbound,
         outbound: Outbound,
+        intake: Intake,
         budgets: Budgets,
         contracts: Contracts,
         on_displaced: Callable[[str], None],
@@ -49,6 +52,7 @@ class Listener:
         self._mailbox = mailbox
         self._inbound = inbound
         self._outbound = outbound
+        self._intake = intake
         self._budgets = budgets
         self._contracts = contracts
         self._on_displaced = on_displaced
@@ -77,6 +81,8 @@ class Listener:
             self._outbound.receive(sender, message)
         elif isinstance(message, Spend | Spent):
             self._budgets.receive(sender, message)
+        elif isinstance(message, Needed):
+            self._intake.receive(sender, message)
 
     def on_recovery(self, sender: str, message: Control) -> None:
         if not self._home.halted:
@@ -92,11 +98,18 @@ class Listener:
         self._on_displaced(reason)
 
     def on_peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
+        self._end_what_came_from(peer, reason)
+        self._outbound.peer_lost(peer, reason, reached=reached)
+
+    def on_peer_replaced(self, peer: str, reason: str, *, reached: bool) -> None:
+        self._end_what_came_from(peer, reason)
+        self._outbound.peer_replaced(peer, reason, reached=reached)
+
+    def _end_what_came_from(self, peer: str, reason: str) -> None:
         self._mailbox.peer_lost(peer)
         self._inbound.peer_lost(peer)
         self._contracts.peer_lost(peer)
         self._budgets.peer_lost(peer, reason)
-        self._outbound.peer_lost(peer, reason, reached=reached)
 
     def is_engaged(self, peer: str) -> bool:
         return (

@@ -16,9 +16,9 @@ from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Wait
 from unknot.actors.values import VERSION
 from unknot.actors.waits.streams import Inlet
 from unknot.transport import workload
-from unknot.transport.errors import DeadlockError, DomainUnreachable, InvalidCall
+from unknot.transport.errors import DeadlockError, DomainUnreachable, InvalidCall, UnknotError
 from unknot.transport.recovery import MAX_SECONDS, Node, NodeId
-from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Extras, Request
+from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Extras, Request, aged
 
 _VALUED = ("ask", "admission")
 _ANSWERED_WITH_VALUES = (*_VALUED, "stream")
@@ -33,9 +33,14 @@ class RemoteCall(Wait):
     address: str
     handler: Handler
     kind: CallKind
+    request: Request
+    """It is kept in case the call must go to the callee's successor."""
+    made_at: float
     needs: tuple[str, ...] = ()
     sent_exact: bool = False
     """Whether it holds a value in the exact form, so that the peer's release is worth noting."""
+    may_have_run: bool = False
+    """It was sent again after the loss of a process that may have run it."""
     closed: bool = False
 
     @property
@@ -68,6 +73,8 @@ class RemoteCall(Wait):
 
     def answer_with(self, error: BaseException) -> None:
         """The callee has finished with the call, so it needs no cancel."""
+        if self.may_have_run and isinstance(error, UnknotError) and error.started is False:
+            error.started = None
         self.close()
         self.deliver(error)
         if isinstance(error, DeadlockError):
@@ -173,7 +180,9 @@ class Outbound:
         self.peers.port.send_call(peer, request)
         if reply is None:
             reply = home.loop.create_future()
-        call = RemoteCall(reply, owner, home, self, peer, address, handler, kind, needs, exact)
+        call = RemoteCall(
+            reply, owner, home, self, peer, address, handler, kind, request, now, needs, exact
+        )
         call.key, self.calls[key] = key, call
         if chain.deadline is not None:
             home.deadlines.watch(call, chain.deadline)
@@ -200,7 +209,8 @@ class Outbound:
         if call is None or (reply := call.reply) is None:
             return
         if isinstance(message, workload.Failure):
-            call.answer_with(self._revive(call, message.error))
+            if not message.handed_back:
+                call.answer_with(self._revive(call, message.error))
         elif not isinstance(reply, Inlet) or reply.received - reply.acknowledged >= STREAM_WINDOW:
             call.refuse_reply("it sent an item that was not asked for")
         elif not reply.done():
@@ -223,15 +233,34 @@ class Outbound:
     def peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
         self.peers.forget(peer)
         for call in [call for call in self.calls.values() if call.peer == peer]:
-            started = call.started if reached else False
-            fate = "never started:" if started is False else "may have run. If that is safe,"
-            call.answer_with(
-                DomainUnreachable(
-                    f"domain {peer} is unreachable: {reason}. {call.label} {fate} "
-                    "send it again when the domain is back",
-                    started=started,
+            self._lose(call, reason, reached)
+
+    def peer_replaced(self, peer: str, reason: str, *, reached: bool) -> None:
+        """Send the successor, in order, each call that never started or that has a key."""
+        self.peers.forget(peer)
+        for call in [call for call in self.calls.values() if call.peer == peer]:
+            extras = call.request.extras
+            if call.started or (reached and (extras is None or extras.once is None)):
+                self._lose(call, reason, reached=True)
+                continue
+            call.may_have_run |= reached
+            try:
+                self.peers.port.send_call(
+                    peer, aged(call.request, self._home.time() - call.made_at)
                 )
+            except UnknotError as error:
+                call.answer_with(error)
+
+    def _lose(self, call: RemoteCall, reason: str, reached: bool) -> None:
+        started = call.started if reached or call.may_have_run else False
+        fate = "never started:" if started is False else "may have run. If that is safe,"
+        call.answer_with(
+            DomainUnreachable(
+                f"domain {call.peer} is unreachable: {reason}. {call.label} {fate} "
+                "send it again when the domain is back",
+                started=started,
             )
+        )
 
     def _revive(self, call: RemoteCall, info: workload.ErrorInfo) -> Exception:
         error = failures.revive(info, call.label, declared=self.peers.errors)

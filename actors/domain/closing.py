@@ -4,7 +4,7 @@ from unknot.actors.kernel.chain import Chain
 
 
 class Closing:
-    __slots__ = ("_began_at", "_own_domains", "begun", "seconds", "stops_actors")
+    __slots__ = ("_began_at", "_hands_over", "_own_domains", "begun", "seconds", "stops_actors")
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -14,12 +14,16 @@ class Closing:
         self.stops_actors = False
         """No actor can be spawned."""
 
-    def begin(self, now: float, own_domains: frozenset[str]) -> None:
+    def begin(self, now: float, own_domains: frozenset[str], *, hands_over: bool) -> None:
+        self._hands_over = hands_over
         self.begun, self._began_at, self._own_domains = True, now, own_domains
 
     def begin_stopping_actors(self) -> None:
         self.stops_actors = True
 
     def lets_finish(self, chain: Chain) -> bool:
-        """Whether the chain began before the shutdown did, or in this federation."""
-        return chain.origin in self._own_domains or chain.born <= self._began_at
+        """Whether the chain began before the shutdown did, or in this federation.
+
+        In a handover every call may, since only those that must run are let in.
+        """
+        return self._hands_over or chain.origin in self._own_domains or chain.born <= self._began_at

@@ -4,11 +4,14 @@ import itertools
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
+import anyio
+
 from unknot.actors.admission.actor import AdmissionActor
 from unknot.actors.border.access import Access
 from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.declared import DeclaredErrors
 from unknot.actors.border.inbound import Inbound
+from unknot.actors.border.intake import Intake
 from unknot.actors.border.listener import Listener
 from unknot.actors.border.mailbox import DomainMailbox
 from unknot.actors.border.outbound import Outbound
@@ -21,6 +24,7 @@ from unknot.actors.domain.events import DomainEvents, Subscribers
 from unknot.actors.domain.hosting import Hosting
 from unknot.actors.domain.router import Router
 from unknot.actors.domain.spawner import Spawner
+from unknot.actors.domain.takeover import StepAside, Takeover
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.stamps import UnixClock, random_keys
 from unknot.actors.kernel.tracer import Tracing
@@ -29,7 +33,7 @@ from unknot.actors.waits.history import History
 from unknot.actors.waits.joins import is_shielded
 from unknot.actors.waits.view import View
 from unknot.actors.waits.watcher import Watcher
-from unknot.policies.recovery.settings import Recovery, check_round_trip
+from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery, check_round_trip
 from unknot.transport.link import Transport
 from unknot.transport.port import Port
 
@@ -54,6 +58,16 @@ class FederationRuntime:
         self.domains: dict[str, DomainRuntime] = {}
         self.resources = AsyncExitStack()
         """Closed last, after every domain."""
+        self.standbys: list[anyio.CancelScope] = []
+        """The waits for a domain's name, which a shutdown ends."""
+        self.is_standby_app = False
+        """True while `unknot serve --standby` runs its app's `setup`."""
+
+    def is_coordinator(self, domain: str) -> bool:
+        """Whether this is the default coordinator, which any process may be hosting."""
+        recovery = self.recovery
+        has_default = recovery.mode == "coordinated" and recovery.coordinator is None
+        return has_default and domain == DEFAULT_COORDINATOR
 
 
 class DomainRuntime:
@@ -98,25 +112,35 @@ class DomainRuntime:
         )
         self.inbound = Inbound(home, self.peers, router, decoders, self.budgets, access)
         self.mailbox = DomainMailbox(home.name, self.inbound, self.peers)
+        self.intake = Intake(home, self.peers, self.inbound, self.outbound)
         self.listener = Listener(
             home,
             self.mailbox,
             self.inbound,
             self.outbound,
+            self.intake,
             self.budgets,
             self.admission,
             on_displaced,
         )
         self.view = View(home, self.listener, self.directory, shared.history, shared.recovery)
+        self.intake.node = self.view.node
 
-    async def attach(self) -> None:
-        """Begin an incarnation."""
+    async def attach(self, takeover: Takeover | None = None) -> None:
+        """Begin an incarnation: now, or when `takeover` has won the name and the lease."""
         durability = self.spawner.durability
         async with AsyncExitStack() as held:
-            await durability.acquire()
-            held.push_async_callback(durability.release)
             port = self.peers.port = Port(self.listener)
-            await port.attach(self._transport, self.name)
+            if takeover is not None:
+                await port.attach(takeover, self.name)
+                ownership = takeover.ownership
+            elif (ownership := durability.new_ownership()) is not None:
+                await ownership.acquire()
+            held.push_async_callback(durability.release)
+            if takeover is None:
+                await port.attach(self._transport, self.name)
+            if ownership is not None:
+                ownership.before_renewal = StepAside(port.link, ownership.seconds).before_renewal
             held.push_async_callback(port.link.close)
             check_round_trip(self._recovery, port.link.round_trip)
             self.resources.push_async_exit(held.pop_all())

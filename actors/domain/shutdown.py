@@ -22,7 +22,7 @@ from unknot.actors.kernel.log import log
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home
-from unknot.transport.errors import ActorStopped, UnknotError
+from unknot.transport.errors import ActorStopped, DomainUnreachable, UnknotError
 
 _UNWIND_SECONDS = 1.0
 _LEAST_PATIENCE = 0.05
@@ -35,7 +35,14 @@ _POLL_SECONDS = 0.005
 async def shut_down(federation: FederationRuntime) -> None:
     domains, closing = list(federation.domains.values()), federation.closing
     scheduler = federation.scheduler
-    closing.begin(asyncio.get_running_loop().time(), frozenset(federation.domains))
+    hands_over = _has_standby(federation)
+    closing.begin(
+        asyncio.get_running_loop().time(), frozenset(federation.domains), hands_over=hands_over
+    )
+    for waiting in federation.standbys:
+        waiting.cancel()
+    for domain in domains if hands_over else ():
+        domain.intake.hold_for_successor([each.outbound for each in domains])
     # The shield is against a cancelled scope around the federation. Cancelling the task again
     # still cuts the shutdown short.
     with anyio.CancelScope(shield=True):
@@ -56,12 +63,45 @@ async def shut_down(federation: FederationRuntime) -> None:
         finally:
             fail_open_calls(domains, _cut_short, hooks=True)
             async with federation.resources:
-                await halt(domains, scheduler, None)
+                await halt(domains, scheduler, None, to_standby=_has_standby(federation))
 
 
-async def halt(domains: list[DomainRuntime], scheduler: Scheduler, only: Home | None) -> None:
+async def discard(federation: FederationRuntime, domain: DomainRuntime) -> None:
+    """End one domain that has not served, or has lost its name, while the others carry on."""
+    with anyio.CancelScope(shield=True):
+        try:
+            fail_open_calls([domain], _cut_short, hooks=True)
+            patience = max(federation.closing.seconds, _UNWIND_SECONDS)
+            await _stop_actors(_mailboxes([domain]), patience)
+        finally:
+            if federation.domains.get(domain.name) is domain:
+                del federation.domains[domain.name]
+            fail_open_calls([domain], _cut_short, hooks=True)
+            to_standby = domain.intake.has_standby()
+            await halt([domain], federation.scheduler, domain.home, to_standby=to_standby)
+
+
+def abandon(domain: DomainRuntime, reason: str) -> None:
+    """Another process has the domain, so nothing that is open here may be answered."""
+    domain.intake.abandon(reason)
+    fail_open_calls(
+        [domain],
+        lambda call: DomainUnreachable(f"{call.label} was cut off: {reason}", started=call.started),
+        hooks=False,
+    )
+
+
+async def halt(
+    domains: list[DomainRuntime],
+    scheduler: Scheduler,
+    only: Home | None,
+    *,
+    to_standby: bool = False,
+) -> None:
     """End the domains at once, with no hook and no event. `only` spares the others' tasks."""
     for domain in domains:
+        if to_standby:
+            domain.mailbox.end_turn()  # what waits behind a recovery is handed back too
         domain.home.halt()
         domain.watcher.close()
         domain.hosting.clear()
@@ -77,12 +117,21 @@ async def halt(domains: list[DomainRuntime], scheduler: Scheduler, only: Home | 
     finally:
         async with anyio.create_task_group() as closers:
             for domain in domains:
+                domain.intake.leave(to_standby=to_standby)
                 closers.start_soon(_close, domain)
 
 
 async def _close(domain: DomainRuntime) -> None:
     with anyio.CancelScope(shield=True):  # one domain's failure must not leave another's link open
         await domain.resources.aclose()
+
+
+def _has_standby(federation: FederationRuntime) -> bool:
+    """One is enough: a standby runs the same app, and is waiting at the first of its domains."""
+    domains = federation.domains.values()
+    return any(
+        each.intake.has_standby() for each in domains if not federation.is_coordinator(each.name)
+    )
 
 
 def _mailboxes(domains: list[DomainRuntime]) -> list[tuple[DomainRuntime, Mailbox]]:
@@ -128,6 +177,8 @@ async def _stop_actors(actors: list[tuple[DomainRuntime, Mailbox]], patience: fl
         if limit.cancelled_caught:
             log.warning("%s did not stop in time, and is cancelled", mailbox.address)
             for turn in mailbox.turns():
+                if turn.caller:  # or its domain would take the silence for "never started"
+                    turn.deliver(_cut_short(turn))
                 turn.cancel()
             patience = max(patience / 2, _LEAST_PATIENCE)
     return patience

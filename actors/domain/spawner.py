@@ -16,6 +16,7 @@ from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home, current_activity
 from unknot.policies.admission.settings import Admission
+from unknot.storage.ownership import Ownership
 from unknot.transport.checks import require_count, require_type
 from unknot.transport.errors import ActorStopped
 
@@ -41,8 +42,8 @@ class SpawnOptions(Struct, frozen=True):
 class Durability(Protocol):
     """The domain's part of the store."""
 
-    async def acquire(self, *, standby: bool = False) -> None:
-        """Take the domain's lease."""
+    def new_ownership(self) -> Ownership | None:
+        """The hold on the store for the next incarnation, not yet acquired. None with no store."""
 
     def start(self) -> None:
         """The domain has been attached: begin to commit, and to send scheduled calls."""

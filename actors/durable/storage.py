@@ -35,6 +35,7 @@ from unknot.storage.rows import Backlog, ScheduledCall
 from unknot.storage.store import Store
 from unknot.transport.errors import InvalidCall, StoreError
 from unknot.transport.link import MAX_MESSAGE_BYTES
+from unknot.transport.standby import StandbyTransport
 from unknot.transport.workload import Once
 
 _LOOK_SECONDS: Final = 1.0
@@ -83,6 +84,8 @@ class DomainStorage:
     ) -> None:
         self.store = store
         self.lease_seconds = LEASE_SECONDS
+        if isinstance(shared.transport, StandbyTransport):  # a failover takes about one lease
+            self.lease_seconds = min(LEASE_SECONDS, shared.transport.dead_after + 1)
         self.refs: Refs = _Refs(runtime.home)
         self.backlog: dict[str, Backlog] = {}
         """The scheduled calls by the kind of their sender, as of a second ago."""
@@ -90,6 +93,7 @@ class DomainStorage:
         """By the loop's clock."""
         self._home = runtime.home
         self._closing = shared.closing
+        self._intake = runtime.intake
         self._router = runtime.router
         self._spawner = runtime.spawner
         self._decoders = runtime.decoders
@@ -98,15 +102,16 @@ class DomainStorage:
 
     # The domain's life.
 
-    async def acquire(self, *, standby: bool = False) -> None:
-        if (store := self.store) is not None:
-            self.ownership = Ownership(
-                store,
-                self._home.name,
-                seconds=self.lease_seconds if store.is_shared else math.inf,
-                on_lost=lambda error: self._on_lost(f"{error}, so this process must stop"),
-            )
-            await self.ownership.acquire(standby=standby)
+    def new_ownership(self) -> Ownership | None:
+        if (store := self.store) is None:
+            return None
+        self.ownership = Ownership(
+            store,
+            self._home.name,
+            seconds=self.lease_seconds if store.is_shared else math.inf,
+            on_lost=lambda error: self._on_lost(f"{error}, so this process must stop"),
+        )
+        return self.ownership
 
     def start(self) -> None:
         # A simulation always has a store, so it pays for one only once a durable actor is made.
@@ -116,10 +121,14 @@ class DomainStorage:
         after_look = None if store.is_shared else partial(self._tidy, store)
         self._outbox = Outbox(self._home, self.ownership, self._closing, self._send, after_look)
         start(name, "store", self.ownership.run)
-        start(name, "outbox", self._outbox.run)
+        start(name, "outbox", self._send_once_set_up)
         if store.is_shared:
             start(name, "store", partial(self._keep_tidy, store))
             start(name, "store", partial(self._watch_for_outages, store))
+
+    async def _send_once_set_up(self) -> None:
+        await self._intake.until_open()  # until then, a call's receiver may not exist
+        await self._outbox.run()
 
     async def release(self) -> None:
         if self.store is not None:

@@ -10,16 +10,19 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
 from unknot import Federation, Recovery, UnknotError, run
-from unknot.actors.api.support import domains_of
+from unknot.actors.api.support import domains_of, standby_app
+from unknot.cli.health import Health
 from unknot.cli.loading import load_async
 from unknot.cli.output import BadInput
 from unknot.cli.watching import Watching
+from unknot.events import DomainStandby, Event
 from unknot.testing.blame import describe, locate
 from unknot.transport.link import Transport
 
@@ -49,6 +52,8 @@ class Connection:
         That certificate's key, if it has a file of its own.
     tls_first
         Use TLS, and begin it before the server's greeting, as `handshake_first` asks.
+    dead_after
+        Seconds of silence after which another process is taken for lost; 4 unless given.
     """
 
     nats: Annotated[
@@ -60,11 +65,15 @@ class Connection:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_first: Annotated[bool, Parameter(negative=())] = False
+    dead_after: float | None = None
 
     def transport(self) -> Transport | None:
         if not self.nats:
             if self != _IN_PROCESS:
-                raise BadInput("--prefix, --credentials and --tls-* need --nats URL or UNKNOT_NATS")
+                raise BadInput(
+                    "--dead-after, --prefix, --credentials and --tls-* need --nats URL or "
+                    "UNKNOT_NATS"
+                )
             return None
         from unknot.transport.nats import Credentials, NatsTransport
 
@@ -74,6 +83,7 @@ class Connection:
             credentials=Credentials(file=self.credentials) if self.credentials else None,
             tls=self._tls(),
             tls_first=self.tls_first,
+            dead_after=4.0 if self.dead_after is None else self.dead_after,
         )
 
     def _tls(self) -> ssl.SSLContext | None:
@@ -109,10 +119,12 @@ def serve(
     mode: Literal["ticketed", "coordinated", "detect", "off"] = "ticketed",
     coordinator: str | None = None,
     shutdown: float = 5.0,
+    standby: Annotated[bool, Parameter(negative=())] = False,
+    health: str | None = None,
 ) -> None:
     """Host domains until SIGINT or SIGTERM, then shut down. A second signal stops it at once.
 
-    Exits with 0 after shutting down, and with 2 if it cannot start.
+    Exits with 0 after shutting down, and with 2 if it cannot start or loses a domain.
 
     Parameters
     ----------
@@ -125,6 +137,11 @@ def serve(
         The domain that gives out tokens in the coordinated mode.
     shutdown
         Seconds that accepted work has to finish after the first signal.
+    standby
+        If another process has the app's domains, wait and take them over when it leaves or is
+        lost. Other processes' calls wait until the setup function has returned.
+    health
+        Answer the probes /live, /ready and /serving over HTTP, at PORT on loopback or HOST:PORT.
     """
     if coordinator is not None and mode != "coordinated":
         raise BadInput("--coordinator has no effect without --mode coordinated")
@@ -137,11 +154,14 @@ def serve(
     except (ImportError, OSError, ValueError) as error:
         raise BadInput(str(error)) from None
     watching.check()
+    probes = Health(health)
     function = _load_setup(setup)
     # After the import, so that it does nothing if the app has configured logging.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     where = "over NATS" if connection.nats else "in this process only"
-    run(_host, federation, function, where, watching)
+    if standby:
+        function = partial(_as_standby, function)
+    run(_host, federation, function, where, watching, probes)
 
 
 def _load_setup(target: str) -> Setup:
@@ -156,18 +176,40 @@ def _load_setup(target: str) -> Setup:
     return function
 
 
-async def _host(federation: Federation, setup: Setup, where: str, watching: Watching) -> None:
+async def _as_standby(setup: Setup, federation: Federation) -> None:
+    with standby_app(federation):
+        await setup(federation)
+
+
+async def _host(
+    federation: Federation, setup: Setup, where: str, watching: Watching, health: Health
+) -> None:
+    def on_event(event: Event) -> None:
+        if isinstance(event, DomainStandby) and health.phase == "starting":
+            health.phase = "standby"
+            _say(f"standing by for {event.domain}")
+
     with _stop_signals() as stop:
         try:
-            async with watching.watch(federation, _say), federation:
-                await _until_stopped(federation, setup, where, stop)
+            async with health.listening() as url, watching.watch(federation, _say), federation:
+                if url is not None:
+                    _say(f"probes at {url}")
+                federation.subscribe(on_event)
+                try:
+                    await _until_stopped(federation, setup, where, stop, health)
+                finally:
+                    health.phase = "stopping"
         except ValueError as error:  # another process turned out to hold a domain's name
             raise BadInput(str(error)) from None
     _say("stopped")
 
 
 async def _until_stopped(
-    federation: Federation, setup: Setup, where: str, stop: asyncio.Future[signal.Signals]
+    federation: Federation,
+    setup: Setup,
+    where: str,
+    stop: asyncio.Future[signal.Signals],
+    health: Health,
 ) -> None:
     starting = asyncio.create_task(_set_up(federation, setup))
     try:
@@ -175,6 +217,7 @@ async def _until_stopped(
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not stop.done():
             _say(f"ready, hosting {', '.join(starting.result())} {where}")
+            health.phase = "serving"
             await asyncio.wait([stop])
         _say(f"{stop.result().name}: shutting down; signal again to stop at once")
     finally:

@@ -62,7 +62,8 @@ OTHER_MODULES = {
     "bridges.mcp": "server",
     "dashboard": "serve",
     "events": "ActorFailed ActorRestarted CallLost DeadlockBroken DeadlockDetected "
-    "DelegationAccepted DelegationEvicted DelegationMissed DelegationRefused Event MessageRefused "
+    "DelegationAccepted DelegationEvicted DelegationMissed DelegationRefused DomainStandby "
+    "Event MessageRefused "
     "RecoveryEscalated RecoveryInterlocked RecoverySlow RecoveryStalled "
     "RecoveryThrashing ScheduleDead StoreAway StoreBack TurnStallEnded TurnStalled "
     "ValueTrimmed",

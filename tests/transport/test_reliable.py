@@ -15,6 +15,7 @@ pytestmark = pytest.mark.virtual
 class Peer:
     def __init__(self):
         self.work, self.control, self.lost, self.refused = [], [], [], []
+        self.replaced = []
         self.repeats = 0
         self.engaged = False
 
@@ -26,6 +27,9 @@ class Peer:
 
     def on_peer_lost(self, peer, reason, *, reached):
         self.lost.append((reason, reached))
+
+    def on_peer_replaced(self, peer, reason, *, reached):
+        self.replaced.append(reached)
 
     def on_refused(self, sender, reason):
         self.refused.append(reason)
@@ -193,3 +197,51 @@ async def test_an_idle_link_sets_no_timers_and_closing_tells_the_peer():
     await a.link.close()
     await asyncio.sleep(0.01)
     assert (b.work, b.lost) == ([b"hello", b"last words"], [("it has shut down", True)])
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_a_handover_is_told_once_and_after_all_that_was_sent(seed):
+    network = Recorded(seed, 1024, delay=(0, 0.02), loss=0.2, duplicate=0.2)
+    a, b = await network.pair()
+    a.link.send_work("b", b"call")
+    while not b.work:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    replies = [bytes([number]) * 700 for number in range(5)]
+    for reply in replies:
+        b.link.send_work("a", reply)
+    a.link.send_work("b", b"too late")
+    b.link.leave(to_standby=True)
+    await b.link.close()
+    assert (a.work, a.replaced, a.lost, b.work) == (replies, [False], [], [b"call"])
+    a.link.send_work("b", b"again")
+    successor = await network.join("b")
+    await asyncio.sleep(3)
+    assert (successor.work, a.replaced, a.lost) == ([b"again"], [False], [])
+
+
+@pytest.mark.parametrize("moment", [0.005, 0.015, 0.025, 0.035])
+async def test_a_first_call_that_crosses_a_handover_is_never_left_in_doubt(moment):
+    network = Recorded(delay=(0.01, 0.01))
+    a, b = await network.pair()
+    a.link.send_work("b", b"call")
+    await asyncio.sleep(moment)
+    b.link.leave(to_standby=True)
+    await b.link.close()
+    successor = await network.join("b")
+    await asyncio.sleep(1)
+    assert a.lost == []
+    assert (a.replaced, successor.work) in [([False], []), ([], [b"call"])]
+
+
+async def test_a_greeting_that_overtakes_a_goodbye_loses_no_call():
+    """As when a peer wakes from a stall, and reads its two lanes in either order."""
+    network = Recorded(delay=(0.01, 0.01))
+    a, b = await network.pair()
+    a.link.send_work("b", b"before")
+    await asyncio.sleep(0.1)
+    network.faults = Faults(delay=(0.025, 0.025))
+    a.link.lose("b", "it has stalled")
+    network.faults = Faults(delay=(0.01, 0.01))
+    a.link.send_work("b", b"after")
+    await asyncio.sleep(1)
+    assert (b.work, a.lost) == ([b"before", b"after"], [("it has stalled", True)])

@@ -1,48 +1,47 @@
 """A reliable link over NATS. It owns this process's claim to the domain's name.
 
-A process sends its claim to its own name, where only a rival hears it. Of two claims the better
-is answered with itself, and the worse gives way, so exactly one is left.
+The link passes packets only while it is sure of the name. It is unsure until it has asked, and
+again after a stall or an outage in which a standby may have taken over.
 """
 
 import asyncio
 import contextvars
-import secrets
 import time
-from typing import Annotated
 
-from msgspec import Meta, Struct, msgpack
+from msgspec import msgpack
 
 from unknot.transport.errors import DomainUnreachable
 from unknot.transport.link import Receiver
+from unknot.transport.nats import claims
+from unknot.transport.nats.claims import BEATS_TO_ANSWER, Claim
 from unknot.transport.nats.wire import NatsWire, Settings
-from unknot.transport.port import UNDECODABLE
+from unknot.transport.reliable import packets
 from unknot.transport.reliable.link import ReliableLink
-from unknot.transport.reliable.wire import Lane
+from unknot.transport.reliable.packets import Beat, Packet
+from unknot.transport.reliable.wire import BEATS, Lane
 
 _ASKS = 10
-_BEATS_BETWEEN_CLAIMS = 2.5
-"""Also how long a rival has to answer."""
-
-
-class Claim(Struct, array_like=True, order=True):
-    """The lesser wins. Clocks that disagree change which that is, but both sides still agree."""
-
-    pending: bool
-    wall_time: int
-    incarnation: Annotated[str, Meta(max_length=64)]
+_MAX_STANDBYS = 64
 
 
 class NatsLink(ReliableLink):
     wire: NatsWire
 
-    def __init__(self, settings: Settings, domain: str, receiver: Receiver) -> None:
-        wire = NatsWire(settings, domain)
-        super().__init__(wire, secrets.token_hex(8), receiver, settings.heartbeat)
-        wire.owner = self
+    def __init__(self, settings: Settings, domain: str, receiver: Receiver, claim: Claim) -> None:
+        """A claim that is not pending takes the name without asking."""
+        wire = NatsWire(settings, domain, self)
+        super().__init__(wire, claim.incarnation, receiver, settings.heartbeat)
         self._domain = domain
-        self._claim = Claim(True, time.time_ns(), self.incarnation)
-        self._claim_gap = _BEATS_BETWEEN_CLAIMS * self.heartbeat.interval
+        self._claim = claim
+        self._claim_gap = BEATS_TO_ANSWER * self.heartbeat.interval
         self._next_claim: asyncio.TimerHandle | None = None
+        self._is_open = False
+        self._sure_until = 0.0
+        """By `time.monotonic`, since a loop's clock may stand still during a stall."""
+        self._doubt: asyncio.TimerHandle | None = None
+        self._standbys: dict[str, float] = {}
+        """When each was last heard, in the order of their arrival."""
+        self._is_displaced = False
         self._alone = False
         self._refusal: Exception | None = None
         self._answered = asyncio.Event()
@@ -51,62 +50,98 @@ class NatsLink(ReliableLink):
     async def open(self) -> None:
         try:
             await self.wire.open()
-            await self._ask_for_name()
+            if self._claim.pending:
+                await self._ask_for_name()
         except BaseException:
             await self.close()
             raise
         self.round_trip = self.wire.round_trip
-        self._claim.pending = False
+        self._claim.pending, self._is_open = False, True
+        self._become_sure()
         self._keep_claiming()
 
     async def close(self) -> None:
-        if self._next_claim is not None:
-            self._next_claim.cancel()
         if self._closing is not None:
             await self._closing
         else:
             await super().close()
+
+    def sever(self, *, tell_peers: bool, reason: str = "this domain's link is closed") -> None:
+        holds_name = self._is_open and not self._closed
+        super().sever(tell_peers=tell_peers, reason=reason)
+        for timer in (self._next_claim, self._doubt):
+            if timer is not None:
+                timer.cancel()
+        if holds_name and not self._is_displaced:
+            heir = next(iter(self._live_standbys()), "")
+            self.wire.send_to_own_name(claims.notice("released", self.incarnation, heir))
+
+    def abandon(self, reason: str) -> None:
+        self._is_displaced = True
+        super().abandon(reason)
+
+    def is_connected(self) -> bool:
+        return self.wire.outage is None
+
+    def has_standby(self) -> bool:
+        return bool(self._live_standbys())
 
     def explain_silence(self, *, ever_answered: bool) -> str:
         if self.wire.outage is not None:
             return f"domain {self._domain} cannot reach NATS at {self.wire.outage}"
         return super().explain_silence(ever_answered=ever_answered)
 
+    def send(self, peer: str, lane: Lane, packet: Packet) -> None:
+        if not self._is_sure():
+            return
+        if isinstance(packet, Beat) and self.has_departed(peer):
+            self.wire.send(peer, lane, packets.encode(packet), report_absence=True)
+        else:
+            super().send(peer, lane, packet)
+
     def on_packet(self, sender: str, lane: Lane, data: bytes) -> None:
-        if not self._claim.pending:
+        if self._is_sure():
             super().on_packet(sender, lane, data)
 
     def on_own_name(self, data: bytes) -> None:
         if self._closed or self._refusal is not None:
             return
-        try:
-            rival = msgpack.decode(data, type=Claim)
-        except UNDECODABLE:
+        if (rival := claims.read(data)) is None:
             self._refuse(self._domain, "a packet under this domain's own name is not a claim to it")
             return
-        if rival.incarnation == self.incarnation:  # sent before a reconnection
+        if rival.incarnation == self.incarnation:  # sent before a reconnection, or as a standby
             return
-        if self._claim < rival:
+        if rival.role == "standby":
+            self._standbys = self._live_standbys()
+            if rival.incarnation in self._standbys or len(self._standbys) < _MAX_STANDBYS:
+                self._standbys[rival.incarnation] = self._loop.time()
+            self._send_claim()
+        elif rival.role != "claim":
+            self._standbys.pop(rival.incarnation, None)
+        elif self._claim < rival:
             self._send_claim()
         elif self._claim.pending:
-            self._give_up(
-                ValueError(
-                    f"a domain named {self._domain!r} is already running: choose another name"
-                )
-            )
-        else:
-            self._give_way()
+            taken = f"a domain named {self._domain!r} is already running"
+            self._give_up(ValueError(f"{taken}: choose another name, or start as its standby"))
+        elif self._is_open:
+            self._give_way(rival)
 
-    def on_alone(self) -> None:
-        self._alone = True
-        self._answered.set()
+    def on_absent(self, domain: str) -> None:
+        if domain != self._domain:
+            if self.has_departed(domain):
+                self.lose(domain, "it has shut down")
+        elif self._doubt is not None:
+            self._become_sure()
+        else:
+            self._alone = True
+            self._answered.set()
 
     def on_stranger(self, sender: str) -> None:
         self._refuse(ascii(sender[:64]), "the sender in the subject cannot name a domain")
 
     def on_forbidden(self, peer: str, subject: str) -> None:
         reason = f"the NATS server's permissions forbid publishing to {subject}"
-        if self._claim.pending:
+        if not self._is_open:
             self._give_up(DomainUnreachable(f"domain {self._domain} cannot start: {reason}"))
             return
         self._refuse(self._domain, reason)
@@ -116,15 +151,40 @@ class NatsLink(ReliableLink):
             self.lose(matching[0], reason)
 
     def on_reconnected(self) -> None:
-        self._send_claim()
+        if self._standbys:
+            self._sure_until = 0.0
+        if self._is_sure():
+            self._send_claim()
+
+    def _live_standbys(self) -> dict[str, float]:
+        listened_until = self._loop.time() if self.is_connected() else self.wire.outage_began
+        since = listened_until - self.heartbeat.dead_after
+        return {name: heard for name, heard in self._standbys.items() if heard > since}
+
+    def _is_sure(self) -> bool:
+        """If not, a standby that has taken over gets one heartbeat to say so."""
+        if time.monotonic() < self._sure_until:
+            return True
+        if self._is_open and not self._closed and self._doubt is None:
+            self._doubt = self.call_later(
+                self.heartbeat.interval + self.wire.round_trip, self._become_sure
+            )
+            self._send_claim()
+        return False
+
+    def _become_sure(self) -> None:
+        if self._doubt is not None:
+            self._doubt.cancel()
+            self._doubt = None
+        # A standby waits this long before it even asks for the name.
+        self._sure_until = time.monotonic() + (BEATS - BEATS_TO_ANSWER) * self.heartbeat.interval
 
     async def _ask_for_name(self) -> None:
         """With no other subscriber, the server says so at once. Otherwise a rival has a moment."""
         for _ in range(_ASKS):
             self._send_claim()
-            timer = self.call_later(
-                self._claim_gap / _ASKS + self.wire.round_trip, self._answered.set
-            )
+            gap = self._claim_gap / _ASKS + self.wire.round_trip
+            timer = self.call_later(gap, self._answered.set)
             try:
                 await self._answered.wait()
             finally:
@@ -137,27 +197,35 @@ class NatsLink(ReliableLink):
 
     def _keep_claiming(self) -> None:
         """Rivals can meet with no reconnection, when a split cluster heals."""
-        self._send_claim()
+        if self._is_sure():
+            self._become_sure()
+            self._send_claim()
         self._next_claim = self.call_later(self._claim_gap, self._keep_claiming)
 
     def _send_claim(self) -> None:
-        self.wire.send_to_own_name(msgpack.encode(self._claim), report_alone=self._claim.pending)
+        unsure = self._claim.pending or self._doubt is not None
+        self.wire.send_to_own_name(msgpack.encode(self._claim), report_absence=unsure)
 
     def _give_up(self, error: Exception) -> None:
         self._refusal = error
         self._answered.set()
 
-    def _give_way(self) -> None:
-        reason = f"another process was already running a domain named {self._domain!r}"
+    def _give_way(self, winner: Claim) -> None:
+        if winner.is_takeover():
+            reason = f"another process took over domain {self._domain!r} while this one was silent"
+            advice = "start it again as a standby"
+        else:
+            reason = f"another process was already running a domain named {self._domain!r}"
+            advice = "choose another name"
+        self._is_displaced = True
         peers = {peer: session.in_touch for peer, session in self._sessions.items()}
-        self.sever(tell_peers=True, reason=reason)
-        if self._next_claim is not None:
-            self._next_claim.cancel()
+        # After a takeover its peers talk to the winner, and a late packet could only disturb them.
+        self.sever(tell_peers=not winner.is_takeover(), reason=reason)
         self._closing = asyncio.create_task(self.wire.close(), context=contextvars.Context())
+        self.receiver.on_displaced(f"{reason}, so this one has stopped: {advice}")
         for peer, reached in peers.items():
             self.receiver.on_peer_lost(peer, reason, reached=reached)
-        self.receiver.on_displaced(f"{reason}, so this one has stopped: choose another name")
 
     def _refuse(self, sender: str, reason: str) -> None:
-        if not (self._claim.pending or self._closed):
+        if self._is_open and not self._closed:
             self.receiver.on_refused(sender, reason)

@@ -1,17 +1,22 @@
 """The transport that a `Federation` is given, and the checks of its settings."""
 
 import re
+import secrets
 import ssl
+import time
 from collections.abc import Mapping, Sequence
 
 from unknot.transport.address import check_domain_name
 from unknot.transport.checks import require_positive, require_type
 from unknot.transport.link import Link, Receiver
+from unknot.transport.nats.claims import Claim
 from unknot.transport.nats.credentials import Credentials
 from unknot.transport.nats.link import NatsLink
 from unknot.transport.nats.servers import Server, parse_servers
+from unknot.transport.nats.standby import NatsStandby
 from unknot.transport.nats.wire import Settings
 from unknot.transport.reliable.wire import Patience
+from unknot.transport.standby import Standby
 
 _PREFIX = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
 _MAX_PREFIX = 128
@@ -82,14 +87,29 @@ class NatsTransport:
         urls = ", ".join(server.url for server in self._settings.servers)
         return f"<NatsTransport {urls} prefix={self._settings.prefix}>"
 
+    @property
+    def dead_after(self) -> float:
+        """The seconds of silence after which a peer is lost."""
+        return self._settings.heartbeat.dead_after
+
     async def attach(self, domain: str, receiver: Receiver) -> Link:
         """Connect one domain and take its name. `Federation.domain` calls this."""
+        claim = Claim(True, time.time_ns(), secrets.token_hex(8))
+        link = NatsLink(self._settings_of(domain), domain, receiver, claim)
+        await link.open()
+        return link
+
+    async def stand_by(self, domain: str) -> Standby:
+        """Connect, and wait beside the name's holder. `Federation.domain` calls this."""
+        standby = NatsStandby(self._settings_of(domain), domain)
+        await standby.open()
+        return standby
+
+    def _settings_of(self, domain: str) -> Settings:
         check_domain_name(domain)
         login = self._login_of(domain)
         servers = [Server(url, own or login) for url, own in self._settings.servers]
-        link = NatsLink(self._settings._replace(servers=servers), domain, receiver)
-        await link.open()
-        return link
+        return self._settings._replace(servers=servers)
 
     def _login_of(self, domain: str) -> Credentials | None:
         if not isinstance(self._credentials, dict):

@@ -45,8 +45,8 @@ class Owner(Protocol):
     def on_own_name(self, data: bytes) -> None:
         """A packet from another process that uses this domain's name."""
 
-    def on_alone(self) -> None:
-        """The server had nobody to give this domain's `send_to_own_name` to."""
+    def on_absent(self, domain: str) -> None:
+        """Nobody else listens for `domain`. It answers a packet sent with `report_absence`."""
 
     def on_stranger(self, sender: str) -> None:
         """A packet whose subject names no possible domain."""
@@ -58,12 +58,16 @@ class Owner(Protocol):
 
 
 class NatsWire:
-    owner: Owner
-
-    def __init__(self, settings: Settings, domain: str) -> None:
+    def __init__(
+        self, settings: Settings, domain: str, owner: Owner, lanes: tuple[Lane, ...] = _LANES
+    ) -> None:
+        self._owner = owner
+        self._lanes = lanes
         self.round_trip = 0.0
         self.outage: str | None = None
         """Why there is no server, while there is none."""
+        self.outage_began = 0.0
+        """By the loop's clock."""
         self._settings = settings
         self._domain = domain
         self._servers = list(settings.servers)
@@ -94,14 +98,15 @@ class NatsWire:
         if (problem := opened.result()) is not None:
             raise DomainUnreachable(f"domain {self._domain} cannot connect to NATS at {problem}")
 
-    def send(self, peer: str, lane: Lane, packet: bytes) -> None:
+    def send(self, peer: str, lane: Lane, packet: bytes, *, report_absence: bool = False) -> None:
         if connection := self._connections.get(lane):
-            connection.publish(f"{self._settings.prefix}.{peer}.{self._domain}.{lane}", packet)
+            prefix, domain = self._settings.prefix, self._domain
+            # The server sends its "no responders" status to the reply subject.
+            reply = f"{prefix}.{domain}.{peer}.{lane}" if report_absence else ""
+            connection.publish(f"{prefix}.{peer}.{domain}.{lane}", packet, reply)
 
-    def send_to_own_name(self, packet: bytes, *, report_alone: bool) -> None:
-        subject = f"{self._settings.prefix}.{self._domain}.{self._domain}.control"
-        if connection := self._connections.get("control"):
-            connection.publish(subject, packet, subject if report_alone else "")
+    def send_to_own_name(self, packet: bytes, *, report_absence: bool = False) -> None:
+        self.send(self._domain, "control", packet, report_absence=report_absence)
 
     async def close(self) -> None:
         """If this is cancelled, the closing still goes on to its end."""
@@ -123,26 +128,25 @@ class NatsWire:
 
     def _receive(self, lane: Lane, subject: bytes, data: bytes, headers: bytes | None) -> None:
         sender = subject[self._sender_at : -len(lane) - 1].decode(errors="replace")
-        if sender != self._domain:
-            if DOMAIN_NAME.fullmatch(sender):
-                self.owner.on_packet(sender, lane, data)
-            else:
-                self.owner.on_stranger(sender)
-        elif headers is not None and headers.startswith(b"NATS/1.0 503"):
-            self.owner.on_alone()
+        if not DOMAIN_NAME.fullmatch(sender):
+            self._owner.on_stranger(sender)
+        elif headers is not None and not data and headers.startswith(b"NATS/1.0 503"):
+            self._owner.on_absent(sender)
+        elif sender == self._domain:
+            self._owner.on_own_name(data)
         else:
-            self.owner.on_own_name(data)
+            self._owner.on_packet(sender, lane, data)
 
     def _on_forbidden(self, subject: str) -> None:
         peer = subject[len(self._settings.prefix) + 1 :].partition(".")[0]
-        self.owner.on_forbidden(peer, subject)
+        self._owner.on_forbidden(peer, subject)
 
     async def _keep_connected(self) -> None:
         while True:
             ends = [connection.ended for connection in self._connections.values()]
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            control, work = self._connections["control"], self._connections["work"]
-            problem = (control if control.ended.done() else work).problem
+            control = self._connections["control"]
+            problem = (control if control.ended.done() else self._connections["work"]).problem
             self._report(f"{self._servers[0].url}: {problem}")
             if control.ended.done():
                 self._servers.append(self._servers.pop(0))
@@ -158,12 +162,14 @@ class NatsWire:
             if (problem := await self._connect()) is None:
                 self.outage = None
                 log.warning("domain %s is back on NATS at %s", self._domain, self._servers[0].url)
-                self.owner.on_reconnected()
+                self._owner.on_reconnected()
                 return
             self._report(problem)
             gap = min(2 * gap, max(self._settings.heartbeat.interval / 2, _FIRST_RETRY_SECONDS))
 
     def _report(self, problem: str) -> None:
+        if self.outage is None:
+            self.outage_began = asyncio.get_running_loop().time()
         if problem != self.outage:
             self.outage = problem
             log.warning("domain %s keeps trying to reach NATS at %s", self._domain, problem)
@@ -188,7 +194,7 @@ class NatsWire:
         return "; or at ".join(problems)
 
     async def _open(self, lane: Lane, server: Server) -> str | None:
-        if lane in self._connections:
+        if lane in self._connections or lane not in self._lanes:
             return None
         settings = self._settings
         options: dict[str, Any] = server.login.connect_options() if server.login is not None else {}

@@ -19,6 +19,7 @@ from unknot.transport.reliable.packets import (
     ControlPart,
     Data,
     DataPart,
+    Ending,
     InSession,
     Packet,
 )
@@ -29,6 +30,7 @@ MAX_PEERS = 4096
 
 _MAX_PARTIAL = 8
 _OVERHEAD = 128
+_LEAVING = "this domain is leaving"
 _GOODBYE_SECONDS = 1.0
 _GOODBYE_POLL_SECONDS = 0.005
 
@@ -49,14 +51,18 @@ class ReliableLink:
         self._dirty: dict[Session, None] = {}
         self._unsent_control: dict[tuple[str, Hashable], bytes] = {}
         self._partial: dict[tuple[str, int], _Partial] = {}
+        self._departed: dict[str, None] = {}
+        self._ending: Ending = ""
         self._flush_scheduled = False
         self._closed = ""
         """Why the link is closed, once it is."""
 
     def send_work(self, peer: str, frame: bytes) -> None:
         session = self._sessions.get(peer) or self._open(peer)
-        if session is None:
-            why = self._closed or f"it would be peer {MAX_PEERS + 1}"
+        if session is None or self._ending:
+            why = self._closed or (
+                _LEAVING if self._ending else f"it would be peer {MAX_PEERS + 1}"
+            )
             raise DomainUnreachable(f"domain {peer} is unreachable: {why}")
         session.queue(frame)
         self.flush_soon(session)
@@ -66,14 +72,31 @@ class ReliableLink:
             self._unsent_control[peer, topic] = frame
             self._schedule_flush()
 
+    def is_connected(self) -> bool:
+        return True
+
+    def has_standby(self) -> bool:
+        return False
+
+    def leave(self, *, to_standby: bool) -> None:
+        self._ending = "handover" if to_standby else "stop"
+        for session in list(self._sessions.values()):
+            session.end(self._ending)
+
+    def abandon(self, reason: str) -> None:
+        self.sever(tell_peers=False, reason=self._closed or reason)
+
     async def close(self) -> None:
         """Give what has been sent a moment to arrive, and tell the peers."""
-        deadline = self._loop.time() + _GOODBYE_SECONDS
+        # A peer that misses a handover must fail its calls, so it is worth a longer wait.
+        seconds = self.heartbeat.dead_after if self._ending == "handover" else _GOODBYE_SECONDS
+        deadline = self._loop.time() + seconds
         try:
             while self._loop.time() < deadline and self._is_sending():  # noqa: ASYNC110
                 await asyncio.sleep(_GOODBYE_POLL_SECONDS)
         finally:
-            self.sever(tell_peers=True)
+            # After a handover, a Bye would only fail a call that is about to find the standby.
+            self.sever(tell_peers=self._ending != "handover")
             await self.wire.close()
 
     def sever(self, *, tell_peers: bool, reason: str = "this domain's link is closed") -> None:
@@ -117,6 +140,20 @@ class ReliableLink:
     def call_later(self, delay: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
         return self._loop.call_later(delay, callback, context=self._context)
 
+    def time(self) -> float:
+        return self._loop.time()
+
+    def has_departed(self, peer: str) -> bool:
+        """Whether the peer said that it was shutting down, and has not been heard since."""
+        return peer in self._departed
+
+    def set_departed(self, peer: str, departed: bool) -> None:
+        self._departed.pop(peer, None)
+        if departed:
+            self._departed[peer] = None
+            if len(self._departed) > MAX_PEERS:
+                del self._departed[next(iter(self._departed))]
+
     def flush_soon(self, session: Session) -> None:
         self._dirty[session] = None
         if not self._flush_scheduled:
@@ -142,14 +179,14 @@ class ReliableLink:
             session.receive(packet)
 
     def _is_sending(self) -> bool:
-        return any(not session.is_flushed() for session in self._sessions.values())
+        return any(session.is_worth_waiting_for() for session in self._sessions.values())
 
     def _open(self, peer: str) -> Session | None:
         if len(self._sessions) >= MAX_PEERS:
             for idle in [session for session in self._sessions.values() if session.is_idle()]:
                 if idle.is_flushed():
                     idle.close(tell_peer=False)
-        if self._closed or len(self._sessions) >= MAX_PEERS:
+        if self._closed or self._ending or len(self._sessions) >= MAX_PEERS:
             return None
         session = Session(self, peer, (self.incarnation, next(self._numbers)))
         self._sessions[peer] = session

@@ -4,7 +4,7 @@ Version 1 is released, so no tag or field may change. A field may be added at th
 with a default: an older process skips it.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, msgpack
 
@@ -16,6 +16,8 @@ Frames = Annotated[list[bytes], Meta(max_length=FRAMES_PER_PACKET)]
 Number = Annotated[int, Meta(ge=0, le=2**62)]
 Token = tuple[Annotated[str, Meta(max_length=64)], Number]
 """One side of a session: an incarnation, and a number that it never uses twice."""
+Ending = Literal["", "stop", "handover"]
+"""Why a session ends: its sender stops for good, or a standby takes its place."""
 
 
 class _Packet(Struct, array_like=True, tag=True, gc=False):
@@ -35,12 +37,16 @@ class Data(InSession):
     frames: Frames
     unfinished: bool
     """The last frame goes on in the next packet."""
+    ending: Ending = ""
+    """If set, this is the last packet, and no call that the sender left unanswered has started."""
 
 
 class Beat(InSession):
     """A greeting, a heartbeat, or a bare acknowledgement."""
 
     wants_answer: bool
+    standby: bool = False
+    """It comes from a process that waits for the sender's name, and belongs to no session."""
 
 
 class Poll(InSession):

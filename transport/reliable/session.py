@@ -6,6 +6,7 @@ or its loss is reported, and it is never delivered in a later session.
 """
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -16,6 +17,7 @@ from unknot.transport.reliable.packets import (
     Beat,
     Bye,
     Data,
+    Ending,
     InSession,
     Missing,
     Packet,
@@ -35,6 +37,7 @@ _BLIND_RESEND_BYTES = 64 * 1024
 _ACK_DELAY = 0.01
 _LEAST_RESEND_GAP = 0.05
 _STUCK_BEATS = 5 * BEATS
+_STANDBY_BEATS = 5 * BEATS
 _MAX_RETIRED = 16
 _GAVE_UP = "it lost touch with this domain"
 
@@ -55,6 +58,10 @@ class SessionOwner(Protocol):
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> asyncio.TimerHandle: ...
 
+    def time(self) -> float: ...
+
+    def set_departed(self, peer: str, departed: bool) -> None: ...
+
     def flush_soon(self, session: "Session") -> None: ...
 
     def drop(self, session: "Session") -> None: ...
@@ -74,6 +81,11 @@ class Session:
         self.in_touch = False
         """The peer has answered since the session was last idle. Until then nothing is sent, so
         that a call to a peer that died or restarted long ago is known not to have started."""
+        self._greeted_by: Token | None = None
+        self._heard_at = self._standby_heard_at = -math.inf
+        self._ending: Ending = ""
+        self._unsent_ending: Ending = ""
+        self._their_ending: Ending = ""
         self._silent_beats = 0
         self._stuck_beats = 0
         self._beat: asyncio.TimerHandle | None = None
@@ -100,11 +112,28 @@ class Session:
         return self._beat is None
 
     def is_flushed(self) -> bool:
-        return not (self._backlog or self._unacked)
+        return not (self._backlog or self._unacked or self._unsent_ending)
+
+    def is_worth_waiting_for(self) -> bool:
+        """Whether closing should wait. A peer that has long been silent may be long dead."""
+        return not self.is_flushed() and (not self._ending or self._is_recent(self._heard_at))
 
     def queue(self, frame: bytes) -> None:
         self._backlog.append(frame)
         self._backlog_bytes += len(frame)
+
+    def end(self, ending: Ending) -> None:
+        """Send a last packet after the backlog, and take no more work."""
+        if not self.in_touch and self._greeted_by and self._greeted_by != self._theirs:
+            self._adopt(self._greeted_by)  # it has our answer, so its calls may be on their way
+        if self._theirs is None:
+            self.close(tell_peer=False)
+            return
+        if self._beat is None:
+            self._wake()
+        self._ending = self._unsent_ending = ending
+        self.in_touch = True
+        self.flush()
 
     def flush(self) -> None:
         if self._backlog_bytes > MAX_BACKLOG_BYTES:
@@ -113,25 +142,27 @@ class Session:
         if self._beat is None:
             self._wake()
             self._send_beat(wants_answer=True)
-        while self.in_touch and self._backlog and self._has_room():
+        while self.in_touch and (self._backlog or self._unsent_ending) and self._has_room():
             self._send_data(self._pack())
         if self._resend is None and not self.is_flushed():
             self._arm_resend()
 
     def receive(self, packet: InSession) -> None:
         if packet.yours != self.mine:
-            if isinstance(packet, Data):
+            self._receive_outside(packet)
+            return
+        if packet.mine != self._theirs:
+            if self._ending:  # it has moved on, so it needs nothing more from this session
+                self.close(tell_peer=False)
+                return
+            if not self._adopt(packet.mine):
                 self._link.receiver.on_repeat(self.peer)
-            if not isinstance(packet, Bye):  # show it the present token, and change nothing
-                self._link.send(self.peer, "control", Beat(self.mine, packet.mine, 0, False))
-            return
-        if packet.mine != self._theirs and not self._adopt(packet.mine):
-            self._link.receiver.on_repeat(self.peer)
-            return
+                return
         if isinstance(packet, Bye):
-            self.lose("it has shut down" if packet.leaving else _GAVE_UP, tell_peer=False)
+            self._on_bye(packet)
             return
         self._silent_beats = 0
+        self._heard_at = self._link.time()
         self._acknowledged(packet.ack)
         if isinstance(packet, Data):
             self.in_touch = True
@@ -146,12 +177,17 @@ class Session:
             self._answer_poll(packet)
         elif isinstance(packet, Missing):
             self._resend_missing(packet)
-        if self._backlog:
+        if self._their_ending:
+            self._on_last_packet()
+        elif self._backlog or self._unsent_ending:
             self._link.flush_soon(self)
 
     def lose(self, reason: str, *, tell_peer: bool = True) -> None:
         self.close(tell_peer=tell_peer, leaving=False)
-        self._link.receiver.on_peer_lost(self.peer, reason, reached=self.in_touch)
+        if self.in_touch:
+            self._report_loss(reason)
+        else:
+            self._link.receiver.on_peer_lost(self.peer, reason, reached=False)
 
     def close(self, *, tell_peer: bool, leaving: bool = True) -> None:
         if tell_peer and self._theirs is not None:
@@ -163,21 +199,70 @@ class Session:
         self._backlog.clear()
         self._link.drop(self)
 
+    def _receive_outside(self, packet: InSession) -> None:
+        """A greeting, a standby's answer, or a packet of another session. No number changes."""
+        if isinstance(packet, Data):
+            self._link.receiver.on_repeat(self.peer)
+        if isinstance(packet, Beat) and packet.standby:
+            self._standby_heard_at = self._link.time()
+        elif not (isinstance(packet, Bye) or self._ending):
+            self._greeted_by, self._heard_at = packet.mine, self._link.time()
+            self._link.send(self.peer, "control", Beat(self.mine, packet.mine, 0, False))
+
+    def _on_bye(self, bye: Bye) -> None:
+        if bye.leaving or self._ending:
+            self._link.set_departed(self.peer, bye.leaving)
+            self.lose("it has shut down", tell_peer=False)
+            return
+        # Keep this side's token: the peer may have been shown it for its next session already.
+        reached, self.in_touch = self.in_touch, False
+        self._retire_theirs()
+        if reached:
+            self._drop_backlog()
+            self._link.receiver.on_peer_lost(self.peer, _GAVE_UP, reached=True)
+
+    def _on_last_packet(self) -> None:
+        link = self._link
+        self._send_beat(wants_answer=False)
+        self.close(tell_peer=False)
+        if self._their_ending == "handover":
+            link.receiver.on_peer_replaced(self.peer, "it handed over to a standby", reached=False)
+        else:
+            link.set_departed(self.peer, True)
+            link.receiver.on_peer_lost(self.peer, "it has shut down", reached=False)
+
+    def _report_loss(self, reason: str) -> None:
+        if self._is_recent(self._standby_heard_at):
+            self._link.receiver.on_peer_replaced(self.peer, reason, reached=True)
+        else:
+            self._link.receiver.on_peer_lost(self.peer, reason, reached=True)
+
+    def _is_recent(self, time: float) -> bool:
+        return self._link.time() - time < self._link.heartbeat.dead_after
+
     def _adopt(self, token: Token) -> bool:
         """The peer has a new token. False if it is really an old one."""
         old = self._theirs
-        if token in self._retired or (old is not None and old[0] == token[0] and token < old):
+        latest = old or (self._retired[-1] if self._retired else token)
+        if token in self._retired or (latest[0] == token[0] and token < latest):
             return False
+        self._retire_theirs()
         self._theirs = token
-        if old is not None:
-            self._retired.append(old)
-            self._begin_numbering()
-            if self.in_touch:
-                self._backlog.clear()
-                self._backlog_bytes = 0
-                reason = "it restarted" if old[0] != token[0] else _GAVE_UP
-                self._link.receiver.on_peer_lost(self.peer, reason, reached=True)
+        self._link.set_departed(self.peer, False)
+        if old is not None and self.in_touch:
+            self._drop_backlog()
+            self._report_loss("it restarted" if old[0] != token[0] else _GAVE_UP)
         return True
+
+    def _retire_theirs(self) -> None:
+        if self._theirs is not None:
+            self._retired.append(self._theirs)
+            self._theirs = None
+            self._begin_numbering()
+
+    def _drop_backlog(self) -> None:
+        self._backlog.clear()
+        self._backlog_bytes = 0
 
     def _has_room(self) -> bool:
         return self._unacked_bytes < WINDOW_BYTES and len(self._unacked) < WINDOW_PACKETS
@@ -199,6 +284,8 @@ class Session:
             self._backlog_bytes -= len(frame)
         self._sent += 1
         packet = Data(self.mine, self._theirs, 0, self._sent, frames, unfinished)
+        if not backlog:
+            packet.ending, self._unsent_ending = self._unsent_ending, ""
         self._unacked.append((packet, capacity - room))
         self._unacked_bytes += capacity - room
         return packet
@@ -259,6 +346,9 @@ class Session:
 
     def _deliver(self, packet: Data) -> None:
         self._received += 1
+        self._their_ending = self._their_ending or packet.ending
+        if self._ending:
+            return
         on_work, last = self._link.receiver.on_work, len(packet.frames) - 1
         for index, frame in enumerate(packet.frames):
             if index == last and packet.unfinished:
@@ -315,6 +405,11 @@ class Session:
         self._silent_beats = self._stuck_beats = 0
         self._beat = self._link.call_later(self._link.heartbeat.interval, self._on_beat_due)
 
+    def _awaits_standby(self) -> bool:
+        """Nothing has been sent yet, and a standby is about to take the peer's name."""
+        may_wait = not self.in_touch and self._silent_beats <= _STANDBY_BEATS
+        return may_wait and self._is_recent(self._standby_heard_at)
+
     def _on_beat_due(self) -> None:
         """Silence is counted in beats and not in seconds, so a stall here blames no peer."""
         link = self._link
@@ -322,7 +417,7 @@ class Session:
         self._stuck_beats = self._stuck_beats + 1 if self._unacked else 0
         if self._silent_beats > 1 and self.is_flushed() and not link.receiver.is_engaged(self.peer):
             self._beat, self.in_touch = None, False
-        elif self._silent_beats > BEATS:
+        elif self._silent_beats > BEATS and not self._awaits_standby():
             self.lose(link.explain_silence(ever_answered=self._theirs is not None))
         elif self._stuck_beats > _STUCK_BEATS:
             self.lose("it answers heartbeats, but no workload reaches it")

@@ -1,0 +1,53 @@
+"""What the processes that want one domain's name say to each other, on its own subject.
+
+Of two claims the better is answered with itself, and the worse gives way, so exactly one is left.
+A standby's notices are claims that lose to every real one. So a process of the first release,
+which reads only the first three fields, answers them and is otherwise undisturbed.
+"""
+
+import time
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, msgpack
+
+from unknot.transport.port import UNDECODABLE
+
+Incarnation = Annotated[str, Meta(max_length=64)]
+Role = Literal["claim", "standby", "withdrawn", "released"]
+
+BEATS_TO_ANSWER = 2.5
+"""How long a rival has to answer a claim. A holder repeats its claim this often."""
+
+_BEST_RANK, _WORST_RANK = -(2**63), 2**63 - 1
+
+
+class Claim(Struct, array_like=True, order=True):
+    """The lesser wins. Clocks that disagree change which that is, but both sides still agree."""
+
+    pending: bool
+    """The sender is still asking for the name, and does not hold it."""
+    rank: int
+    """When the sender started, so that the earlier wins; for a takeover, see `outranking`."""
+    incarnation: Incarnation
+    role: Role = "claim"
+    heir: Incarnation = ""
+    """The standby to which a released name goes."""
+
+    def is_takeover(self) -> bool:
+        return self.rank < 0
+
+
+def notice(role: Role, incarnation: str, heir: str = "") -> bytes:
+    return msgpack.encode(Claim(True, _WORST_RANK, incarnation, role, heir))
+
+
+def outranking(rank: int = 0) -> int:
+    """A rank that beats `rank` whatever the clocks say, and otherwise every earlier takeover."""
+    return max(min(-time.time_ns(), rank - 1), _BEST_RANK)
+
+
+def read(data: bytes) -> Claim | None:
+    try:
+        return msgpack.decode(data, type=Claim)
+    except UNDECODABLE:
+        return None
