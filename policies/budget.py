@@ -41,53 +41,53 @@ class Budget(Protocol):
 class Account:
     """A budget that is kept here. `outer` is the budget that it is part of."""
 
-    __slots__ = ("__weakref__", "_held", "_limit", "_outer", "_spent", "_waiting", "name")
+    __slots__ = ("__weakref__", "_waiting", "held", "limit", "name", "outer", "spent")
 
     def __init__(self, limit: float, outer: Budget | None = None) -> None:
         self.name = ""
         """What other domains know it by, once they have been told of it."""
-        self._limit = _exact(limit)
-        self._outer = outer
-        self._spent: Amount = 0
-        self._held: Amount = 0
+        self.limit = _exact(limit)
+        self.outer = outer
+        self.spent: Amount = 0
+        self.held: Amount = 0
         """Spends that fit here, and about which a budget in another process has yet to answer."""
         self._waiting: deque[tuple[Account, float, Answer]] | None = None
 
     def draw(self, amount: float, answer: Answer) -> None:
         exact = _exact(amount)
         accounts = [self]
-        while isinstance(outer := accounts[-1]._outer, Account):
+        while isinstance(outer := accounts[-1].outer, Account):
             accounts.append(outer)
         for account in accounts:
-            if account._spent + exact > account._limit:
-                answer(account._refuse(amount))
+            if account.spent + exact > account.limit:
+                answer(account.refuse(amount))
                 return
         for account in accounts:
-            if account._spent + account._held + exact > account._limit:
-                account._defer(self, amount, answer)
+            if account.spent + account.held + exact > account.limit:
+                account.defer(self, amount, answer)
                 return
         for account in accounts:
-            account._held += exact
+            account.held += exact
 
         def settle(refusal: Refusal | None) -> None:
             for account in accounts:
-                account._held -= exact
-                account._spent += exact if refusal is None else 0
+                account.held -= exact
+                account.spent += exact if refusal is None else 0
             answer(refusal)
             for account in accounts:
-                account._resume()
+                account.resume()
 
         if outer is None:
             settle(None)
         else:
             outer.draw(amount, settle)
 
-    def _refuse(self, amount: float) -> Refusal:
-        limit, left = _plain(self._limit), _plain(self._limit - self._spent)
+    def refuse(self, amount: float) -> Refusal:
+        limit, left = _plain(self.limit), _plain(self.limit - self.spent)
         reason = f"a spend of {amount:,} does not fit: {left:,} is left of a budget of {limit:,}"
         return Refusal(reason, limit, left)
 
-    def _defer(self, source: "Account", amount: float, answer: Answer) -> None:
+    def defer(self, source: "Account", amount: float, answer: Answer) -> None:
         if self._waiting is None:
             self._waiting = deque()
         if len(self._waiting) < MAX_WAITING:
@@ -95,13 +95,13 @@ class Account:
         else:
             answer(Refusal(f"{MAX_WAITING:,} spends already wait for an answer about this budget"))
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         """Decide waiting spends in order, up to the first that must wait on."""
         # Taken out meanwhile, so that a spend which is settled at once does not recurse into here.
         waiting, self._waiting = self._waiting, None
         while waiting:
-            room = self._limit - self._spent
-            if room - self._held < _exact(waiting[0][1]) <= room:
+            room = self.limit - self.spent
+            if room - self.held < _exact(waiting[0][1]) <= room:
                 waiting.extend(self._waiting or ())
                 self._waiting = waiting
                 return

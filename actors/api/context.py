@@ -78,7 +78,8 @@ async def spend(amount: float) -> None:
     if (budget := current_budget()) is None:
         return
     decided: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
-    budget.draw(amount, lambda refusal: None if decided.done() else decided.set_result(refusal))
+    plain = int(amount) if isinstance(amount, int) else float(amount)  # numpy's are subclasses
+    budget.draw(plain, lambda refusal: None if decided.done() else decided.set_result(refusal))
     if (refusal := await decided) is not None:
         raise BudgetExceeded(refusal.reason, limit=refusal.limit, remaining=refusal.remaining)
 

@@ -4,6 +4,7 @@ It owns one domain's counts for the current period. A caller that makes a handle
 can neither flood the log nor hide another handler's failure.
 """
 
+import traceback
 from collections import Counter
 from typing import Final
 
@@ -32,12 +33,16 @@ class FailureLog:
             return
         self._logged[alike] += 1
         skipped, self._skipped = self._skipped, 0
+        # A lone surrogate, as in a file's name, would make a UTF-8 log drop the whole record.
+        text = "".join(traceback.format_exception(error))
+        safe = text.encode(errors="backslashreplace").decode()
         # The id is the caller's text, and `repr` keeps it from forging a line of the log.
         log.error(
-            "%s raised in call %r from domain %s%s",
+            "%s raised in call %r from domain %s%s%s",
             call.label,
             call_id,
             call.caller,
             f" ({skipped:,} earlier failures were not logged)" if skipped else "",
-            exc_info=error,
+            "" if safe == text else f"\n{safe}",
+            exc_info=error if safe == text else None,
         )

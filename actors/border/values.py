@@ -13,7 +13,7 @@ from unknot.actors import values
 from unknot.actors.border.refs import DomainRefs
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Home
-from unknot.actors.values import Codec, Trim, Unfit
+from unknot.actors.values import Codec, Refs, Trim, Unfit
 from unknot.policies.events import ValueTrimmed
 from unknot.transport.errors import InvalidCall
 from unknot.transport.link import MAX_MESSAGE_BYTES
@@ -25,9 +25,17 @@ _BY_KEYWORD: Final = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter
 _REFS: Final = DomainRefs()
 
 
+class Encoded:
+    """An argument that was encoded earlier, as for the store. It is sent as it is."""
+
+    def __init__(self, data: bytes, refs: Refs) -> None:
+        self.data = data
+        self.refs = refs
+
+
 def encode(value: object) -> bytes:
     """Raises `ValueError`, with the cause."""
-    data = values.encode(value, _REFS)
+    data = value.data if type(value) is Encoded else values.encode(value, _REFS)
     if len(data) > MAX_MESSAGE_BYTES:
         raise ValueError(too_large(len(data)))
     return data
@@ -35,6 +43,8 @@ def encode(value: object) -> bytes:
 
 def encode_legacy(value: object) -> bytes:
     """For a domain of release 0.1.0. Raises `ValueError`, with the cause."""
+    if type(value) is Encoded:
+        value = values.to_plain(value.data, value.refs)
     data = values.encode_legacy(value, _REFS)
     if len(data) > MAX_MESSAGE_BYTES:
         raise ValueError(too_large(len(data)))

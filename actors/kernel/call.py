@@ -130,7 +130,7 @@ class Call(Activity):
 
     def identify(self) -> str:
         if not self.id:
-            self.id = self.key = self.key or self.home.new_key()
+            self.id = self.key or self.home.watcher.publish(self)
         return self.id
 
     def is_done(self) -> bool:

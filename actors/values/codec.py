@@ -28,7 +28,6 @@ from unknot.actors.values.writer import pack, pack_if_plain, write
 _HARMLESS: Final[Collection[Loss]] = ("name", "private")
 """What strict reading lets pass: a class may be renamed, and private attributes are transient."""
 
-_TRIALS_PER_BYTE: Final = 32
 _BUILT_FROM_ONE: Final = (Enum, str, int, float, bytes, list, tuple, set, frozenset, dict)
 
 
@@ -124,7 +123,7 @@ class Codec:
         trimmed: Callable[[Trim], None] | None,
         harmless: Collection[Loss],
     ) -> Any:
-        reading = Reading(refs, iter(range(_TRIALS_PER_BYTE * len(data))))
+        reading = Reading(refs)
         try:
             value = self._read(data, reading)
         except RecursionError:

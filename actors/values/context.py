@@ -1,6 +1,6 @@
 """What writing and reading share: places in a value, refusals, trims, and the hooks for refs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Final, Literal, NamedTuple, Protocol, TypeAlias
 
 Place: TypeAlias = "tuple[Place, str | int | tuple[object]] | None"
@@ -37,13 +37,6 @@ class Unfit(ValueError):
         if at is not None:
             text += f" - at `{spell(at)[-_MAX_TEXT:]}`"
         super().__init__(text.encode(errors="replace").decode())
-
-
-class TooAmbiguous(Exception):
-    """Not an `Unfit`, which would only make a union try its next member."""
-
-    def __str__(self) -> str:
-        return "its unions can be read in too many ways: give each member a Literal field"
 
 
 class Trim(NamedTuple):
@@ -87,20 +80,19 @@ NO_REFS: Final[Refs] = _NoRefs()
 class Reading:
     """One value's decoding. It collects the trims, which count only if the value is accepted."""
 
-    __slots__ = ("_trials", "refs", "trims")
+    __slots__ = ("refs", "tried", "trims")
 
     MAX_TRIMS: Final = 256
 
-    def __init__(self, refs: Refs, trials: Iterator[int]) -> None:
+    def __init__(self, refs: Refs, tried: dict[Any, Any] | None = None) -> None:
         self.refs = refs
-        self._trials = trials
+        self.tried = {} if tried is None else tried
+        """What each union made of each container. It keeps nested unions to linear time."""
         self.trims: dict[tuple[str, Loss], Trim] = {}
 
     def trial(self) -> "Reading":
-        """For trying one member of a union. Unions within unions could otherwise take for ever."""
-        if next(self._trials, None) is None:
-            raise TooAmbiguous
-        return Reading(self.refs, self._trials)
+        """For trying one member of a union, whose trims count only if it is chosen."""
+        return Reading(self.refs, self.tried)
 
     def trim(self, at: Place, loss: Loss, reason: str) -> None:
         self.add(Trim(spell(at, general=True), loss, reason))
@@ -117,7 +109,7 @@ def attempt(at: Place, function: Callable[..., Any], /, *args: Any) -> Any:
     """Run a user's validator, serializer or constructor, which may raise anything."""
     try:
         return function(*args)
-    except (Unfit, TooAmbiguous, RecursionError):
+    except (Unfit, RecursionError):
         raise
     except Exception as error:
         raise Unfit(error, at) from None

@@ -1,6 +1,7 @@
 """Each kind of record: its fields, and how an instance is taken apart and put together."""
 
 import dataclasses
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum
@@ -56,7 +57,7 @@ class Layout:
             if (item := getattr(value, field.name, UNSET)) is not UNSET
         }
 
-    def make(self, values: Any, unset: Collection[str]) -> Any:
+    def make(self, values: Any, unset: Collection[str] | None) -> Any:
         return self.cls(**{self.fields[key].name: value for key, value in values.items()})
 
 
@@ -73,15 +74,14 @@ class DataclassLayout(Layout):
         super().__init__(cls, fields)
         self._derived = [name for name, field in self._declared.items() if not field.init]
         # The arguments for an `InitVar` are gone, so such a class cannot be checked again.
-        kinds = {str(getattr(f, "_field_type", "")) for f in cls.__dataclass_fields__.values()}
-        self._finishes = hasattr(cls, "__post_init__") and "_FIELD_INITVAR" not in kinds
+        self._finishes = hasattr(cls, "__post_init__") and not _needs_arguments(cls.__post_init__)
 
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
         hint = super().hint(name, bindings)
         checks = list(models.checks_in([self._declared[name].default]))
         return Annotated[(hint, *checks)] if checks else hint
 
-    def make(self, values: Any, unset: Collection[str]) -> Any:
+    def make(self, values: Any, unset: Collection[str] | None) -> Any:
         made = object.__new__(self.cls)
         for name, field in self._declared.items():
             if name in values:
@@ -102,6 +102,11 @@ class DataclassLayout(Layout):
                 object.__setattr__(made, name, values[name])
 
 
+def _needs_arguments(method: Callable[..., object]) -> bool:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return any(each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters)
+
+
 class PydanticDataclassLayout(DataclassLayout):
     validates = True
 
@@ -111,7 +116,7 @@ class PydanticDataclassLayout(DataclassLayout):
         self.keys |= {alias for info in infos.values() for alias in models.aliases_of(info)}
         self.required = frozenset(key for key in self.required if infos[key].is_required())
 
-    def make(self, values: Any, unset: Collection[str]) -> Any:
+    def make(self, values: Any, unset: Collection[str] | None) -> Any:
         given = {key: value for key, value in values.items() if key not in self._derived}
         made = models.adapter_of(self.cls).validate_python(given, strict=False, by_name=True)
         derived = {
@@ -130,7 +135,7 @@ class AttrsLayout(Layout):
         fields = {a.name: Field(a.name, a.default is nothing) for a in cls.__attrs_attrs__}
         super().__init__(cls, fields)
 
-    def make(self, values: Any, unset: Collection[str]) -> Any:
+    def make(self, values: Any, unset: Collection[str] | None) -> Any:
         made = object.__new__(self.cls)
         getattr(made, "__attrs_pre_init__", lambda: None)()
         for each in self.cls.__attrs_attrs__:
@@ -183,6 +188,7 @@ class ModelLayout(Layout):
         self.is_root: bool = cls.__pydantic_root_model__
         self.writes_itself = bool(cls.__pydantic_decorators__.model_serializers)
         self._serialized = models.serialized_fields(cls)
+        self._aliases = models.needed_aliases(cls)
         self._overrides_dump = cls.model_dump is not models.base_dump()
 
     def own_form(self, model: Any, held: dict[str, Any]) -> set[str]:
@@ -202,13 +208,15 @@ class ModelLayout(Layout):
         held = vars(value)
         return {name: held[name] for name in self.infos if name in held} | (value.model_extra or {})
 
-    def make(self, values: Any, unset: Collection[str]) -> Any:
+    def make(self, values: Any, unset: Collection[str] | None) -> Any:
         if unset and not self.is_root:
             # Leave these out, so that validators see the model as it was first given.
             idle = {n for n in self._known(unset, values) if self._is_default(n, values[n])}
             values = {key: value for key, value in values.items() if key not in idle}
+        if self._aliases and unset is not None and type(values) is dict:
+            values = {self._aliases.get(key, key): value for key, value in values.items()}
         made = self.cls.model_validate(values, strict=False, by_name=True)
-        made.model_fields_set.difference_update(unset)
+        made.model_fields_set.difference_update(unset or ())
         return made
 
     def _known(self, names: Iterable[str], values: Mapping[str, Any]) -> Iterable[str]:

@@ -110,6 +110,29 @@ def aliases_of(field: Any) -> Iterator[str]:
             yield first
 
 
+def needed_aliases(cls: Any) -> dict[str, str]:
+    """The aliases of fields that cannot be given by name.
+
+    A model's own `__init__` accepts only aliases, and an alias may be another field's name.
+    """
+    if cls.model_config.get("validate_by_alias") is False:
+        return {}
+    fields = cls.model_fields
+    declared = {name: field.validation_alias or field.alias for name, field in fields.items()}
+    aliases = {
+        name: choice
+        for name, alias in declared.items()
+        for choice in reversed(getattr(alias, "choices", [alias]))
+        if isinstance(choice, str) and choice != name
+    }
+    return aliases if cls.__pydantic_custom_init__ or fields.keys() & aliases.values() else {}
+
+
+def excludes(field: Any, value: object) -> bool:
+    condition = getattr(field, "exclude_if", None)  # since pydantic 2.12
+    return bool(field.exclude or (condition is not None and condition(value)))
+
+
 def holds_default(field: Any, value: object) -> bool:
     """Calls no factory of the app's, which might count or read a clock."""
     factory = field.default_factory

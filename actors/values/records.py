@@ -4,7 +4,7 @@ These refer to each other, since a record's fields are annotations in turn.
 """
 
 import typing
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from enum import Enum
 from functools import cached_property, lru_cache
@@ -35,6 +35,7 @@ from unknot.actors.values.format import ATOMS, full_name
 from unknot.actors.values.layouts import Field, Layout, ModelLayout, layout_of
 from unknot.actors.values.standard import SCALAR_BY_CLASS
 
+_CONTAINERS: Final = (dict, list, tuple, set, frozenset, deque)
 _QUALIFIERS: Final = {"Final", "Required", "NotRequired", "ReadOnly"}
 
 
@@ -87,7 +88,7 @@ class Record:
         if layout.positional:
             content = self.by_name(content)
         if layout.validates:
-            made = attempt(at, layout.make, content, unset or ())
+            made = attempt(at, layout.make, content, unset)
             report_dropped(content, made, self, at, reading)
             return made
         if not isinstance(content, dict):
@@ -149,7 +150,7 @@ class _TypedDictLayout(Layout):
         qualifier = written.partition("[")[0].rpartition(".")[2]
         return {"Required": True, "NotRequired": False}.get(qualifier, key in cls.__required_keys__)
 
-    def make(self, values: Any, unset: Collection[str]) -> Any:
+    def make(self, values: Any, unset: Collection[str] | None) -> Any:
         return values
 
 
@@ -218,6 +219,20 @@ class Either(Expected):
     def check(self, value: Any, at: Place, reading: Reading) -> Any:
         if type(value) in self.exact:
             return value
+        if not (isinstance(value, _CONTAINERS) and value):
+            found = self._choose(value, at, reading)
+        else:
+            key = (self, id(value))
+            if key not in reading.tried:  # the value is kept too, so that its id stays its own
+                reading.tried[key] = (value, self._choose(value, at, reading))
+            found = reading.tried[key][1]
+        if isinstance(found, Unfit):
+            raise found.with_traceback(None)
+        for trim in found[1].trims.values():
+            reading.add(trim)
+        return found[0]
+
+    def _choose(self, value: Any, at: Place, reading: Reading) -> tuple[Any, Reading] | Unfit:
         holders = [member for member in self.members if member.holds(value)]
         others = [member for member in self.members if member not in holders]
         failures: list[Unfit] = []
@@ -225,11 +240,7 @@ class Either(Expected):
         # A dict becomes a record only if it fits no mapping.
         if found is None and (not holders or isinstance(value, dict)):
             found = _best_of(self._narrow(others, value, at), value, at, reading, failures)
-        if found is None:
-            raise failures[0] if len(failures) == 1 else mismatch(self.name, value, at)
-        for trim in found[1].trims.values():
-            reading.add(trim)
-        return found[0]
+        return found or (failures[0] if len(failures) == 1 else mismatch(self.name, value, at))
 
     def _narrow(self, members: list[Expected], value: object, at: Place) -> list[Expected]:
         """Of several records, only the one that the value's fields point to is tried."""
@@ -262,7 +273,7 @@ def _best_of(
         if checked is value:
             return checked, trial
         converted = converted or (checked, trial)
-        if not isinstance(value, dict | list | tuple | set | frozenset):
+        if not isinstance(value, _CONTAINERS):
             break
     return converted
 
@@ -353,7 +364,7 @@ def expect(annotation: Any) -> Expected:
         return Scalar(str)
     if origin is Annotated:
         inner, metadata = expect(arguments[0]), arguments[1:]
-        limits = [item for item in metadata if isinstance(item, Meta)]
+        limits = [item for item in metadata if isinstance(item, Meta) and _constrains(item)]
         checks = list(models.checks_in(metadata))
         return Constrained(inner, arguments[0], limits, checks) if limits or checks else inner
     if origin is Literal:
@@ -381,6 +392,11 @@ def expect(annotation: Any) -> Expected:
         key, value = (*arguments, int) if head is Counter and arguments else arguments or (Any, Any)
         return Entries(head, expect(key), expect(value))
     return Instance(annotation)
+
+
+def _constrains(meta: Meta) -> bool:
+    limits = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length", "tz")
+    return any(getattr(meta, limit) is not None for limit in limits)
 
 
 def _alias(annotation: Any) -> Expected:

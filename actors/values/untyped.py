@@ -19,7 +19,7 @@ from unknot.actors.values.writer import Fields
 
 class _PlainReader(Reader):
     def __init__(self, document: Document, refs: Refs) -> None:
-        super().__init__(document, Reading(refs, iter(())))
+        super().__init__(document, Reading(refs))
         self._classes = document.classes
 
     def instance(

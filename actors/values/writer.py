@@ -84,8 +84,8 @@ class Writer:
         self._classes: dict[tuple[str, ...], int] = {}
         self._withheld: dict[str, Trim] = {}
 
-    def document(self, value: object) -> bytes:
-        root = self._node(value, None, 0)
+    def document(self, value: object, at: Place = None) -> bytes:
+        root = self._node(value, at, 0)
         return PREFIX + pack(Document(root, list(self._classes), list(self._withheld.values())))
 
     def _node(self, value: Any, at: Place, depth: int) -> Any:
@@ -183,7 +183,7 @@ class Writer:
         head = self._number(lineage_of(layout.cls))
         self._note_private(model, at)
         for name, info in layout.infos.items():
-            excluded = info.exclude and name in held
+            excluded = name in held and models.excludes(info, held[name])
             if excluded and not models.holds_default(info, held.pop(name)):
                 self._withhold((at, name), "its model excludes it")
         nodes, own = {}, attempt(at, layout.own_form, model, held)
@@ -231,9 +231,8 @@ class Writer:
             self._withhold((at, name), "its model's serializer changes it")
         return dumped
 
-    def _rehearse(self, value: object, at: Place) -> Any:
-        trial = Writer(self._refs)
-        return [trial._node(value, at, 0), list(trial._classes)]
+    def _rehearse(self, value: object, at: Place) -> bytes:
+        return Writer(self._refs, test_scalars=True).document(value, at)
 
     def _changed(self, old: dict[str, Any], new: dict[str, Any], names: set[str]) -> Iterator[str]:
         for name in sorted(names):

@@ -4,9 +4,9 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import redirect_stdout
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -39,6 +39,15 @@ def load_async(target: str) -> Callable[..., Awaitable[Any]]:
     return function  # type: ignore[no-any-return]
 
 
+def load_beside(target: str, option: str, names: Iterable[str]) -> list[Any]:
+    """What `names` are in the module that `target` names a function of."""
+    source = target.rpartition(":")[0]
+    try:
+        return [reduce(getattr, name.split("."), _import(source)) for name in names]
+    except AttributeError as error:
+        raise BadInput(f"{option} takes a name that {source} defines or imports: {error}") from None
+
+
 def _is_path(source: str) -> bool:
     return source.lower().endswith(".py") or Path(source).name != source
 
@@ -62,6 +71,7 @@ def _import(source: str) -> ModuleType:
         ) from None
 
 
+@cache  # a file must not run twice
 def _import_file(path: Path) -> ModuleType:
     """It can import its neighbours as a script can, or relatively if it is in a package."""
     _search_first(path.parent)

@@ -19,7 +19,7 @@ from cyclopts import Parameter
 from unknot import Federation, Recovery, UnknotError, run
 from unknot.actors.api.support import domains_of, standby_app
 from unknot.cli.health import Health
-from unknot.cli.loading import load_async
+from unknot.cli.loading import load_async, load_beside
 from unknot.cli.output import BadInput
 from unknot.cli.watching import Watching
 from unknot.events import DomainStandby, Event
@@ -121,6 +121,8 @@ def serve(
     shutdown: float = 5.0,
     standby: Annotated[bool, Parameter(negative=())] = False,
     health: str | None = None,
+    error: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
+    carry: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
 ) -> None:
     """Host domains until SIGINT or SIGTERM, then shut down. A second signal stops it at once.
 
@@ -142,17 +144,25 @@ def serve(
         lost. Other processes' calls wait until the setup function has returned.
     health
         Answer the probes /live, /ready and /serving over HTTP, at PORT on loopback or HOST:PORT.
+    error
+        An exception class that crosses borders as itself, by its name in the setup function's
+        module. Repeat it for more.
+    carry
+        A context variable that travels with calls, named in the same way.
     """
     if coordinator is not None and mode != "coordinated":
         raise BadInput("--coordinator has no effect without --mode coordinated")
+    errors, variables = load_beside(setup, "--error", error), load_beside(setup, "--carry", carry)
     try:
         federation = Federation(
             recovery=Recovery(mode, coordinator=coordinator),
             transport=connection.transport(),
             shutdown=shutdown,
+            errors=errors,
+            carry=variables,
         )
-    except (ImportError, OSError, ValueError) as error:
-        raise BadInput(str(error)) from None
+    except (ImportError, OSError, TypeError, ValueError) as problem:
+        raise BadInput(str(problem)) from None
     watching.check()
     probes = Health(health)
     function = _load_setup(setup)

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from msgspec import Struct
@@ -56,6 +57,8 @@ def explore(
     recovery: Recovery = DEFAULT_RECOVERY,
     limit: float = DEFAULT_LIMIT,
     progress: Callable[[], object] | None = None,
+    errors: Collection[type[Exception]] = (),
+    carry: Collection[ContextVar[Any]] = (),
 ) -> Exploration:
     """Simulate `scenario` for each seed: a count, or the seeds. `progress` is called after each."""
     if not isinstance(seeds, Iterable):
@@ -64,7 +67,9 @@ def explore(
     runs, failures, deadlocks = 0, list[Finding](), list[Finding]()
     with _quiet_log():
         for seed in seeds:
-            simulation = Simulation(scenario, seed, faults, recovery, limit)
+            simulation = Simulation(
+                scenario, seed, faults, recovery, limit, errors=errors, carry=carry
+            )
             cycles = _Cycles(seed)
             simulation.observers.append(cycles.note)
             try:

@@ -48,7 +48,9 @@ class _RestartableDomain(Domain):
 class SimulatedFederation(Federation):
     _domain_class = _RestartableDomain
 
-    def __init__(self, recovery: Recovery, network: SimulatedNetwork, seed: int = 0) -> None:
+    def __init__(
+        self, recovery: Recovery, network: SimulatedNetwork, seed: int = 0, **settings: Any
+    ) -> None:
         faults = network.faults
         store = SimulatedStore(
             seed=seed,
@@ -58,7 +60,7 @@ class SimulatedFederation(Federation):
             until=faults.until,
             shared=False,
         )
-        super().__init__(recovery=recovery, transport=network, store=store)
+        super().__init__(recovery=recovery, transport=network, store=store, **settings)
         self._network = network
         make_keys_repeatable(self)
 

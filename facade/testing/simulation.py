@@ -3,8 +3,9 @@
 import asyncio
 import inspect
 import random
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from unknot.actors.api.federation import Federation
@@ -54,18 +55,27 @@ def simulate(
     faults: Faults = NO_FAULTS,
     recovery: Recovery = DEFAULT_RECOVERY,
     limit: float = DEFAULT_LIMIT,
+    errors: Collection[type[Exception]] = (),
+    carry: Collection[ContextVar[Any]] = (),
 ) -> T:
     """Run `await scenario(federation)` in virtual time, and return its result.
 
     One seed gives one run. Raises `SimulationFailed` if the scenario hangs, is still running after
-    `limit` virtual seconds, or causes a `call.lost` event.
+    `limit` virtual seconds, or causes a `call.lost` event. `errors` and `carry` are the
+    federation's.
     """
-    return Simulation(scenario, seed, faults, recovery, limit).run()
+    return Simulation(scenario, seed, faults, recovery, limit, errors=errors, carry=carry).run()
 
 
 class Simulation(Generic[T]):
     def __init__(
-        self, scenario: Scenario[T], seed: int, faults: Faults, recovery: Recovery, limit: float
+        self,
+        scenario: Scenario[T],
+        seed: int,
+        faults: Faults,
+        recovery: Recovery,
+        limit: float,
+        **settings: Any,
     ) -> None:
         _check_scenario(scenario)
         require_count("seed", seed, least=0)
@@ -82,6 +92,7 @@ class Simulation(Generic[T]):
         self._faults = faults
         self._recovery = recovery
         self._limit = limit
+        self._settings = settings
         self._rng = random.Random(seed)
         self._failure: BaseException | None = None
         self._completed_at_last_spin = -1
@@ -120,7 +131,9 @@ class Simulation(Generic[T]):
 
     async def _run(self) -> T:
         self._network = network = SimulatedNetwork(self._faults, self._rng)
-        self._federation = federation = SimulatedFederation(self._recovery, network, self._seed)
+        self._federation = federation = SimulatedFederation(
+            self._recovery, network, self._seed, **self._settings
+        )
         for observer in (*self.observers, self._on_event):
             federation.subscribe(observer)
         self._loop.when_spinning(self._on_spin)

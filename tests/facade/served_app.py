@@ -3,8 +3,15 @@
 import asyncio
 import sys
 import time
+from contextvars import ContextVar
 
 from unknot import Actor, tell
+
+REQUEST_ID = ContextVar("request_id")
+
+
+class Refused(Exception):
+    pass
 
 
 def say(text):
@@ -34,6 +41,9 @@ class Worker(Actor):
     async def fail(self) -> None:
         raise KeyError("unheard")
 
+    async def refuse(self) -> None:
+        raise Refused(REQUEST_ID.get())
+
     async def on_stop(self):
         say(f"{self.address} stopped")
 
@@ -45,6 +55,15 @@ async def setup(federation, name="alpha"):
 async def two(federation):
     await tell((await setup(federation)).fail)
     await setup(federation, "beta")
+
+
+async def refusing(federation):
+    await setup(federation)
+    REQUEST_ID.set("r1")
+    try:
+        await (await federation.domain("beta")).ref(Worker, "alpha/worker").refuse()
+    except Refused as error:
+        say(f"refused {error}")
 
 
 async def hanging(federation):

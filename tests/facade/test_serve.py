@@ -252,3 +252,9 @@ def test_a_missing_extra_is_named():
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert 'pip install ".[nats]"' in done.stderr
+
+
+def test_errors_and_carried_variables_are_named_from_the_module():
+    with serving("refusing", "--error", "Refused", "--carry", "REQUEST_ID") as host:
+        host.wait_for("refused r1")
+    assert "--error takes a name" in refusal("refusing", "--error", "Missing")

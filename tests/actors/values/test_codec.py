@@ -87,6 +87,10 @@ class Page(BaseModel, Generic[T]):
 class Tally:
     start: InitVar[int] = 0
     children: "list[Tally]" = field(default_factory=list)
+    count: int = 0
+
+    def __post_init__(self, start):
+        self.count += start
 
 
 @dataclass
@@ -166,6 +170,18 @@ class Pair(BaseModel):
         return data
 
 
+class Swapped(BaseModel):
+    a: int = Field(alias="b")
+    b: int = Field(alias="a")
+
+
+class OwnInit(BaseModel):
+    size: int = Field(0, alias="Size")
+
+    def __init__(self, **fields):
+        super().__init__(**fields)
+
+
 class Terse(Plan):
     note: str | None = None
 
@@ -230,6 +246,9 @@ def elsewhere(data, **names):
         (str | bytes | UUID, b"text"),
         (list[int] | list[float], [1.0]),
         (float | int, 1),
+        (Swapped, Swapped(a=1, b=2)),
+        (OwnInit, OwnInit(Size=3)),
+        (Annotated[Box[Step], msgspec.Meta(description="a box")], Box(REFUND)),
         (list[float] | list[int], [1]),
         (Terse, Terse(steps=[REFUND])),
         (list[tuple[int, str]], [(1, "a"), (2, "b")]),
@@ -405,7 +424,7 @@ def test_nothing_is_imported_and_no_other_class_is_made():
         (Annotated[int, Field(gt=0)], encode(-5), "greater than 0"),
         (Box[Annotated[int, msgspec.Meta(gt=0)]], encode(Box(-5)), r">= 1 - at `\$.item`"),
         (list[tuple[int, str]], encode([(1, "a"), (2, 3)]), r"at `\$\[1\]\[1\]`"),
-        (Left, encode(linked(60)), "too many ways"),
+        (Left, encode(linked(60)), r"Expected `Left \| Right`"),
         (Any, b"\xc1\x02", "later release"),
         (Any, b"\x91" * 150 + b"\x90", "100 levels"),
         (Any, b"\xc1\x01\x92" + b"\x92\xa4list\x91" * 150 + b"\x01\x90", "100 levels"),
