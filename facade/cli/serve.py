@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from unknot import Federation, Recovery, UnknotError, run
+from unknot import Federation, Recovery, StoreError, UnknotError, run
 from unknot.actors.api.support import domains_of, standby_app
 from unknot.cli.health import Health
 from unknot.cli.loading import load_async, load_beside
@@ -119,6 +119,7 @@ def serve(
     mode: Literal["ticketed", "coordinated", "detect", "off"] = "ticketed",
     coordinator: str | None = None,
     shutdown: float = 5.0,
+    store: Annotated[str | None, Parameter(env_var="UNKNOT_STORE")] = None,
     standby: Annotated[bool, Parameter(negative=())] = False,
     health: str | None = None,
     error: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
@@ -139,6 +140,8 @@ def serve(
         The domain that gives out tokens in the coordinated mode.
     shutdown
         Seconds that accepted work has to finish after the first signal.
+    store
+        Where durable actors are kept: a SQLite file, or a postgresql:// URL.
     standby
         If another process has the app's domains, wait and take them over when it leaves or is
         lost. Other processes' calls wait until the setup function has returned.
@@ -158,6 +161,7 @@ def serve(
             recovery=Recovery(mode, coordinator=coordinator),
             transport=connection.transport(),
             shutdown=shutdown,
+            store=store,
             errors=errors,
             carry=variables,
         )
@@ -209,7 +213,7 @@ async def _host(
                     await _until_stopped(federation, setup, where, stop, health)
                 finally:
                     health.phase = "stopping"
-        except ValueError as error:  # another process turned out to hold a domain's name
+        except (StoreError, ValueError) as error:  # no store, or another process has a domain
             raise BadInput(str(error)) from None
     _say("stopped")
 
