@@ -1,4 +1,4 @@
-"""The fault campaign: `python -m tests.campaign --seeds 100000`."""
+"""The fault campaigns: `python -m tests.campaign --seeds 100000`."""
 
 import argparse
 import os
@@ -10,8 +10,7 @@ from functools import partial
 
 from rich.progress import track
 
-from tests.campaign.batch import run_batch
-from tests.campaign.mutations import MUTATIONS
+from tests.campaign.batch import CAMPAIGNS, run_batch
 
 BATCH = 100
 
@@ -21,21 +20,32 @@ def main():
     parser.add_argument("--seeds", type=int, default=100_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--without", choices=MUTATIONS, help="take one safeguard out")
+    parser.add_argument("--only", choices=CAMPAIGNS, help="run one campaign, and not both")
+    owners = {safeguard: name for name, (_, all_) in CAMPAIGNS.items() for safeguard in all_}
+    parser.add_argument("--without", choices=owners, help="take one safeguard out")
     options = parser.parse_args()
+    only = owners.get(options.without, options.only)
+    if options.only not in (None, only):
+        parser.error(f"{options.without} is a safeguard of the campaign {only}")
+    return max(run(campaign, options) for campaign in ([only] if only else CAMPAIGNS))
+
+
+def run(campaign, options):
     seeds = range(options.first, options.first + options.seeds)
     batches = [seeds[start : start + BATCH] for start in range(0, len(seeds), BATCH)]
     totals, violations, began = Counter(), 0, time.monotonic()
     with ProcessPoolExecutor(options.jobs) as pool:
-        results = pool.map(partial(run_batch, without=options.without), batches)
-        for counts, found in track(results, "seeds", len(batches), transient=True):
+        results = pool.map(partial(run_batch, campaign=campaign, without=options.without), batches)
+        for counts, found in track(results, campaign, len(batches), transient=True):
             totals += counts
             violations += len(found)
             for seed, problem in found:
                 print(f"seed {seed}: {problem}", flush=True)
     summary = ", ".join(f"{count:,} {name}" for name, count in totals.items())
     seconds = time.monotonic() - began
-    print(f"{len(seeds):,} seeds, {violations} violations ({summary}) in {seconds:.0f} s")
+    print(
+        f"{campaign}: {len(seeds):,} seeds, {violations} violations ({summary}) in {seconds:.0f} s"
+    )
     return 1 if violations else 0
 
 

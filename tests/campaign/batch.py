@@ -4,20 +4,24 @@ import logging
 from collections import Counter
 from contextlib import nullcontext
 
-from tests.campaign.checker import Violation
-from tests.campaign.mutations import MUTATIONS
-from tests.campaign.trial import run_trial
+from tests.campaign import mutations, trial
+from tests.durable_campaign import mutations as durable_mutations
+from tests.durable_campaign import trial as durable_trial
+
+CAMPAIGNS = {
+    "deadlocks": (trial.run_trial, mutations.MUTATIONS),
+    "durable": (durable_trial.run_trial, durable_mutations.MUTATIONS),
+}
 
 
-def run_batch(seeds, without):
+def run_batch(seeds, campaign, without):
+    run_trial, safeguards = CAMPAIGNS[campaign]
     logging.getLogger("unknot").setLevel(logging.CRITICAL)
     totals, violations = Counter(), []
-    with MUTATIONS[without]() if without else nullcontext():
+    with safeguards[without]() if without else nullcontext():
         for seed in seeds:
             try:
                 totals.update(run_trial(seed))
             except Exception as error:
-                violations.append(
-                    (seed, str(error) if isinstance(error, Violation) else repr(error))
-                )
+                violations.append((seed, str(error) if hasattr(error, "promise") else repr(error)))
     return totals, violations
