@@ -123,7 +123,7 @@ class DurableActor(Actor, DurableInstance[S]):
 
         def add(*args: P.args, **kwargs: P.kwargs) -> None:
             turn, transaction = transactions.current("self.schedule()")
-            payload = storage.payload_for(turn, ref.address, handler, args, kwargs)
+            payload = storage.delivery.payload_for(turn, ref.address, handler, args, kwargs)
             transaction.schedule(
                 storage.new_call(turn.address, name, ref.address, handler, payload, after, every)
             )

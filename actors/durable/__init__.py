@@ -1,9 +1,10 @@
 """Durable actors: turns as transactions, `once`, and scheduled calls.
 
-state          a class's state as bytes, and its versions
-transactions   one actor's turns, from loading to commit or rollback
-receipts       how a repeated call is known
-scheduled      a scheduled call's payload, and the rules for sending it again
-outbox         the loop that sends a domain's scheduled calls
-storage        what one domain holds of the store: its lease, its outbox and its counts
+- `state`: a class's state as bytes, and its versions.
+- `transactions`: one actor's turns, from loading to commit or rollback.
+- `receipts`: how a repeated call is known.
+- `scheduled`: a scheduled call's payload, and the rules for sending it again.
+- `delivery`: a scheduled call's arguments and baggage, on their way to the router.
+- `outbox`: the loop that sends a domain's scheduled calls.
+- `storage`: what one domain holds of the store, which is its lease, its outbox and its counts.
 """

@@ -15,6 +15,7 @@ from unknot.transport.checks import require_positive
 from unknot.transport.errors import (
     ActorNotFound,
     ActorStopped,
+    CallDenied,
     DeadlineExceeded,
     DeadlockError,
     DomainUnreachable,
@@ -36,6 +37,7 @@ _MAX_ERROR_TEXT: Final = 1000
 _MAY_PASS: Final = (
     ActorNotFound,
     ActorStopped,
+    CallDenied,  # also what a caller gets while all of a kind's actors are busy
     DeadlineExceeded,
     DomainUnreachable,
     Evicted,

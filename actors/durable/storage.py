@@ -12,36 +12,26 @@ from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any, Final
 
-from msgspec import msgpack
-
 from unknot.actors.border import values as border
+from unknot.actors.border.refs import DomainRefs
 from unknot.actors.domain.lifecycle import Factory
 from unknot.actors.domain.runtime import DomainRuntime, FederationRuntime
+from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.outbox import Outbox
-from unknot.actors.durable.scheduled import Payload, payload_of
 from unknot.actors.durable.state import DurableInstance, state_type_of
 from unknot.actors.durable.transactions import ActorTransactions
-from unknot.actors.kernel.call import Call
-from unknot.actors.kernel.chain import changed_options
-from unknot.actors.kernel.handlers import Handler, is_protocol
-from unknot.actors.kernel.instance import Instance
+from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
-from unknot.actors.kernel.wait import Home
-from unknot.actors.refs import UntypedRef, as_ref, make_ref, stream_names, untyped_handler
-from unknot.actors.values import Codec, Refs, Unfit, encode, to_plain
+from unknot.actors.values import Codec, Refs, Unfit
 from unknot.policies.events import StoreAway, StoreBack
 from unknot.storage.ownership import LEASE_SECONDS, Ownership
 from unknot.storage.rows import Backlog, ScheduledCall
 from unknot.storage.store import Store
-from unknot.transport.errors import InvalidCall, StoreError
-from unknot.transport.link import MAX_MESSAGE_BYTES
+from unknot.transport.errors import StoreError
 from unknot.transport.standby import StandbyTransport
-from unknot.transport.workload import Once
 
 _LOOK_SECONDS: Final = 1.0
 _PURGE_ROWS: Final = 1000
-
-_untyped = lru_cache(maxsize=1024)(untyped_handler)
 
 
 @lru_cache(maxsize=4096)
@@ -50,23 +40,6 @@ def _reply_codec(handler: Handler) -> Codec:
         return Codec(border.annotation_of(handler, "return"))
     except Exception as error:
         raise Unfit(f"its return annotation cannot be checked: {error}") from None
-
-
-class _Refs:
-    def __init__(self, home: Home) -> None:
-        self._home = home
-
-    def describe(self, value: object, /) -> tuple[str, list[str]] | None:
-        ref = as_ref(value)
-        return None if ref is None else (ref.address, stream_names(ref))
-
-    def is_actor_type(self, cls: type, /) -> bool:
-        return is_protocol(cls) or issubclass(cls, Instance)
-
-    def make(self, address: str, streams: list[str], cls: type | None, /) -> Any:
-        return (
-            make_ref(cls, address, self._home) if cls else UntypedRef(address, self._home, streams)
-        )
 
 
 class DomainStorage:
@@ -86,7 +59,8 @@ class DomainStorage:
         self.lease_seconds = LEASE_SECONDS
         if isinstance(shared.transport, StandbyTransport):  # a failover takes about one lease
             self.lease_seconds = min(LEASE_SECONDS, shared.transport.dead_after + 1)
-        self.refs: Refs = _Refs(runtime.home)
+        self.refs: Refs = DomainRefs(runtime.home)
+        self.delivery = Delivery(runtime.home, runtime.router, runtime.decoders)
         self.backlog: dict[str, Backlog] = {}
         """The scheduled calls by the kind of their sender, as of a second ago."""
         self.away_since: float | None = None
@@ -94,9 +68,7 @@ class DomainStorage:
         self._home = runtime.home
         self._closing = shared.closing
         self._intake = runtime.intake
-        self._router = runtime.router
         self._spawner = runtime.spawner
-        self._decoders = runtime.decoders
         self._on_lost = on_lost
         self._has_had_actors = False
 
@@ -119,7 +91,9 @@ class DomainStorage:
             return
         name, start = self._home.name, self._home.background.start
         after_look = None if store.is_shared else partial(self._tidy, store)
-        self._outbox = Outbox(self._home, self.ownership, self._closing, self._send, after_look)
+        self._outbox = Outbox(
+            self._home, self.ownership, self._closing, self.delivery.send, after_look
+        )
         start(name, "store", self.ownership.run)
         start(name, "outbox", self._send_once_set_up)
         if store.is_shared:
@@ -171,27 +145,6 @@ class DomainStorage:
 
     # Scheduled calls.
 
-    def payload_for(
-        self,
-        turn: Call,
-        address: str,
-        handler: Handler,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> bytes:
-        """Raises `InvalidCall` now for what the receiver would refuse later."""
-        try:
-            encoded = [encode(value, self.refs) for value in args]
-            named = {name: encode(value, self.refs) for name, value in kwargs.items()}
-            payload = msgpack.encode(Payload(1, encoded, named, {}))
-            if len(payload) > MAX_MESSAGE_BYTES:
-                raise Unfit(border.too_large(len(payload)))
-        except Unfit as error:
-            problem = f"the call to {address}.{handler.name} was not scheduled: {error}"
-            raise InvalidCall(problem) from None
-        self._decode(handler, address, Payload(1, encoded, named, {}))
-        return payload
-
     def new_call(
         self,
         sender: str,
@@ -210,33 +163,6 @@ class DomainStorage:
 
     def on_calls_changed(self, earliest_due: float) -> None:
         self._outbox.expect(earliest_due)
-
-    async def _send(self, call: ScheduledCall) -> None:
-        home, router, payload = self._home, self._router, payload_of(call)
-        if call.target.partition("/")[0] == home.name:
-            mailbox = router.resolve_inbound(call.target, "ask", home.new_chain())
-            handler = router.handler_for(mailbox, "ask", call.method)
-            args, kwargs = self._decode(handler, call.target, payload)
-        else:
-            handler = _untyped(call.method)
-            args = [to_plain(data, self.refs) for data in payload.args]
-            kwargs = {name: to_plain(data, self.refs) for name, data in payload.kwargs.items()}
-        reply = home.loop.create_future()
-        with changed_options(once=Once(call.id, call.due)):
-            wait = router.send(call.target, handler, "ask", tuple(args), kwargs, reply)
-        try:
-            await reply
-        finally:
-            wait.leave()
-
-    def _decode(
-        self, handler: Handler, address: str, payload: Payload
-    ) -> tuple[list[Any], dict[str, Any]]:
-        args = [border.encode(to_plain(data, self.refs)) for data in payload.args]
-        kwargs = {
-            key: border.encode(to_plain(data, self.refs)) for key, data in payload.kwargs.items()
-        }
-        return self._decoders.arguments(handler, address, args, kwargs)
 
     # Upkeep.
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Final, Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from unknot.actors.durable import receipts
@@ -44,24 +45,21 @@ class Storage(Protocol):
     def on_calls_changed(self, earliest_due: float) -> None: ...
 
 
-class Transaction:
+class Transaction(Struct, eq=False):
     """What a turn, and the call-backs that join it, have done since the last commit."""
 
-    __slots__ = ("calls", "failure", "forget", "receipts", "state", "turns", "unscheduled")
-
-    def __init__(self) -> None:
-        self.turns: dict[Call, Receipt | None] = {}
-        """In the order in which they began, each with the receipt that it is to leave."""
-        self.state: Any = _UNREAD
-        self.failure = ""
-        """Why it has been rolled back, though some of its turns still run."""
-        self.clear()
+    turns: dict[Call, Receipt | None] = {}
+    """In the order in which they began, each with the receipt that it is to leave."""
+    state: Any = _UNREAD
+    failure: str = ""
+    """Why it has been rolled back, though some of its turns still run."""
+    forget: bool = False
+    receipts: dict[str, Receipt] = {}
+    unscheduled: dict[str, None] = {}
+    calls: dict[tuple[str, str], ScheduledCall] = {}
 
     def clear(self) -> None:
-        self.forget = False
-        self.receipts: dict[str, Receipt] = {}
-        self.unscheduled: dict[str, None] = {}
-        self.calls: dict[tuple[str, str], ScheduledCall] = {}
+        self.forget, self.receipts, self.unscheduled, self.calls = False, {}, {}, {}
 
     def schedule(self, call: ScheduledCall) -> None:
         if call.name is not None:
@@ -199,7 +197,7 @@ class ActorTransactions:
                 change, copy = self._take_change(transaction)
                 if change is not None:
                     await self._send(change, copy)
-                if not ownership.is_certain() and change is None:
+                elif not ownership.is_certain():
                     await ownership.confirm()
             except StoreError as error:
                 transaction.failure = str(error)

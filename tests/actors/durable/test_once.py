@@ -117,12 +117,14 @@ async def test_a_call_backs_key_is_committed_with_its_host(shop):
     assert (await add(1), await ann.read()) == (1, Book(1))
 
 
-async def test_a_delegated_call_keeps_its_key(shop, callee_domain):
+async def test_a_delegated_turn_is_a_transaction_too(shop, callee_domain):
     address = (await callee_domain.spawn(Account, "ann", admission=Admission())).address
     ann = shop.ref(Account, address)
     for _ in range(2):
         await once(ann.add, key="k")(1)
-        assert await delegate(ann.add, SLA(deadline=60))(0) == 1
+        with pytest.raises(KeyError):
+            await delegate(ann.add_and_fail, SLA(deadline=60))(5)
+    assert await delegate(ann.add, SLA(deadline=60))(1) == 2
 
 
 async def test_a_callee_that_is_not_durable_is_refused(shop, callee_domain):
