@@ -6,7 +6,7 @@ domain joins the same path at `deliver`. The router owns no state.
 
 from asyncio import current_task
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from msgspec.structs import replace
 
@@ -42,6 +42,8 @@ from unknot.transport.workload import CallKind
 
 STOP = untyped_handler("stop")
 
+_FOR_A_TURN = frozenset({"ask", "tell", "stream"})
+
 
 class Router:
     def __init__(
@@ -76,29 +78,23 @@ class Router:
     ) -> Wait:
         """Send a call, or raise why it cannot start. A tell gets a `reply` only if it must wait."""
         home, owner, options = self._home, current_activity.get(), current_options.get()
-        inside = owner is not None and owner.home is home
-        if not inside and owner is not None and (own := owner.home) is not None:  # noqa: SIM102
-            if own.federation is home.federation:  # an activity calls as its own domain
-                return own.router.send(address, handler, kind, args, kwargs, reply)
-        if (tracer := self._tracing.tracer) is not None and not _is_traced(options):
+        if owner is not None and owner.home is not home and _is_beside(own := owner.home, home):
+            return own.router.send(address, handler, kind, args, kwargs, reply)
+        if self._tracing.tracer is not None and not _is_traced(options):
             traced = partial(self._send_traced, (address, handler, kind, args, kwargs, reply))
-            return tracer.send(address, handler, kind, reply, traced)
+            return self._tracing.tracer.send(address, handler, kind, reply, traced)
 
-        chain, hops = None, 1
-        if inside and owner is not None:
-            if options is None or not options.new_chain:
-                chain, hops = owner.chain, owner.hops + 1
-        elif self._closing.begun:
-            label = f"{address}.{handler.name}"
-            raise ActorStopped(f"{label} takes no more calls: its federation has shut down")
-        if chain is None:
-            chain = home.new_chain()
-            if options is not None and options.born is not None:
-                chain = replace(chain, born=options.born)
-        if options is not None:
-            chain = options.applied_to(chain, home.time())
-        if home.carry and (baggage := with_carried(chain.baggage, home.carry)) is not chain.baggage:
-            chain = replace(chain, baggage=baggage)
+        if owner is None or owner.home is not home:
+            if self._closing.begun:
+                label = f"{address}.{handler.name}"
+                raise ActorStopped(f"{label} takes no more calls: its federation has shut down")
+            chain, hops = home.new_chain(), 1
+        elif owner.chain is None or (options is not None and options.new_chain):
+            chain, hops = home.new_chain(), 1
+        else:
+            chain, hops = owner.chain, owner.hops + 1
+        if options is not None or home.carry:
+            chain = self._apply_terms(chain, owner, options)
         if chain.deadline is not None and chain.deadline <= home.time():
             raise deadline_error(f"{address}.{handler.name}", started=False)
         trail: tuple[str, ...] = ()
@@ -136,10 +132,11 @@ class Router:
                 call.trail, call.terms = trail, options.terms if options else None
                 if options is not None and options.once is not None:
                     call.mark_once(options.once)
-            if hops == 1 and owner is not None and kind == "tell":
-                call.sent_by = current_task()
-            if owner in mailbox.running:
-                _refuse_if_self_deadlock(mailbox, call)
+            if owner is not None:
+                if hops == 1 and kind == "tell":
+                    call.sent_by = current_task()
+                if owner in mailbox.running:
+                    _refuse_if_self_deadlock(mailbox, call)
             self.deliver(mailbox, call, owner is not None)
         if owner is not None:
             self._record_wait(call, owner, options)
@@ -177,12 +174,12 @@ class Router:
 
     def deliver(self, mailbox: Mailbox, call: Call, from_turn: bool) -> None:
         """Hand over a call whose handler and arguments have been checked."""
-        if call.kind == "stop":
-            self._spawner.lifecycle_of(mailbox).answer_when_stopped(call, from_turn)
-        elif call.terms is not None or call.kind == "admission":
-            self._admission.receive(mailbox, call, from_turn)
-        else:
+        if call.kind in _FOR_A_TURN and call.terms is None:
             mailbox.post(call, from_turn)
+        elif call.kind == "stop":
+            self._spawner.lifecycle_of(mailbox).answer_when_stopped(call, from_turn)
+        else:
+            self._admission.receive(mailbox, call, from_turn)
         if call.chain.deadline is not None:
             self._home.deadlines.watch(call, call.chain.deadline)
 
@@ -193,6 +190,17 @@ class Router:
         if kind == "stop":
             raise ActorStopped(f"{address} is not active")
         return self._hosting.activate(address, hosted)
+
+    def _apply_terms(self, chain: Chain, owner: Activity | None, options: Options | None) -> Chain:
+        """The chain with the caller's options, and its carried variables."""
+        home = self._home
+        if options is not None:
+            if options.born is not None and (owner is None or chain is not owner.chain):
+                chain = replace(chain, born=options.born)
+            chain = options.applied_to(chain, home.time())
+        if home.carry and (baggage := with_carried(chain.baggage, home.carry)) is not chain.baggage:
+            chain = replace(chain, baggage=baggage)
+        return chain
 
     def _record_wait(self, call: Wait, owner: Activity, options: Options | None) -> None:
         if call.reply is None:  # a tell that was taken at once
@@ -209,6 +217,11 @@ class Router:
     def _send_traced(self, call: tuple[Any, ...], trace: str, trace_state: str) -> Wait:
         with changed_options(trace=trace, trace_state=trace_state):
             return self.send(*call)
+
+
+def _is_beside(own: Home | None, home: Home) -> TypeGuard[Home]:
+    """An activity calls as its own domain, whichever domain of its federation made the ref."""
+    return own is not None and own.federation is home.federation
 
 
 def _is_traced(options: Options | None) -> bool:

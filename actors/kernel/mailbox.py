@@ -8,7 +8,7 @@ and `Transactions` commit its turns.
 """
 
 import asyncio
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, Final, Protocol
@@ -78,6 +78,7 @@ class Mailbox:
         "home",
         "key",
         "order",
+        "queued",
         "reentrant",
         "running",
         "serial",
@@ -121,7 +122,9 @@ class Mailbox:
         self._scheduler = scheduler
         self._open_slots = concurrency
         """0 while the mailbox is paused."""
-        self._queue: OrderedDict[Call, None] | None = None
+        self._queue: deque[Call] | None = None
+        """A call that leaves out of turn stays here for a while, which saves a search."""
+        self.queued = 0
         self._room = capacity
         """How many more plain calls may queue. Admission puts its own bound on delegations."""
         self._blocked: OrderedDict[Call, None] | None = None
@@ -134,10 +137,6 @@ class Mailbox:
 
     # What it holds.
 
-    @property
-    def queued(self) -> int:
-        return len(self._queue or ())
-
     def has_waiting(self) -> bool:
         return self._queue is not None
 
@@ -146,7 +145,7 @@ class Mailbox:
 
     def waiting(self) -> Iterator[Call]:
         """The calls that wait for a slot or for room, in the order in which they came."""
-        return chain(self._queue or (), self._blocked or ())
+        return chain(filter(_is_queued, self._queue or ()), self._blocked or ())
 
     def parked(self) -> list[Call]:
         return list(self._parked or ())
@@ -188,8 +187,9 @@ class Mailbox:
     def enqueue(self, call: Call, from_turn: bool) -> None:
         """Queue a call for which there is room."""
         if self._queue is None:
-            self._queue = OrderedDict()
-        self._queue[call] = None
+            self._queue = deque()
+        self._queue.append(call)
+        self.queued += 1
         call.queue()
         if call.terms is None:
             self._room -= 1
@@ -218,9 +218,7 @@ class Mailbox:
     def release(self, call: Call, error: BaseException | None) -> None:
         call.finish()
         if self.reentrant:
-            self._unindex(call)
-        if self.guests:
-            self._release_among_guests(call, self.guests)
+            self._release_in_chain(call)
         else:
             del self.running[call]
             self.completed += 1
@@ -242,8 +240,8 @@ class Mailbox:
             del self._parked[call]
             call.parking.leave(call)
         elif state is QUEUED and self._queue is not None:
-            del self._queue[call]
             self._after_leaving_queue(call)
+            self._sweep()
             if self.order is not None:
                 self.order.discard(call)
             self.dispatch()
@@ -253,9 +251,11 @@ class Mailbox:
         running = self.running
         while (queue := self._queue) is not None and len(running) < self._open_slots:
             if self.order is None:
-                call = queue.popitem(False)[0]
+                if (call := queue.popleft()).state is not QUEUED:
+                    continue
             elif (chosen := self.order.take()) is not None:
-                del queue[call := chosen]
+                call = chosen
+                self._sweep()
             else:
                 break
             self._give_slot(call)
@@ -320,14 +320,23 @@ class Mailbox:
         self._scheduler.start(call)
 
     def _after_leaving_queue(self, call: Call) -> None:
+        self.queued -= 1
         if call.terms is None:
             self._room += 1
             if self._blocked:
                 self._unblock_next(self._blocked)
-        if not self._queue:
+        if not self.queued:
             self._queue = self._blocked = None
             if self._looked_at:
                 self.home.watcher.forget(self)
+
+    def _sweep(self) -> None:
+        """Drop the calls that have left the queue, before they outnumber those in it."""
+        if (queue := self._queue) is not None:
+            while queue[0].state is not QUEUED:
+                queue.popleft()
+            if len(queue) > 2 * self.queued + 32:
+                self._queue = deque(filter(_is_queued, queue))
 
     def _unblock_next(self, blocked: OrderedDict[Call, None]) -> None:
         assert self._queue is not None
@@ -338,7 +347,8 @@ class Mailbox:
                     call.finish()
                     continue
                 call.acknowledge()
-            self._queue[call] = None
+            self._queue.append(call)
+            self.queued += 1
             call.queue()
             self._room -= 1
             if self.order is not None:
@@ -366,7 +376,9 @@ class Mailbox:
             for turn in self._of_chain(call)
         )
 
-    def _release_among_guests(self, call: Call, guests: dict[Call, None]) -> None:
+    def _release_in_chain(self, call: Call) -> None:
+        self._unindex(call)
+        guests = self.guests or {}
         if call in guests:
             del guests[call]
             self.guest_turns += 1
@@ -377,3 +389,7 @@ class Mailbox:
         if heir := next((turn for turn in self._of_chain(call) if turn in guests), None):
             del guests[heir]
             self.running[heir] = None
+
+
+def _is_queued(call: Call) -> bool:
+    return call.state is QUEUED

@@ -9,8 +9,9 @@ import asyncio
 import contextvars
 import itertools
 import time
+import types
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any, cast
 
 import anyio
@@ -28,8 +29,8 @@ _SLICE_SECONDS = 0.001
 _LEAST_TURN_SECONDS = _SLICE_SECONDS / 128
 """Charged for each turn on top of its time, since no time passes in a simulation."""
 _MAX_SPARE_WORKERS = 128
-_IDLE_PASSES = 4
-"""The last worker waits this many passes of the loop for another call, which saves a new task."""
+_PASSES_TO_LINGER = range(4)
+"""The last worker waits this long for another call, which saves making a new task."""
 
 
 class KeptTask:
@@ -120,72 +121,82 @@ class Scheduler:
     async def _work(self) -> None:
         """The turn loop. The worker counts as spare whenever it is not inside a turn."""
         task = cast(OwnedTask, asyncio.current_task())
-        ready, stopwatch = self._ready, self._stopwatch
+        ready, stopwatch, tracing = self._ready, self._stopwatch, self._tracing
         current_activity.set(None)
+        kept: KeptTask | None = None
         began = stopwatch()
-        while task.is_unused():
-            if self._yielding or not ready:
-                if not await self._wait_for_work():
+        while True:
+            if kept is not None:
+                if (call := await self._wait_for_next_hook(kept, task)) is None:
                     break
                 began = stopwatch()
-            call = ready.popleft()
-            kept = self._kept_for.pop(call, None) if self._kept_for else None
+            elif task.is_unused():
+                if self._yielding or not ready:
+                    for _ in _PASSES_TO_LINGER:
+                        if not ready and self._spare > 1:
+                            break
+                        await _next_pass()
+                        if ready and not self._yielding:
+                            break
+                    if self._yielding or not ready:
+                        break
+                    began = stopwatch()
+                call = ready.popleft()
+                if self._kept_for:
+                    kept = self._kept_for.pop(call, None)
+            else:
+                break
             if not call.begin_turn(task):
                 continue
+            mailbox = call.mailbox
+            transactions = mailbox.transactions
+            self._spare -= 1
+            if ready:
+                self._add_workers()
             if kept is not None:
-                await self._run_hooks(call, kept, task)
-                break
-            await self._run_turn(call, task)
+                kept.task = task
+            current_activity.set(call)
+            try:
+                body = call.body or getattr(mailbox.actor, call.method)
+                if transactions is not None:
+                    body = await transactions.begin(call, body)
+                if tracing.tracer is not None:
+                    body = tracing.tracer.turn(call, body)
+                result = await (
+                    body(*call.args, **call.kwargs) if call.kwargs else body(*call.args)
+                )
+                if transactions is not None:
+                    call.begin_commit()
+                    await transactions.commit(call, result)
+            except BaseException as error:
+                self._end_failed_turn(call, task, error)
+            else:
+                self._spare += 1
+                call.answer(result)
+                if call.hops == 1 and call.home.history.troubled:
+                    call.home.history.job_finished(call)
+                mailbox.release(call, None)
             now = stopwatch()
             self._spent += now - began + _LEAST_TURN_SECONDS
             if self._spent >= _SLICE_SECONDS:
                 self._end_slice()
                 call.home.history.turn_took(call, now - began)  # all long turns, and a few short
             began = now
-            if not REUSE_TASKS:
-                break
         self._retire(task)
 
-    async def _run_turn(self, call: Call, task: OwnedTask) -> None:
-        mailbox = call.mailbox
-        transactions = mailbox.transactions
-        self._spare -= 1
-        if self._ready:
-            self._add_workers()
-        current_activity.set(call)
-        try:
-            body = call.body or getattr(mailbox.actor, call.method)
-            if transactions is not None:
-                body = await transactions.begin(call, body)
-            if self._tracing.tracer is not None:
-                body = self._tracing.tracer.turn(call, body)
-            result = await (body(*call.args, **call.kwargs) if call.kwargs else body(*call.args))
-            if transactions is not None:
-                call.begin_commit()
-                await transactions.commit(call, result)
-        except GeneratorExit:  # the loop has gone, and nobody is left to tell
-            raise
-        except BaseException as error:
-            self._spare += 1
-            if transactions is not None:
-                transactions.rollback(call, error)
-            task.mark_shielded_waits()
-            fail_turn(call, error)
-            if isinstance(error, KeyboardInterrupt | SystemExit):
-                raise
-        else:
-            self._spare += 1
-            call.answer(result)
-            if call.hops == 1 and call.home.history.troubled:
-                call.home.history.job_finished(call)
-            mailbox.release(call, None)
+    def _end_failed_turn(self, call: Call, task: OwnedTask, error: BaseException) -> None:
+        if isinstance(error, GeneratorExit):  # the loop has gone, and nobody is left to tell
+            raise error
+        self._spare += 1
+        if call.mailbox.transactions is not None:
+            call.mailbox.transactions.rollback(call, error)
+        task.mark_shielded_waits()
+        fail_turn(call, error)
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            raise error
 
-    async def _run_hooks(self, first: Call, kept: KeptTask, task: OwnedTask) -> None:
-        began, kept.task = self._stopwatch(), task
-        await self._run_turn(first, task)
-        self._spent += self._stopwatch() - began
-        if self._spent >= _SLICE_SECONDS:
-            self._end_slice()
+    async def _wait_for_next_hook(self, kept: KeptTask, task: OwnedTask) -> Call | None:
+        """None if no further hook will run in this task."""
         self._spare -= 1
         self._add_workers()
         interrupted = False
@@ -199,19 +210,8 @@ class Scheduler:
                 interrupted = True
                 kept.on_interrupt()
         self._spare += 1
-        if (hook := kept.next_hook) is not None and hook.begin_turn(task):
-            await self._run_turn(hook, task)
-
-    async def _wait_for_work(self) -> bool:
-        """False if this worker is no longer needed."""
-        idle_passes = 0
-        while self._yielding or not self._ready:
-            if not self._ready:
-                if self._spare > 1 or idle_passes == _IDLE_PASSES:
-                    return False
-                idle_passes += 1
-            await asyncio.sleep(0)
-        return True
+        hook, kept.next_hook = kept.next_hook, None
+        return hook
 
     def _end_slice(self) -> None:
         if not self._yielding:
@@ -231,6 +231,7 @@ class Scheduler:
         self, work: Coroutine[Any, Any, None], context: contextvars.Context, *, awaited: bool
     ) -> OwnedTask:
         record = TaskRecord(next(self._serials), context, self._inherited, self._is_shielded)
+        record.touched = not REUSE_TASKS
         task = OwnedTask(work, self._loop, record)
         asyncio.Task.add_done_callback(task, self._task_ended, context=context)
         self._tasks[task] = None
@@ -260,3 +261,9 @@ def _works_in(task: OwnedTask, home: Home) -> bool:
     activity = task.activity
     has_ended = isinstance(activity, Call) and activity.is_done()
     return activity is not None and activity.home is home and not has_ended
+
+
+@types.coroutine
+def _next_pass() -> Generator[None, None, None]:
+    """`asyncio.sleep(0)`, less one coroutine."""
+    yield

@@ -21,7 +21,7 @@ class TaskRecord(Struct):
     context: Context
     inherited: tuple[tuple[ContextVar[Any], object], ...]
     is_shielded: Callable[[asyncio.Task[Any]], bool]
-    counts_when_new: tuple[int, int, int] | None = None
+    traces_when_new: int = 0
     touched: bool = False
 
 
@@ -60,14 +60,16 @@ class OwnedTask(asyncio.Task[Any]):
         Call this from one place only, since the count of references depends on the caller.
         """
         record = self.record
-        counts = (getrefcount(self), getweakrefcount(self), len(record.context))
-        if record.counts_when_new is None:
-            record.counts_when_new = counts
+        # None of the three can fall below what it was, so their sum shows a rise in any.
+        traces = getrefcount(self) + getweakrefcount(self) + len(record.context)
+        if not record.traces_when_new:
+            record.traces_when_new = traces
             return True
-        for variable, value in record.inherited:
-            if record.context.get(variable, record) is not value:
-                return False
-        return counts == record.counts_when_new and not record.touched
+        if record.inherited:
+            for variable, value in record.inherited:
+                if record.context.get(variable, record) is not value:
+                    return False
+        return traces == record.traces_when_new and not record.touched
 
     def mark_shielded_waits(self) -> None:
         if (activity := self.activity) is not None:
