@@ -13,6 +13,7 @@ from benchmarks.harness import Skipped
 
 NAIVE, UNKNOT, BETWEEN_DOMAINS = "naive actor", "unknot", "unknot, between domains"
 ARRIVED = "arrived"
+ASKER = "asker"  # how the names of the actors that are given `ask_often` begin
 THINK_SECONDS = 0.01  # long enough for crossing calls to occupy both actors
 
 Spawn = Callable[[str], Awaitable[Any]]
@@ -34,7 +35,8 @@ class Contender(Struct, frozen=True):
     """`system()` gives the function that spawns a named actor; the others take that actor's ref.
 
     `add` and `add_slowly` (which suspends once) reply with the new total. `tell` sends so many
-    one-way additions of 1. `relay` calls along a route, and replies as `follow` does.
+    one-way additions of 1. `relay` calls along a route, and replies as `follow` does. `ask_often`
+    has the actor add 1 to a named actor so many times, and replies with the totals that it got.
     """
 
     name: str
@@ -43,7 +45,9 @@ class Contender(Struct, frozen=True):
     add_slowly: Callable[[Any, int], Awaitable[int]]
     tell: Callable[[Any, int], Awaitable[None]]
     relay: Callable[[Any, Route], Awaitable[str]]
+    ask_often: Callable[[Any, str, int], Awaitable[list[int]]]
     threaded: bool = False
+    has_mailbox: bool = True
 
 
 async def follow(route: Route, call: Callable[[str, Route], Awaitable[str]]) -> str:

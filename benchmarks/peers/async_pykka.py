@@ -18,6 +18,9 @@ class Counter(AsyncioActor):
         kind, argument = message
         if kind == "relay":
             return await follow(argument, lambda name, rest: relay(self.others[name], rest))
+        if kind == "ask_often":
+            other = self.others[argument[0]]
+            return [await other.ask(("add", 1)).get() for _ in range(argument[1])]
         if kind == "add_slowly":
             await asyncio.sleep(0)
         self.total += argument
@@ -53,5 +56,6 @@ CONTENDERS = [
         add_slowly=lambda ref, amount: ref.ask(("add_slowly", amount)).get(),
         tell=tell,
         relay=relay,
+        ask_often=lambda ref, name, count: ref.ask(("ask_often", (name, count))).get(),
     )
 ]

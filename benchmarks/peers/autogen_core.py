@@ -18,6 +18,12 @@ class Add:
     slowly: bool = False
 
 
+@dataclass
+class AskOften:
+    name: str
+    count: int
+
+
 class Counter(BaseAgent):
     """A `BaseAgent`, which saves the routing that a `RoutedAgent` does."""
 
@@ -30,6 +36,9 @@ class Counter(BaseAgent):
             return await follow(
                 message, lambda name, rest: self.send_message(rest, AgentId("counter", name))
             )
+        if isinstance(message, AskOften):
+            other = AgentId("counter", message.name)
+            return [await self.send_message(Add(1), other) for _ in range(message.count)]
         if message.slowly:
             await asyncio.sleep(0)
         self.total += message.amount
@@ -71,5 +80,6 @@ CONTENDERS = [
         add_slowly=lambda ref, amount: send(ref, Add(amount, slowly=True)),
         tell=tell,
         relay=send,
+        ask_often=lambda ref, name, count: send(ref, AskOften(name, count)),
     )
 ]

@@ -25,6 +25,12 @@ class AddOneWay:
 
 
 @dataclass(frozen=True)
+class AskOften(Askable[tuple[int, ...]]):
+    name: str
+    count: int
+
+
+@dataclass(frozen=True)
 class Relay(Askable[str]):
     names: tuple[str, ...]
     beside: str
@@ -32,7 +38,7 @@ class Relay(Askable[str]):
 
 
 @actor(initial=0)
-async def counter(ctx: Context[int, Add | AddSlowly | AddOneWay | Relay]) -> None:
+async def counter(ctx: Context[int, Add | AddSlowly | AddOneWay | AskOften | Relay]) -> None:
     total = 0
     async for message in ctx.inbox:
         if isinstance(message, Add):
@@ -44,6 +50,9 @@ async def counter(ctx: Context[int, Add | AddSlowly | AddOneWay | Relay]) -> Non
             await asyncio.sleep(0)
             total += message.amount
             message.reply_to.tell(total)
+        elif isinstance(message, AskOften):
+            other = ctx.system.ref(counter, message.name)
+            message.reply_to.tell(tuple([await other.ask(Add(1)) for _ in range(message.count)]))
         else:
             route = Route(message.names, message.beside, message.in_task)
             reply = await follow(
@@ -95,5 +104,6 @@ CONTENDERS = [
         add_slowly=lambda ref, amount: ref.ask(AddSlowly(amount)),
         tell=tell,
         relay=relay,
+        ask_often=lambda ref, name, count: ref.ask(AskOften(name, count)),
     )
 ]

@@ -34,6 +34,10 @@ class Counter:
         self.total += amount
         return self.total
 
+    async def ask_often(self, request):
+        other = self.others[request[0]]
+        return [await other.ask(Counter.add, 1) for _ in range(request[1])]
+
     async def relay(self, route):
         return await follow(route, lambda name, rest: self.others[name].ask(Counter.relay, rest))
 
@@ -65,5 +69,6 @@ CONTENDERS = [
         add_slowly=lambda counter, amount: counter.ask(Counter.add_slowly, amount),
         tell=tell,
         relay=lambda counter, route: counter.ask(Counter.relay, route),
+        ask_often=lambda counter, name, count: counter.ask(Counter.ask_often, (name, count)),
     )
 ]

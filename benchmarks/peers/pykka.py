@@ -24,6 +24,9 @@ class Counter(pykka.ThreadingActor):
         kind, argument = message
         if kind == "relay":
             return self.follow(argument)
+        if kind == "ask_often":
+            other = self.others[argument[0]]
+            return [other.ask(("add", 1)) for _ in range(argument[1])]
         if kind == "add_slowly":
             time.sleep(0)
         self.total += argument
@@ -78,6 +81,7 @@ CONTENDERS = [
         add_slowly=lambda ref, amount: ref.ask(("add_slowly", amount), block=False),
         tell=tell,
         relay=relay,
+        ask_often=lambda ref, name, count: ref.ask(("ask_often", (name, count)), block=False),
         threaded=True,
     )
 ]

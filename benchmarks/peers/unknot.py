@@ -4,7 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import unknot
-from benchmarks.peers import BETWEEN_DOMAINS, UNKNOT, Contender, Route, follow
+from benchmarks.peers import ASKER, BETWEEN_DOMAINS, UNKNOT, Contender, Route, follow
 
 
 class Counter(unknot.Actor):
@@ -19,6 +19,10 @@ class Counter(unknot.Actor):
         await asyncio.sleep(0)
         self.total += amount
         return self.total
+
+    async def ask_often(self, address: str, count: int) -> list[int]:
+        other = self.ref(Counter, address)
+        return [await other.add(1) for _ in range(count)]
 
     async def relay(self, route: Route) -> str:
         return await follow(route, lambda name, rest: self.ref(Counter, f"home/{name}").relay(rest))
@@ -38,6 +42,8 @@ async def two_domains():
         home, away = await federation.domain("home"), await federation.domain("away")
 
         async def spawn(name):
+            if name.startswith(ASKER):
+                return await away.spawn(Counter, name)
             await home.spawn(Counter, name)
             return away.ref(Counter, f"home/{name}")
 
@@ -57,6 +63,7 @@ CONTENDERS = [
         add_slowly=lambda ref, amount: ref.add_slowly(amount),
         tell=tell,
         relay=lambda ref, route: ref.relay(route),
+        ask_often=lambda ref, name, count: ref.ask_often(f"home/{name}", count),
     )
     for name, system in [(UNKNOT, one_domain), (BETWEEN_DOMAINS, two_domains)]
 ]

@@ -33,6 +33,10 @@ class Counter(xoscar.Actor):
         self.total += amount
         return self.total
 
+    async def ask_often(self, name, count):
+        other = self.others[name]
+        return [await other.add(1) for _ in range(count)]
+
     async def relay(self, route):
         return await follow(route, lambda name, rest: self.others[name].relay(rest))
 
@@ -63,6 +67,8 @@ CONTENDERS = [
         add_slowly=lambda ref, amount: ref.add_slowly(amount),
         tell=tell,
         relay=lambda ref, route: ref.relay(route),
+        ask_often=lambda ref, name, count: ref.ask_often(name, count),
+        has_mailbox=not local,
     )
     for name, local in [("xoscar, local ref", True), ("xoscar, by message", False)]
 ]

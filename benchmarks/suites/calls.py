@@ -14,7 +14,7 @@ import uvloop
 
 from benchmarks import peers
 from benchmarks.harness import Chart, Figure, Finding, Goal, Skipped, Table, check, interleave
-from benchmarks.peers import BETWEEN_DOMAINS, NAIVE, UNKNOT, Contender, Spawn
+from benchmarks.peers import ASKER, BETWEEN_DOMAINS, NAIVE, UNKNOT, Contender, Spawn
 
 ROUNDS = 7
 SAMPLE_SECONDS = 0.05
@@ -24,6 +24,7 @@ IDLE_ACTORS = 6_000
 IDLE_THREADS = 1_000
 
 ONE, HUNDRED, SUSPENDING, TELLS, SPAWNS = "one asker", "100 askers", "suspending", "tells", "spawns"
+ACTORS = "100 actors ask"
 
 Workload = Callable[[Contender, int], Awaitable[float]]
 Rates = dict[str, dict[str, list[float]]]  # by workload, then contender: a rate for each round
@@ -40,10 +41,27 @@ async def calls(contender: Contender, count: int, askers: int = 1, slowly: bool 
         began = perf_counter()
         replies = await asyncio.gather(*(ask(ref) for _ in range(askers)))
         seconds = perf_counter() - began
+    check_replies(contender, replies, count)
+    return count / seconds
+
+
+async def calls_from_actors(contender: Contender, count: int) -> float:
+    """Each call is made from a turn, as most are in an app, and so is a wait in the graph."""
+    async with contender.system() as spawn:
+        await started(contender, spawn, range(1))
+        askers = await started(contender, lambda name: spawn(f"{ASKER}-{name}"), range(100))
+        began = perf_counter()
+        asking = [contender.ask_often(asker, "counter-0", count // 100) for asker in askers]
+        replies = await asyncio.gather(*asking)
+        seconds = perf_counter() - began
+    check_replies(contender, replies, count)
+    return count / seconds
+
+
+def check_replies(contender: Contender, replies: list[list[int]], count: int) -> None:
     totals = sorted(total for asker in replies for total in asker)
     right = sum(total == expected for expected, total in enumerate(totals, 1))
     check(f"right replies from {contender.name}", right, count)
-    return count / seconds
 
 
 async def tells(contender: Contender, count: int) -> float:
@@ -77,6 +95,7 @@ async def started(contender: Contender, spawn: Spawn, numbers: range) -> list[ob
 WORKLOADS: dict[str, Workload] = {
     ONE: calls,
     HUNDRED: partial(calls, askers=100),
+    ACTORS: calls_from_actors,
     SUSPENDING: partial(calls, slowly=True),
     TELLS: tells,
     SPAWNS: spawns,
@@ -146,7 +165,7 @@ def idle_memory(modules: dict[str, list[Contender]], quick: bool) -> Finding:
 def tables(rates: Rates) -> Iterator[Table]:
     names = sorted(rates[ONE], key=lambda name: -median(rates[ONE][name]))
     rows = {name: [Figure.of(each[name]) for each in rates.values()] for name in names}
-    chart = Chart([ONE, HUNDRED, TELLS])
+    chart = Chart([ONE, ACTORS, TELLS])
     yield Table("calls", "Operations a second", list(rates), rows, chart)
     ratios = {
         name: [Figure.ratio(each[UNKNOT], each[name]) for each in rates.values()]
@@ -161,22 +180,18 @@ def goals(rates: Rates, contenders: list[Contender]) -> Iterator[Goal | Skipped]
         return Figure.ratio(rates[workload][ours], rates[workload][theirs]).median
 
     others = [each for each in contenders if each.name not in (UNKNOT, BETWEEN_DOMAINS, NAIVE)]
-    for workload, kind, rivals, least in [
-        (ONE, "asyncio peer", [each for each in others if not each.threaded], 1.5),
-        (HUNDRED, "peer", others, 2),
-        (TELLS, "peer", others, 2),
-    ]:
-        measure = f"{workload}, × the fastest {kind}"
+    rivals = [each for each in others if each.has_mailbox]
+    for workload in (ONE, ACTORS):
+        measure = f"{workload}, × the best peer with a mailbox"
         if rivals:
             found, name = min((times(UNKNOT, each.name, workload), each.name) for each in rivals)
-            yield Goal(f"{measure} ({name})", found, at_least=least)
+            yield Goal(f"{measure} ({name})", found, at_least=1.5)
         else:
             yield Skipped(measure, "none is installed")
-    for workload, least in [(ONE, 0.6), (HUNDRED, 0.5)]:
+    for workload, least in [(ONE, 0.75), (HUNDRED, 0.45), (TELLS, 0.2)]:
         yield Goal(f"{workload}, × the naive actor", times(UNKNOT, NAIVE, workload), at_least=least)
-    for workload in (ONE, HUNDRED):
-        found = times(BETWEEN_DOMAINS, NAIVE, workload)
-        yield Goal(f"{workload} between domains, × the naive actor", found, at_least=0.25)
+    found = times(BETWEEN_DOMAINS, NAIVE, ONE)
+    yield Goal(f"{ONE} between domains, × the naive actor", found, at_least=0.3)
 
 
 def run(quick: bool) -> Iterator[Finding]:

@@ -45,7 +45,7 @@ def test_json_holds_figures_goals_and_versions(copy):
     assert rates.keys() == {"unknot", "unknot, between domains", "naive actor", "noisy"}
     assert all(cell["median"] > 0 for row in rates.values() for cell in row)
     goal = calls["goals"][0]
-    assert goal["measure"] == "one asker, × the fastest asyncio peer (noisy)"
+    assert goal["measure"] == "one asker, × the best peer with a mailbox (noisy)"
     assert goal["found"] == pytest.approx(
         rates["unknot"][0]["median"] / rates["noisy"][0]["median"]
     )
@@ -61,7 +61,7 @@ def test_a_missing_peer_is_skipped_and_no_goal_is_met_against_it(copy):
     done = bench(copy, "calls")
     assert done.returncode == 0, done.stderr
     assert "skipped absent: absent_framework is not installed" in done.stdout
-    assert "skipped tells, × the fastest peer: none is installed" in done.stdout
+    assert "skipped one asker, × the best peer with a mailbox: none is installed" in done.stdout
     assert "one asker, × the naive actor" in done.stdout
 
 
