@@ -11,14 +11,15 @@ from unknot.actors.values import MARK, is_exact
 from unknot.transport.link import MAX_MESSAGE_BYTES
 from unknot.transport.workload import Extras, Request
 
+_MARK: Final = MARK[0]
 _MAX_ARGUMENTS: Final = 1024
 
 
 def write(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """True if any is in the exact form. Raises `ValueError`, with the cause."""
     if len(args) == 1 and not kwargs:  # one value needs no sum of sizes
-        request.args.append(data := _encode(1, args[0]))
-        return data[:1] == MARK
+        request.args.append(data := values.encode(args[0]))
+        return data[0] == _MARK
     if not args and not kwargs:
         return False
     if len(args) + len(kwargs) > _MAX_ARGUMENTS:

@@ -64,7 +64,7 @@ def _is_unexpected_leaf(error: BaseException, declared: DeclaredErrors) -> bool:
 def note_origin(error: Exception, label: str, call_id: str, declared: DeclaredErrors) -> None:
     """Tell the caller where to look. Our own refusals and expiries say that themselves."""
     if is_unexpected(error, declared):
-        error.add_note(f"raised by {label} in call {call_id}: its domain logs the traceback")
+        error.add_note(f"raised by {label} in call {call_id}; its domain's log may have more")
     elif declared.includes(error):
         error.add_note(f"raised by {label} in call {call_id}")
 

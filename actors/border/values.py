@@ -23,6 +23,7 @@ _MAX_REPORTED: Final = 256
 """Trimmed fields, for each parameter. A caller can make up any number."""
 _BY_KEYWORD: Final = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _REFS: Final = DomainRefs()
+_encode: Final = values.encode
 
 
 class Encoded:
@@ -35,7 +36,7 @@ class Encoded:
 
 def encode(value: object) -> bytes:
     """Raises `ValueError`, with the cause."""
-    data = value.data if type(value) is Encoded else values.encode(value, _REFS)
+    data = value.data if type(value) is Encoded else _encode(value, _REFS)
     if len(data) > MAX_MESSAGE_BYTES:
         raise ValueError(too_large(len(data)))
     return data

@@ -28,6 +28,7 @@ from unknot.actors.values.writer import pack, pack_if_plain, write
 _HARMLESS: Final[Collection[Loss]] = ("name", "private")
 """What strict reading lets pass: a class may be renamed, and private attributes are transient."""
 
+_MARK: Final = MARK[0]
 _BUILT_FROM_ONE: Final = (Enum, str, int, float, bytes, list, tuple, set, frozenset, dict)
 
 
@@ -82,7 +83,7 @@ class Codec:
         `trimmed` is told of each field or subclass that had to be dropped. Without it, reading is
         strict, and any such loss raises `Unfit`.
         """
-        if self._decode_plain is not None and data[:1] != MARK:
+        if self._decode_plain is not None and data and data[0] != _MARK:
             try:
                 value = self._decode_plain(data)
             except Exception:
@@ -173,7 +174,8 @@ class Codec:
 
     @cached_property
     def _validator(self) -> Callable[[Any], Any] | None:
-        if any(map(models.is_model, self._classes)):
+        named = list(filter(models.is_model, self._classes))
+        if named and not any(map(is_root, named)):  # pydantic would make an empty `BaseModel`
             with suppress(Exception):
                 return models.validator_of(self._annotation)
         return None

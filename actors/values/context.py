@@ -39,6 +39,10 @@ class Unfit(ValueError):
         super().__init__(text.encode(errors="replace").decode())
 
 
+class UnknownType(Unfit):
+    """The writer has no form for it. A model may still know how to write the field."""
+
+
 class Trim(NamedTuple):
     """Something that was sent and did not arrive."""
 

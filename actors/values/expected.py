@@ -104,7 +104,12 @@ class Scalar(Expected):
             return Raw(attempt(at, encode_legacy, value))
         if isinstance(value, (*_ARRAYS, dict)):
             raise mismatch(self.name, value, at)
-        return convert(value, self.cls, at)
+        try:
+            return convert(value, self.cls, at)
+        except Unfit:
+            if type(value) in ATOMS:  # msgspec says more, such as what is wrong with a date
+                raise
+            raise mismatch(self.name, value, at) from None
 
 
 def convert(value: object, annotation: Any, at: Place) -> Any:

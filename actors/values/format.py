@@ -57,7 +57,7 @@ def is_exact(data: bytes) -> bool:
 def open_document(data: bytes) -> Document:
     if not data.startswith(PREFIX):
         raise Unfit("it is in a format of a later release: upgrade unknot")
-    return _decode(memoryview(data)[len(PREFIX) :])
+    return _decode(data[len(PREFIX) :])
 
 
 inside: Final = gc.get_referents

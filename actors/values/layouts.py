@@ -43,6 +43,7 @@ class Layout:
 
     def __init__(self, cls: Any, fields: Mapping[str, Field]) -> None:
         self.cls = cls
+        self.lineage = lineage_of(cls)
         self.fields = fields
         self.keys = frozenset(fields)
         self.required = frozenset(key for key, field in fields.items() if field.required)
@@ -51,11 +52,11 @@ class Layout:
         return hint_of(self.cls, name, bindings)
 
     def take_apart(self, value: Any) -> dict[str, Any]:
-        return {
-            key: item
-            for key, field in self.fields.items()
-            if (item := getattr(value, field.name, UNSET)) is not UNSET
-        }
+        held = {}
+        for key, (name, _) in self.fields.items():
+            if (item := getattr(value, name, UNSET)) is not UNSET:
+                held[key] = item
+        return held
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
         return self.cls(**{self.fields[key].name: value for key, value in values.items()})
@@ -72,6 +73,8 @@ class DataclassLayout(Layout):
             for name, each in self._declared.items()
         }
         super().__init__(cls, fields)
+        # The built-in is twice as quick, but would run a frozen class's refusal.
+        self._assign: Any = setattr if cls.__setattr__ is object.__setattr__ else object.__setattr__
         self._derived = [name for name, field in self._declared.items() if not field.init]
         # The arguments for an `InitVar` are gone, so such a class cannot be checked again.
         self._finishes = hasattr(cls, "__post_init__") and not _needs_arguments(cls.__post_init__)
@@ -82,14 +85,14 @@ class DataclassLayout(Layout):
         return Annotated[(hint, *checks)] if checks else hint
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
-        made = object.__new__(self.cls)
+        made, assign = object.__new__(self.cls), self._assign
         for name, field in self._declared.items():
             if name in values:
-                object.__setattr__(made, name, values[name])
+                assign(made, name, values[name])
             elif field.default_factory is not dataclasses.MISSING:
-                object.__setattr__(made, name, field.default_factory())
+                assign(made, name, field.default_factory())
             elif field.default is not dataclasses.MISSING:
-                object.__setattr__(made, name, field.default)
+                assign(made, name, field.default)
         if self._finishes:
             made.__post_init__()
             self._restore_derived(made, values)

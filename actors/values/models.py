@@ -93,6 +93,14 @@ def serialized_fields(cls: Any) -> frozenset[str]:
     )
 
 
+def dump_alike(annotation: Any, one: object, other: object) -> bool:
+    """Whether two values are the same in all that pydantic writes for `annotation` by itself."""
+    if any(map(_changes_form, parts_of(annotation))):
+        return False
+    dump = _new_adapter(annotation).dump_python
+    return bool(dump(one) == dump(other))
+
+
 def _changes_form(part: object) -> bool:
     name = part.__name__ if isinstance(part, type) else type(part).__name__
     if isinstance(part, type):

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any, Final
 
 from unknot.actors.values import models, standard
-from unknot.actors.values.context import Place, Reading, Trim, Unfit, attempt
+from unknot.actors.values.context import Place, Reading, Refs, Trim, Unfit, attempt
 from unknot.actors.values.expected import ANYTHING, KEY, Entries, Expected, Row
 from unknot.actors.values.format import (
     ATOMS,
@@ -21,7 +21,7 @@ from unknot.actors.values.format import (
     full_name,
     short_name,
 )
-from unknot.actors.values.layouts import family_of
+from unknot.actors.values.layouts import family_of, is_root
 from unknot.actors.values.records import (
     Instance,
     Record,
@@ -41,10 +41,14 @@ _UNKNOWN: Final[Match] = (object, None, False)
 
 
 class Reader:
+    __slots__ = ("_cleared", "_document", "_matches", "_parts", "_reading")
+
     def __init__(self, document: Document, reading: Reading) -> None:
         self._document = document
         self._reading = reading
         self._matches: dict[tuple[Expected, int], Match | None] = {}
+        self._cleared: set[type] = set()
+        """Classes that are known not to be actors, which a peer may never make."""
         self._parts: dict[tuple[Expected, object], Expected] = {}
 
     def read(self, expected: Expected) -> Any:
@@ -135,6 +139,10 @@ class Reader:
         elif (match := self._matches.get((expected, number), _UNKNOWN)) is _UNKNOWN:
             match = attempt(at, _match, lineage, expected, content)
             self._matches[expected, number] = match
+        if match is not None and match[0] not in self._cleared:
+            if self._reading.refs.is_actor_type(match[0]):
+                raise Unfit(f"Expected a ref to a `{match[0].__name__}`, got a record", at)
+            self._cleared.add(match[0])
         if match is not None and match[2]:
             cls, record, _ = match
             if record is not None:
@@ -142,8 +150,10 @@ class Reader:
             return self._wrap(cls, content, at, depth)
         sent = short_name(lineage[0])
         base = match[1] if match is not None else None
-        record = base or _stand_in(expected, content, at)
+        record = base or _stand_in(expected, content, at, self._reading.refs)
         if record is None:
+            if type(content) is dict and (root := _bare_root(expected)):
+                raise Unfit(f"`{root}` is too general to build a {sent}: name its class", at)
             reason = f"the annotation does not allow {sent}, so it arrived as plain data"
             self._reading.trim(at, "class", reason)
             if type(content) is dict:
@@ -233,9 +243,18 @@ def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match | 
     return None
 
 
-def _stand_in(expected: Expected, content: Any, at: Place) -> Record | None:
+def _bare_root(expected: Expected) -> str | None:
+    """The name of `BaseModel`, if that is the only option that would take a dict."""
+    options = expected.options
+    if any(each is ANYTHING or isinstance(each, Entries) for each in options):
+        return None
+    classes = (each.cls for each in options if isinstance(each, Instance))
+    return next((cls.__name__ for cls in classes if models.is_model(cls) and is_root(cls)), None)
+
+
+def _stand_in(expected: Expected, content: Any, at: Place, refs: Refs) -> Record | None:
     """The record to make from the fields of a class that has no relative here."""
-    records = records_in(expected)
+    records = [each for each in records_in(expected) if not refs.is_actor_type(each.layout.cls)]
     if type(content) is not dict or not records:
         return None
     takes_dict = any(each is ANYTHING or isinstance(each, Entries) for each in expected.options)

@@ -93,7 +93,7 @@ class Record:
             return made
         if not isinstance(content, dict):
             raise mismatch(self.name, content, at)
-        if not layout.required <= content.keys():
+        if not content.keys() >= layout.required:
             missing = next(k for k in layout.fields if k in layout.required and k not in content)
             raise Unfit(f"Object missing required field `{missing}`", at)
         values, fields = {}, self.fields
@@ -113,9 +113,10 @@ class Record:
                 raise Unfit(f"Object contains unknown field `{key!s:.80}`", at)
             else:
                 self.drop(key, at, reading)
-        made = attempt(at, layout.make, values, ())
+        if (made := attempt(at, layout.make, values, ())) is not values:
+            return made
         # An unchanged TypedDict stays the same object, which tells a union that it fits exactly.
-        whole = made is values and len(values) == len(content)
+        whole = len(values) == len(content)
         return content if whole and all(map(is_, values.values(), content.values())) else made
 
     def drop(self, key: object, at: Place, reading: Reading) -> None:

@@ -1,17 +1,16 @@
 """Writes a value in the exact form. It needs no annotation, and changes nothing in the value."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, time
 from enum import Enum
-from functools import partial
 from typing import Any, Final
 
 from msgspec import Raw, msgpack
 
 from unknot.actors.values import models, standard
-from unknot.actors.values.context import Loss, Place, Refs, Trim, Unfit, attempt, spell
+from unknot.actors.values.context import Loss, Place, Refs, Trim, Unfit, UnknownType, attempt, spell
 from unknot.actors.values.format import (
     ATOMS,
     MAX_CLASSES,
@@ -27,6 +26,7 @@ from unknot.actors.values.format import (
 )
 from unknot.actors.values.layouts import Layout, ModelLayout, layout_of, lineage_of
 from unknot.actors.values.legacy import cannot_encode
+from unknot.actors.values.serializers import OwnForm
 
 pack: Final = msgpack.Encoder().encode
 PACK_ERRORS: Final = (TypeError, ValueError, OverflowError)
@@ -49,10 +49,6 @@ class Fields(dict[str, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         """The record may have been a key, or a member of a set."""
         return hash(self.lineage)
-
-
-class UnknownType(Unfit):
-    """A model may still know how to write the field that holds it."""
 
 
 def pack_if_plain(value: Any, depth: int = 0) -> bytes | None:
@@ -78,7 +74,10 @@ def write(value: object, refs: Refs) -> bytes:
 
 
 class Writer:
-    def __init__(self, refs: Refs, *, test_scalars: bool = False) -> None:
+    __slots__ = ("_classes", "_in_model", "_refs", "_trusted", "_withheld")
+
+    def __init__(self, refs: Refs, *, test_scalars: bool = False, in_model: bool = False) -> None:
+        self._in_model = in_model
         self._refs = refs
         self._trusted = frozenset() if test_scalars else ATOMS
         self._classes: dict[tuple[str, ...], int] = {}
@@ -86,7 +85,7 @@ class Writer:
 
     def document(self, value: object, at: Place = None) -> bytes:
         root = self._node(value, at, 0)
-        return PREFIX + pack(Document(root, list(self._classes), list(self._withheld.values())))
+        return PREFIX + pack(Document(root, [*self._classes], [*self._withheld.values()]))
 
     def _node(self, value: Any, at: Place, depth: int) -> Any:
         cls = type(value)
@@ -108,10 +107,9 @@ class Writer:
             layout = layout_of(cls)
         except Exception as error:  # a model that is not fully defined
             raise Unfit(error, at) from None
-        if layout is not None:
-            if isinstance(layout, ModelLayout):
-                return self._model(layout, value, at, depth)
-            return [self._number(lineage_of(cls)), self._record(layout, value, at, depth)]
+        # An actor may be a dataclass too, and it goes as a ref.
+        if layout and (layout.lineage in self._classes or not self._refs.is_actor_type(cls)):
+            return self._record(layout, value, at, depth)
         if (ref := self._refs.describe(value)) is not None:
             return ["ref", *ref]
         if cls is Fields:
@@ -144,12 +142,19 @@ class Writer:
         return [collection.name, items, *collection.options(value)]
 
     def _record(self, layout: Layout, value: object, at: Place, depth: int) -> Any:
+        if type(layout) is ModelLayout:
+            outer, self._in_model = self._in_model, True
+            try:
+                return self._model(layout, value, at, depth)
+            finally:
+                self._in_model = outer
         fields = layout.take_apart(value)
         if not self._trusted.issuperset(map(type, fields.values())):
             fields = self._fields(fields, at, depth)
+        number = self._number(layout.lineage)
         if layout.positional:
-            return ["tuple" if isinstance(value, tuple) else "list", list(fields.values())]
-        return fields
+            return [number, ["tuple" if isinstance(value, tuple) else "list", [*fields.values()]]]
+        return [number, fields]
 
     def _fields(self, fields: dict[str, Any], at: Place, depth: int) -> dict[str, Any]:
         trusted = self._trusted
@@ -169,6 +174,8 @@ class Writer:
                 return self._collection(standard.COLLECTION_BY_CLASS[base], value, at, depth)
             if base in standard.SCALAR_BY_CLASS:
                 return self._scalar(standard.SCALAR_BY_CLASS[base], value, at)
+        if models.is_secret(value) and not self._in_model:
+            raise Unfit("a secret would arrive masked: pass its get_secret_value()", at)
         if models.has_own_schema(type(value)):
             with suppress(Exception):  # its schema may need the arguments in a model's field
                 dumped = models.adapter_of(type(value)).dump_python(value, mode="json")
@@ -180,7 +187,7 @@ class Writer:
     def _model(self, layout: ModelLayout, model: Any, at: Place, depth: int) -> list[Any]:
         held = layout.take_apart(model)
         unset = [name for name in held if name not in model.model_fields_set]
-        head = self._number(lineage_of(layout.cls))
+        head = self._number(layout.lineage)
         self._note_private(model, at)
         for name, info in layout.infos.items():
             excluded = name in held and models.excludes(info, held[name])
@@ -194,58 +201,16 @@ class Writer:
                 except UnknownType:
                     own.add(name)
         if own or layout.writes_itself:
-            dumped = self._dump(layout, model, held, own, at)
+            dumped, changed = OwnForm(layout, model, held, own, self._rehearse).dump(at)
+            for name in changed:
+                self._withhold((at, name), "its model's serializer changes it")
             if layout.is_root or type(dumped) is not dict:
                 return [head, self._node(dumped, at, depth + 1)]
             nodes |= self._fields(dumped, at, depth)
         return [head, nodes["root"] if layout.is_root else nodes, *unset]
 
-    def _dump(
-        self, layout: ModelLayout, model: Any, held: dict[str, Any], own: set[str], at: Place
-    ) -> Any:
-        """The fields in `own` as the model writes them, in a mode that it reads back unchanged."""
-        whole = layout.is_root or layout.writes_itself
-        where = (at, min(own)) if len(own) == 1 and not whole else at
-        options = {"by_alias": False, "round_trip": True} | ({} if whole else {"include": own})
-        lossy: list[Any] = []
-        failure = None
-        for mode in ("json", "python"):
-            try:
-                dumped = attempt(where, partial(model.model_dump, mode=mode, **options))
-                if mode == "python":
-                    self._rehearse(dumped, at)
-            except Unfit as error:
-                failure = failure or error
-                continue
-            try:
-                again = layout.take_apart(layout.make(dumped if whole else held | dumped, ()))
-            except Exception:
-                again = {}
-            if not (changed := list(self._changed(held, again, own))):
-                return dumped
-            lossy.append((dumped, changed))
-        if not lossy:
-            raise failure or AssertionError
-        dumped, changed = lossy[0]
-        for name in changed:
-            self._withhold((at, name), "its model's serializer changes it")
-        return dumped
-
     def _rehearse(self, value: object, at: Place) -> bytes:
-        return Writer(self._refs, test_scalars=True).document(value, at)
-
-    def _changed(self, old: dict[str, Any], new: dict[str, Any], names: set[str]) -> Iterator[str]:
-        for name in sorted(names):
-            try:
-                pair = old[name], new[name]
-                same = self._rehearse(pair[0], None) == self._rehearse(pair[1], None)
-                same = same and pair[0] == pair[1]
-            except UnknownType:  # an array, say, whose `==` gives no plain answer
-                same = (pair[0] == pair[1]) is not False
-            except KeyError:
-                same = False
-            if not same:
-                yield name
+        return Writer(self._refs, test_scalars=True, in_model=True).document(value, at)
 
     def _note_private(self, model: Any, at: Place) -> None:
         for name, value in (model.__pydantic_private__ or {}).items():

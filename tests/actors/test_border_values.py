@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from typing import Protocol
 
 import pydantic
@@ -151,3 +151,25 @@ async def test_a_record_too_large_for_two_forms_and_one_that_holds_a_ref():
         store = world.ref(Store, "store")
         assert await store.keep(Upload(text="x" * 15_000_000)) == 15_000_000
         assert await store.keep(Upload(text="", worker=other)) == 1
+
+
+@dataclass
+class Clerk(Actor):
+    title: str = "clerk"
+
+    async def me(self) -> "Clerk":
+        return self
+
+    async def title_of(self, other: "Clerk | None") -> str:
+        return self.title if other is None else await other.title_of(None)
+
+
+async def test_an_actor_that_is_a_dataclass_crosses_as_a_ref_and_is_never_built():
+    async with World(across=True) as world:
+        await world.spawn(Clerk, "a")
+        await world.spawn(lambda: Clerk("boss"), "b")
+        a, b = world.ref(Clerk, "a"), world.ref(Clerk, "b")
+        assert await a.title_of(await b.me()) == "boss"
+        for name in ("Clerk", "Other"):
+            with pytest.raises(InvalidCall, match="Expected"):
+                await a.title_of(make_dataclass(name, ["title"])("forged"))

@@ -170,6 +170,19 @@ class Pair(BaseModel):
         return data
 
 
+class Stamped(BaseModel):
+    when: dt.datetime
+    step: Step
+
+    @pydantic.field_serializer("when")
+    def as_text(self, when):
+        return when.isoformat()
+
+    @pydantic.model_serializer(mode="wrap")
+    def with_version(self, usual):
+        return usual(self)
+
+
 class Swapped(BaseModel):
     a: int = Field(alias="b")
     b: int = Field(alias="a")
@@ -246,6 +259,7 @@ def elsewhere(data, **names):
         (str | bytes | UUID, b"text"),
         (list[int] | list[float], [1.0]),
         (float | int, 1),
+        (Stamped, Stamped(when=dt.datetime.now(ZoneInfo("Europe/Oslo")), step=REFUND)),
         (Swapped, Swapped(a=1, b=2)),
         (OwnInit, OwnInit(Size=3)),
         (Annotated[Box[Step], msgspec.Meta(description="a box")], Box(REFUND)),
@@ -425,6 +439,8 @@ def test_nothing_is_imported_and_no_other_class_is_made():
         (Box[Annotated[int, msgspec.Meta(gt=0)]], encode(Box(-5)), r">= 1 - at `\$.item`"),
         (list[tuple[int, str]], encode([(1, "a"), (2, 3)]), r"at `\$\[1\]\[1\]`"),
         (Left, encode(linked(60)), r"Expected `Left \| Right`"),
+        (Page[BaseModel], encode(Page(items=[REFUND])), r"too general.*`\$.items\[0\]`"),
+        (dt.date, encode(dt.datetime.now(dt.UTC)), "Expected `date`, got `datetime`"),
         (Any, b"\xc1\x02", "later release"),
         (Any, b"\x91" * 150 + b"\x90", "100 levels"),
         (Any, b"\xc1\x01\x92" + b"\x92\xa4list\x91" * 150 + b"\x01\x90", "100 levels"),
@@ -443,6 +459,7 @@ def test_what_cannot_be_encoded_is_refused_with_its_place():
         ({"a": [1, Box(object())]}, r"object cannot be encoded.* at `\$\['a'\]\[1\].item`"),
         ([1, [2**80]], r"at `\$\[1\]\[0\]`"),
         (Box("\ud800"), r"surrogate.* at `\$.item`"),
+        (Box(pydantic.SecretStr("a")), "would arrive masked"),
         (loop, "contains itself"),
         (Box(loop), "contains itself"),
     ]:
@@ -456,7 +473,7 @@ class Unresolved:
 
 
 @pytest.mark.parametrize(
-    "annotation", [Unresolved, list[Exception], Callable[[], int], BaseModel, Box[type[int]]]
+    "annotation", [Unresolved, list[Exception], Callable[[], int], list[BaseModel], Box[type[int]]]
 )
 def test_an_annotation_that_cannot_be_checked_is_found_with_no_value(annotation):
     with pytest.raises(Unfit, match="cannot be checked"):

@@ -4,6 +4,8 @@ import sys
 from asyncio.subprocess import PIPE
 
 import pytest
+from opentelemetry import context
+from opentelemetry.propagate import extract
 from opentelemetry.trace import SpanKind, StatusCode
 
 from tests.facade.otel import agents
@@ -38,6 +40,15 @@ async def test_one_trace_follows_a_chain_from_the_callers_own_span(world, record
     assert recorder.path_to(last) == ["request", *HOP * 3]
     assert len({span.context.trace_id for span in recorder.named()}) == 1
     assert (last.kind, last.attributes["unknot.address"]) == (SpanKind.SERVER, world.address("c"))
+
+
+async def test_tracestate_follows_the_chain(world, recorder):
+    headers = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "ot=th:c,dd=s:2"}
+    token = context.attach(extract(headers))
+    await world.ref(Agent, "a").relay([world.address("b")])
+    context.detach(token)
+    states = [span.context.trace_state.to_header() for span in recorder.named()]
+    assert states == ["ot=th:c,dd=s:2"] * 4
 
 
 async def test_each_of_many_queued_calls_and_tells_keeps_its_own_trace(world, recorder):
