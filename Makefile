@@ -8,7 +8,7 @@ RELEASE := 322d952
 REPOSITORY ?= .
 SOURCE := actors facade policies storage transport
 
-.PHONY: demo test released compat lint bench soak campaign kills install
+.PHONY: demo test released compat lint bench soak campaign kills deploys install
 
 demo: $(VENV)/.base
 	$(BIN)/unknot demo
@@ -41,6 +41,9 @@ campaign: $(VENV)/.dev
 kills: $(VENV)/.dev
 	$(BIN)/python -m tests.kills $(ARGS)
 
+deploys: $(VENV)/.dev
+	$(BIN)/python -m tests.deploys $(ARGS)
+
 install: $(VENV)/.dev
 
 $(BIN)/uv:
@@ -61,7 +64,7 @@ $(VENV)/.dev: $(LAYOUT) | $(BIN)/uv
 	@touch $@ $(VENV)/.base
 
 $(VENV)/.bench: $(LAYOUT) | $(BIN)/uv
-	@$(INSTALL) --editable '.[nats,otel]' --group bench
+	@$(INSTALL) --editable '.[nats,otel,postgres]' --group bench
 	@touch $@ $(VENV)/.base
 
 # Without the history, as in a shallow clone, the tests that need the last release skip.

@@ -9,7 +9,7 @@ from unknot.testing.faults import Faults
 from unknot.transport.errors import ActorNotFound
 from unknot.transport.link import Receiver
 from unknot.transport.reliable.link import ReliableLink
-from unknot.transport.reliable.wire import Lane, Patience
+from unknot.transport.reliable.wire import Heartbeat, Lane
 
 
 class SimulatedNetwork:
@@ -29,7 +29,9 @@ class SimulatedNetwork:
             raise ValueError(f"a domain named {domain!r} is already running: choose another name")
         self.known.add(domain)
         wire = _Wire(self, domain)
-        link = self.links[domain] = _Link(wire, str(next(self._incarnations)), receiver, Patience())
+        link = self.links[domain] = _Link(
+            wire, str(next(self._incarnations)), receiver, Heartbeat()
+        )
         return link
 
     def unplug(self, domain: str) -> None:

@@ -1,6 +1,7 @@
 """The fault campaigns: `python -m tests.campaign --seeds 100000`."""
 
 import argparse
+import math
 import os
 import sys
 import time
@@ -10,7 +11,7 @@ from functools import partial
 
 from rich.progress import track
 
-from tests.campaign.batch import CAMPAIGNS, run_batch
+from tests.campaign.batch import CAMPAIGNS, SHARES, run_batch
 
 BATCH = 100
 
@@ -20,18 +21,22 @@ def main():
     parser.add_argument("--seeds", type=int, default=100_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--only", choices=CAMPAIGNS, help="run one campaign, and not both")
+    parser.add_argument("--only", choices=CAMPAIGNS, help="run one campaign, and not all")
     owners = {safeguard: name for name, (_, all_) in CAMPAIGNS.items() for safeguard in all_}
     parser.add_argument("--without", choices=owners, help="take one safeguard out")
     options = parser.parse_args()
     only = owners.get(options.without, options.only)
     if options.only not in (None, only):
         parser.error(f"{options.without} is a safeguard of the campaign {only}")
-    return max(run(campaign, options) for campaign in ([only] if only else CAMPAIGNS))
+    if only:
+        return run(only, options.seeds, options)
+    return max(
+        run(name, math.ceil(options.seeds * SHARES.get(name, 1)), options) for name in CAMPAIGNS
+    )
 
 
-def run(campaign, options):
-    seeds = range(options.first, options.first + options.seeds)
+def run(campaign, count, options):
+    seeds = range(options.first, options.first + count)
     batches = [seeds[start : start + BATCH] for start in range(0, len(seeds), BATCH)]
     totals, violations, began = Counter(), 0, time.monotonic()
     with ProcessPoolExecutor(options.jobs) as pool:
@@ -41,7 +46,7 @@ def run(campaign, options):
             violations += len(found)
             for seed, problem in found:
                 print(f"seed {seed}: {problem}", flush=True)
-    summary = ", ".join(f"{count:,} {name}" for name, count in totals.items())
+    summary = ", ".join(f"{total:,} {name}" for name, total in totals.items())
     seconds = time.monotonic() - began
     print(
         f"{campaign}: {len(seeds):,} seeds, {violations} violations ({summary}) in {seconds:.0f} s"

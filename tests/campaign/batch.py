@@ -5,13 +5,18 @@ from collections import Counter
 from contextlib import nullcontext
 
 from tests.campaign import mutations, trial
+from tests.deploys import campaign as standby_trial
+from tests.deploys import mutations as standby_mutations
 from tests.durable_campaign import mutations as durable_mutations
 from tests.durable_campaign import trial as durable_trial
 
 CAMPAIGNS = {
     "deadlocks": (trial.run_trial, mutations.MUTATIONS),
     "durable": (durable_trial.run_trial, durable_mutations.MUTATIONS),
+    "standbys": (standby_trial.run_trial, standby_mutations.MUTATIONS),
 }
+SHARES = {"standbys": 0.02}
+"""Of `--seeds`, when all campaigns run. One seed with standbys takes as long as dozens without."""
 
 
 def run_batch(seeds, campaign, without):

@@ -27,6 +27,7 @@ class Bus:
         for wire in self.wires:
             if wire.process == process:
                 wire.outage, wire.outage_began = "it is cut off", wire.loop.time()
+                wire.owner.on_disconnected()
 
     def heal(self, process):
         self.cut_off.discard(process)

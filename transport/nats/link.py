@@ -41,7 +41,7 @@ class NatsLink(ReliableLink):
         self._doubt: asyncio.TimerHandle | None = None
         self._standbys: dict[str, float] = {}
         """When each was last heard, in the order of their arrival."""
-        self._is_displaced = False
+        self._is_cut_off = self._is_displaced = False
         self._alone = False
         self._refusal: Exception | None = None
         self._answered = asyncio.Event()
@@ -150,9 +150,12 @@ class NatsLink(ReliableLink):
         if len(matching) == 1:
             self.lose(matching[0], reason)
 
+    def on_disconnected(self) -> None:
+        self._end_doubt()
+        self._sure_until, self._is_cut_off = 0.0, True
+
     def on_reconnected(self) -> None:
-        if self._standbys:
-            self._sure_until = 0.0
+        self._is_cut_off = False
         if self._is_sure():
             self._send_claim()
 
@@ -165,17 +168,20 @@ class NatsLink(ReliableLink):
         """If not, a standby that has taken over gets one heartbeat to say so."""
         if time.monotonic() < self._sure_until:
             return True
-        if self._is_open and not self._closed and self._doubt is None:
+        if self._is_open and not (self._closed or self._is_cut_off) and self._doubt is None:
             self._doubt = self.call_later(
                 self.heartbeat.interval + self.wire.round_trip, self._become_sure
             )
             self._send_claim()
         return False
 
-    def _become_sure(self) -> None:
+    def _end_doubt(self) -> None:
         if self._doubt is not None:
             self._doubt.cancel()
             self._doubt = None
+
+    def _become_sure(self) -> None:
+        self._end_doubt()
         # A standby waits this long before it even asks for the name.
         self._sure_until = time.monotonic() + (BEATS - BEATS_TO_ANSWER) * self.heartbeat.interval
 

@@ -115,6 +115,9 @@ class NatsStandby:
             )
             self._vacant.set()
 
+    def on_disconnected(self) -> None:
+        self._hear_holder()
+
     def on_reconnected(self) -> None:
         self._hear_holder()
 

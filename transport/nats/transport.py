@@ -15,7 +15,7 @@ from unknot.transport.nats.link import NatsLink
 from unknot.transport.nats.servers import Server, parse_servers
 from unknot.transport.nats.standby import NatsStandby
 from unknot.transport.nats.wire import Settings
-from unknot.transport.reliable.wire import Patience
+from unknot.transport.reliable.wire import Heartbeat
 from unknot.transport.standby import Standby
 
 _PREFIX = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
@@ -80,7 +80,7 @@ class NatsTransport:
             tls = ssl.create_default_context()  # so that no failover goes out in the clear
         self._credentials = dict(credentials) if isinstance(credentials, Mapping) else credentials
         self._settings = Settings(
-            servers, prefix, tls, Patience(dead_after), connect_timeout, tls_first
+            servers, prefix, tls, Heartbeat(dead_after), connect_timeout, tls_first
         )
 
     def __repr__(self) -> str:

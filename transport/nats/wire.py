@@ -18,7 +18,7 @@ from unknot.transport.address import DOMAIN_NAME
 from unknot.transport.errors import DomainUnreachable
 from unknot.transport.nats.connection import Connection
 from unknot.transport.nats.servers import Server
-from unknot.transport.reliable.wire import Lane, Patience
+from unknot.transport.reliable.wire import Heartbeat, Lane
 
 log = logging.getLogger("unknot")
 
@@ -34,7 +34,7 @@ class Settings(NamedTuple):
     servers: list[Server]
     prefix: str
     tls: ssl.SSLContext | None
-    heartbeat: Patience
+    heartbeat: Heartbeat
     connect_timeout: float
     tls_first: bool
 
@@ -53,6 +53,9 @@ class Owner(Protocol):
 
     def on_forbidden(self, peer: str, subject: str) -> None:
         """The server's permissions refused a publish. Both names are in lower case."""
+
+    def on_disconnected(self) -> None:
+        """The control lane is lost. Packets may arrive again before `on_reconnected`."""
 
     def on_reconnected(self) -> None: ...
 
@@ -149,6 +152,7 @@ class NatsWire:
             problem = (control if control.ended.done() else self._connections["work"]).problem
             self._report(f"{self._servers[0].url}: {problem}")
             if control.ended.done():
+                self._owner.on_disconnected()
                 self._servers.append(self._servers.pop(0))
                 await self._disconnect(*_LANES)
             else:  # the server may cut off a flooded lane, and recovery must outlive that

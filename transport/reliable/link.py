@@ -24,7 +24,7 @@ from unknot.transport.reliable.packets import (
     Packet,
 )
 from unknot.transport.reliable.session import Session
-from unknot.transport.reliable.wire import Lane, Patience, Wire
+from unknot.transport.reliable.wire import Heartbeat, Lane, Wire
 
 MAX_PEERS = 4096
 
@@ -37,7 +37,7 @@ _GOODBYE_POLL_SECONDS = 0.005
 
 class ReliableLink:
     def __init__(
-        self, wire: Wire, incarnation: str, receiver: Receiver, heartbeat: Patience
+        self, wire: Wire, incarnation: str, receiver: Receiver, heartbeat: Heartbeat
     ) -> None:
         self.wire = wire
         self.incarnation = incarnation

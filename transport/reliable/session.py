@@ -24,7 +24,7 @@ from unknot.transport.reliable.packets import (
     Poll,
     Token,
 )
-from unknot.transport.reliable.wire import BEATS, Lane, Patience, Wire
+from unknot.transport.reliable.wire import BEATS, Heartbeat, Lane, Wire
 
 WINDOW_BYTES = 4 * 1024 * 1024
 WINDOW_PACKETS = 512
@@ -52,7 +52,7 @@ class SessionOwner(Protocol):
     def receiver(self) -> Receiver: ...
 
     @property
-    def heartbeat(self) -> Patience: ...
+    def heartbeat(self) -> Heartbeat: ...
 
     def send(self, peer: str, lane: Lane, packet: Packet) -> None: ...
 

@@ -20,7 +20,7 @@ class Wire(Protocol):
     async def close(self) -> None: ...
 
 
-class Patience(Struct, frozen=True):
+class Heartbeat(Struct, frozen=True):
     """A peer is lost after `dead_after` seconds of silence, counted in `BEATS` heartbeats."""
 
     dead_after: float = 4.0

@@ -49,7 +49,11 @@ class Relay:
 
     async def _serve(self, reader, writer):
         self._tasks.add(asyncio.current_task())
-        server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self._port)
+        try:
+            server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self._port)
+        except OSError:  # the server is down
+            writer.transport.abort()
+            return
         lanes = set()
         self._sockets += [(lanes, writer), (lanes, server_writer)]
         await asyncio.gather(

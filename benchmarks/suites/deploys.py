@@ -1,0 +1,112 @@
+"""The pause that callers see in a handover and a failover, and Postgres beside casty."""
+
+import itertools
+import signal
+import tempfile
+from collections.abc import Iterator
+from contextlib import AsyncExitStack
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from time import monotonic
+from types import ModuleType
+
+import uvloop
+
+from benchmarks import nats_server, postgres_server
+from benchmarks.durable_peers import unknot as ours
+from benchmarks.harness import Figure, Finding, Goal, Skipped, Table, check, interleave
+from benchmarks.suites.durable import ROUNDS, SAMPLE_SECONDS, WIDTHS, Sampler
+from unknot import once
+
+DEAD_AFTER = 4.0
+FAULTS = {"handover": (signal.SIGTERM, 5), "failover": (signal.SIGKILL, 3)}
+"""The signal, and how many times it is sent."""
+
+
+async def pauses(nats: str, store: str, quick: bool) -> dict[str, list[float]]:
+    """For each fault, the longest gaps in ms between answers to four callers that never rest."""
+    from benchmarks.fleet import Account, Fleet, Worker, traffic  # needs the `nats` extra
+
+    found: dict[str, list[float]] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        async with Fleet(Path(folder), nats, store, DEAD_AFTER) as fleet:
+            worker = fleet.client.ref(Worker, "shop/one")
+            account = fleet.client.ref(Account, "shop/account")
+
+            async def call(number: int) -> int:
+                if store:
+                    return await once(account.add, key=str(number))(1)
+                return await worker.run(number, 0, [])
+
+            owner, answered = await fleet.start("shop"), 0
+            await owner.until_said("unknot: ready")
+            for name, (number, times) in itertools.islice(FAULTS.items(), 1 if quick else None):
+                for _ in range(1 if quick else times):
+                    standby = await fleet.start("shop")
+                    async with traffic(call, gap=0.001) as flow:
+                        began = monotonic()
+                        owner.signal(number)
+                        await standby.until_said("unknot: ready")
+                        await flow.flows()
+                    if store or name == "handover":
+                        check(f"failed calls in a {name}", flow.failed, {})
+                    found.setdefault(name, []).append(1000 * flow.longest_pause(began))
+                    owner, answered = standby, answered + len(flow.answered)
+            check("calls that ran twice", fleet.ran_twice(), [])
+            if store:
+                check("the total", await account.add(0), answered)
+    return found
+
+
+async def increments(peers: list[ModuleType], url: str, quick: bool) -> dict[str, dict]:
+    seconds, rounds = (0.01, 1) if quick else (SAMPLE_SECONDS, ROUNDS)
+    rates = {}
+    async with AsyncExitStack() as running:
+        adders = {
+            each.NAME: await running.enter_async_context(each.counters(url)) for each in peers
+        }
+        for label, width in WIDTHS.items():
+            keys = [f"{width}-{number}" for number in range(width)]
+            samplers = {name: Sampler(name, add, keys, seconds) for name, add in adders.items()}
+            rates[label] = await interleave(samplers, rounds)
+    return rates
+
+
+def throughput(url: str, quick: bool) -> Iterator[Finding]:
+    peers = [ours]
+    if find_spec("casty"):
+        peers.append(import_module("benchmarks.durable_peers.casty"))
+    else:
+        yield Skipped("casty on Postgres", "casty is not installed")
+    rates = uvloop.run(increments(peers, url, quick))
+    rows = {peer.NAME: [Figure.of(each[peer.NAME]) for each in rates.values()] for peer in peers}
+    yield Table("postgres", "Increments a second, each synced to Postgres", list(rates), rows)
+    if len(peers) > 1:
+        found = Figure.ratio(rates["100 keys"][ours.NAME], rates["100 keys"]["casty"]).median
+        yield Goal("durable turns on Postgres with 100 keys, × casty", found, at_least=4)
+
+
+def takeovers(url: str, quick: bool) -> Iterator[Finding]:
+    with nats_server.NatsServer() as nats:
+        stores = {"Postgres": url} if quick else {"no store": "", "Postgres": url}
+        found = {name: uvloop.run(pauses(nats.url, store, quick)) for name, store in stores.items()}
+    rows = {name: [Figure.of(each) for each in times.values()] for name, times in found.items()}
+    columns = [f"{fault}, ms" for fault in found["Postgres"]]
+    yield Table("takeovers", "The longest that callers wait for an answer", columns, rows)
+    if not quick:
+        longest = max(max(times["failover"]) for times in found.values()) / 1000
+        yield Goal("the longest failover, seconds past dead_after", longest - DEAD_AFTER, at_most=2)
+
+
+def run(quick: bool) -> Iterator[Finding]:
+    for server, module in ((nats_server, "nats"), (postgres_server, "asyncpg")):
+        if server.PROGRAM is None:
+            yield Skipped("deploys", server.MISSING)
+            return
+        if not find_spec(module):
+            yield Skipped("deploys", 'needs two extras: pip install ".[nats,postgres]"')
+            return
+    with postgres_server.PostgresServer() as postgres:
+        yield from throughput(postgres.url(), quick)
+        yield from takeovers(postgres.url(), quick)

@@ -1,0 +1,43 @@
+"""The documented configuration in which each organisation has a NATS account of its own."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+
+from tests.nats_server import NatsServer
+from tests.transport.app import Host, eventually
+from unknot import Federation
+from unknot.actors.api.support import standby_app
+from unknot.transport.nats import NatsTransport
+
+CONFIG = (Path(__file__).parents[2] / "examples/nats-accounts.conf").read_text()
+
+
+@pytest.fixture
+def federation_of(monkeypatch):
+    for name in ("SHOP", "BANK"):
+        monkeypatch.setenv(f"{name}_PASSWORD", f"{name.lower()}pass")
+    with NatsServer(CONFIG) as server:
+        yield lambda user, **settings: Federation(
+            transport=NatsTransport(server.url.replace("://", f"://{user}:{user}pass@"), **settings)
+        )
+
+
+@pytest.mark.one_loop
+async def test_knots_are_broken_and_calls_are_handed_over_between_accounts(federation_of):
+    async def take_over():
+        with standby_app(successor):
+            return await Host.start(successor, "bank")
+
+    async with federation_of("shop") as ours, federation_of("bank") as successor:
+        shop, kinds = await Host.start(ours, "shop"), []
+        successor.subscribe(lambda event: kinds.append(event.kind))
+        async with federation_of("bank") as theirs:
+            await Host.start(theirs, "bank")
+            outcomes = await asyncio.gather(*await shop.tie_knot("shop", "bank"))
+            assert sorted(outcomes) == ["answered", "gave way"]
+            taking = asyncio.ensure_future(take_over())
+            await eventually(lambda: "domain.standby" in kinds)
+            call = asyncio.ensure_future(shop.worker("bank").run(1))
+        assert (await call, (await taking).journal.runs) == (1, [1])
