@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 MAX_SECONDS = 1e12
 MAX_UNIX_TIME = 2**53
+ANY_WIDTH = 2**32
 
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 
@@ -75,6 +76,9 @@ class Node(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """How long this turn has been `running`, and how long its method usually takes."""
     grace: Seconds | None = None
     """For the presumed edges into and out of this node, it replaces `Recovery.grace`."""
+    hops: int = 0
+    sampled: bool = False
+    """Its one edge stands in for many: see `Window.samples`."""
 
     @property
     def is_outside(self) -> bool:
@@ -83,10 +87,13 @@ class Node(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
 
 
 class Window(Struct, frozen=True, array_like=True, gc=False):
-    """Asks for no more than `width` of the things that a waiter needs all of."""
+    """Asks for a part of each wide node."""
 
-    width: Annotated[int, Meta(ge=1, le=2**32)]
-    offset: Annotated[int, Meta(ge=0)]
+    width: Annotated[int, Meta(ge=1, le=ANY_WIDTH)] = ANY_WIDTH
+    """The most edges of a node that needs all of them. A knot among those is a real one."""
+    offset: Annotated[int, Meta(ge=0)] = 0
+    samples: bool = False
+    """Give one holder of a large pool. If nothing is stuck even then, nothing really is."""
 
     def rotate(self, items: Collection[T]) -> Iterator[T]:
         """All the items, from the one at which the window starts."""

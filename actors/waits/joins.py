@@ -1,67 +1,150 @@
-"""Which tasks wait for a given task. It adapts to asyncio and anyio, and reads their private names.
+"""How tasks wait for each other. It adapts to asyncio and anyio, and reads their private names.
 
-It walks up from a task through done-callbacks. A callback that it does not recognise leads
-nowhere, which makes the wait presumed: slower to break, but never broken wrongly.
+It owns nothing. It walks up from a task through done-callbacks. A callback that it does not
+recognise leads nowhere, which makes the wait presumed: slower to break, but never broken wrongly.
 """
 
 import asyncio
 import functools
+import gc
+import sys
 from collections.abc import Iterator
-from typing import Any
+from math import inf
+from types import MethodType
+from typing import Any, Literal
 
 from msgspec import Struct
 
 _MAX_FUTURES = 10_000
 _SHIELD_CALLBACK = "shield.<locals>._inner_done_callback"
+_ANYIO = "anyio._backends._asyncio"
+
+
+class Group(Struct, frozen=True):
+    """A task group: an `asyncio.TaskGroup`, or the cancel scope of one of anyio's."""
+
+    scope: Any
+
+    @property
+    def host(self) -> Any:
+        is_asyncio = isinstance(self.scope, asyncio.TaskGroup)
+        return getattr(self.scope, "_parent_task" if is_asyncio else "_host_task", None)
+
+    def children(self) -> Iterator[Any]:
+        host = self.host
+        yield from (task for task in getattr(self.scope, "_tasks", ()) if task is not host)
+        # anyio lists a child that is inside a cancel scope of its own under that scope.
+        for inner in getattr(self.scope, "_child_scopes", ()):
+            if inner._host_task is not host:
+                yield inner._host_task
 
 
 class Join(Struct, frozen=True):
-    certain: bool = True
-    """The waiter cannot finish before the task does, unless it is cancelled."""
-    blocking: bool = True
-    """The waiter is suspended on it right now. A task group's body may still be running."""
-    path: tuple[object, ...] = ()
-    """The futures in between. They differ each time that the waiter starts to wait anew."""
+    """One step from a future up to something that waits for it."""
+
+    waiter: Any
+    kind: Literal["all", "shield", "first", "group"] = "all"
+    rivals: int = 0
+    """For "first", how many futures can end the wait, this one included."""
+    ends_at: float = inf
+    """When a timer ends the wait without cancelling the future."""
+    group: Group | None = None
+    at_exit: bool = False
+    """For "group", whether `waiter` is the future of the group's exit. If not, it is the host."""
 
 
-def joiners(task: "asyncio.Task[Any] | None") -> dict[object, Join]:
-    """`task` itself, and every task or future that waits for it."""
-    found: dict[object, Join] = {task: Join()}
-    frontier: list[Any] = [task] if task is not None else []
+def joins_of(future: Any) -> Iterator[Join]:
+    for callback, _ in getattr(future, "_callbacks", None) or ():
+        owner = getattr(callback, "__self__", None)
+        if isinstance(owner, asyncio.Task):
+            if getattr(owner, "_fut_waiter", None) is future:
+                yield Join(owner)
+        elif isinstance(owner, asyncio.TaskGroup):
+            yield _group_join(owner, Group(owner))
+        elif isinstance(callback, functools.partial):
+            if getattr(callback.func, "__name__", "") == "_release_waiter":  # wait_for, in 3.11
+                yield Join(callback.args[0])
+        else:
+            yield from _joins_by_name(callback, owner)
+
+
+def waiters_of(task: "asyncio.Task[Any] | None") -> list[Any]:
+    """`task` itself, and every task or future that waits for it in any way, nearest first."""
+    found: dict[Any, None] = {task: None}
+    frontier: list[Any] = [task]
     for future in frontier:
-        below = found[future]
-        for waiter, step in _waiters(future):
-            if waiter is None or waiter.done() or len(frontier) >= _MAX_FUTURES:
+        for join in joins_of(future):
+            waiter = join.waiter
+            if waiter is None or waiter in found or waiter.done() or len(found) >= _MAX_FUTURES:
                 continue
-            join = Join(
-                below.certain and step.certain,
-                below.blocking and step.blocking,
-                (*below.path, future),
-            )
-            known = found.get(waiter)
-            if known is None or (join.certain, join.blocking) > (known.certain, known.blocking):
-                found[waiter] = join
-                frontier.append(waiter)
-    return found
+            found[waiter] = None
+            frontier.append(waiter)
+    return frontier
 
 
-def is_plainly_awaited(task: "asyncio.Task[Any] | None", by: object) -> bool:
-    join = joiners(task).get(by)
-    return join is not None and join.certain
+def groups_around(task: Any) -> list[Group]:
+    """The groups whose other tasks can cancel what `task` awaits, outermost first.
+
+    They are the group that started it, and the groups of anyio's whose body it is running.
+    """
+    groups = []
+    states = getattr(sys.modules.get(_ANYIO), "_task_states", None)
+    scope = getattr(states.get(task), "cancel_scope", None) if states else None
+    while scope is not None and getattr(scope, "_host_task", None) is task:
+        if next(Group(scope).children(), None) is not None:
+            groups.append(Group(scope))
+        scope = scope._parent_scope
+    groups += [join.group for join in joins_of(task) if join.group is not None]
+    return groups[::-1]
+
+
+def timeout_of(task: Any) -> float:
+    """When a timeout around what `task` awaits will cancel it, on the loop's clock."""
+    times = [inf]
+    states = getattr(sys.modules.get(_ANYIO), "_task_states", None)
+    scope = getattr(states.get(task), "cancel_scope", None) if states else None
+    while scope is not None:
+        times.append(scope.deadline)
+        scope = scope._parent_scope
+    coroutine = task.get_coro()
+    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+        if frame.f_code is asyncio.wait_for.__code__:  # in 3.11 it sets a timer of its own
+            times.append(_time_of(frame.f_locals.get("timeout_handle")))
+        # An open `async with asyncio.timeout(...)` is in no variable, but its coroutine holds it.
+        for held in gc.get_referents(coroutine):
+            if type(held) is MethodType and type(held.__self__) is asyncio.Timeout:
+                times.append(_time_of(held.__self__))
+        coroutine = coroutine.cr_await
+    return min(times)
+
+
+def is_plainly_awaited(task: Any, by: Any) -> bool:
+    """Whether `by` is `task`, or needs it in a way that no other task or timer can end."""
+    frontier, seen = [task], {task}
+    for future in frontier:
+        if isinstance(future, asyncio.Task) and groups_around(future):
+            continue
+        if future is by:
+            return True
+        for join in joins_of(future):
+            if join.kind == "all" and join.ends_at == inf and join.waiter not in seen:
+                seen.add(join.waiter)
+                frontier.append(join.waiter)
+    return False
 
 
 def is_abandoned(task: "asyncio.Task[Any] | None") -> bool:
     """Whether something that had to wait for `task` has ended first, as a failed `gather` does."""
     return any(
-        step.certain and waiter is not None and waiter.done()
-        for future in joiners(task)
-        for waiter, step in _waiters(future)
+        join.kind != "first" and join.waiter is not None and join.waiter.done()
+        for future in waiters_of(task)
+        for join in joins_of(future)
     )
 
 
 def is_shielded(task: "asyncio.Task[Any]") -> bool:
     """Whether `task`, or anything that waits for it, is inside an `asyncio.shield`."""
-    return any(map(is_shielded_itself, joiners(task)))
+    return any(map(is_shielded_itself, waiters_of(task)))
 
 
 def is_shielded_itself(future: object) -> bool:
@@ -71,41 +154,44 @@ def is_shielded_itself(future: object) -> bool:
     return False
 
 
-def _waiters(future: Any) -> Iterator[tuple[Any, Join]]:
-    for callback, _ in getattr(future, "_callbacks", None) or ():
-        owner = getattr(callback, "__self__", None)
-        if isinstance(owner, asyncio.Task):
-            if getattr(owner, "_fut_waiter", None) is future:
-                yield owner, Join()
-        elif isinstance(owner, asyncio.TaskGroup):
-            yield _group_host(owner, getattr(owner, "_parent_task", None))
-        elif isinstance(callback, functools.partial):
-            if getattr(callback.func, "__name__", "") == "_release_waiter":  # wait_for, in 3.11
-                yield callback.args[0], Join()
-        else:
-            yield from _from_closure(callback)
-
-
-def _from_closure(callback: Any) -> Iterator[tuple[Any, Join]]:
+def _joins_by_name(callback: Any, owner: Any) -> Iterator[Join]:
+    enclosed = functools.partial(_enclosed, callback)
     match getattr(callback, "__module__", ""), getattr(callback, "__qualname__", ""):
-        case (
-            "asyncio.tasks",
-            "gather.<locals>._done_callback" | "shield.<locals>._inner_done_callback",
-        ):
-            yield _enclosed(callback, "outer"), Join()
+        case "asyncio.tasks", "gather.<locals>._done_callback":
+            yield Join(enclosed("outer"))
+        case "asyncio.tasks", "shield.<locals>._inner_done_callback":
+            yield Join(enclosed("outer"), "shield")
         case "asyncio.tasks", "_wait.<locals>._on_completion":
-            for_all = _enclosed(callback, "return_when") != asyncio.FIRST_COMPLETED
-            yield _enclosed(callback, "waiter"), Join(certain=for_all)
+            for_first = enclosed("return_when") == asyncio.FIRST_COMPLETED
+            ends_at = _time_of(enclosed("timeout_handle"))
+            yield Join(
+                enclosed("waiter"), "first" if for_first else "all", enclosed("counter"), ends_at
+            )
+        case "asyncio.tasks", "as_completed.<locals>._on_completion":  # before 3.13
+            yield from _as_completed(enclosed("done"), enclosed("todo"), enclosed("timeout_handle"))
+        case "asyncio.tasks", "_AsCompletedIterator._handle_completion":
+            yield from _as_completed(owner._done, owner._todo, owner._timeout_handle)
         case "anyio._backends._asyncio", "TaskGroup._spawn.<locals>.task_done":
-            group = _enclosed(callback, "self")
-            scope = getattr(group, "cancel_scope", None)
-            yield _group_host(group, getattr(scope, "_host_task", None))
+            group = enclosed("self")
+            yield _group_join(group, Group(getattr(group, "cancel_scope", None)))
 
 
-def _group_host(group: object, host: object) -> tuple[Any, Join]:
-    exit_future = getattr(group, "_on_completed_fut", None)
-    at_exit = exit_future is not None and getattr(host, "_fut_waiter", None) is exit_future
-    return host, Join(blocking=at_exit)
+def _as_completed(done: Any, pending: Any, timer: object) -> Iterator[Join]:
+    for getter in getattr(done, "_getters", ()):
+        yield Join(getter, "first", len(pending), _time_of(timer))
+
+
+def _group_join(task_group: object, group: Group) -> Join:
+    exit_future = getattr(task_group, "_on_completed_fut", None)
+    at_exit = exit_future is not None and getattr(group.host, "_fut_waiter", None) is exit_future
+    return Join(exit_future if at_exit else group.host, "group", group=group, at_exit=at_exit)
+
+
+def _time_of(timer: Any) -> float:
+    if timer is None:
+        return inf
+    when = timer.when() if hasattr(timer, "when") else 0.0  # uvloop's, if it is due at once
+    return inf if when is None else float(when)
 
 
 def _enclosed(function: Any, name: str) -> Any:

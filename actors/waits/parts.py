@@ -12,6 +12,8 @@ class Part(Struct, eq=False, weakref=True):
     task: Task | None
     ignoring: object = None
     """Its waits for this are left out."""
+    heirs: tuple[Task, ...] = ()
+    """Once `task` has ended, the first of these that has not takes its place."""
     key: str = ""
 
     @property
@@ -21,7 +23,10 @@ class Part(Struct, eq=False, weakref=True):
     def describe(self, key: str, side: str, graph: Graph) -> Node | None:
         if self.owner is None or side:
             return None
-        edges = graph.waits_of(self.owner, self.task, whole_turn=False, ignoring=self.ignoring)
+        task = self.task
+        if self.heirs and task is not None and task.done():
+            task = next((heir for heir in self.heirs if not heir.done()), task)
+        edges = graph.waits_of(self.owner, task, whole_turn=False, ignoring=self.ignoring)
         return graph.node_for(key, "task", edges, self.owner)
 
     def progress(self) -> None:

@@ -1,22 +1,25 @@
 """A domain's waits as nodes of the wait graph, read from the live objects only when asked.
 
-It owns the keys of its domain's vertices, and the epochs of their edges. It knows no kind of wait:
-each describes itself. It reads the key of a vertex in another domain, but never gives it one.
+It owns the keys of its domain's vertices. It knows no kind of wait: each describes itself. It reads
+the key of a vertex in another domain, but never gives it one.
 
 A key may end in a *side*, which begins with `#`, `@` or `!`, and names one aspect of its vertex.
 """
 
-import itertools
 from collections.abc import Collection, Iterable
 from typing import Protocol
 from weakref import WeakValueDictionary
 
 from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Activity, Home, Task, Vertex, Wait
+from unknot.actors.waits.edges import Edges
 from unknot.actors.waits.history import History
-from unknot.actors.waits.joins import is_abandoned, joiners
-from unknot.policies.recovery.settings import Recovery
-from unknot.transport.recovery import FIXED, MAX_SECONDS, PRESUMED, Edge, Node, NodeId, NodeKind
+from unknot.policies.recovery.settings import DEFAULT_GRACE, Recovery
+from unknot.transport.recovery import MAX_SECONDS, Edge, Node, NodeId, NodeKind, Window
+
+_LARGE_POOL = 8
+_FEW_WAITS = 8
 
 
 class CrossingCalls(Protocol):
@@ -43,12 +46,13 @@ class View:
     ) -> None:
         self.home = home
         self._history = history
-        self._settings = settings
         self.outbound = crossing.awaited
         self.completed = counts.completed_at
         self._crossing = crossing
         self._known: WeakValueDictionary[str, Vertex] = WeakValueDictionary()
-        self._epochs = itertools.count(FIXED + 1)
+        self._stall_after = settings.grace or DEFAULT_GRACE
+        self._edges = Edges(self, self.find, self._stall_after)
+        self._certain: dict[Call, set[Wait]] = {}
 
     def key_of(self, vertex: Vertex) -> str:
         if not vertex.key:
@@ -61,10 +65,30 @@ class View:
         """What a key names, whatever its side."""
         return self._find(self._split(key)[0])
 
-    def node(self, key: str) -> Node | None:
+    def node(self, key: str, window: Window | None = None) -> Node | None:
         name, side = self._split(key)
-        vertex = self._find(name)
-        return None if vertex is None else vertex.describe(key, side, self)
+        if (vertex := self._find(name)) is None:
+            return None
+        self._edges.window = window
+        try:
+            return vertex.describe(key, side, self)
+        finally:
+            self._edges.window = None
+
+    def reread(self, quoted: Node) -> Node | None:
+        self._edges.quoted = quoted
+        try:
+            return self.node(quoted.key)
+        finally:
+            self._edges.quoted = None
+
+    def is_blocked(self, key: str) -> bool:
+        mailbox = self._find(key)
+        return not isinstance(mailbox, Mailbox) or _idle_holder(mailbox.running) is None
+
+    def keep_readings(self, keep: bool) -> None:
+        """Drop what has been read. With `keep`, nothing changes until the next call of this."""
+        self._edges.trees = {} if keep else None
 
     def progress(self, key: str) -> int | None:
         vertex = self.find(key)
@@ -83,38 +107,28 @@ class View:
         return tuple(Edge(*place) for place in map(self.locate, vertices) if place is not None)
 
     def any_of(self, key: str, address: str, holders: Collection[Activity]) -> Node:
+        if len(holders) > 1 and (idle := _idle_holder(holders)) is not None:
+            return Node(key, "slots", self.edges_to([idle]), address)
+        window = self._edges.window
+        if window is not None and window.samples and len(holders) > _LARGE_POOL:
+            return Node(key, "slots", self.edges_to([next(iter(holders))]), address, sampled=True)
         return Node(key, "slots", self.edges_to(holders), address)
 
     def is_certain(self, wait: Wait, turn: Call) -> bool:
-        edge = self.edge(wait, turn.runner, turn, whole_turn=True)
-        return edge is None or edge.epoch != PRESUMED
+        """For a snapshot, which asks about each of a turn's waits in one pass of the loop."""
+        if not wait.is_open() or wait.target(self) is None:
+            return True
+        if len(turn.waits or ()) <= _FEW_WAITS:
+            return wait in self._edges.certain_waits(turn)
+        if turn not in self._certain:
+            self._certain[turn] = set(self._edges.certain_waits(turn))
+            self.home.loop.call_soon(self._certain.pop, turn)
+        return wait in self._certain[turn]
 
     def waits_of(
         self, activity: Activity, task: Task | None, *, whole_turn: bool, ignoring: object = None
     ) -> tuple[Edge, ...]:
-        edges = (
-            self.edge(wait, task, activity, whole_turn=whole_turn)
-            for wait in activity.waits or ()
-            if ignoring is None or not wait.is_for(ignoring)
-        )
-        return tuple(edge for edge in edges if edge is not None)
-
-    def edge(
-        self, wait: Wait, task: Task | None, activity: Activity, *, whole_turn: bool
-    ) -> Edge | None:
-        """The edge that `wait` gives to `task`, or to the whole turn that `task` runs."""
-        if not wait.is_open() or (target := wait.target(self)) is None:
-            return None
-        if wait.task is task or (wait.joined and whole_turn and not is_abandoned(wait.task)):
-            return Edge(*target)
-        join = joiners(wait.task).get(task)
-        # A task can release a lock, or yield, before it reaches the end of its task group.
-        if join is not None and join.certain and (join.blocking or whole_turn):
-            return Edge(*target, self._epoch(wait, task, join.path))
-        runs_the_turn = isinstance(activity, Call) and activity.runner is task
-        if whole_turn or join is not None or (wait.joined and runs_the_turn):
-            return Edge(*target, PRESUMED)
-        return None
+        return self._edges.of_task(activity, task, whole_turn=whole_turn, ignoring=ignoring)
 
     def node_for(
         self,
@@ -124,15 +138,33 @@ class View:
         activity: Activity,
         method: str = "",
     ) -> Node:
-        address = activity.address or f"{self.home.name}/(outside)"
-        method = method or activity.method
-        gave_way = max((wait.repeats for wait in activity.waits or ()), default=0)
-        if (chain := activity.chain) is None:
+        home, chain = self.home, activity.chain
+        address, method = activity.address or f"{home.name}/(outside)", method or activity.method
+        gave_way = 0
+        if activity.gave_way is not None:
+            gave_way = max((wait.repeats for wait in self._edges.selected(activity)), default=0)
+        if chain is None:
             return Node(key, kind, edges, address, method, gave_way=gave_way)
-        # A caller may claim the greatest age that a message can hold, and it then grows.
-        age = min(max(0.0, self.home.time() - chain.born), MAX_SECONDS)
-        name = (chain.origin, chain.id)
-        return Node(key, kind, edges, address, method, name, chain.priority, age, gave_way)
+        now, running, usual = home.time(), None, 0.0
+        if isinstance(activity, Call) and activity.runner is not None:
+            running = max(0.0, now - activity.started_at)
+            usual = self._history.usual(activity) if running >= self._stall_after else 0.0
+        return Node(
+            key,
+            kind,
+            edges,
+            address,
+            method,
+            (chain.origin, chain.id),
+            chain.priority,
+            # A caller may claim the greatest age that a message can hold, and it then grows.
+            min(max(0.0, now - chain.born), MAX_SECONDS),
+            gave_way,
+            home.clock.stamp(chain.born),
+            running,
+            usual,
+            hops=activity.hops,
+        )
 
     def _find(self, key: str) -> Vertex | None:
         vertex = self._crossing.find(key) or self._known.get(key)
@@ -146,11 +178,10 @@ class View:
         at = max(map(key.rfind, "#@!"))
         return key[:at], key[at:]
 
-    def _epoch(self, wait: Wait, task: Task | None, path: tuple[object, ...]) -> int:
-        """A number that stays the same only while `task` has been waiting without a break."""
-        if wait.epochs is None:
-            wait.epochs = {}
-        known = wait.epochs.get(task)
-        if known is None or known[0] != path:
-            known = wait.epochs[task] = (path, next(self._epochs))
-        return known[1]
+
+def _idle_holder(holders: Iterable[Activity]) -> Activity | None:
+    """While one holder waits for nothing that is known, its actor's queue is in no knot."""
+    for holder in holders:
+        if not holder.waits:
+            return holder
+    return None

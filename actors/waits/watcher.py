@@ -14,12 +14,14 @@ from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.deadlines import Timer
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Activity, Vertex, Wait
+from unknot.actors.waits.oldest_first import serve_oldest_first
 from unknot.actors.waits.verdicts import deadlock_error
 from unknot.actors.waits.view import View
 from unknot.policies.events import DeadlockBroken, Event, RecoveryEscalated
 from unknot.policies.recovery.detector import Detector
 from unknot.policies.recovery.effects import (
     AskTurn,
+    Contended,
     Effect,
     EndTurn,
     GiveWay,
@@ -83,7 +85,7 @@ class Watcher:
             self._feed(partial(self.detector.forget, vertex.key))
 
     def gave_way(self, victim: NodeId) -> None:
-        """No pin outlasts its release, so none waits for this."""
+        self._feed(partial(self.detector.gave_way, victim))
 
     def receive(self, sender: str, message: Control) -> None:
         self._feed(partial(self.detector.receive, sender, message))
@@ -111,11 +113,14 @@ class Watcher:
         try:
             while self._inputs:
                 self._now = max(self._now, self._home.time())
+                self._view.keep_readings(True)
                 for effect in self._inputs[0](self._now):
                     self._apply(effect)
+                    self._view.keep_readings(True)
                 self._inputs.popleft()
         finally:
             self._inputs.clear()
+            self._view.keep_readings(False)
             self._timer.set(None if self._closed else self.detector.next_tick())
 
     def _apply(self, effect: Effect) -> None:
@@ -123,6 +128,9 @@ class Watcher:
             case Looked(key, watched):
                 if isinstance(mailbox := self._view.find(key), Mailbox):
                     mailbox.mark_looked_at(still_watched=watched)
+            case Contended(key):
+                if isinstance(mailbox := self._view.find(key), Mailbox):
+                    serve_oldest_first(mailbox)
             case Send(peer, message):
                 self._send(peer, message)
             case Withdraw(verdict):

@@ -79,11 +79,12 @@ class Alarm:
         if self._saw_progress(knotted) or not active:
             self._start_over()
         quiet = env.now - self._quiet_since
-        if not self._stalled and quiet >= STALL_IN_TIMEOUTS * env.timeout:
+        limit = STALL_IN_TIMEOUTS * env.timeout(p for case in active for p in case.knot.domains())
+        if not self._stalled and quiet >= limit:
             self._stalled = True
             env.emit(RecoveryStalled, in_progress=len(active), seconds=quiet)
         if self._stalled and not self._traced:
             self.trace(Trace(next(env.ids), ()))
         # If both alarms have fired, check less often.
-        gap = STALL_IN_TIMEOUTS * env.timeout if self._traced else env.settings.scan_interval
+        gap = limit if self._traced else env.settings.scan_interval
         self._next_check = env.after(gap, self._check)

@@ -10,12 +10,10 @@ domain's actor, which may be doing the same.
 from collections import deque
 from functools import partial
 
-from unknot.policies.recovery.cases import Case, CaseTable, Phase
+from unknot.policies.recovery.cases import Case, Phase
 from unknot.policies.recovery.effects import AskTurn, EndTurn
-from unknot.policies.recovery.environment import Environment
-from unknot.policies.recovery.mode import Mode
+from unknot.policies.recovery.mode import Mode, Parts
 from unknot.policies.recovery.pins import MAX_CLAIMS, withdraw
-from unknot.policies.recovery.trigger import Trigger
 from unknot.policies.timers import TimerEntry
 from unknot.transport.recovery import Abort, Aborted, Claim, Control, Declined, Verdict
 
@@ -23,8 +21,8 @@ from unknot.transport.recovery import Abort, Aborted, Claim, Control, Declined, 
 class Autonomous(Mode):
     in_band = True
 
-    def __init__(self, env: Environment, cases: CaseTable, trigger: Trigger) -> None:
-        super().__init__(env, cases, trigger)
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self._jobs: deque[tuple[Case, Verdict]] = deque()
         self._in_turn: tuple[Case, Abort] | None = None
         self._retry: TimerEntry | None = None

@@ -5,14 +5,20 @@ knot is not replaced while an attempt on it runs.
 """
 
 from enum import StrEnum
+from functools import partial
+from math import inf
+
+from msgspec.structs import replace
 
 from unknot.policies.events import DeadlockDetected, RecoveryEscalated
 from unknot.policies.recovery.environment import Environment
+from unknot.policies.recovery.grace import GraceMemory
 from unknot.policies.recovery.graph import Knot, cycle_through
-from unknot.policies.recovery.pins import stands
 from unknot.policies.recovery.probe import Search
-from unknot.policies.recovery.trigger import Suspect
-from unknot.transport.recovery import Phases, Step, Ticket
+from unknot.policies.recovery.reading import stands
+from unknot.policies.recovery.trigger import Trigger
+from unknot.policies.timers import TimerEntry
+from unknot.transport.recovery import Phases, Step, Ticket, Window
 
 
 class Phase(StrEnum):
@@ -39,10 +45,15 @@ class Case:
     anchors: list[str]
     roots: list[str]
     last_seen: float
+    window: Window | None
+    """The window through which the knot was read."""
 
     def __init__(self, case_id: int, now: float, waiting: float, probing: float) -> None:
         self.id = case_id
         self.opened = now
+        self.grace_began = now
+        self.grace_ends = inf
+        self.grace_timer: TimerEntry | None = None
         self.waiting = waiting
         self.probing = probing
         self.ticket: Ticket | None = None
@@ -56,7 +67,8 @@ class Case:
 
     def cycle(self) -> tuple[Step, ...]:
         nodes = self.knot.nodes
-        start = min(node_id for node_id in nodes if nodes[node_id].kind in _ANCHOR_KINDS)
+        anchors = (node_id for node_id in nodes if nodes[node_id].kind in _ANCHOR_KINDS)
+        start = min(anchors, key=lambda node_id: nodes[node_id].address)
         return cycle_through(self.knot, start)
 
     def phases(self, now: float) -> Phases:
@@ -67,9 +79,11 @@ _ANCHOR_KINDS = ("queued", "lock", "stop")
 
 
 class CaseTable:
-    def __init__(self, env: Environment, suspects: dict[str, Suspect]) -> None:
+    def __init__(self, env: Environment, trigger: Trigger) -> None:
         self._env = env
-        self._suspects = suspects
+        self._trigger = trigger
+        self._suspects = trigger.suspects
+        self._grace = GraceMemory(env)
         self.closed = 0
         self.by_id: dict[int, Case] = {}
         self._by_anchor: dict[str, Case] = {}
@@ -100,8 +114,33 @@ class CaseTable:
             self._unindex(case)
         case.confirmed |= len(own) == len(knot.nodes)
         case.knot, case.anchors, case.roots, case.last_seen = knot, anchors, roots, env.now
+        case.window = search.window and replace(search.window, samples=False)
+        self._count_grace(case)
         self._index(case)
         return case
+
+    def is_past_grace(self, case: Case) -> bool:
+        return self._env.now >= case.grace_ends
+
+    def has_had_grace(self, knot: Knot) -> bool:
+        """Whether this domain has itself watched these presumed waits for `grace`."""
+        own = (key for domain, key in knot.nodes if domain == self._env.domain)
+        cases = (self._by_anchor[key] for key in own if key in self._by_anchor)
+        began = min([self._grace.began(knot), *(case.grace_began for case in cases)])
+        self._grace.remember(knot, began)
+        return self._env.now >= self._grace.ends(knot, began)
+
+    def note_broken(self, knot: Knot) -> None:
+        if knot.certain:
+            self._grace.waive_for_wide_joins(knot)
+
+    def recovering_since(self, case: Case) -> float:
+        """When the attempts on this knot began. It outlasts a case that is closed in vain."""
+        suspects = [self._suspects[key] for key in case.roots if key in self._suspects]
+        for suspect in suspects:
+            if suspect.recovering_since is None:
+                suspect.recovering_since = self._env.now
+        return min((each.recovering_since or 0.0 for each in suspects), default=self._env.now)
 
     def rooted_at(self, key: str) -> list[Case]:
         return list(self._by_root.get(key, ()))
@@ -123,6 +162,7 @@ class CaseTable:
     def close(self, case: Case) -> None:
         if self.by_id.pop(case.id, None) is not None:
             self._unindex(case)
+            self._env.timers.cancel(case.grace_timer)
             self.closed += 1
 
     def report(self, case: Case) -> None:
@@ -142,6 +182,16 @@ class CaseTable:
             case.escalation = reason
             cycle = tuple(step.address for step in case.cycle())
             self._env.emit(RecoveryEscalated, cycle=cycle, reason=reason)
+
+    def _count_grace(self, case: Case) -> None:
+        timers = self._env.timers
+        case.grace_began = min(case.grace_began, self._grace.began(case.knot))
+        case.grace_ends = self._grace.ends(case.knot, case.grace_began)
+        self._grace.remember(case.knot, case.grace_began)
+        timers.cancel(case.grace_timer)
+        if not case.knot.certain and self._env.now < case.grace_ends < inf:
+            probe = partial(self._trigger.probe_soon, case.roots[0])
+            case.grace_timer = timers.at(case.grace_ends, probe)
 
     def _index(self, case: Case) -> None:
         self._by_anchor.update(dict.fromkeys(case.anchors, case))

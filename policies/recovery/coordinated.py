@@ -6,14 +6,13 @@ for one token at a time, and its actor holds no turn while it asks.
 
 from functools import partial
 
-from unknot.policies.recovery.cases import Case, CaseTable, Phase
+from unknot.policies.recovery.cases import Case, Phase
 from unknot.policies.recovery.coordinator import TokenServer
 from unknot.policies.recovery.effects import AskTurn, EndTurn
-from unknot.policies.recovery.environment import Environment
+from unknot.policies.recovery.mode import Parts
 from unknot.policies.recovery.resend import Resender
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR
 from unknot.policies.recovery.ticketed import Attempt, Ticketed
-from unknot.policies.recovery.trigger import Trigger
 from unknot.policies.timers import TimerEntry
 from unknot.transport.recovery import Control, TokenAnswer, TokenRelease, TokenRequest, Verdict
 
@@ -21,8 +20,9 @@ from unknot.transport.recovery import Control, TokenAnswer, TokenRelease, TokenR
 class Coordinated(Ticketed):
     in_band = True
 
-    def __init__(self, env: Environment, cases: CaseTable, trigger: Trigger) -> None:
-        super().__init__(env, cases, trigger)
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        env = parts.env
         self._coordinator = env.settings.coordinator or DEFAULT_COORDINATOR
         self._server = TokenServer(env) if env.domain == self._coordinator else None
         self._waiting: dict[Case, Verdict] = {}
@@ -41,6 +41,7 @@ class Coordinated(Ticketed):
         if len(case.knot.domains()) == 1:  # no domain actor will wait for another
             self.begin(case, verdict)
             return
+        self.cases.recovering_since(case)  # waiting for the token uses up patience too
         case.phase, case.waiting_for = Phase.ASKING, (self._coordinator,)
         self._waiting[case] = verdict
         if not self._token and self._next_ask is None:
@@ -86,8 +87,11 @@ class Coordinated(Ticketed):
             super().abort(attempt)
             return
         self.env.effects.append(EndTurn())
-        if attempt is not None:
+        if attempt is not None and self.patience(attempt.case):
             self.release(attempt, None)
+        elif attempt is not None:
+            # The pin may be a stranger's. An abort that is sent with no turn held blocks nobody.
+            super().abort(attempt)
 
     def end(self, attempt: Attempt) -> None:
         super().end(attempt)
@@ -109,9 +113,10 @@ class Coordinated(Ticketed):
             if self.cases.still_stands(case):
                 self._token = next(env.ids)
                 domains = tuple(case.knot.domains())
-                request = TokenRequest(self._token, domains, verdict.victim[0], env.timeout)
+                peers = (self._coordinator, *domains)
+                request = TokenRequest(self._token, domains, verdict.victim[0], env.timeout(peers))
                 send = partial(env.send, self._coordinator, request)
-                self._asking = Resender(env, env.timeout, send, self._unreachable)
+                self._asking = Resender(env, peers, send, self._unreachable)
                 send()
                 return
             del self._waiting[case]

@@ -1,7 +1,8 @@
 """The coordinator: it shows that recoveries cannot wait in a circle before any abort is sent.
 
 `RecoveryCoordinator` owns the recovery edges in flight, which never form a cycle. `TokenServer`
-owns the tokens: no two of them cover the same domain, and each lapses at the end of its lease.
+owns the tokens, each of which lapses at the end of its lease. Two cover the same domain only if one
+has kept the other waiting for a whole `timeout`, on account of a domain outside the other's knot.
 """
 
 from collections.abc import Iterable
@@ -16,6 +17,8 @@ from unknot.policies.timers import TimerEntry
 from unknot.transport.checks import require_type
 from unknot.transport.errors import RecoveryInterlockError
 from unknot.transport.recovery import TokenAnswer, TokenRequest
+
+_MAX_REFUSED = 4096
 
 RecoveryEdge = tuple[str, str]
 """The first domain's actor will wait for the second's to acknowledge an abort."""
@@ -119,7 +122,10 @@ class TokenServer:
         self._env = env
         self._coordinator = RecoveryCoordinator(env.domain, serialized=True)
         self.tokens: dict[str, _Token] = {}
-        self._taken: set[str] = set()
+        self._owners: dict[str, set[str]] = {}
+        """For each domain, the owners of the tokens that cover it."""
+        self._refused: dict[str, tuple[float, float]] = {}
+        """For each domain, when it was first and last refused since it had a token."""
 
     def request(self, sender: str, request: TokenRequest) -> None:
         held = self.tokens.get(sender)
@@ -140,7 +146,7 @@ class TokenServer:
     def _grant(self, owner: str, request: TokenRequest) -> bool:
         env = self._env
         edges = [] if request.callee == owner else [(owner, request.callee)]
-        if not self._taken.isdisjoint(request.domains):
+        if self._must_wait(owner, request):
             return False
         try:
             self._coordinator.propose_recovery(edges)
@@ -149,11 +155,34 @@ class TokenServer:
         timeout = min(request.timeout, MAX_TIMEOUT_STRETCH * env.settings.timeout)
         expiry = env.after(LEASE_IN_TIMEOUTS * timeout, partial(self._revoke, owner))
         self.tokens[owner] = _Token(request, edges, expiry)
-        self._taken.update(request.domains)
+        self._refused.pop(owner, None)
+        for domain in request.domains:
+            self._owners.setdefault(domain, set()).add(owner)
         return True
+
+    def _must_wait(self, asker: str, request: TokenRequest) -> bool:
+        """A domain outside the asker's knot holds it up for no longer than `timeout`."""
+        owners = {owner for domain in request.domains for owner in self._owners.get(domain, ())}
+        if not owners:
+            return False
+        now, timeout = self._env.now, self._env.settings.timeout
+        first, last = self._refused.pop(asker, (now, now))
+        if now - last > timeout:
+            first = now
+        if len(self._refused) >= _MAX_REFUSED:
+            del self._refused[next(iter(self._refused))]
+        self._refused[asker] = (first, now)
+        knot = set(request.domains)
+        return now - first < timeout or any(
+            owner in knot and knot.issuperset(self.tokens[owner].request.domains)
+            for owner in owners
+        )
 
     def _revoke(self, owner: str) -> None:
         token = self.tokens.pop(owner)
         self._env.timers.cancel(token.expiry)
         self._coordinator.release(token.edges)
-        self._taken.difference_update(token.request.domains)
+        for domain in set(token.request.domains):
+            self._owners[domain].remove(owner)
+            if not self._owners[domain]:
+                del self._owners[domain]

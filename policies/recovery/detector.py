@@ -7,21 +7,23 @@ awaits, reads a clock or sends: they read waits through a `WaitView` and return 
 from collections import deque
 from collections.abc import Iterator
 
-from unknot.policies.events import RecoveryEscalated, TurnStalled
+from unknot.policies.events import RecoveryEscalated
 from unknot.policies.recovery.alarm import Alarm
 from unknot.policies.recovery.autonomous import Autonomous
 from unknot.policies.recovery.cases import Case, CaseTable
 from unknot.policies.recovery.coordinated import Coordinated
 from unknot.policies.recovery.effects import Effect, Send, WaitView
 from unknot.policies.recovery.environment import Environment
-from unknot.policies.recovery.graph import find_knots, reachable
-from unknot.policies.recovery.mode import Detect, Mode, Off
+from unknot.policies.recovery.graph import Knot, split
+from unknot.policies.recovery.mode import Detect, Mode, Off, Parts
+from unknot.policies.recovery.obstruction import Obstructions
 from unknot.policies.recovery.probe import Prober, Search
 from unknot.policies.recovery.settings import ModeName, Recovery
+from unknot.policies.recovery.stalls import Stalls
 from unknot.policies.recovery.ticketed import Ticketed
 from unknot.policies.recovery.trigger import Suspect, Trigger
 from unknot.transport.clock import LamportClock
-from unknot.transport.recovery import Control, Fragment, Probe, Trace
+from unknot.transport.recovery import Control, Fragment, NodeId, Probe, Trace
 
 _MODES: dict[ModeName, type[Mode]] = {
     "ticketed": Ticketed,
@@ -49,13 +51,16 @@ class Detector:
         first_id: int = 1,
     ) -> None:
         self._env = env = Environment(domain, settings, view, clock, first_id)
-        self._prober = Prober(env, self._review, self._still_due)
         self._trigger = Trigger(
-            env, self._prober.request, self._on_free, self._is_recovering, self._is_pinned
+            env, self._request_probe, self._on_free, self._is_recovering, self._is_pinned
         )
-        self._cases = CaseTable(env, self._trigger.suspects)
-        self.mode = _MODES[settings.mode](env, self._cases, self._trigger)
+        self._prober = Prober(env, self._trigger, self._review)
+        self._cases = CaseTable(env, self._trigger)
+        self._obstructions = Obstructions(env)
+        parts = Parts(env, self._cases, self._trigger, self._prober, self._obstructions)
+        self.mode = _MODES[settings.mode](parts)
         self._alarm = Alarm(env, self._cases, self.mode)
+        self._stalls = Stalls(env, self._prober)
         self._silent: dict[str, None] = {}
 
     def notice(self, key: str, now: float, *, from_turn: bool) -> Iterator[Effect]:
@@ -75,6 +80,12 @@ class Detector:
         self._silent.pop(sender, None)
         self._dispatch(sender, message)
         return self._effects(run_due=True)
+
+    def gave_way(self, victim: NodeId, now: float) -> Iterator[Effect]:
+        """A call to another domain has ended in a `DeadlockError` on the work lane."""
+        self._env.now = now
+        self.mode.gave_way(victim)
+        return self._effects()
 
     def take_turn(self, now: float) -> Iterator[Effect]:
         """The domain actor's turn that `AskTurn` asked for has come."""
@@ -102,6 +113,10 @@ class Detector:
 
     def recoveries(self) -> list[Case]:
         return self._cases.standing()
+
+    def stalled_turns(self) -> list[NodeId]:
+        """The turns of each `turn.stalled` from this domain that has not ended."""
+        return self._stalls.turns()
 
     def _effects(self, *, run_due: bool = False) -> Iterator[Effect]:
         env = self._env
@@ -132,28 +147,45 @@ class Detector:
             self.mode.receive(sender, message)
 
     def _review(self, search: Search, final: bool) -> None:
-        for knot in find_knots(search.graph):
+        env = self._env
+        for knot in self._knots_of(search):
             search.found_knot |= knot.certain
             if (case := self._cases.record(knot, search)) is not None:
+                search.found_knot |= self._cases.is_past_grace(case)
                 if case.confirmed:
                     self._cases.report(case)
                 self.mode.recover(case)
-                if not case.phase and case.opened == self._env.now:
+                if not case.phase and case.opened == env.now:
                     self._trigger.probe_soon(case.roots[0])  # to confirm it
-        if not final:
-            return
+        if final and not search.must_widen():
+            self._conclude(search)
+
+    def _knots_of(self, search: Search) -> Iterator[Knot]:
+        for knot in self._obstructions.knots_in(search.graph):
+            # One victim often dissolves even a large knot, so the first is chosen from all of it.
+            own = (key for domain, key in knot.nodes if domain == self._env.domain)
+            yield from split(knot) if any(map(self._trigger.is_recurring, own)) else [knot]
+
+    def _conclude(self, search: Search) -> None:
+        env = self._env
         self._escalate_silence(search)
+        self._stalls.review(search)
+        rooted = (case for suspect in search.roots for case in self._cases.rooted_at(suspect.key))
+        for case in dict.fromkeys(rooted):
+            unseen = case.last_seen < search.began and search.is_complete()
+            if not case.phase and (unseen or not self._cases.still_stands(case)):
+                self._cases.close(case)
+        wasted = search.round > 0 and not search.found_knot
         for suspect in search.roots:
-            for case in self._cases.rooted_at(suspect.key):
-                unseen = case.last_seen < search.began and not search.unanswered
-                if not case.phase and (unseen or not self._cases.still_stands(case)):
-                    self._cases.close(case)
-            if suspect.overdue:
-                self._report_stalls(suspect, search)
-            wasted = search.round > 0 and not search.found_knot
-            self._trigger.probed(suspect, self._env.now - search.began, wasted_messages=wasted)
+            if search.handed_over:
+                suspect.quiet_until = env.now + env.settings.timeout
+            self._trigger.probed(suspect, env.now - search.began, wasted_messages=wasted)
+
+    def _request_probe(self, suspect: Suspect) -> None:
+        self._prober.request(suspect)
 
     def _on_free(self, key: str) -> None:
+        self._stalls.queue_emptied(key)
         for case in self._cases.rooted_at(key):
             if not case.phase:
                 self._cases.close(case)
@@ -165,9 +197,6 @@ class Detector:
     def _is_pinned(self, key: str) -> bool:
         return self.mode.has_pinned(key)
 
-    def _still_due(self, suspect: Suspect) -> bool:
-        return self._trigger.still_due(suspect)
-
     def _escalate_silence(self, search: Search) -> None:
         for peer in search.silent():
             if peer not in self._silent:
@@ -176,11 +205,3 @@ class Detector:
                     del self._silent[next(iter(self._silent))]
                 reason = f"no answer from {peer}, so a knot through it cannot be seen or broken"
                 self._env.emit(RecoveryEscalated, cycle=(), reason=reason)
-
-    def _report_stalls(self, suspect: Suspect, search: Search) -> None:
-        env = self._env
-        suspect.overdue, suspect.stall_reported = False, True
-        for node in reachable(search.graph, (env.domain, suspect.key)):
-            if node.kind in ("turn", "task") and not node.edges:
-                seconds = env.now - suspect.standing_since
-                env.emit(TurnStalled, address=node.address, method=node.method, seconds=seconds)

@@ -6,14 +6,20 @@ from typing import Protocol
 from msgspec import Struct
 
 from unknot.policies.events import Event
-from unknot.transport.recovery import Control, Node, NodeId, Verdict
+from unknot.transport.recovery import Control, Node, NodeId, Verdict, Window
 
 
 class WaitView(Protocol):
     """One domain's own waits, as they are now."""
 
-    def node(self, key: str) -> Node | None:
+    def node(self, key: str, window: Window | None = None) -> Node | None:
         """None if the key is unknown or what it names has ended."""
+
+    def reread(self, quoted: Node) -> Node | None:
+        """The node as it is now. A turn's edges that were not quoted may be left out."""
+
+    def is_blocked(self, key: str) -> bool:
+        """False if a holder of this actor's slots waits for nothing that is known."""
 
     def progress(self, key: str) -> int | None:
         """For a watched key, a count that moves when its blockers change; None once it is free."""
@@ -49,6 +55,12 @@ class Looked(Struct, frozen=True):
     watched: bool
 
 
+class Contended(Struct, frozen=True):
+    """This actor was in a knot. Serve its oldest chains first until its queue empties."""
+
+    key: str
+
+
 class AskTurn(Struct, frozen=True):
     """Queue for a turn of the domain actor. While it is held, the domain's mailbox stands still."""
 
@@ -57,4 +69,4 @@ class EndTurn(Struct, frozen=True):
     pass
 
 
-Effect = Send | Withdraw | GiveWay | Looked | AskTurn | EndTurn | Event
+Effect = Send | Withdraw | GiveWay | Looked | Contended | AskTurn | EndTurn | Event

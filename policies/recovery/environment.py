@@ -1,16 +1,19 @@
 """What the parts of one domain's detector share.
 
 The environment owns the current time, the timers, the effects that are not yet applied, and the
-estimate of the round trip. Only the detector sets the time, once for each input.
+estimates of round trips. Only the detector sets the time, once for each input. Each peer has its
+own estimate, so that a slow or lying one lengthens only the timeouts of dealings with itself.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from unknot.policies.events import Event, RecoverySlow
 from unknot.policies.recovery.effects import Effect, Send, WaitView
 from unknot.policies.recovery.settings import (
+    DEFAULT_GRACE,
+    LEASE_IN_TIMEOUTS,
     MAX_TIMEOUT_STRETCH,
     ROUND_TRIPS_PER_TIMEOUT,
     Recovery,
@@ -19,7 +22,7 @@ from unknot.policies.timers import TimerEntry, TimerQueue
 from unknot.transport.clock import LamportClock
 from unknot.transport.recovery import Control
 
-_LEAST_RESEND_GAP = 0.02
+_MAX_PEERS = 4096
 
 
 class Environment:
@@ -34,28 +37,30 @@ class Environment:
         self.timers = TimerQueue()
         self.effects: list[Effect] = []
         self.ids = itertools.count(first_id)
-        self._round_trip = 0.0
+        self.lease = LEASE_IN_TIMEOUTS * settings.timeout
+        self.stall_after = settings.grace or DEFAULT_GRACE
+        self._round_trips: dict[str, float] = {}
 
-    @property
-    def timeout(self) -> float:
-        """The configured timeout, lengthened while round trips are slow."""
+    def round_trip(self, peers: Iterable[str]) -> float:
+        return max((self._round_trips.get(peer, 0.0) for peer in peers), default=0.0)
+
+    def timeout(self, peers: Iterable[str]) -> float:
+        """The configured timeout, lengthened while round trips to any of `peers` are slow."""
         least = self.settings.timeout
-        wanted = ROUND_TRIPS_PER_TIMEOUT * self._round_trip
+        wanted = ROUND_TRIPS_PER_TIMEOUT * self.round_trip(peers)
         return min(max(least, wanted), MAX_TIMEOUT_STRETCH * least)
-
-    @property
-    def resend_gap(self) -> float:
-        return min(max(_LEAST_RESEND_GAP, 2 * self._round_trip), self.timeout / 4)
 
     def measure(self, peer: str, round_trip: float) -> None:
         if not 0 <= round_trip < float("inf"):
             return
-        was_slow = self.timeout > self.settings.timeout
+        before = self._round_trips.pop(peer, 0.0)
+        if len(self._round_trips) >= _MAX_PEERS:
+            del self._round_trips[next(iter(self._round_trips))]
         # The peer echoes our stamp and could falsify it. The cap limits how long that has effect.
         counted = min(round_trip, MAX_TIMEOUT_STRETCH * self.settings.timeout)
-        self._round_trip = max(counted, 0.75 * self._round_trip + 0.25 * counted)
-        if self.timeout > self.settings.timeout and not was_slow:
-            self.emit(RecoverySlow, peer=peer, round_trip=round_trip, timeout=self.timeout)
+        after = self._round_trips[peer] = max(counted, 0.75 * before + 0.25 * counted)
+        if before <= self.settings.timeout / ROUND_TRIPS_PER_TIMEOUT < after:
+            self.emit(RecoverySlow, peer=peer, round_trip=round_trip, timeout=self.timeout([peer]))
 
     def send(self, peer: str, message: Control) -> None:
         self.effects.append(Send(peer, message))

@@ -7,6 +7,7 @@ everything that can finish is struck out.
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from itertools import islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,9 +16,11 @@ from unknot.transport.recovery import PRESUMED, Node, NodeId, Step
 
 Graph = Mapping[NodeId, Node]
 
+_PART_SIZE = 96
+
 
 class Knot(Struct, frozen=True):
-    """Deadlocked waits that all reach each other, with only the edges among them."""
+    """Waits that all reach each other and are deadlocked by themselves, with their edges."""
 
     nodes: dict[NodeId, Node]
     certain: bool
@@ -54,25 +57,35 @@ def reduce(graph: Graph, *, presumed: bool) -> dict[NodeId, Node]:
 
 def find_knots(graph: Graph) -> list[Knot]:
     """First the knots of certain waits, then those among the rest that need a presumed one."""
-    knots = [Knot(nodes, certain=True) for nodes in _sinks(reduce(graph, presumed=False))]
+    knots = [Knot(nodes, certain=True) for nodes in _knots(graph, presumed=False)]
     if any(edge.epoch == PRESUMED for node in graph.values() for edge in node.edges):
         taken = {node_id for knot in knots for node_id in knot.nodes}
         rest = {node_id: node for node_id, node in graph.items() if node_id not in taken}
-        for nodes in _sinks(reduce(rest, presumed=True)):
-            # With no presumed edge it is a certain cycle, waiting its turn behind a knot above.
-            if any(edge.epoch == PRESUMED for node in nodes.values() for edge in node.edges):
-                knots.append(Knot(nodes, certain=False))
+        knots += [Knot(nodes, certain=False) for nodes in _knots(rest, presumed=True)]
     return knots
 
 
-def reachable(graph: Graph, root: NodeId) -> Iterator[Node]:
-    seen, frontier = {root}, [root]
+def split(knot: Knot) -> list[Knot]:
+    """Small knots inside a large one that share no wait, and so can be broken side by side."""
+    if len(knot.nodes) <= 2 * _PART_SIZE:
+        return [knot]
+    seen: set[NodeId] = set()
+    parts: list[Knot] = []
+    for start in knot.nodes:
+        nearby = islice(reachable(knot.nodes, start, seen), _PART_SIZE)
+        if part := {node_id: knot.nodes[node_id] for node_id in nearby}:
+            parts += find_knots(part)
+    return parts or [knot]
+
+
+def reachable(graph: Graph, root: NodeId, seen: set[NodeId]) -> Iterator[NodeId]:
+    """What `root` leads to, nearest first. It skips what is `seen`, and adds what it yields."""
+    frontier = deque([root])
     while frontier:
-        if (node := graph.get(frontier.pop())) is not None:
-            yield node
-            fresh = [target for target in successors(node) if target not in seen]
-            seen.update(fresh)
-            frontier += fresh
+        if (node_id := frontier.popleft()) not in seen and node_id in graph:
+            seen.add(node_id)
+            yield node_id
+            frontier += successors(graph[node_id])
 
 
 def way_round(knot: Knot, start: NodeId) -> list[NodeId]:
@@ -117,11 +130,18 @@ def _induced(graph: Graph, presumed: bool) -> dict[NodeId, Node]:
     return induced
 
 
-def _sinks(graph: Graph) -> Iterator[dict[NodeId, Node]]:
-    for component in _components(graph):
-        nodes = {node_id: graph[node_id] for node_id in component}
-        if all(target in nodes for node in nodes.values() for target in successors(node)):
-            yield nodes
+def _knots(graph: Graph, presumed: bool) -> Iterator[dict[NodeId, Node]]:
+    """A cycle that needs no other knot to stay stuck does not wait for that one to be broken."""
+    pending = [reduce(graph, presumed=presumed)]
+    for stuck in pending:
+        for component in _components(stuck):
+            if len(component) == 1 and component[0] not in successors(stuck[component[0]]):
+                continue
+            if len(component) == len(stuck):
+                yield stuck
+            else:
+                alone = {node_id: stuck[node_id] for node_id in component}
+                pending.append(reduce(alone, presumed=presumed))
 
 
 def _components(graph: Graph) -> Iterator[list[NodeId]]:

@@ -3,12 +3,26 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from msgspec import Struct
+
 from unknot.policies.recovery.cases import Case, CaseTable
 from unknot.policies.recovery.effects import EndTurn
 from unknot.policies.recovery.environment import Environment
+from unknot.policies.recovery.obstruction import Obstructions
+from unknot.policies.recovery.probe import Prober
 from unknot.policies.recovery.trigger import Trigger
 from unknot.policies.recovery.victim import choose_victim
-from unknot.transport.recovery import Claim, Control, Declined, Verdict
+from unknot.transport.recovery import Claim, Control, Declined, NodeId, Verdict
+
+
+class Parts(Struct, frozen=True):
+    """The parts of the detector that a mode works with."""
+
+    env: Environment
+    cases: CaseTable
+    trigger: Trigger
+    prober: Prober
+    obstructions: Obstructions
 
 
 class Mode(ABC):
@@ -18,10 +32,10 @@ class Mode(ABC):
     in_band: ClassVar[bool] = False
     """Whether recovery messages travel on the work lane."""
 
-    def __init__(self, env: Environment, cases: CaseTable, trigger: Trigger) -> None:
-        self.env = env
-        self.cases = cases
-        self.trigger = trigger
+    def __init__(self, parts: Parts) -> None:
+        self.env = parts.env
+        self.cases = parts.cases
+        self.trigger = parts.trigger
 
     @abstractmethod
     def recover(self, case: Case) -> None:
@@ -40,6 +54,9 @@ class Mode(ABC):
     def has_pinned(self, key: str) -> bool:
         return False
 
+    def gave_way(self, victim: NodeId) -> None:  # noqa: B027
+        """The caller of this victim, which is in this domain, has its error."""
+
     def take_turn(self) -> None:
         """The turn that `AskTurn` asked for has come."""
         self.env.effects.append(EndTurn())
@@ -48,13 +65,9 @@ class Mode(ABC):
         """The domain whose acknowledgement this domain's actor holds its turn for."""
         return None
 
-    def is_past_grace(self, case: Case) -> bool:
-        grace = self.env.settings.grace
-        return grace is not None and self.env.now - case.opened >= grace
-
     def decide(self, case: Case) -> Verdict | None:
         """Who gives way, or None if nobody can or should yet."""
-        if not case.knot.certain and not self.is_past_grace(case):
+        if not case.knot.certain and not self.cases.is_past_grace(case):
             return None
         choice = choose_victim(case.knot)
         if choice is None:
@@ -76,7 +89,7 @@ class Mode(ABC):
 
 class Detect(Mode):
     def recover(self, case: Case) -> None:
-        if case.confirmed and (case.knot.certain or self.is_past_grace(case)):
+        if case.confirmed and (case.knot.certain or self.cases.is_past_grace(case)):
             self.cases.escalate(case, "recovery is in detect mode: abort one call by hand")
 
     def receive(self, sender: str, message: Control) -> None:

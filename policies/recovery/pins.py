@@ -1,17 +1,26 @@
 """A domain's side of a recovery: it checks claims, pins waits, and withdraws victims.
 
 The table owns the pins. A pin reserves waits for one ticket, delays no work, and lapses at the end
-of its lease. A wait has at most one pin. A claim waits only for younger tickets and yields to older
-ones, so claims cannot wait for each other in a circle.
+of its lease. A claim waits only for younger tickets and yields to older ones, so claims cannot wait
+for each other in a circle.
+
+A wait has one pin, with one exception: a claim that has run out of patience is granted beside the
+pins that involve a domain outside its knot. Otherwise a stranger could keep a knot pinned for ever.
 """
 
+from collections.abc import Callable
 from functools import partial
+from math import inf
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from unknot.policies.events import DeadlockBroken
-from unknot.policies.recovery.effects import GiveWay, WaitView, Withdraw
+from unknot.policies.recovery.effects import GiveWay, Withdraw
 from unknot.policies.recovery.environment import Environment
+from unknot.policies.recovery.evidence import AbortChecker
+from unknot.policies.recovery.graph import successors
+from unknot.policies.recovery.reading import stands
 from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS, MAX_TIMEOUT_STRETCH
 from unknot.policies.timers import TimerEntry
 from unknot.transport.recovery import (
@@ -20,9 +29,12 @@ from unknot.transport.recovery import (
     Aborted,
     Claim,
     Declined,
+    Edge,
     Granted,
     Node,
+    NodeId,
     Release,
+    Verdict,
 )
 
 MAX_CLAIMS = 65_536
@@ -30,24 +42,6 @@ MAX_CLAIMED_BYTES = 32 * 1024**2
 """What one other domain's claims may come to. At `_CLAIM_COST` each, that is half the table."""
 
 _CLAIM_COST = 1024
-
-
-def stands(view: WaitView, quoted: Node, *, epochs: bool = True) -> bool:
-    """Whether the quoted waits have held without a break since they were read.
-
-    Only the quoted edges count: a turn in a knot may be busy with other calls all the while.
-    """
-    current = view.node(quoted.key)
-    if current is None or current.kind != quoted.kind:
-        return False
-    if quoted.kind == "slots" and len(current.edges) != len(quoted.edges):
-        return False
-    found = {(edge.domain, edge.key): edge.epoch for edge in current.edges}
-    return all(
-        (epoch := found.get((edge.domain, edge.key))) is not None
-        and (epoch == edge.epoch or edge.epoch == PRESUMED or not epochs)
-        for edge in quoted.edges
-    )
 
 
 def withdraw(env: Environment, sender: str, abort: Abort) -> bool:
@@ -80,25 +74,41 @@ def is_unstarted(node: Node | None) -> bool:
 class Pin:
     """A claim on this domain's waits: granted once it has an `id`, and waiting until then."""
 
-    def __init__(self, owner: str, claim: Claim, size: int) -> None:
+    def __init__(self, owner: str, claim: Claim, size: int, now: float) -> None:
         self.owner = owner
         self.size = size
         self.claim = claim
         self.rank = (claim.ticket, claim.id)
         self.id = ""
         self.abort_by = 0.0
+        self.patient_until = inf if claim.patience is None else now + claim.patience
+        self.checking = False
+        self.victim: NodeId | None = None
+        """Set once it is released, if the victim's caller may still be waiting for its error."""
         self.withdrawn: bool | None = None
         self.waiters: dict[Pin, None] = {}
         self.waits_for: Pin | None = None
         self.expiry: TimerEntry | None = None
+        self.next_look: TimerEntry | None = None
+
+    def is_among(self, domains: set[str]) -> bool:
+        return self.owner in domains and domains.issuperset(self.claim.domains)
 
 
 class PinTable:
-    def __init__(self, env: Environment) -> None:
+    """`on_broken` is given the key of each actor here that was in a knot that has had a victim."""
+
+    def __init__(
+        self, env: Environment, checker: AbortChecker, on_broken: Callable[[str], None]
+    ) -> None:
         self._env = env
+        self._checker = checker
+        self._on_broken = on_broken
         self.pins: dict[tuple[str, int], Pin] = {}
-        self._holder: dict[str, Pin] = {}
+        self._holders: dict[str, dict[str, Pin]] = {}
+        """For each key, its pins by their owners."""
         self._claimed: dict[str, int] = {}
+        self._awaiting_error: dict[NodeId, Pin] = {}
 
     def claim(self, sender: str, claim: Claim) -> None:
         env = self._env
@@ -108,38 +118,50 @@ class PinTable:
             return
         size = 0 if sender == env.domain else _CLAIM_COST + len(msgpack.encode(claim))
         claimed = self._claimed.get(sender, 0) + size
-        if claim.ticket[1] != sender or len(self.pins) >= MAX_CLAIMS or claimed > MAX_CLAIMED_BYTES:
+        is_full = size and (len(self.pins) >= MAX_CLAIMS or claimed > MAX_CLAIMED_BYTES)
+        if claim.ticket[1] != sender or is_full:
             env.send(sender, Declined(claim.id, "refused"))
         else:
-            pin = self.pins[sender, claim.id] = Pin(sender, claim, size)
+            pin = self.pins[sender, claim.id] = Pin(sender, claim, size, env.now)
             self._claimed[sender] = claimed
             pin.expiry = env.after(self._timeout(claim), partial(self._drop, pin))
             self._decide(pin)
 
     def abort(self, sender: str, abort: Abort) -> None:
-        pin = self._granted(sender, abort.id, abort.pin)
-        if pin is not None and pin.withdrawn is None:
-            # Past `abort_by`, pins in other domains could lapse before the error gets there.
-            pin.withdrawn = (
-                self._env.now <= pin.abort_by
-                and self._holder.get(abort.verdict.victim[1]) is pin
-                and withdraw(self._env, sender, abort)
-            )
-        self._env.send(sender, Aborted(abort.id, pin is not None and pin.withdrawn is True))
+        env, pin = self._env, self._granted(sender, abort.id, abort.pin)
+        if pin is None or pin.withdrawn is not None:
+            env.send(sender, Aborted(abort.id, pin is not None and pin.withdrawn is True))
+        elif sender == env.domain or not self._may_withdraw(pin, abort):
+            self._answer_abort(pin, abort, abort.verdict if sender == env.domain else None)
+        elif not pin.checking:
+            pin.checking = True
+            self._checker.check(sender, abort, partial(self._answer_abort, pin, abort))
 
     def release(self, sender: str, release: Release) -> None:
-        pin = self._granted(sender, release.id, release.pin)
-        if pin is None:
+        env, pin = self._env, self._granted(sender, release.id, release.pin)
+        if pin is None or pin.victim is not None:
             return
-        if (verdict := release.verdict) is not None and verdict.victim[0] != self._env.domain:
-            edges = (edge for node in pin.claim.nodes for edge in node.edges)
-            if any((edge.domain, edge.key) == verdict.victim for edge in edges):
-                self._env.effects.append(GiveWay(verdict))
-        # Claims that waited are judged afresh, so only after the caller has its error.
-        self._env.after(0, partial(self._drop, pin))
+        verdict = release.verdict
+        if verdict is not None and verdict.victim[0] != env.domain:
+            self._note_broken(pin)
+            # Only the domain that was called may fail the call. If another has released the pin,
+            # it stays until the error has come from there, so that the caller loses no second call.
+            if sender != verdict.victim[0]:
+                pin.victim = verdict.victim
+                self._awaiting_error[verdict.victim] = pin
+                env.after(0, partial(self._drop_once_told, pin, verdict.victim, 0.0))
+                return
+            if self._has_caller(pin, verdict.victim):
+                env.effects.append(GiveWay(verdict))
+        # Claims that waited are judged afresh, so only after the effect above has been applied.
+        env.after(0, partial(self._drop, pin))
+
+    def gave_way(self, victim: NodeId) -> None:
+        if (pin := self._awaiting_error.get(victim)) is not None:
+            self._drop(pin)
 
     def holds(self, key: str) -> bool:
-        return key in self._holder
+        return key in self._holders
 
     def has_foreign_pin(self) -> bool:
         return any(pin.id and pin.owner != self._env.domain for pin in self.pins.values())
@@ -147,9 +169,11 @@ class PinTable:
     def clear(self) -> None:
         for pin in self.pins.values():
             self._env.timers.cancel(pin.expiry)
+            self._env.timers.cancel(pin.next_look)
         self.pins.clear()
-        self._holder.clear()
+        self._holders.clear()
         self._claimed.clear()
+        self._awaiting_error.clear()
 
     def _granted(self, owner: str, attempt: int, pin_id: str) -> Pin | None:
         pin = self.pins.get((owner, attempt))
@@ -158,12 +182,65 @@ class PinTable:
     def _timeout(self, claim: Claim) -> float:
         return min(claim.timeout, MAX_TIMEOUT_STRETCH * self._env.settings.timeout)
 
-    def _rivals(self, claim: Claim) -> list[Pin]:
-        return [self._holder[node.key] for node in claim.nodes if node.key in self._holder]
+    def _may_withdraw(self, pin: Pin, abort: Abort) -> bool:
+        domain, key = abort.verdict.victim
+        return (
+            domain == self._env.domain
+            # Past `abort_by`, pins in other domains could lapse before the error gets there.
+            and self._env.now <= pin.abort_by
+            and self._holders.get(key, {}).get(pin.owner) is pin
+            and is_unstarted(self._env.view.node(key))
+        )
+
+    def _answer_abort(self, pin: Pin, abort: Abort, verdict: Verdict | None) -> None:
+        pin.withdrawn = (
+            verdict is not None
+            and self._may_withdraw(pin, abort)
+            and withdraw(self._env, pin.owner, replace(abort, verdict=verdict))
+        )
+        if pin.withdrawn:
+            self._note_broken(pin)
+        self._env.send(pin.owner, Aborted(abort.id, pin.withdrawn))
+
+    def _note_broken(self, pin: Pin) -> None:
+        """A release is only its sender's word, so the pinned waits must at least be blocked."""
+        nodes, own = pin.claim.nodes, self._env.domain
+        keys = {node.key for node in nodes}
+        if all(
+            node.edges and all(edge.domain != own or edge.key in keys for edge in node.edges)
+            for node in nodes
+        ):
+            for node in nodes:
+                if node.kind in ("slots", "lock"):
+                    self._on_broken(node.key)
+
+    def _has_caller(self, pin: Pin, victim: NodeId) -> bool:
+        """Whether one of the pinned waits still waits for the victim."""
+        edges = (Edge(*victim, PRESUMED),)
+        callers = (node for node in pin.claim.nodes if victim in successors(node))
+        return any(stands(self._env.view, replace(node, edges=edges)) for node in callers)
+
+    def _drop_once_told(self, pin: Pin, victim: NodeId, gap: float) -> None:
+        """It keeps looking, since the caller may stop waiting before any error comes."""
+        env = self._env
+        if self._is_live(pin) and self._has_caller(pin, victim):
+            gap = min(max(2 * gap, env.settings.probe_after), env.settings.scan_interval)
+            pin.next_look = env.after(gap, partial(self._drop_once_told, pin, victim, gap))
+        else:
+            self._drop(pin)
+
+    def _rivals(self, pin: Pin) -> list[Pin]:
+        holders = (self._holders.get(node.key, {}).values() for node in pin.claim.nodes)
+        rivals = list(dict.fromkeys(rival for each in holders for rival in each))
+        if self._env.now < pin.patient_until:
+            return rivals
+        domains = set(pin.claim.domains)
+        return [rival for rival in rivals if rival.is_among(domains)]
 
     def _decide(self, pin: Pin) -> None:
         env, claim = self._env, pin.claim
-        rivals = self._rivals(claim)
+        self._stop_waiting(pin)
+        rivals = self._rivals(pin)
         # Rivals first, which saves reading the waits for a claim that cannot be granted yet.
         if any(rival.rank < pin.rank for rival in rivals):
             self._drop(pin)
@@ -171,6 +248,8 @@ class PinTable:
         elif rivals:
             pin.waits_for = rivals[0]
             rivals[0].waiters[pin] = None
+            if env.now < pin.patient_until < inf:
+                pin.next_look = env.timers.at(pin.patient_until, partial(self._decide, pin))
         elif all(stands(env.view, node) for node in claim.nodes):
             self._grant(pin)
         else:
@@ -179,15 +258,22 @@ class PinTable:
 
     def _grant(self, pin: Pin) -> None:
         env, timeout = self._env, self._timeout(pin.claim)
-        pin.id, pin.waits_for = str(next(env.ids)), None
+        pin.id = str(next(env.ids))
         pin.abort_by = env.now + timeout
         env.timers.cancel(pin.expiry)
         pin.expiry = env.after(LEASE_IN_TIMEOUTS * timeout, partial(self._drop, pin))
-        self._holder.update((node.key, pin) for node in pin.claim.nodes)
+        for node in pin.claim.nodes:
+            self._holders.setdefault(node.key, {})[pin.owner] = pin
         env.send(pin.owner, Granted(pin.claim.id, pin.id))
 
     def _is_live(self, pin: Pin) -> bool:
         return self.pins.get((pin.owner, pin.claim.id)) is pin
+
+    def _stop_waiting(self, pin: Pin) -> None:
+        self._env.timers.cancel(pin.next_look)
+        if pin.waits_for is not None:
+            pin.waits_for.waiters.pop(pin, None)
+        pin.waits_for = pin.next_look = None
 
     def _drop(self, pin: Pin) -> None:
         if not self._is_live(pin):
@@ -196,11 +282,14 @@ class PinTable:
         if left := self._claimed.pop(pin.owner, 0) - pin.size:
             self._claimed[pin.owner] = left
         self._env.timers.cancel(pin.expiry)
-        if pin.waits_for is not None:  # or a claim that has lapsed would be kept, uncounted
-            pin.waits_for.waiters.pop(pin, None)
+        self._stop_waiting(pin)
+        if pin.victim is not None and self._awaiting_error.get(pin.victim) is pin:
+            del self._awaiting_error[pin.victim]
         for node in pin.claim.nodes:
-            if self._holder.get(node.key) is pin:
-                del self._holder[node.key]
+            if (holders := self._holders.get(node.key, {})).get(pin.owner) is pin:
+                del holders[pin.owner]
+                if not holders:
+                    del self._holders[node.key]
         for waiter in sorted(pin.waiters, key=lambda waiter: waiter.rank):
             if self._is_live(waiter):
                 self._decide(waiter)

@@ -3,28 +3,30 @@
 A `Resender` owns one timer. It ends in exactly one way: it is stopped, or it gives up.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from unknot.policies.recovery.environment import Environment
 
+_LEAST_GAP = 0.02
 _BUSY_WHEN_LATE_BY = 0.002
 
 
 class Resender:
-    """Calls `resend` with back-off until it is stopped, or `give_up` after `timeout`."""
+    """Calls `resend` with back-off until it is stopped, or `give_up` once `peers` time out."""
 
     def __init__(
         self,
         env: Environment,
-        timeout: float,
+        peers: Collection[str],
         resend: Callable[[], object],
         give_up: Callable[[], object],
     ) -> None:
         self._env = env
         self._resend = resend
         self._give_up = give_up
+        timeout = env.timeout(peers)
         self._deadline = env.now + timeout
-        self._gap = env.resend_gap
+        self._gap = min(max(_LEAST_GAP, 2 * env.round_trip(peers)), timeout / 4)
         self._longest_gap = max(self._gap, timeout / 8)
         self._next = env.after(self._gap, self._fire)
         self._skipped = False

@@ -9,13 +9,15 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from unknot.policies.recovery.cases import Case, CaseTable, Phase
-from unknot.policies.recovery.environment import Environment
-from unknot.policies.recovery.mode import Mode
+from unknot.policies.recovery.cases import Case, Phase
+from unknot.policies.recovery.evidence import AbortChecker
+from unknot.policies.recovery.graph import Knot, successors
+from unknot.policies.recovery.mode import Mode, Parts
+from unknot.policies.recovery.obstruction import knots_without
 from unknot.policies.recovery.pins import MAX_CLAIMS, PinTable
 from unknot.policies.recovery.resend import Resender
 from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS
-from unknot.policies.recovery.trigger import Trigger
+from unknot.policies.timers import TimerEntry
 from unknot.transport.recovery import (
     PRESUMED,
     Abort,
@@ -25,6 +27,7 @@ from unknot.transport.recovery import (
     Declined,
     Granted,
     Node,
+    NodeId,
     Release,
     Ticket,
     Verdict,
@@ -33,6 +36,7 @@ from unknot.transport.recovery import (
 
 class Attempt:
     resender: Resender
+    patience: TimerEntry
 
     def __init__(self, attempt_id: int, case: Case, ticket: Ticket, verdict: Verdict) -> None:
         self.id = attempt_id
@@ -46,9 +50,12 @@ class Attempt:
 
 
 class Ticketed(Mode):
-    def __init__(self, env: Environment, cases: CaseTable, trigger: Trigger) -> None:
-        super().__init__(env, cases, trigger)
-        self.pins = PinTable(env)
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        env = parts.env
+        checker = AbortChecker(env, parts.prober, parts.cases)
+        self.pins = PinTable(env, checker, parts.trigger.knot_broken)
+        self._obstructions = parts.obstructions
         self.attempts: dict[int, Attempt] = {}
         # Attempts that sent an abort, and until when. A late copy of a grant for one must not be
         # answered with a bare release, which would unpin the caller before it has its error.
@@ -88,22 +95,36 @@ class Ticketed(Mode):
     def has_pinned(self, key: str) -> bool:
         return self.pins.holds(key)
 
+    def gave_way(self, victim: NodeId) -> None:
+        self.pins.gave_way(victim)
+
+    def patience(self, case: Case) -> float:
+        """For how much longer other domains may hold up the recovery of this knot."""
+        since = self.cases.recovering_since(case)
+        return max(0.0, since + self.env.settings.timeout - self.env.now)
+
     def begin(self, case: Case, verdict: Verdict) -> None:
         env = self.env
         case.ticket = case.ticket or (env.clock.tick(), env.domain)
         attempt = Attempt(next(env.ids), case, case.ticket, verdict)
         self.attempts[attempt.id] = attempt
         # After `grace` even a presumed wait counts, so a polling turn cannot stay stale for ever.
-        loosely = self.is_past_grace(case)
+        loosely = self.cases.is_past_grace(case)
         quoted: dict[str, list[Node]] = {}
         for (domain, _), node in case.knot.nodes.items():
             quoted.setdefault(domain, []).append(_without_epochs(node) if loosely else node)
+        domains, timeout, patience = tuple(quoted), env.timeout(quoted), self.patience(case)
         for domain, nodes in quoted.items():
-            attempt.claims[domain] = Claim(attempt.id, attempt.ticket, tuple(nodes), env.timeout)
+            attempt.claims[domain] = Claim(
+                attempt.id, attempt.ticket, tuple(nodes), timeout, domains, patience
+            )
+        attempt.patience = env.after(
+            max(patience, env.settings.timeout / 4), partial(self._lose_patience, attempt)
+        )
         case.phase = Phase.CLAIMING
         attempt.resender = Resender(
             env,
-            env.timeout,
+            domains,
             partial(self._send_claims, attempt),
             partial(self._claims_timed_out, attempt),
         )
@@ -116,10 +137,18 @@ class Ticketed(Mode):
         self._remember_abort(attempt.id, 2 * LEASE_IN_TIMEOUTS * timeout)
         case.phase, case.waiting_for = Phase.ABORTING, (callee,)
         abort = Abort(
-            attempt.id, attempt.pins[callee], attempt.ticket, attempt.verdict, case.phases(env.now)
+            attempt.id,
+            attempt.pins[callee],
+            attempt.ticket,
+            attempt.verdict,
+            case.phases(env.now),
+            _entries(case.knot),
+            case.window,
         )
         send = partial(env.send, callee, abort)
-        attempt.resender = Resender(env, timeout, send, partial(self._abort_timed_out, attempt))
+        attempt.resender = Resender(
+            env, attempt.claims, send, partial(self._abort_timed_out, attempt)
+        )
         send()
 
     def release(self, attempt: Attempt, verdict: Verdict | None) -> None:
@@ -130,10 +159,27 @@ class Ticketed(Mode):
     def end(self, attempt: Attempt) -> None:
         del self.attempts[attempt.id]
         attempt.resender.stop()
+        self.env.timers.cancel(attempt.patience)
         case = attempt.case
         case.phase, case.waiting_for = Phase.IDLE, ()
         if not self.cases.still_stands(case):
             self.close_case(case)
+
+    def _lose_patience(self, attempt: Attempt) -> None:
+        """Give the attempt up if there is a knot without the domains that it waits for."""
+        case = attempt.case
+        slow = [domain for domain in case.waiting_for if domain != self.env.domain]
+        self._obstructions.add(slow)
+        if slow and knots_without(case.knot.nodes, slow):
+            if case.phase is Phase.ABORTING:
+                self.end(attempt)  # the abort may have landed, so the pins must stay
+            else:
+                self.release(attempt, None)
+            self.trigger.probe_soon(case.roots[0])
+
+    def _blame(self, attempt: Attempt, domains: list[str]) -> None:
+        if not self.patience(attempt.case):
+            self._obstructions.add(domains)
 
     def _awaits_grant(self, attempt: Attempt, domain: str) -> bool:
         return domain in attempt.claims and domain not in attempt.pins
@@ -162,11 +208,16 @@ class Ticketed(Mode):
         if reason == "waiting":
             attempt.queued_at.add(domain)
             return
+        # The older pin may be one that is kept in place by any of the knot's domains.
+        self._blame(attempt, list(attempt.claims) if reason == "outranked" else [domain])
         if reason == "refused":
             self.cases.escalate(attempt.case, f"domain {domain} refuses to take part in recovery")
         self.release(attempt, None)
 
     def _acknowledged(self, attempt: Attempt, withdrawn: bool) -> None:
+        self._blame(attempt, [attempt.verdict.victim[0]])  # a liar may say that it has withdrawn
+        if withdrawn:
+            self.cases.note_broken(attempt.case.knot)
         self.release(attempt, attempt.verdict if withdrawn else None)
         if withdrawn:
             self.close_case(attempt.case)
@@ -187,6 +238,12 @@ class Ticketed(Mode):
         while table and (len(table) >= MAX_CLAIMS or next(iter(table.values())) < now):
             table.popitem(last=False)
         table[attempt_id] = now + seconds
+
+
+def _entries(knot: Knot) -> tuple[NodeId, ...]:
+    """The nodes that are waited for from another domain."""
+    edges = ((source, target) for source, node in knot.nodes.items() for target in successors(node))
+    return tuple(dict.fromkeys(target for source, target in edges if target[0] != source[0]))
 
 
 def _without_epochs(node: Node) -> Node:

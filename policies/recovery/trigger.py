@@ -8,9 +8,8 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from unknot.policies.recovery.effects import Looked
+from unknot.policies.recovery.effects import Contended, Looked
 from unknot.policies.recovery.environment import Environment
-from unknot.policies.recovery.settings import DEFAULT_GRACE
 from unknot.policies.timers import TimerEntry
 
 # A busy, healthy actor would cost a probe for every call. So probes that send messages and find
@@ -18,17 +17,21 @@ from unknot.policies.timers import TimerEntry
 # leave a reserve, so that the call that closes a knot is still probed at once.
 _ALLOWANCE = 12
 _RESERVE = 4
-_MAX_REMEMBERED_ALLOWANCES = 4096
+_MAX_REMEMBERED_ACTORS = 4096
 # An actor that has wasted a whole allowance without its queue ever emptying is saturated. If its
 # turns are short, it is probed only when one lasts this much longer than its recent longest.
 _UNUSUAL = 1.5
 _MEMORY = 0.98
+# Where there has been a knot, there will probably be another. For this many seconds after one is
+# broken, its actors' probes need no allowance.
+_RECURRENCE = 60.0
+_HAND_OVER_FOR_LEASES = 2
 
 
 class Suspect:
     """An actor with calls queued, or a wait for a lock or for a stop."""
 
-    def __init__(self, key: str, progress: int | None, now: float) -> None:
+    def __init__(self, key: str, progress: int | None, now: float, overdue_at: float) -> None:
         self.key = key
         self.progress = progress
         self.standing_since = now
@@ -42,7 +45,13 @@ class Suspect:
         self.longest_stand = 0.0
         self.probing = False
         self.overdue = False
-        self.stall_reported = False
+        self.overdue_at = overdue_at
+        """When to look for a stalled turn, unless the wait has moved by then."""
+        self.probed_at = -math.inf
+        self.quiet_until = -math.inf
+        """Another domain has taken the search over, so only a change here needs a probe."""
+        self.recovering_since: float | None = None
+        """When the first attempt began that has not got this wait moving."""
         self.next_look: TimerEntry | None = None
 
 
@@ -62,6 +71,7 @@ class Trigger:
         self._is_pinned = is_pinned
         self.suspects: dict[str, Suspect] = {}
         self._refilled_at: dict[str, float] = {}
+        self._knotted_at: dict[str, float] = {}
 
     def notice(self, key: str, *, from_turn: bool) -> None:
         """Something has begun to wait at `key`."""
@@ -69,7 +79,8 @@ class Trigger:
         progress = env.view.progress(key)
         suspect = self.suspects.get(key)
         if suspect is None:
-            suspect = self.suspects[key] = Suspect(key, progress, env.now)
+            suspect = Suspect(key, progress, env.now, env.now + env.stall_after)
+            self.suspects[key] = suspect
         elif progress != suspect.progress:
             self._start_over(suspect, progress)
         suspect.from_turn |= from_turn
@@ -89,6 +100,39 @@ class Trigger:
             suspect.fresh = True
             self._look_soon(suspect)
 
+    def knot_broken(self, key: str) -> None:
+        """The actor at `key` was in a knot that has just had a victim."""
+        self._knotted_at.pop(key, None)
+        if len(self._knotted_at) >= _MAX_REMEMBERED_ACTORS:
+            del self._knotted_at[next(iter(self._knotted_at))]
+        self._knotted_at[key] = self._env.now
+        self._env.effects.append(Contended(key))
+
+    def is_recurring(self, key: str) -> bool:
+        return self._env.now - self._knotted_at.get(key, -math.inf) < _RECURRENCE
+
+    def may_search_narrowly(self, suspect: Suspect) -> bool:
+        """A scan reads everything, so a knot that windows keep missing is still found."""
+        is_scan = suspect.overdue or self._is_scanning(suspect)
+        return not is_scan and self.is_recurring(suspect.key)
+
+    def may_hand_over(self, suspect: Suspect) -> bool:
+        """A wait that lasts is searched to the end, in case the other domain does nothing."""
+        stood = self._env.now - suspect.standing_since
+        return not suspect.overdue and stood < _HAND_OVER_FOR_LEASES * self._env.lease
+
+    def take_over(self, key: str, stood: float) -> bool:
+        """Whether this domain will search from `key`, or has within the last `stood` seconds."""
+        suspect = self.suspects.get(key)
+        if suspect is None or not suspect.from_turn:
+            return False
+        suspect.changed_at = max(suspect.changed_at, self._env.now - stood)
+        if suspect.probed_at < self._env.now - stood:
+            suspect.fresh = True
+            if not suspect.probing:
+                self._look_soon(suspect)
+        return True
+
     def probed(self, suspect: Suspect, took: float, *, wasted_messages: bool) -> None:
         suspect.probing = False
         if wasted_messages and not self._is_scanning(suspect):
@@ -101,7 +145,8 @@ class Trigger:
 
     def still_due(self, suspect: Suspect) -> bool:
         """The probe that it had to wait for may have found its knot."""
-        if suspect.overdue or not self._is_pinned(suspect.key):
+        if suspect.overdue or self._is_scanning(suspect) or not self._is_pinned(suspect.key):
+            suspect.probed_at = self._env.now
             return True
         suspect.fresh = True
         self.probed(suspect, 0.0, wasted_messages=False)
@@ -127,8 +172,7 @@ class Trigger:
             return
         if suspect.probing and not suspect.fresh:
             return
-        stood = env.now - suspect.standing_since
-        suspect.overdue = not suspect.stall_reported and stood >= self._stall_after()
+        suspect.overdue = env.now >= suspect.overdue_at
         if suspect.overdue or (suspect.from_turn and self._may_probe(suspect)):
             suspect.fresh = False
             suspect.probing = True
@@ -136,16 +180,14 @@ class Trigger:
         else:
             self._back_off(suspect)
 
-    def _stall_after(self) -> float:
-        return self._env.settings.grace or DEFAULT_GRACE
-
     def _start_over(self, suspect: Suspect, progress: int | None) -> None:
         stood = self._env.now - suspect.standing_since
         suspect.longest_stand = max(stood, _MEMORY * suspect.longest_stand)
         suspect.progress = progress
         suspect.standing_since = suspect.changed_at = self._env.now
         suspect.fresh = True
-        suspect.stall_reported = False
+        suspect.overdue_at = self._env.now + self._env.stall_after
+        suspect.recovering_since = None
 
     def _look_soon(self, suspect: Suspect) -> None:
         suspect.gap = self._env.settings.probe_after
@@ -170,12 +212,14 @@ class Trigger:
         return max(0.0, self._refilled_at.get(key, now) - now) / self._env.settings.scan_interval
 
     def _may_probe(self, suspect: Suspect) -> bool:
-        if self._is_being_recovered(suspect):
+        if not self._env.view.is_blocked(suspect.key) or self._is_being_recovered(suspect):
             return False
+        if not suspect.fresh and self._env.now < suspect.quiet_until:
+            return False
+        if self._is_scanning(suspect) or self.is_recurring(suspect.key):
+            return True
         allowed = _ALLOWANCE - (1 if suspect.fresh else _RESERVE)
-        return self._is_scanning(suspect) or (
-            self._spent(suspect.key) <= allowed and not self._is_usual(suspect)
-        )
+        return self._spent(suspect.key) <= allowed and not self._is_usual(suspect)
 
     def _is_usual(self, suspect: Suspect) -> bool:
         usual, stood = _UNUSUAL * suspect.longest_stand, self._env.now - suspect.standing_since
@@ -184,12 +228,12 @@ class Trigger:
 
     def _is_being_recovered(self, suspect: Suspect) -> bool:
         """Leaving a knot to the attempt that is on it saves most of its probes."""
-        if self._is_pinned(suspect.key):
-            return True
-        # A pin has a lease. An attempt without one can hang, so a new arrival still gets its scan.
-        return self._is_recovering(suspect.key) and not (
-            suspect.fresh and self._is_scanning(suspect)
-        )
+        if self._is_recovering(suspect.key):
+            # An attempt that has no pin yet can hang, so a new arrival still gets its scan.
+            wants_scan = suspect.fresh and self._is_scanning(suspect)
+            return self._is_pinned(suspect.key) or not wants_scan
+        # Another domain's pin may be a stranger's, so it puts off no scan.
+        return self._is_pinned(suspect.key) and not self._is_scanning(suspect)
 
     def _is_scanning(self, suspect: Suspect) -> bool:
         """Probes at the slowest pace need no allowance."""
@@ -197,6 +241,6 @@ class Trigger:
 
     def _charge(self, key: str) -> None:
         spent = min(self._spent(key) + 1, _ALLOWANCE)
-        if len(self._refilled_at) >= _MAX_REMEMBERED_ALLOWANCES:
+        if len(self._refilled_at) >= _MAX_REMEMBERED_ACTORS:
             self._refilled_at.clear()
         self._refilled_at[key] = self._env.now + spent * self._env.settings.scan_interval

@@ -1,67 +1,114 @@
-"""Which wait gives way."""
+"""Which wait gives way.
+
+These are pure functions. Only a wait that has not started is chosen. It is from the youngest chain
+of the lowest priority, so the oldest chain gets through every knot and some job always finishes.
+"""
 
 from collections.abc import Iterable
 from itertools import islice
 
 from msgspec import Struct
 
-from unknot.policies.recovery.graph import Knot, cycle_through, reduce, way_round
+from unknot.policies.recovery.graph import Knot, cycle_through, reduce, successors, way_round
 from unknot.transport.recovery import ChainId, Node, NodeId, Step, Verdict
 
 ROUNDS_BEFORE_ANOTHER = 3
 """A chain that has given way this often, and rebuilt the knot each time, is passed over."""
+ROUNDS_BEFORE_THE_OLDEST = 64
+"""After this many rounds even the oldest chain gives way, since nothing could finish otherwise."""
 
-_MAX_TRIALS = 32
+_MAX_TRIALS = 8
 """Each trial reduces the whole knot, so trying every wait of a large one would be quadratic."""
+
+_Rank = tuple[int, float, str, int]
+"""The priority, and then a value that grows with the chain's age. The lowest gives way."""
 
 
 class Choice(Struct, frozen=True):
     verdict: Verdict
     futile: bool
-    """Every candidate has given way again and again, and called straight back."""
+    """The victim's chain has given way again and again, and called straight back."""
 
 
 def choose_victim(knot: Knot) -> Choice | None:
-    """Prefer a wait whose removal dissolves the knot, then low priority, then a young chain."""
+    """Among the waits of the chain that gives way, prefer one whose removal dissolves the knot."""
     nodes = knot.nodes
-    candidates = [node_id for node_id, node in nodes.items() if node.kind in ("queued", "lock")]
-    if not candidates:
+    ranks = _ranks({name: node for name, node in nodes.items() if node.kind in ("queued", "lock")})
+    if not ranks:
         return None
-    stubborn = {node.chain for node in nodes.values() if node.gave_way >= ROUNDS_BEFORE_ANOTHER}
-    willing = [node_id for node_id in candidates if nodes[node_id].chain not in stubborn]
-    ages = _chain_ages(nodes.values())
-    ranked = sorted(
-        willing or candidates,
-        key=lambda node_id: (nodes[node_id].priority, ages[nodes[node_id].chain], node_id),
-    )
-    trials = islice(_could_dissolve(knot, ranked), _MAX_TRIALS)
-    victim = next((node_id for node_id in trials if _dissolves(knot, node_id)), ranked[0])
-    verdict = Verdict(
+    willing = _willing(knot, ranks)
+    lowest = min(ranks[node_id] for node_id in willing or ranks)
+    tied = [node_id for node_id in willing or ranks if ranks[node_id] == lowest]
+    tied.sort(key=lambda node_id: -nodes[node_id].hops)  # the deeper a call, the less it undoes
+    tied = _calls_from_outside(knot, tied) or tied
+    trials = islice(_could_dissolve(knot, tied), _MAX_TRIALS) if len(tied) > 1 else ()
+    victim = next((node_id for node_id in trials if _dissolves(knot, node_id)), tied[0])
+    return Choice(verdict_on(knot, victim), futile=not willing)
+
+
+def verdict_on(knot: Knot, victim: NodeId) -> Verdict:
+    node = knot.nodes[victim]
+    return Verdict(
         victim=victim,
-        target=Step(nodes[victim].address, nodes[victim].method),
+        target=Step(node.address, node.method),
         cycle=cycle_through(knot, victim),
-        retryable=len({node.chain for node in nodes.values() if node.chain}) > 1,
+        retryable=len({each.chain for each in knot.nodes.values() if each.chain}) > 1,
     )
-    return Choice(verdict, futile=not willing)
 
 
-def _chain_ages(nodes: Iterable[Node]) -> dict[ChainId | None, tuple[float, int]]:
+def _willing(knot: Knot, ranks: dict[NodeId, _Rank]) -> list[NodeId]:
+    """The candidates that are left when the chains that keep calling back are passed over."""
+    nodes = knot.nodes
+    retrying = [node for node in nodes.values() if node.gave_way >= ROUNDS_BEFORE_ANOTHER]
+    stubborn = {node.chain for node in retrying}
+    willing = [node_id for node_id in ranks if nodes[node_id].chain not in stubborn]
+    if not retrying or any(node.gave_way >= ROUNDS_BEFORE_THE_OLDEST for node in retrying):
+        return willing
+    oldest = {rank[0]: rank for rank in sorted(ranks.values())}
+    contested = {nodes[node_id].priority for node_id in ranks if nodes[node_id].chain in stubborn}
+    spared = {oldest[priority] for priority in contested}
+    return [node_id for node_id in willing if ranks[node_id] not in spared]
+
+
+def _ranks(candidates: dict[NodeId, Node]) -> dict[NodeId, _Rank]:
+    chained = [node for node in candidates.values() if node.chain is not None]
+    if all(node.began is not None for node in chained):
+        ages = {node.chain: -float(node.began or 0) for node in chained}
+    else:  # a process of release 0.1 does not say when a chain began
+        ages = _ages_as_read(chained)
+    return {
+        node_id: (node.priority, float("-inf"), "", 0)
+        if node.chain is None
+        else (node.priority, ages[node.chain], node.chain[0], -node.chain[1])
+        for node_id, node in candidates.items()
+    }
+
+
+def _ages_as_read(nodes: Iterable[Node]) -> dict[ChainId | None, float]:
     """Ages are read at different times, so where one domain began two chains, its order decides."""
     read = {node.chain: node.chain_age for node in nodes if node.chain is not None}
-    ages: dict[ChainId | None, tuple[float, int]] = {None: (0.0, 0)}
+    ages: dict[ChainId | None, float] = {}
     at_least: dict[str, float] = {}
     for origin, number in sorted(read, reverse=True):
         at_least[origin] = max(at_least.get(origin, 0.0), read[origin, number])
-        ages[origin, number] = (at_least[origin], -number)
+        ages[origin, number] = at_least[origin]
     return ages
 
 
-def _could_dissolve(knot: Knot, ranked: list[NodeId]) -> list[NodeId]:
+def _calls_from_outside(knot: Knot, tied: list[NodeId]) -> list[NodeId]:
+    """An outside party can be told why its call back failed, and answer without it."""
+    nodes = knot.nodes
+    links = (link for node in nodes.values() if node.is_outside for link in successors(node))
+    calls = {call for link in links for call in successors(nodes[link])}
+    return [node_id for node_id in tied if node_id in calls]
+
+
+def _could_dissolve(knot: Knot, tied: list[NodeId]) -> list[NodeId]:
     """Unless a pool gives a waiter a choice, only a wait that is on every cycle can."""
     if any(node.kind == "slots" and len(node.edges) > 1 for node in knot.nodes.values()):
-        return ranked
-    on_one_cycle = set(way_round(knot, ranked[0]))
-    return [node_id for node_id in ranked if node_id in on_one_cycle]
+        return tied
+    on_one_cycle = set(way_round(knot, tied[0]))
+    return [node_id for node_id in tied if node_id in on_one_cycle]
 
 
 def _dissolves(knot: Knot, victim: NodeId) -> bool:

@@ -1,11 +1,13 @@
 """Which ways of awaiting a call make a certain wait, and which a presumed one."""
 
 import asyncio
+from contextlib import suppress
 
 import anyio
 import pytest
 
 from tests.actors.cast import Cast, outcomes
+from tests.world import passes
 from unknot import DeadlockError, Recovery
 
 
@@ -21,11 +23,31 @@ async def _asyncio_group(call):
 async def _anyio_group(call):
     async with anyio.create_task_group() as group:
         group.start_soon(_awaited_task, call)
-        await asyncio.Event().wait()
 
 
-async def _wait(call, **how):
-    (task,), _ = await asyncio.wait([asyncio.create_task(call)], **how)
+async def _anyio_body(call):
+    async with anyio.create_task_group() as group:
+        group.start_soon(asyncio.sleep, 0)
+        await call
+
+
+async def _child_awaited_by_the_body(call):
+    async with asyncio.TaskGroup() as group:
+        await group.create_task(call)
+
+
+async def _as_completed(call, *others, **how):
+    tasks = [asyncio.ensure_future(each) for each in (call, *others)]
+    try:
+        return await next(iter(asyncio.as_completed(tasks, **how)))
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _wait(call, *others, **how):
+    task = asyncio.create_task(call)
+    await asyncio.wait([task, *others], **how)
     return task.result()
 
 
@@ -43,6 +65,11 @@ CERTAIN = {
     "shield": asyncio.shield,
     "wait for all": _wait,
     "nested": _nested,
+    "anyio body": _anyio_body,
+    "child awaited by the body": _child_awaited_by_the_body,
+    "first of one": lambda call: _wait(call, return_when=asyncio.FIRST_COMPLETED),
+    "as completed": _as_completed,
+    "wait with a long timeout": lambda call: _wait(call, timeout=1000),
 }
 
 
@@ -54,8 +81,66 @@ async def _through_an_event(call):
     return task.result()
 
 
+def _never():
+    return asyncio.get_running_loop().create_future()
+
+
+async def _beside_a_sibling(call):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(call)
+        group.create_task(asyncio.Event().wait())
+
+
+async def _beside_the_body(call):
+    async with anyio.create_task_group() as group:
+        group.start_soon(_awaited_task, call)
+        await _never()
+
+
+async def _in_the_body_beside_a_child(call):
+    async with anyio.create_task_group() as group:
+        group.start_soon(asyncio.Event().wait)
+        await call
+
+
+async def _in_an_inner_group(call):
+    async with anyio.create_task_group() as outer:
+        outer.start_soon(asyncio.Event().wait)
+        await _anyio_group(call)
+
+
+def _polling(glance):
+    async def poll(call):
+        task = asyncio.create_task(call)
+        while not task.done():
+            with suppress(TimeoutError):
+                await glance(task)
+        return task.result()
+
+    return poll
+
+
+async def _under_a_timeout(task):
+    async with asyncio.timeout(1):
+        await asyncio.shield(task)
+
+
+async def _moving_on(task):
+    with anyio.move_on_after(1):
+        await asyncio.shield(task)
+
+
 PRESUMED = {
-    "first completed": lambda call: _wait(call, return_when=asyncio.FIRST_COMPLETED),
+    "first completed": lambda call: _wait(call, _never(), return_when=asyncio.FIRST_COMPLETED),
+    "as completed": lambda call: _as_completed(call, _never()),
+    "beside a sibling": _beside_a_sibling,
+    "beside the body": _beside_the_body,
+    "in the body beside a child": _in_the_body_beside_a_child,
+    "in an inner group": _in_an_inner_group,
+    "wait with a timeout": _polling(lambda task: asyncio.wait([task], timeout=1)),
+    "wait_for a shield": _polling(lambda task: asyncio.wait_for(asyncio.shield(task), 1)),
+    "shield under a timeout": _polling(_under_a_timeout),
+    "shield under move_on_after": _polling(_moving_on),
     "event": _through_an_event,
 }
 
@@ -82,7 +167,7 @@ async def test_a_certain_wait_is_broken_at_once(open_world, join):
 async def test_a_presumed_wait_is_reported_at_once_and_broken_after_grace(open_world, join):
     async with open_world(recovery=Recovery(grace=10.0)) as world:
         start = asyncio.get_running_loop().time()
-        assert 10.0 <= await _time_to_break(world, join) - start <= 10.6
+        assert 10.0 <= await _time_to_break(world, join) - start <= 10.01
         (detected,) = world.seen("deadlock.detected")
         assert not detected.certain
         assert detected.time - start < 0.01
@@ -119,6 +204,9 @@ async def test_a_wait_that_cannot_be_seen_into_is_reported_and_never_aborted(ope
         a, b = await cast.spawn("a", "b")
         cast.scripts.update(out=lambda me: b.run("slow"), slow=lambda me: asyncio.sleep(100))
         assert await outcomes(a.run("out"), a.run("ping")) == [None, "ping"]
-        (stalled,) = world.events
+        await passes()
+        stalled, ended = world.events
+        assert (ended.kind, ended.address) == ("turn.stall_ended", world.address("b"))
+        assert ended.seconds == pytest.approx(100)
         assert (stalled.kind, stalled.address) == ("turn.stalled", world.address("b"))
         assert 30 <= stalled.seconds <= 30.6

@@ -179,11 +179,15 @@ class Run:
         task = asyncio.create_task(call())
         try:
             for _ in range(step.detail):
-                try:
-                    with self.oracle.waiting(activity, "join", child):
-                        return await asyncio.wait_for(asyncio.shield(task), 0.45 * step.seconds)
-                except TimeoutError:
-                    await asyncio.sleep(0.55 * step.seconds)
+                # Not `wait_for`: a wait that is seen to end by itself would only be presumed.
+                glance = asyncio.shield(task)
+                timer = asyncio.get_running_loop().call_later(0.45 * step.seconds, glance.cancel)
+                with self.oracle.waiting(activity, "join", child):
+                    await asyncio.wait([glance])
+                timer.cancel()
+                if task.done():
+                    return
+                await asyncio.sleep(0.55 * step.seconds)
         finally:
             task.cancel()
 

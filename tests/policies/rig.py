@@ -2,9 +2,11 @@
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from unknot.policies.events import Event
 from unknot.policies.recovery.detector import Detector
-from unknot.policies.recovery.effects import GiveWay, Send, Withdraw
+from unknot.policies.recovery.effects import AskTurn, GiveWay, Send, Withdraw
 from unknot.policies.recovery.settings import Recovery
 from unknot.transport.clock import LamportClock
 from unknot.transport.recovery import FIXED, Edge, Node
@@ -35,8 +37,14 @@ class View:
     def __init__(self, graph, domain):
         self.graph, self.domain = graph, domain
 
-    def node(self, key):
+    def node(self, key, window=None):
         return self.graph.get((self.domain, key))
+
+    def reread(self, quoted):
+        return self.node(quoted.key)
+
+    def is_blocked(self, key):
+        return True
 
     def progress(self, key):
         return 0 if (self.domain, key) in self.graph else None
@@ -60,8 +68,13 @@ class Rig:
             name: Detector(name, Recovery(**settings), View(graph, name), LamportClock())
             for name in domains
         }
+        self.liars = {}
+        """Domains that the test plays itself: each is given the sender and the message."""
         self.in_flight = deque()
         self.sent, self.events, self.withdrawn, self.told = [], [], [], []
+        self.errors = deque()
+        """Victims whose errors are on the work lane, which is the slower one here."""
+        self.work_lane_is_open = True
         self.lose = lambda sender, peer, message: False
 
     def apply(self, domain, effects):
@@ -74,8 +87,11 @@ class Rig:
                 case Withdraw(verdict):
                     self.withdrawn.append(verdict.victim)
                     del self.graph[verdict.victim]
+                    self.errors.append(verdict.victim)
                 case GiveWay(verdict):
                     self.told.append((domain, verdict.victim, self.pins(domain)))
+                case AskTurn():
+                    self.in_flight.append((domain, domain, effect))
                 case Event():
                     self.events.append(effect)
 
@@ -86,7 +102,11 @@ class Rig:
 
     def give(self, sender, peer, message):
         """Deliver one message, and return what the peer answers at once."""
+        if peer in self.liars:
+            return self.liars[peer](sender, message)
         before = len(self.sent)
+        if isinstance(message, AskTurn):
+            return self.apply(peer, self.detectors[peer].take_turn(self.now))
         self.apply(peer, self.detectors[peer].receive(sender, message, self.now))
         return [message for _, _, message in self.sent[before:]]
 
@@ -95,12 +115,21 @@ class Rig:
         while True:
             while self.in_flight:
                 self.give(*self.in_flight.popleft())
+            while self.errors and self.work_lane_is_open:
+                self.tell_caller(self.errors.popleft())
             ticks = [detector.next_tick() for detector in self.detectors.values()]
             self.now = min([end, *(tick for tick in ticks if tick is not None)])
             for domain, detector in self.detectors.items():
                 self.apply(domain, detector.tick(self.now))
-            if self.now == end and not self.in_flight:
+            if self.now == end and not (self.in_flight or (self.errors and self.work_lane_is_open)):
                 return
+
+    def tell_caller(self, victim):
+        for (domain, key), each in list(self.graph.items()):
+            edges = tuple(edge for edge in each.edges if (edge.domain, edge.key) != victim)
+            if edges != each.edges:
+                self.graph[domain, key] = replace(each, edges=edges)
+                self.apply(domain, self.detectors[domain].gave_way(victim, self.now))
 
     def pins(self, domain=None):
         names = [domain] if domain else self.detectors

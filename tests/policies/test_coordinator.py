@@ -97,7 +97,7 @@ class Server:
     domain, settings = "coordinator", Recovery("coordinated")
 
     def __init__(self):
-        self.timers = TimerQueue()
+        self.now, self.timers = 0.0, TimerQueue()
         self.after = self.timers.at  # the time stays 0
         self.tokens = TokenServer(self)
 
@@ -131,3 +131,12 @@ def test_a_token_whose_release_is_lost_lapses_or_yields_to_its_owners_next():
     assert not server.ask("gamma", "beta")
     server.timers.run_due(5.0)
     assert server.ask("gamma", "beta")
+
+
+def test_a_stranger_that_keeps_renewing_its_token_holds_others_up_for_one_timeout():
+    server, answers = Server(), []
+    for request in range(1, 6):
+        assert server.ask("stranger", "beta", request)
+        answers.append(server.ask("alpha", "beta", request))
+        server.now += 0.5
+    assert answers == [False, False, False, False, True]

@@ -1,8 +1,9 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.policies.rig import node, ring
-from unknot.policies.recovery.graph import find_knots, reduce
+from unknot.policies.recovery.graph import find_knots, reduce, split
 from unknot.policies.recovery.victim import choose_victim
 from unknot.transport.recovery import PRESUMED
 
@@ -55,7 +56,8 @@ def test_a_long_ring_needs_no_recursion():
     assert len(choose_victim(knot).verdict.cycle) == 5000
 
 
-def test_a_victim_that_dissolves_the_knot_beats_a_lower_priority():
+@pytest.mark.parametrize(("priority", "victims"), [(5, {"left", "right"}), (-5, {"back"})])
+def test_a_victim_that_dissolves_the_knot_is_preferred_only_within_its_rank(priority, victims):
     graph = graph_of(
         node("A", "slots", "a/turnA"),
         node("turnA", "turn", "a/left", "a/right"),
@@ -63,10 +65,10 @@ def test_a_victim_that_dissolves_the_knot_beats_a_lower_priority():
         node("right", "queued", "a/B", priority=-5),
         node("B", "slots", "a/turnB"),
         node("turnB", "turn", "a/back"),
-        node("back", "queued", "a/A", priority=5),
+        node("back", "queued", "a/A", priority=priority),
     )
     (knot,) = find_knots(graph)
-    assert choose_victim(knot).verdict.victim == ("a", "back")
+    assert choose_victim(knot).verdict.victim[1] in victims
 
 
 def test_of_two_chains_from_one_domain_the_later_is_younger_whatever_was_read():
@@ -74,6 +76,41 @@ def test_of_two_chains_from_one_domain_the_later_is_younger_whatever_was_read():
     graph["a", "call0"] = node("call0", "queued", "a/actor0", chain=("x", 1), chain_age=0.001)
     graph["a", "call1"] = node("call1", "queued", "a/actor1", chain=("x", 2), chain_age=0.004)
     assert choose_victim(find_knots(graph)[0]).verdict.victim == ("a", "call1")
+
+
+def test_when_a_chain_began_counts_for_more_than_the_age_that_was_read():
+    graph = ring("a", 2)
+    graph["a", "call0"] = node("call0", "queued", "a/actor0", chain=("x", 1), chain_age=1, began=7)
+    graph["a", "call1"] = node("call1", "queued", "a/actor1", chain=("y", 1), chain_age=2, began=8)
+    assert choose_victim(find_knots(graph)[0]).verdict.victim == ("a", "call1")
+
+
+def test_a_knot_that_also_waits_on_another_does_not_wait_for_it_to_be_broken():
+    graph = ring("a", 2) | ring("a", 2, prefix="p")
+    graph["a", "turn0"] = node("turn0", "turn", "a/call1", "a/pcall0")
+    assert sorted(min(keys(knot)) for knot in find_knots(graph)) == ["actor0", "pactor0"]
+
+
+def test_a_cycle_that_is_stuck_only_behind_another_knot_is_no_knot():
+    graph = ring("a", 2) | ring("a", 2, prefix="p") | graph_of(node("behind", "turn", "a/pcall0"))
+    graph["a", "actor0"] = node("actor0", "slots", "a/turn0", "a/behind")
+    assert [min(keys(knot)) for knot in find_knots(graph)] == ["pactor0"]
+
+
+def test_a_large_knot_is_split_into_knots_that_share_no_wait():
+    graph = {}
+    for i in range(200):  # each turn calls both its neighbours
+        calls = {f"call{i}-{j}": j for j in (i - 1, i + 1) if 0 <= j < 200}
+        graph |= graph_of(
+            node(f"actor{i}", "slots", f"a/turn{i}"),
+            node(f"turn{i}", "turn", *(f"a/{call}" for call in calls)),
+            *(node(call, "queued", f"a/actor{j}") for call, j in calls.items()),
+        )
+    (whole,) = find_knots(graph)
+    parts = split(whole)
+    assert len(parts) >= 5
+    assert sum(len(part.nodes) for part in parts) == len(set().union(*map(keys, parts)))
+    assert all(reduce(part.nodes, presumed=False) == part.nodes for part in parts)
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)

@@ -174,8 +174,13 @@ def test_an_abort_needs_its_pin_and_a_call_that_is_still_queued(fault):
 def test_an_abort_is_idempotent():
     rig = Rig(ring("ab", 2))
     (granted,) = rig.give("a", "b", claim(rig, 1, (1, "a")))
-    answers = [rig.give("a", "b", abort(1, granted.pin)) for _ in range(2)]
-    assert (answers, rig.withdrawn) == ([[Aborted(1, withdrawn=True)]] * 2, [("b", "call1")])
+    rig.in_flight.clear()
+    for _ in range(2):
+        rig.give("a", "b", abort(1, granted.pin))
+        rig.give("a", "b", abort(1, granted.pin))  # while it is being checked, or afterwards
+        rig.run(0)
+    answers = [message for _, _, message in rig.sent if isinstance(message, Aborted)]
+    assert (answers, rig.withdrawn) == ([Aborted(1, withdrawn=True)] * 3, [("b", "call1")])
 
 
 def test_the_caller_has_its_error_before_it_is_unpinned():
@@ -183,6 +188,17 @@ def test_the_caller_has_its_error_before_it_is_unpinned():
     rig.notice("b")
     rig.run(0.002)
     assert (rig.told, rig.pins()) == ([("a", ("b", "call1"), 1)], 0)
+
+
+def test_a_caller_stays_pinned_until_the_domain_that_it_called_has_told_it():
+    rig = Rig(ring("ab", 2))
+    rig.work_lane_is_open = False
+    rig.notice("a")
+    rig.run(1)
+    assert (rig.withdrawn, rig.told, rig.pins("a")) == ([("b", "call1")], [], 1)
+    rig.work_lane_is_open = True
+    rig.run(0)
+    assert rig.pins() == 0
 
 
 def test_after_an_unacknowledged_abort_the_lease_lapses():

@@ -67,14 +67,13 @@ async def test_a_knot_that_an_extreme_request_began_is_broken(changes):
         assert federation.snapshot().counters.messages_refused == 0
 
 
-async def test_a_false_round_trip_is_soon_forgotten():
+async def test_a_false_round_trip_lengthens_no_other_domains_timeout():
     async with beside_a_rogue() as (federation, alpha, beta, rogue):
         rogue.port.send_control("alpha", Fragment(1, 1, (), -1e300))
         env = alpha.__unknot__.watcher.detector._env
-        await until(lambda: env.timeout > env.settings.timeout)
-        for _ in range(20):
-            await check_that_they_serve(federation, alpha, beta)
-        assert env.timeout == env.settings.timeout
+        await until(lambda: env.timeout(["odd"]) > env.settings.timeout)
+        await check_that_they_serve(federation, alpha, beta)
+        assert env.timeout(["beta"]) == env.settings.timeout
 
 
 async def test_one_domain_cannot_fill_the_table_of_pins(monkeypatch):

@@ -18,7 +18,6 @@ from unknot import (
     Admission,
     ArrivalBound,
     CallDenied,
-    DeadlockError,
     DomainUnreachable,
     Federation,
     contract,
@@ -175,9 +174,7 @@ async def test_an_abort_needs_a_pin_of_its_own_on_a_call_that_has_not_started(se
         assert not await rogue.abort("alpha", key, other_pin, claim_id=3)
         assert (world.snapshot().counters.pins, queued.done()) == (3, False)
 
-        assert await owner.abort("alpha", key, pin)
-        with pytest.raises(DeadlockError):
-            await queued
+        assert not await owner.abort("alpha", key, pin)  # it has the pin, but there is no knot
         owner.port.send_control("alpha", Release(1, pin, None))
         await until(lambda: world.snapshot().counters.pins == 2)
         world.stage.gate.set()
@@ -305,20 +302,17 @@ async def test_odd_senders_and_headers_are_harmless_on_an_open_server(nats_serve
         assert await beta.ref(Puppet, "alpha/a").run("after") == "after"
 
 
-async def test_recovery_trusts_any_domain_that_the_server_lets_through(server):
-    """The limit that docs/deployment.md states: `allow` guards calls, and not recovery."""
+async def test_a_stranger_cannot_have_a_healthy_call_withdrawn(server):
     async with three_domains(server, allow=["beta"]) as world:
         running, _ = await start(world, "hold", "running")
         queued, key = await start(world, "next", "queued")
         pin = (await world.rogue.claim("alpha", key)).pin
-        assert await world.rogue.abort("alpha", key, pin)
-        with pytest.raises(DeadlockError):
-            await queued
+        assert not await world.rogue.abort("alpha", key, pin)
         world.stage.gate.set()
-        assert await running == "hold"
+        assert (await running, await queued) == ("hold", "next")
 
 
-async def test_recovery_trusts_a_release_that_says_a_remote_call_gave_way(server):
+async def test_a_stranger_cannot_tell_a_caller_that_its_call_gave_way(server):
     async with three_domains(server) as world:
 
         @world.stage.script
@@ -331,8 +325,9 @@ async def test_recovery_trusts_a_release_that_says_a_remote_call_gave_way(server
         (inner,) = (wait.call_id for wait in world.snapshot().waits if wait.callee == "beta/b")
         pin = (await world.rogue.claim("alpha", key)).pin
         world.rogue.port.send_control("alpha", Release(1, pin, verdict("beta", inner)))
-        with pytest.raises(DeadlockError):
-            await call
+        await world.rogue.catch_up("alpha")
+        world.stage.gate.set()
+        assert await call == "hold"
 
 
 async def test_the_server_can_keep_a_domain_away_from_another():

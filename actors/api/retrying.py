@@ -1,0 +1,124 @@
+"""Trying a job again after it has given way in a deadlock.
+
+It owns one retry window for each federation and depth of call. A nested `retrying` thus never waits
+for the place that its own job holds.
+"""
+
+import asyncio
+import functools
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
+
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.chain import Options, changed_options, current_options
+from unknot.actors.kernel.wait import Home, current_activity
+from unknot.actors.refs import target_of
+from unknot.actors.waits.retry_window import RetryWindow
+from unknot.transport.checks import require_count
+from unknot.transport.errors import DeadlineExceeded, DeadlockError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_windows: WeakKeyDictionary[object, defaultdict[int, RetryWindow]] = WeakKeyDictionary()
+
+
+def retrying(
+    method: Callable[P, Awaitable[R]], /, *, attempts: int = 20
+) -> Callable[P, Coroutine[Any, Any, R]]:
+    """Make a function that calls `method`, and calls it again each time that it loses a deadlock.
+
+        trip = await retrying(planner.plan)("Lisbon")
+
+    A retry keeps its job's age, so it is soon the oldest in any knot and gets through. While knots
+    are frequent, only a few of the federation's retries run at once. The handler may have run in
+    part before one of its own calls gave way, so it must be safe to run again.
+
+    Only a `DeadlockError` that is `retryable` is retried, or a task group's `ExceptionGroup` of
+    nothing else. A `timeout` from `call_options` covers all the attempts together.
+
+    Args:
+        method: A ref's method, not yet called.
+        attempts: The most calls to make, the first one included.
+
+    Raises:
+        TypeError, ValueError: `method` is not a ref's method, or `attempts` is not 1 or more.
+        InvalidCall: `method` is a stream.
+        DeadlockError: From the function, when the attempts are used up, or at once if the calling
+            turn is itself in the knot, since a retry would only tie the same knot again.
+        DeadlineExceeded: From the function, when the deadline passes, between attempts too.
+    """
+    ref, handler = target_of(method, "retrying")
+    require_count("attempts", attempts)
+    stub: Callable[P, Awaitable[R]] = getattr(ref, handler.name)
+    label = f"{ref.address}.{handler.name}"
+
+    @functools.wraps(stub, updated=())
+    async def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        job = _Job(ref.__unknot_home__, label)
+        return await job.run(functools.partial(stub, *args, **kwargs), attempts)
+
+    return call
+
+
+class _Job:
+    def __init__(self, home: Home, label: str) -> None:
+        activity, options = current_activity.get(), current_options.get() or Options()
+        self._label = label
+        self._time = home.time
+        self._turn = activity if isinstance(activity, Call) else None
+        self._born = self._age = home.time()
+        deadlines = [None if options.timeout is None else self._born + options.timeout]
+        if activity is not None and activity.chain is not None and not options.new_chain:
+            deadlines.append(activity.chain.deadline)
+            self._age = activity.chain.born
+        self._deadline = min((each for each in deadlines if each is not None), default=None)
+        windows = _windows.setdefault(home.federation, defaultdict(RetryWindow))
+        self._window = windows[activity.hops if activity is not None else 0]
+
+    async def run(self, send: Callable[[], Awaitable[R]], attempts: int) -> R:
+        lost: Exception | None = None
+        while True:
+            attempts -= 1
+            if is_retry := lost is not None:
+                await self._wait_for_place(lost)
+            try:
+                return await self._attempt(send)
+            except (DeadlockError, ExceptionGroup) as error:
+                if not self._may_retry(error):
+                    raise
+                self._window.shrink()
+                if not attempts:
+                    raise
+                lost = error
+            finally:
+                if is_retry:
+                    self._window.leave()
+
+    async def _attempt(self, send: Callable[[], Awaitable[R]]) -> R:
+        began = self._time()
+        left = {} if self._deadline is None else {"timeout": max(0.0, self._deadline - began)}
+        with changed_options(born=self._born, **left):
+            result = await send()
+        self._window.grow(self._time() - began)
+        return result
+
+    async def _wait_for_place(self, lost: Exception | None) -> None:
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                await self._window.enter(self._age)
+        except TimeoutError:
+            raise DeadlineExceeded(
+                f"{self._label} gave way in a deadlock, and its deadline passed while it waited to "
+                "be tried again. Allow more time, or run fewer jobs at once",
+                started=getattr(lost, "started", True),
+            ) from lost
+
+    def _may_retry(self, error: BaseException) -> bool:
+        if isinstance(error, ExceptionGroup):
+            return all(map(self._may_retry, error.exceptions))
+        if not isinstance(error, DeadlockError) or not error.retryable:
+            return False
+        return self._turn is None or self._turn.address not in error.cycle
