@@ -103,6 +103,11 @@ class TurnStalled(Event, frozen=True, tag="turn.stalled"):
     method: str
     seconds: float
     outside: tuple[str, ...] = ()
+    call_id: str = ""
+    queued: int = 0
+    awaits_at: str = ""
+    """As in a snapshot's stuck turns. This and `stack` are empty for a turn in another domain."""
+    stack: tuple[str, ...] = ()
 
     noteworthy = True
 
@@ -113,6 +118,23 @@ class TurnStallEnded(Event, frozen=True, tag="turn.stall_ended"):
     address: str
     method: str
     seconds: float
+
+
+class OperatorAborted(Event, frozen=True, tag="operator.aborted"):
+    """`Federation.abort` is about to fail `call`, which is an `address.method` or another wait."""
+
+    call_id: str
+    call: str
+
+    noteworthy = True
+
+
+class OperatorDrained(Event, frozen=True, tag="operator.drained"):
+    """`Federation.drain` is about to fail this domain's open calls."""
+
+    calls: int
+
+    noteworthy = True
 
 
 class CallLost(Event, frozen=True, tag="call.lost"):

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Self, TypeVar, TypeVarTuple, cast
 
 from unknot.actors.api.domain import Domain
+from unknot.actors.api.meter import Meter
 from unknot.actors.api.snapshot import Snapshot, take_snapshot
 from unknot.actors.border.access import Access, domain_names
 from unknot.actors.border.declared import DeclaredErrors
@@ -86,6 +87,7 @@ class Federation:
         )
         self._carry = _context_variables(carry)
         self._store = None if store is None else store_at(store)
+        self._meter = Meter()
         self._entered = False
         self._host: asyncio.Task[Any] | None = None
         self._displaced: str | None = None
@@ -98,6 +100,7 @@ class Federation:
             self.__unknot__.resources.push_async_callback(self._store.close)
         self._entered, self._host = True, asyncio.current_task()
         self.__unknot__.scheduler.open()
+        self._meter.start(asyncio.get_running_loop().time())
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -186,14 +189,14 @@ class Federation:
         return self.__unknot__.subscribers.add(callback)
 
     def snapshot(self) -> Snapshot:
-        """The waits, recoveries and counters of this process's domains, as they are now."""
-        return take_snapshot(self._running())
+        """The waits, actors, stuck turns and counters of this process's domains, right now."""
+        return take_snapshot(self._running(), self._meter)
 
     async def abort(self, call_id: str) -> bool:
         """Fail one call with `DeadlockError`, and cancel its turn if that has started.
 
         Args:
-            call_id: From `snapshot().waits`.
+            call_id: From `snapshot().waits` or `snapshot().stuck`.
 
         Returns:
             False if the call is not open.

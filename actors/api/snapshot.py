@@ -7,6 +7,9 @@ from typing import Literal, cast
 from msgspec import Struct
 
 from unknot.actors.admission.keys import SharedRun
+from unknot.actors.api.activity import ActorInfo, KindInfo, StoreInfo, TurnInfo
+from unknot.actors.api.long_turns import long_turns
+from unknot.actors.api.meter import Meter, stores
 from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.domain.runtime import DomainRuntime
 from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
@@ -63,14 +66,30 @@ class ExecutorInfo(Struct, frozen=True):
 class Snapshot(Struct, frozen=True):
     """This process's domains at one instant, from `Federation.snapshot`.
 
-    `waits` has each open call and each wait for a lock, `recoveries` the knots that stand or are
-    being broken, `counters` the totals, and `executors` the figures of each executor.
+    Attributes:
+        waits: Each call that somebody waits for, and each wait for a lock.
+        recoveries: The knots that stand or are being broken.
+        counters: The totals.
+        executors: The figures of each executor.
+        actors: The load of each actor that is at work or lately was, and of up to 50 idle ones.
+            The most backed-up come first. A hosted actor is listed only while it has a queue.
+        kinds: The totals of each hosted kind.
+        stuck: Up to 20 turns that have stalled, or have run for two minutes and are no stream.
+            Those that hold up the most calls come first. `stuck_omitted` counts the others.
+        slow: The 10 oldest of the other turns that have run for 5 s.
+        stores: The domains that have scheduled calls, or whose store is away.
     """
 
     waits: list[WaitInfo]
     recoveries: list[RecoveryInfo]
     counters: Counters
     executors: list[ExecutorInfo]
+    actors: list[ActorInfo] = []
+    kinds: list[KindInfo] = []
+    stuck: list[TurnInfo] = []
+    stuck_omitted: int = 0
+    slow: list[TurnInfo] = []
+    stores: list[StoreInfo] = []
 
     def to_mermaid(self) -> str:
         """The waits as a Mermaid flowchart, grouped by domain. Presumed waits are dotted."""
@@ -96,7 +115,7 @@ def _escape(text: str) -> str:
     return "".join(char if char.isalnum() or char in " /.-" else f"#{ord(char)};" for char in text)
 
 
-def take_snapshot(domains: list[DomainRuntime]) -> Snapshot:
+def take_snapshot(domains: list[DomainRuntime], meter: Meter) -> Snapshot:
     waits: dict[str, WaitInfo] = {}
     by_name = {domain.name: domain for domain in domains}
     for domain in domains:
@@ -129,7 +148,9 @@ def take_snapshot(domains: list[DomainRuntime]) -> Snapshot:
         for domain in domains
         for address, executor in domain.admission.executors().items()
     ]
-    return Snapshot(list(waits.values()), recoveries, count(domains), executors)
+    knotted = {address for recovery in recoveries for address in recovery.cycle}
+    activity = *meter.read(domains), *long_turns(domains, knotted), stores(domains)
+    return Snapshot(list(waits.values()), recoveries, count(domains), executors, *activity)
 
 
 def count(domains: list[DomainRuntime]) -> Counters:

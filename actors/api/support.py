@@ -44,6 +44,7 @@ from unknot.actors.kernel.wait import Home, Reply, current_activity
 from unknot.actors.refs import Ref, UntypedRef, as_ref, require_ref, target_of
 from unknot.actors.values import MAX_DEPTH, as_plain_data, is_model, to_json
 from unknot.actors.waits.lock import RWLock
+from unknot.actors.waits.stacks import place
 from unknot.policies.recovery.settings import Recovery
 from unknot.transport.errors import DomainUnreachable
 
@@ -76,6 +77,7 @@ __all__ = [
     "is_too_old",
     "log",
     "payload_of",
+    "place",
     "published_envelope",
     "require_async",
     "require_plain",

@@ -97,6 +97,7 @@ class HostedKind:
         self.factory = factory
         self.options = options
         self.active: dict[OnDemand, None] = {}
+        self.turns_of_passivated = 0
         self._time = home.time
         self._idle = idle
         self._max_active = max_active
@@ -204,6 +205,8 @@ class OnDemand(Lifecycle):
             self.mailbox.dispatch()
 
     def end(self) -> None:
+        if not self.ended:
+            self._kind.turns_of_passivated += self.mailbox.completed + self.mailbox.guest_turns
         self._kind.leave(self)
         super().end()
 

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 
 from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.domain.runtime import DomainRuntime
-from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.call import RUNNING, Call
 from unknot.actors.kernel.wait import Wait
 from unknot.actors.waits.verdicts import operator_error
+from unknot.policies.events import OperatorAborted, OperatorDrained
 from unknot.transport.errors import UnknotError
 
 
@@ -40,16 +41,25 @@ def fail_open_calls(
 
 
 def abort(domains: list[DomainRuntime], call_id: str) -> bool:
-    found = [domain.view.find(call_id) for domain in domains]
+    found = [(domain.view.find(call_id), domain) for domain in domains]
     # The callee's side comes first, since it knows whether the call has started.
-    for wait in sorted(found, key=lambda wait: isinstance(wait, RemoteCall)):
-        if isinstance(wait, Wait) and wait.is_open():
+    for wait, domain in sorted(found, key=lambda each: isinstance(each[0], RemoteCall)):
+        if isinstance(wait, Wait) and (wait.is_open() or _runs_unawaited(wait)):
+            domain.events.emit(OperatorAborted, call_id=call_id, call=wait.label)
             wait.fail(operator_error(wait.label, "abort", wait.started))
             return True
     return False
 
 
+def _runs_unawaited(wait: Wait) -> bool:
+    """The turn of a tell or a tick can be stuck too."""
+    return isinstance(wait, Call) and wait.state is RUNNING and not wait.cancelled
+
+
 def drain(domains: list[DomainRuntime]) -> None:
+    for domain in domains:
+        calls = sum(call.kind != "hook" for call in open_calls([domain]))
+        domain.events.emit(OperatorDrained, calls=calls)
     # Hooks and ticks are not cancelled, so whatever else they wait for must fail instead.
     hooks = [call for call in open_calls(domains) if isinstance(call, Call) and call.kind == "hook"]
     waits = [wait for hook in hooks for wait in hook.waits or () if not isinstance(wait, Call)]

@@ -10,6 +10,7 @@ from cyclopts import App, CycloptsError
 from unknot.cli.dashboard import dashboard
 from unknot.cli.demo import demo
 from unknot.cli.explore import explore
+from unknot.cli.operate import abort, drain, ps
 from unknot.cli.output import BadInput
 from unknot.cli.replay import replay
 from unknot.cli.serve import serve
@@ -28,6 +29,9 @@ app.command(explore)
 app.command(replay)
 app.command(serve)
 app.command(dashboard)
+app.command(ps)
+app.command(abort)
+app.command(drain)
 app.command(store)
 
 

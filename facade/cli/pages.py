@@ -1,6 +1,7 @@
 """What the commands that write or serve the dashboard share."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 HtmlOption = Annotated[
     Path | None, Parameter(help="Write the dashboard to this file, as one self-contained page.")
 ]
+
+_PAGE_BEGINS = re.compile(rb"<!doctype html>\s*<html.*<title>unknot</title>", re.DOTALL)
 
 
 def require_dashboard() -> None:
@@ -38,17 +41,33 @@ def listening() -> Iterator[None]:
 
 
 def check_html(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Says what would go wrong before the long work does, and leaves the path as it was."""
+    """Says what would go wrong before the long work does, and leaves the path as it was.
+
+    Only an earlier page may be replaced: `--html *.jsonl` names an input by mistake.
+    """
     require_dashboard()
     try:
         existed = os.path.lexists(path)
         if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
             raise BadInput(f"--html would overwrite the input {path}: name another file")
+        if (head := first_bytes(path)) and not _PAGE_BEGINS.match(head):
+            raise BadInput(
+                f"--html would overwrite {path}, which is not a page that unknot wrote: "
+                "name the page to write straight after --html, as in `--html page.html`"
+            )
         path.open("ab").close()
         if not existed:
             path.unlink()
     except OSError as error:
         raise _unwritable(path, error) from None
+
+
+def first_bytes(path: Path) -> bytes:
+    """Enough to tell a file's kind. Empty if there is no such file, or it is a pipe or device."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(1024)
 
 
 def write_html(path: Path, recording: "Recording") -> None:

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-if not all(map(find_spec, ("networkx", "numpy", "plotly", "starlette", "uvicorn"))):
+if not all(map(find_spec, ("networkx", "plotly", "starlette", "uvicorn"))):
     raise ModuleNotFoundError(
         'the dashboard needs the `dashboard` extra: run pip install ".[dashboard]" '
         "in a clone of unknot"

@@ -5,23 +5,26 @@ folds into one node for each domain. The knots that hold up the most calls are t
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import chain
 from typing import Literal
 
 import networkx as nx
 from msgspec.structs import replace
 
+from unknot.actors.api.activity import ActorInfo
 from unknot.actors.api.snapshot import RecoveryInfo, WaitInfo
 from unknot.dashboard.situation import Cycle, Pair, Situation, domain_of, pairs
 from unknot.dashboard.view import Graph, Link, Node, Role
-from unknot.dashboard.wording import clipped, counted, duration, listed
+from unknot.journal.phrases import clipped, counted, duration, listed
 
 MAX_NODES = 24
 MAX_LINKS = 80
 MAX_DOMAINS = 6
 _ROOM_FOR_KNOTS = 4
 """Actors in the knots after the first. The rest of the room is for those who wait behind."""
+_ROOM_FOR_QUEUES = 12
+"""The most awaited actors come before anyone's waiters, of whom one queue may have hundreds."""
 _MAX_IDLE_DOMAINS = 4
 _LEAST_CROWD = 3
 _OTHER_DOMAINS = "other domains"
@@ -33,18 +36,27 @@ _PHASES = (*_DOING, "escalated")
 
 
 def draw(
-    situation: Situation, waits: list[WaitInfo], knots: list[Cycle], victim: Pair | None
+    situation: Situation,
+    waits: list[WaitInfo],
+    knots: list[Cycle],
+    victim: Pair | None,
+    drawn: Container[str],
 ) -> Graph:
+    """`drawn` has the actors of the picture before. They stay in it for as long as they wait."""
     recoveries = situation.recoveries()
-    web = _Web(waits, knots, victim)
+    web = _Web(waits, knots, victim, drawn)
+    queues = {each.address: each for sample in situation.samples() for each in sample.actors}
     awaited = (name for each in recoveries for name in (each.domain, *each.waiting_for))
-    involved = list(dict.fromkeys(chain(situation.interlock(), map(domain_of, web.order), awaited)))
+    # Beyond those in knots, domains go by name. Any order by load would change at each refresh.
+    knotted = map(domain_of, chain(*knots, web.order[:1]))
+    others = sorted({*map(domain_of, web.order), *awaited})
+    involved = list(dict.fromkeys(chain(situation.interlock(), knotted, others)))
     shown = involved[:MAX_DOMAINS]
     if len(everyone := sorted({*involved, *situation.domains()})) <= _MAX_IDLE_DOMAINS:
         shown = everyone
     box = defaultdict(lambda: _OTHER_DOMAINS, {name: name for name in shown})
     groups = web.fold(box)
-    nodes = [web.node(node_id, members, box) for node_id, members in groups.items()]
+    nodes = [web.node(node_id, members, box, queues) for node_id, members in groups.items()]
     links = web.links({member: node_id for node_id, each in groups.items() for member in each})
     more_nodes, more_links = _recoveries(recoveries, situation, box)
     return Graph(
@@ -58,7 +70,9 @@ def draw(
 class _Web:
     """Who waits for whom, actor by actor."""
 
-    def __init__(self, waits: list[WaitInfo], knots: list[Cycle], victim: Pair | None) -> None:
+    def __init__(
+        self, waits: list[WaitInfo], knots: list[Cycle], victim: Pair | None, drawn: Container[str]
+    ) -> None:
         self._victim = victim
         self._knotted = dict.fromkeys(pair for knot in knots for pair in pairs(knot))
         self._states: dict[str, Counter[str]] = defaultdict(Counter)
@@ -78,7 +92,8 @@ class _Web:
         self._roles: dict[str, Role] = dict.fromkeys(behind, "bystander")
         self._roles.update(dict.fromkeys(members, "knot"))
         self._in_full = _drawn_in_full(knots)
-        self.order = list(dict.fromkeys(chain(self._in_full, behind, self._most_awaited_first())))
+        others = self._most_awaited_first(drawn)
+        self.order = list(dict.fromkeys(chain(self._in_full, behind, others)))
 
     def _name_remote_callers(self) -> None:
         """A callee's process knows only the caller's domain. A knot says which actor it is."""
@@ -89,22 +104,35 @@ class _Web:
                 if not self._waits[nameless]:
                     del self._waits[nameless]
 
-    def _most_awaited_first(self) -> Iterable[str]:
+    def _most_awaited_first(self, drawn: Container[str]) -> Iterable[str]:
+        """A newcomer needs twice the waiters to displace an actor, so near ties do not flicker."""
         graph = self._graph
-        for callee in sorted(graph, key=lambda name: (-graph.in_degree(name), name)):
+
+        def rank(name: str) -> tuple[float, str]:
+            return -graph.in_degree(name) * (2 if name in drawn else 1), name
+
+        callees = sorted(graph, key=rank)
+        yield from (name for name in callees[:_ROOM_FOR_QUEUES] if graph.in_degree(name) > 1)
+        for callee in callees:
             yield callee
-            yield from sorted(graph.predecessors(callee))
+            yield from sorted(graph.predecessors(callee), key=lambda it: (it not in drawn, it))
 
     def fold(self, box: dict[str, str]) -> dict[str, list[str]]:
         """The members of each node."""
         likeness = {name: self._likeness(name) for name in self.order}
         alike = Counter(likeness.values())
+        ids = {name: it if alike[it] >= _LEAST_CROWD else name for name, it in likeness.items()}
+        # In a full picture each domain has an equal share, so that no box grows as another shrinks.
+        homes = {box[domain_of(name)] for name in ids}
+        share = MAX_NODES // len(homes) - 1 if len(set(ids.values())) > MAX_NODES else MAX_NODES
+        used: Counter[str] = Counter()
         groups: dict[str, list[str]] = {}
-        for name in self.order:
-            node_id = likeness[name] if alike[likeness[name]] >= _LEAST_CROWD else name
+        for name, node_id in ids.items():
             home = box[domain_of(name)]
             is_knotted = self._roles.get(name) == "knot"
-            fits = node_id in groups or len(groups) < MAX_NODES
+            has_room = len(groups) < MAX_NODES and (is_knotted or used[home] < share)
+            fits = node_id in groups or has_room
+            used[home] += fits and node_id not in groups
             if is_knotted and (home == _OTHER_DOMAINS or not fits or name not in self._in_full):
                 node_id = f"{home} knotted rest"
             elif home == _OTHER_DOMAINS or not fits:
@@ -118,11 +146,19 @@ class _Web:
             return name
         return clipped(" ".join([domain_of(name), "for", *sorted(self._graph.successors(name))]))
 
-    def node(self, node_id: str, members: list[str], box: dict[str, str]) -> Node:
+    def node(
+        self, node_id: str, members: list[str], box: dict[str, str], queues: dict[str, ActorInfo]
+    ) -> Node:
         first = members[0]
         role = _strongest(self._roles.get(name, "plain") for name in members)
-        states = sum((self._states[name] for name in members), Counter[str]())
-        running, held = states["running"], states["queued"] + states["no room"]
+        running = held = 0
+        for name in members:
+            if (info := queues.get(name)) is not None:  # it counts tells, which are in no wait
+                running, held = running + info.running, held + info.queued
+            else:
+                states = self._states[name]
+                running += states["running"]
+                held += states["queued"] + states["no room"]
         load = [
             f"{count:,} {word}" for count, word in ((running, "busy"), (held, "queued")) if count
         ]

@@ -1,165 +1,155 @@
 """Places domains on a ring, and each domain's nodes on a grid in its box.
 
-Moments that follow each other share a scene, in which a node never changes its cell. NetworkX's
-force layout says which way each node leans, and the grid keeps the labels apart.
+Moments that follow each other share a scene. In a scene a box only grows, a node that stays never
+changes its cell, and a newcomer takes a cell that is free, near those that it waits with.
 """
 
 import math
-from itertools import combinations, count, product
+from collections.abc import Container
+from itertools import combinations, product
 
 import networkx as nx
-from numpy.random import RandomState  # or NetworkX would load NumPy while the app is at work
 
 from unknot.dashboard.graph import MAX_DOMAINS
 from unknot.dashboard.view import Box, Graph, Plan
 
 Point = tuple[float, float]
 Cell = tuple[int, int]
+Seats = dict[str, Cell]
+"""By node. Those that have been absent for longest come first."""
 
-_CELL_WIDTH, _CELL_HEIGHT = 150, 78
+_CELL_WIDTH, _CELL_HEIGHT = 166, 78
 _LABEL_HEIGHT = 22
-_GAP_ACROSS, _GAP_DOWN = 90, 84
-_MAX_COLUMNS = 5
-_LEAST_ROOM = 16
-"""A scene takes this many nodes, or half as many again as its fullest moment."""
+_GAP_ACROSS, _GAP_DOWN = 70, 76
+_WIDEST = 1400
+"""A wider picture would not fit a laptop's screen with its names still readable."""
+_LEAST_CELLS = 16
+_PATIENCE = 20
+"""A scene ends once it has been mostly gaps for this many moments."""
 
 
 class Scene:
-    def __init__(self, number: int, before: "Scene | None" = None) -> None:
-        self.number = number
-        self._web: nx.Graph[str] = nx.Graph()
-        self._members: dict[str, list[str]] = {}
-        self._recovering: set[str] = set()
-        self._fullest = 0
+    def __init__(self) -> None:
         self._ring: list[str] = []
-        self._cells: dict[str, Cell] = {}
-        self._former_cells = before._cells if before else {}
-        self._former_ring = before._ring if before else []
-        self._plan: Plan | None = None
+        self._grids: dict[str, Cell] = {}
+        """Each domain's columns and rows."""
+        self._recovering: set[str] = set()
+        self._seats: Seats = {}
+        self._homes: dict[str, str] = {}
+        self._sparse_for = 0
+        self._boxes: dict[str, Box] | None = None
 
     def suits(self, graph: Graph) -> bool:
-        nodes = len({*self._web, *(node.id for node in graph.nodes)})
-        room = max(_LEAST_ROOM, 1.5 * self._fullest, 1.5 * len(graph.nodes))
-        if len({*self._members, *graph.domains}) > MAX_DOMAINS + 1:
-            return False
-        is_mostly_gaps = nodes > max(_LEAST_ROOM, 4 * len(graph.nodes))
-        return nodes <= room and not is_mostly_gaps
+        fits = len({*self._ring, *graph.domains}) <= MAX_DOMAINS + 1
+        return fits and self._sparse_for < _PATIENCE
 
-    def add(self, graph: Graph) -> None:
-        known = len(self._web), len(self._members)
-        self._fullest = max(self._fullest, len(graph.nodes))
-        for domain in graph.domains:
-            self._members.setdefault(domain, [])
+    def seat(self, graph: Graph, *, is_aside: bool) -> Seats:
+        """An aside, such as a ticket's moment, may borrow a cell but puts nobody out for good."""
+        self._make_room(graph)
+        present = {node.id: node.domain for node in graph.nodes if node.kind != "recovery"}
+        seats, homes = self._seats.copy(), self._homes | present
+        for name in present:
+            if name not in seats:
+                cell = self._choose_cell(name, graph, seats, homes, present)
+                seats = {n: at for n, at in seats.items() if (homes[n], at) != (homes[name], cell)}
+                seats[name] = cell
+        taken = {name: seats[name] for name in present}
+        if not is_aside or seats.keys() >= self._seats.keys():
+            self._seats = {name: at for name, at in seats.items() if name not in taken} | taken
+            self._homes = {name: homes[name] for name in self._seats}
+        cells = sum(columns * rows for columns, rows in self._grids.values())
+        if not is_aside:
+            is_sparse = cells > max(_LEAST_CELLS, 4 * len(present))
+            self._sparse_for = self._sparse_for + 1 if is_sparse else 0
+        return taken
+
+    def plan(self, graph: Graph, seats: Seats) -> Plan:
+        boxes = self._boxes = self._boxes or self._measure()
+        places = {}
         for node in graph.nodes:
-            if node.id not in self._web:
-                self._web.add_node(node.id, domain=node.domain)
-                if node.kind == "recovery":
-                    self._recovering.add(node.domain)
-                else:
-                    self._members[node.domain].append(node.id)
-        for link in graph.links:
-            self._web.add_edge(link.source, link.target, weight=1 if link.role == "plain" else 2)
-        if known != (len(self._web), len(self._members)):
-            self._plan = None
+            box, rows = boxes[node.domain], self._grids[node.domain][1]
+            # Recoveries face the middle of the ring, and the domain's name faces out.
+            top = box.y + _CELL_HEIGHT // 2 + (0 if box.label_below else _LABEL_HEIGHT)
+            if node.kind == "recovery":
+                x, row = box.width // 2, 0 if box.label_below else rows
+            else:
+                column, row = seats[node.id]
+                x = round((column + 0.5) * _CELL_WIDTH)
+                row += box.label_below and node.domain in self._recovering
+            places[node.id] = box.x + x, top + row * _CELL_HEIGHT
+        return Plan(boxes, places)
 
-    def plan(self) -> Plan:
-        if self._plan is None:
-            self._extend_ring()
-            bearings = _bearings(self._ring)
-            leanings = self._leanings(bearings)
-            for domain in self._ring:
-                self._seat(self._members[domain], leanings)
-            self._plan = self._measure(bearings)
-        return self._plan
+    def _make_room(self, graph: Graph) -> None:
+        before = self._grids.copy(), len(self._recovering)
+        if not self._grids.keys() >= set(graph.domains):
+            self._extend_ring(graph)
+        self._recovering.update(node.domain for node in graph.nodes if node.kind == "recovery")
+        most_columns = {1: 6, 2: 4, 3: 3, 4: 3}.get(len(self._ring), 2)
+        for domain in self._ring:
+            needed = sum(node.domain == domain and node.kind != "recovery" for node in graph.nodes)
+            columns, rows = self._grids.get(domain, (1, 0))
+            while columns * rows < needed:
+                is_widened = 0 < rows >= columns < most_columns
+                columns, rows = columns + is_widened, rows + (not is_widened)
+            self._grids[domain] = columns, rows
+        if before != (self._grids, len(self._recovering)):
+            self._boxes = None
 
-    def _extend_ring(self) -> None:
+    def _extend_ring(self, graph: Graph) -> None:
         """Domains that wait for each other become neighbours."""
-        between: nx.Graph[str] = nx.Graph()
-        between.add_nodes_from(sorted(self._members))
-        home = nx.get_node_attributes(self._web, "domain")
-        between.add_edges_from(sorted((home[one], home[other]) for one, other in self._web.edges))
-        order = [*self._ring, *self._former_ring, *nx.dfs_preorder_nodes(between)]
-        self._ring = [domain for domain in dict.fromkeys(order) if domain in self._members]
+        between: nx.Graph[str] = nx.empty_graph(graph.domains)
+        home = {node.id: node.domain for node in graph.nodes}
+        between.add_edges_from(sorted((home[it.source], home[it.target]) for it in graph.links))
+        self._ring = list(dict.fromkeys([*self._ring, *nx.dfs_preorder_nodes(between)]))
 
-    def _leanings(self, bearings: dict[str, Point]) -> dict[str, Point]:
-        """Each node is tied to its domain's place on the ring, and pulled by its waits."""
-        if not self._web:
-            return {}
-        springs = self._web.copy()
-        anchors = {f"{domain} anchor": point for domain, point in bearings.items()}
-        springs.add_nodes_from(anchors)
-        for domain, members in self._members.items():
-            springs.add_edges_from(((name, f"{domain} anchor") for name in members), weight=4)
-        start = {}
-        for turn, name in enumerate(self._web):  # nodes that begin on one spot would never part
-            x, y = bearings[self._web.nodes[name]["domain"]]
-            start[name] = x + 1e-3 * math.cos(turn), y + 1e-3 * math.sin(turn)
-        places = nx.spring_layout(springs, pos=start | anchors, fixed=anchors, seed=RandomState(0))
-        return {name: (float(x), float(y)) for name, (x, y) in places.items()}
+    def _choose_cell(
+        self, name: str, graph: Graph, seats: Seats, homes: dict[str, str], present: Container[str]
+    ) -> Cell:
+        """One that nobody has had, or else that of the node that has been absent for longest."""
+        columns, rows = self._grids[homes[name]]
+        own = {other: cell for other, cell in seats.items() if homes[other] == homes[name]}
+        unused = set(product(range(columns), range(rows))).difference(own.values())
+        if not unused:
+            return next(cell for other, cell in own.items() if other not in present)
+        bearings = _bearings(self._ring)
+        (x, y), reach = bearings[homes[name]], 2 * max(columns, rows)
+        ends = ((link.source, link.target) for link in graph.links)
+        pulls: list[Point] = []
+        for other in (one if two == name else two for one, two in ends if name in (one, two)):
+            if other in own:
+                pulls.append(own[other])
+            elif homes[other] != homes[name]:
+                to_x, to_y = bearings[homes[other]]
+                pulls.append(
+                    ((columns - 1) / 2 + reach * (to_x - x), (rows - 1) / 2 + reach * (to_y - y))
+                )
+        return min(unused, key=lambda cell: (sum(math.dist(cell, to) for to in pulls), cell))
 
-    def _seat(self, members: list[str], leanings: dict[str, Point]) -> None:
-        columns = min(_MAX_COLUMNS, math.ceil(math.sqrt(len(members)))) or 1
-        rows = math.ceil(len(members) / columns)
-        free = set(product(range(columns), range(rows))) - {self._cells.get(m) for m in members}
-        xs = _spread({name: leanings[name][0] for name in members}, columns)
-        ys = _spread({name: leanings[name][1] for name in members}, rows)
-
-        def cost(name: str, cell: Cell) -> tuple[bool, float, str, Cell]:
-            moved = self._former_cells.get(name) != cell
-            return moved, math.dist((xs[name], ys[name]), cell), name, cell
-
-        for *_, name, cell in sorted(cost(name, cell) for name in members for cell in free):
-            if name not in self._cells and cell in free:
-                self._cells[name] = cell
-                free.remove(cell)
-
-    def _measure(self, bearings: dict[str, Point]) -> Plan:
-        grids = {domain: self._grid(domain) for domain in self._ring}
+    def _measure(self) -> dict[str, Box]:
+        bearings = _bearings(self._ring)
         sizes = {
             domain: (
                 columns * _CELL_WIDTH,
                 max(1, rows + (domain in self._recovering)) * _CELL_HEIGHT + _LABEL_HEIGHT,
             )
-            for domain, (columns, rows) in grids.items()
+            for domain, (columns, rows) in self._grids.items()
         }
-        boxes, places = {}, {}
-        for domain, (x, y) in _centres(bearings, sizes).items():
-            (width, height), (_, rows) = sizes[domain], grids[domain]
-            # Recoveries face the middle of the ring, and the domain's name faces out.
-            low = bearings[domain][1] > 0.1
-            box = boxes[domain] = Box(
-                round(x - width / 2), round(y - height / 2), width, height, low
+        return {
+            domain: Box(
+                round(x - sizes[domain][0] / 2),
+                round(y - sizes[domain][1] / 2),
+                *sizes[domain],
+                label_below=bearings[domain][1] > 0.1,
             )
-            top = box.y + _CELL_HEIGHT // 2 + (0 if low else _LABEL_HEIGHT)
-            if domain in self._recovering:
-                places[f"{domain} recovery"] = round(x), top + (0 if low else rows * _CELL_HEIGHT)
-                top += _CELL_HEIGHT if low else 0
-            for name in self._members[domain]:
-                column, row = self._cells[name]
-                places[name] = box.x + round((column + 0.5) * _CELL_WIDTH), top + row * _CELL_HEIGHT
-        return Plan(boxes, places)
-
-    def _grid(self, domain: str) -> Cell:
-        cells = [self._cells[name] for name in self._members[domain]]
-        columns, rows = zip((0, -1), *cells, strict=True)
-        return max(columns) + 1, max(rows) + 1
+            for domain, (x, y) in _centres(bearings, sizes).items()
+        }
 
 
 def _bearings(ring: list[str]) -> dict[str, Point]:
     """Clockwise. An odd ring has one domain on top, and an even one begins left of the top."""
     turn = -math.pi / 2 - (0 if len(ring) % 2 else math.pi / max(1, len(ring)))
-    cos, sin = math.cos(turn), math.sin(turn)
-    circle: nx.Graph[str] = nx.empty_graph(ring)
-    return {
-        domain: (float(x * cos - y * sin), float(x * sin + y * cos))
-        for domain, (x, y) in nx.circular_layout(circle).items()
-    }
-
-
-def _spread(values: dict[str, float], cells: int) -> dict[str, float]:
-    """By rank, so that one far node does not press the others into a corner."""
-    step = (cells - 1) / max(1, len(values) - 1)
-    return {name: rank * step for rank, name in enumerate(sorted(values, key=values.__getitem__))}
+    angles = (turn + 2 * math.pi * index / len(ring) for index in range(len(ring)))
+    return {domain: (math.cos(at), math.sin(at)) for domain, at in zip(ring, angles, strict=True)}
 
 
 def _centres(bearings: dict[str, Point], sizes: dict[str, Cell]) -> dict[str, Point]:
@@ -188,31 +178,32 @@ def _centres(bearings: dict[str, Point], sizes: dict[str, Cell]) -> dict[str, Po
             - min((at[axis] - sizes[name][axis] / 2 for name, at in centres.items()), default=0)
             for axis in (0, 1)
         )
-        return width + height
+        return width + height + 10 * max(0, width - _WIDEST)
 
     shapes = [(least_scale(tenths / 10), tenths / 10) for tenths in range(3, 21)]
     return min((stretched(scale, scale * flatness) for scale, flatness in shapes), key=extent)
 
 
 class Stage:
-    """Gives each moment its scene, once."""
+    """Seats each moment's nodes, once."""
 
     def __init__(self) -> None:
-        self._numbers = count()
-        self._current = Scene(next(self._numbers))
-        self._scenes: dict[int, Scene] = {}
+        self._current = Scene()
+        self._seated: dict[int, tuple[Scene, Seats]] = {}
 
-    def arrange(self, graphs: dict[int, Graph]) -> dict[int, Scene]:
+    def arrange(self, graphs: dict[int, Graph], asides: Container[int]) -> dict[int, Plan]:
         """Takes and returns by moment, in order of time. Other moments are forgotten."""
-        self._scenes = {
-            moment: self._scenes.get(moment) or self._admit(graph)
+        self._seated = {
+            moment: self._seated.get(moment) or self._admit(graph, moment in asides)
             for moment, graph in graphs.items()
         }
-        return self._scenes
+        return {
+            moment: scene.plan(graphs[moment], seats)
+            for moment, (scene, seats) in self._seated.items()
+        }
 
-    def _admit(self, graph: Graph) -> Scene:
-        if not self._current.suits(graph):
-            self._current.plan()
-            self._current = Scene(next(self._numbers), self._current)
-        self._current.add(graph)
-        return self._current
+    def _admit(self, graph: Graph, is_aside: bool) -> tuple[Scene, Seats]:
+        scene = self._current if self._current.suits(graph) else Scene()
+        if not is_aside:
+            self._current = scene
+        return scene, scene.seat(graph, is_aside=is_aside)

@@ -12,7 +12,7 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -41,29 +41,23 @@ class _Protocol(H11Protocol):
 
 
 class Server:
-    """Takes its port at once, so that the error for one in use is raised where it is made.
-
-    `update` is given the id of the last moment that a page has, and returns JSON.
-    """
+    """Takes its port at once, so that the error for one in use is raised where it is made."""
 
     def __init__(
         self,
         page: Callable[[], bytes],
-        update: Callable[[int], bytes] | None = None,
+        routes: Iterable[Route] = (),
         *,
         host: str = LOOPBACK,
         port: int = 0,
         allowed_hosts: Iterable[str] = (),
     ) -> None:
-        self._page, self._update = page, update
+        self._page = page
         name = f"[{host}]" if ":" in host else host
-        routes = [Route("/", self._send_page)]
-        if update is not None:
-            routes.append(Route("/update", self._send_update))
         hosts = [name, "localhost", LOOPBACK, "[::1]", *allowed_hosts]
         check = Middleware(TrustedHostMiddleware, allowed_hosts=hosts, www_redirect=False)
         config = uvicorn.Config(
-            Starlette(routes=routes, middleware=[check]),
+            Starlette(routes=[Route("/", self._send_page), *routes], middleware=[check]),
             http=_Protocol,
             ws="none",
             lifespan="off",
@@ -94,14 +88,6 @@ class Server:
 
     async def _send_page(self, request: Request) -> Response:
         return Response(self._page(), media_type="text/html")
-
-    async def _send_update(self, request: Request) -> Response:
-        assert self._update is not None
-        try:
-            after = int(request.query_params.get("after", "0"))
-        except ValueError:
-            return PlainTextResponse("`after` must be a moment's number", status_code=400)
-        return Response(self._update(after), media_type="application/json")
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,25 +1,30 @@
 """Records runs in virtual time for the page."""
 
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import count
+from itertools import accumulate
 
 from msgspec.structs import replace
 
 from unknot.actors.api.federation import Federation
-from unknot.actors.api.snapshot import ExecutorInfo
-from unknot.dashboard import wording
-from unknot.dashboard.history import MAX_MOMENTS, History, trimmed
-from unknot.dashboard.view import Executor, Moment, Recording, Run
-from unknot.events import DelegationAccepted, DelegationMissed, DelegationRefused
+from unknot.dashboard import verdicts
+from unknot.dashboard.history import MAX_MOMENTS, History
+from unknot.dashboard.logbook import Logbook
+from unknot.dashboard.moments import executor_of, trimmed
+from unknot.dashboard.situation import Situation
+from unknot.dashboard.thinning import Thinned
+from unknot.dashboard.view import Executor, Moment, Recording, Requests, Run
+from unknot.events import DelegationAccepted, DelegationMissed, DelegationRefused, Event
 from unknot.journal.observer import DEFAULT_INTERVAL, Observer
+from unknot.journal.phrases import clipped, counted
 from unknot.journal.records import Record, Sample
 from unknot.policies.admission.envelope import Envelope
 from unknot.replay import baselines
 from unknot.replay.driver import EXECUTOR, domain_name, handler_name
 from unknot.replay.report import Report
-from unknot.replay.trace import MISSED, REFUSED, Outcomes, Trace
-from unknot.transport.admission import Account
+from unknot.replay.trace import MISSED, ON_TIME, REFUSED, Outcomes, Trace
 
 _SAMPLES_OF_A_REPLAY = MAX_MOMENTS - 20
 """Few enough that none is thinned out. The last tasks finish after the last arrival."""
@@ -28,44 +33,50 @@ _SAMPLES_OF_A_REPLAY = MAX_MOMENTS - 20
 class Recorder:
     """Call it with a simulation's federation, on its loop."""
 
-    def __init__(self, interval: float = DEFAULT_INTERVAL, *, with_graph: bool = True) -> None:
+    def __init__(self, interval: float = DEFAULT_INTERVAL) -> None:
         self._interval = interval
-        self._history = History(with_graph=with_graph)
+        self._history = History(Situation())
 
     def __call__(self, federation: Federation) -> "closing[Observer]":
-        return closing(Observer(federation, self._add, self._interval))
+        return closing(Observer(federation, self._history.add, self._interval))
 
     def run(self, title: str, subtitle: str) -> Run:
-        return self._history.run(title, subtitle, simulated=True)
-
-    def _add(self, record: Record) -> None:
-        self._history.add(record)
+        return self._history.run(title, subtitle)
 
 
-class ReplayRecorder(Recorder):
+class ReplayRecorder:
+    """Call it with a replay's federation, on its loop, whose clock is the trace's."""
+
     def __init__(self, trace: Trace, slots: int) -> None:
-        span = trace.arrival[-1] if len(trace) else 0.0
-        super().__init__(max(0.01, span / _SAMPLES_OF_A_REPLAY), with_graph=False)
         self._trace, self._slots = trace, slots
+        self._work = [0.0, *accumulate(trace.service)]
+        self._logbook = Logbook()
+        self._samples: Thinned[tuple[float, Executor]] = Thinned(MAX_MOMENTS)
         self._names = {
-            numbered(number): wording.clipped(name)
+            numbered(number): clipped(name)
             for numbered, names in ((handler_name, trace.methods), (domain_name, trace.proposers))
             for number, name in enumerate(names)
         }
 
+    def __call__(self, federation: Federation) -> "closing[Observer]":
+        span = self._trace.arrival[-1] if len(self._trace) else 0.0
+        return closing(Observer(federation, self._add, max(0.01, span / _SAMPLES_OF_A_REPLAY)))
+
     def recording(self, report: Report) -> Recording:
-        trace, slots = self._trace, self._slots
-        ours = self.run("unknot admission", "accepts a task if it can certify the deadline")
-        times = [moment.time for moment in ours.moments]
-        moments = list(_moments(trace, slots, baselines.trailing_rule(trace, slots), times))
-        by_deadline = report.policies["rule_60s_edf"].total.missed_share
-        rule = Run(
-            title="The 60 s rule, first come first served",
-            subtitle=f"earliest deadline first, it would miss {by_deadline:.2%}",
-            moments=moments,
-            opens_at=moments[-1].id,
+        trace, slots, samples = self._trace, self._slots, list(self._samples)
+        ours = replace(
+            self._run("unknot admission", "accepts a task if it can certify the deadline", samples),
+            events=self._logbook.entries(),
+            totals=dict(self._logbook.totals),
         )
-        title = f"{wording.counted(len(trace), 'task')} on {wording.counted(slots, 'slot')}"
+        by_deadline = report.policies["rule_60s_edf"].total.missed_share
+        times = [time for time, _ in samples]
+        rule = self._run(
+            "The 60 s rule, first come first served",
+            f"earliest deadline first, it would miss {by_deadline:.2%}",
+            list(_baseline(trace, slots, baselines.trailing_rule(trace, slots), times)),
+        )
+        title = f"{counted(len(trace), 'task')} on {counted(slots, 'slot')}"
         return Recording(f"{title}, replayed", [rule, ours], same_clock=True)
 
     def _add(self, record: Record) -> None:
@@ -73,39 +84,57 @@ class ReplayRecorder(Recorder):
         names = self._names
         if isinstance(record, DelegationAccepted | DelegationRefused | DelegationMissed):
             record = replace(record, method=names[record.method], proposer=names[record.proposer])
+        if isinstance(record, Event):
+            self._logbook.add(record, record.time)
         elif isinstance(record, Sample):
-            record = replace(record, executors=list(map(self._renamed, record.executors)))
-        super()._add(record)
+            (info,) = record.executors
+            methods = {names[name]: times for name, times in info.envelope.methods.items()}
+            executor = executor_of(replace(info, envelope=replace(info.envelope, methods=methods)))
+            # The last of a stretch wins, and so the last of all, which has the totals.
+            rank = record.time, record.last
+            self._samples.offer(record.time, rank, lambda: (record.time, executor))
 
-    def _renamed(self, info: ExecutorInfo) -> ExecutorInfo:
-        methods = {self._names[name]: times for name, times in info.envelope.methods.items()}
-        return replace(info, envelope=replace(info.envelope, methods=methods))
+    def _run(self, title: str, subtitle: str, samples: list[tuple[float, Executor]]) -> Run:
+        moments = []
+        for number, (time, executor) in enumerate(samples, 1):
+            verdict = verdicts.of_admission(executor)
+            moment = Moment(
+                id=number,
+                time=time,
+                tone=verdict.tone,
+                headline=verdict.headline,
+                sentence=verdict.sentence,
+                executors=[replace(executor, load=self._load_until(time))],
+            )
+            moments.append(moment)
+        return Run(title=title, subtitle=subtitle, moments=moments, opens_at=moments[-1].id)
+
+    def _load_until(self, time: float) -> float:
+        """As the report has it, for the tasks that have arrived."""
+        arrival = self._trace.arrival
+        arrived = bisect_right(arrival, time)
+        span = arrival[arrived - 1] - arrival[0] if arrived else 0.0
+        return self._work[arrived] / (self._slots * span) if span else 0.0
 
 
-def _moments(trace: Trace, slots: int, outcomes: Outcomes, times: list[float]) -> Iterator[Moment]:
+def _baseline(
+    trace: Trace, slots: int, outcomes: Outcomes, times: list[float]
+) -> Iterator[tuple[float, Executor]]:
     """A baseline at the same times. It runs late work to the end, so the last moment has all."""
-    fate, ended, ids = outcomes.fate, outcomes.ended, count(1)
+    fate, ended = outcomes.fate, outcomes.ended
     finishing = sorted((t for t in range(len(trace)) if fate[t] != REFUSED), key=ended.__getitem__)
-    account, envelope, arrived, finished = Account(), Envelope(slots, 0.0), 0, 0
-    methods = list(map(wording.clipped, trace.methods))
+    fates, envelope, arrived, finished = Counter[int](), Envelope(slots, 0.0), 0, 0
+    methods = list(map(clipped, trace.methods))
     last = ended[finishing[-1]] if finishing else 0.0
     for time in [*times, last] if last > times[-1] else times:
         # The first moment comes before the first task, as the real actor's does.
         while time and arrived < len(trace) and trace.arrival[arrived] <= time:
-            account.refused += fate[arrived] == REFUSED
-            account.accepted += fate[arrived] != REFUSED
+            fates[REFUSED] += fate[arrived] == REFUSED
             arrived += 1
         while finished < len(finishing) and ended[task := finishing[finished]] <= time:
             envelope.note(methods[trace.method[task]], trace.service[task], ended[task])
-            account.missed += fate[task] == MISSED
+            fates[fate[task]] += 1
             finished += 1
-        executors = [Executor(EXECUTOR, trimmed(envelope.publish(time)), None, replace(account))]
-        tone, headline, sentence = wording.of_admission(executors)
-        yield Moment(
-            id=next(ids),
-            time=time,
-            tone=tone,
-            headline=headline,
-            sentence=sentence,
-            executors=executors,
-        )
+        refused = fates[REFUSED]
+        requests = Requests(arrived - refused, refused, 0, fates[MISSED], fates[ON_TIME])
+        yield time, Executor(EXECUTOR, trimmed(envelope.publish(time)), None, requests)

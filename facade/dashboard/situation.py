@@ -1,20 +1,27 @@
 """What stands at one instant, pieced together from the records of one process or several."""
 
+import dataclasses
 import math
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from msgspec.structs import replace
 
+from unknot import events
+from unknot.actors.api.activity import TurnInfo
 from unknot.actors.api.snapshot import ExecutorInfo, RecoveryInfo, WaitInfo
-from unknot.events import DeadlockBroken, Event, RecoveryInterlocked, RecoveryStalled
-from unknot.journal.records import Sample
+from unknot.journal.records import Record, Sample, Start
+from unknot.policies.recovery.thrashing import REPEAT_AFTER
 
 Cycle = tuple[str, ...]
 Pair = tuple[str, str]
 
+MISSES_COUNT_FOR = 60
+"""Seconds for which a missed promise is news."""
 _MAX_BROKEN = 1024
+_BROKEN_IN_A_COPY = 64
 
 
 def pairs(cycle: Cycle) -> list[Pair]:
@@ -31,53 +38,183 @@ class Process:
     """One run of one journal. Adding `offset` to its times puts them on the common clock."""
 
     offset: float
+    start: Start
     sample: Sample | None = None
     alarms: dict[str, float] = field(default_factory=dict)
     """When each stalled domain said so."""
     interlocks: dict[str, Cycle] = field(default_factory=dict)
+    stalls: dict[str, TurnInfo] = field(default_factory=dict)
+    """By address. Only for a run whose samples are not detailed, and so list no stuck turns."""
+    taken: Counter[str] = field(default_factory=Counter)
+    """Counter-offers taken, by executor. Also only for a run whose samples are not detailed."""
 
+    def frozen(self) -> "Process":
+        tables = self.alarms.copy(), self.interlocks.copy(), self.stalls.copy()
+        return Process(self.offset, self.start, self.sample, *tables, self.taken.copy())
 
-class Situation:
-    def __init__(self) -> None:
-        self.processes: dict[int, Process] = {}
-        self.now = 0.0
-        self.completed = 0
-        self.completed_at = 0.0
-        self.broken = 0
-        self.ended: set[str] = set()
-        """Domains whose journals have ended, until a sample has them again."""
-        self._broken_at: OrderedDict[frozenset[str], tuple[float, str]] = OrderedDict()
+    def executors(self) -> Iterator[ExecutorInfo]:
+        """The first release's accounts do not say how many counter-offers were taken."""
+        for info in self.sample.executors if self.sample else ():
+            if not self.start.detailed:
+                account = info.capacity.account
+                taken = min(self.taken[info.address], account.refused)
+                account = replace(account, refused=account.refused - taken, countered=taken)
+                info = replace(info, capacity=replace(info.capacity, account=account))
+            yield info
 
-    def note_sample(self, process: Process, sample: Sample) -> None:
-        last, process.sample = process.sample, sample
-        self.ended.difference_update(sample.domains)
-        if last is not None and sample.counters.completed > last.counters.completed:
-            self.completed += sample.counters.completed - last.counters.completed
-            self.completed_at = self.now
+    def note_sample(self, sample: Sample) -> None:
+        self.sample = sample
         # No event ends an alarm. It is over once the recoveries that raised it are.
-        for domain, raised in list(process.alarms.items()):
+        for domain, raised in list(self.alarms.items()):
             stands = any(r.domain == domain and r.since <= raised for r in sample.recoveries)
             if not stands and not sample.recoveries_omitted:
-                del process.alarms[domain]
-                process.interlocks.pop(domain, None)
+                del self.alarms[domain]
+                self.interlocks.pop(domain, None)
+        if self.stalls:
+            running = {wait.call_id for wait in sample.waits if wait.state == "running"}
+            self.stalls = {at: turn for at, turn in self.stalls.items() if turn.call_id in running}
+
+    def note_stall(self, event: events.TurnStalled) -> None:
+        """The turn is found among the waits, by which a later sample shows that it has ended."""
+        if self.start.detailed or self.sample is None:
+            return
+        calls = [wait for wait in self.sample.waits if wait.callee == event.address]
+        queued = sum(wait.state != "running" for wait in calls)
+        for wait in calls:
+            if (wait.state, wait.method) == ("running", event.method):
+                since = event.time - event.seconds
+                turn = TurnInfo(wait.call_id, wait.callee, wait.method, since, queued, ())
+                self.stalls[event.address] = turn
+                return
+
+
+@dataclass
+class Situation:
+    """`source` tells the journals of several processes apart. Records come in order of time."""
+
+    processes: dict[int, Process] = field(default_factory=dict)
+    now: float = 0.0
+    completed: int = 0
+    completed_at: float = 0.0
+    broken: int = 0
+    ended: set[str] = field(default_factory=set)
+    """Domains whose journals have ended, until a sample has them again."""
+    _broken_at: OrderedDict[frozenset[str], tuple[float, str]] = field(default_factory=OrderedDict)
+    _misses: deque[tuple[int, int, str]] = field(
+        default_factory=lambda: deque(maxlen=MISSES_COUNT_FOR)
+    )
+    """For each second that had some: the second, how many, and the latest's executor."""
+    _thrashing: tuple[float, events.RecoveryThrashing] | None = None
+
+    def frozen(self) -> "Situation":
+        """A cheap copy that later records do not change."""
+        return dataclasses.replace(
+            self,
+            processes={source: each.frozen() for source, each in self.processes.items()},
+            ended=self.ended.copy(),
+            _broken_at=OrderedDict(islice(reversed(self._broken_at.items()), _BROKEN_IN_A_COPY)),
+            _misses=self._misses.copy(),
+        )
+
+    def move_to(self, time: float) -> None:
+        """A quiet stretch's last sample is written late, and must not turn the clock back."""
+        self.now = max(self.now, time)
+
+    def note(self, record: Record, source: int, starts_at: float) -> None:
+        """A `Start` is put at `starts_at` on the common clock, and its run follows from there."""
+        if isinstance(record, Start):
+            self.processes[source] = Process(starts_at - record.time, record)
+        process = self.processes[source]
+        self.move_to(record.time + process.offset)
+        if isinstance(record, Sample):
+            self._note_sample(process, record)
+        elif isinstance(record, events.Event):
+            self._note_event(process, record)
 
     def note_end(self, source: int) -> None:
         if (last := self.processes.pop(source).sample) is not None:
             self.ended.update(set(last.domains).difference(self.domains()))
 
-    def note_event(self, process: Process, event: Event) -> None:
-        if isinstance(event, RecoveryStalled):
-            process.alarms[event.domain] = event.time
-        elif isinstance(event, RecoveryInterlocked):
-            process.alarms.setdefault(event.domain, event.time)
-            process.interlocks[event.domain] = event.domains
-        elif isinstance(event, DeadlockBroken):
-            self.broken += 1
-            members = frozenset(event.cycle)
-            self._broken_at[members] = event.time + process.offset, event.call_id
-            self._broken_at.move_to_end(members)
-            if len(self._broken_at) > _MAX_BROKEN:
-                self._broken_at.popitem(last=False)
+    def count_afresh(self) -> None:
+        self.completed = self.broken = 0
+
+    def _note_sample(self, process: Process, sample: Sample) -> None:
+        last = process.sample
+        process.note_sample(sample)
+        self.ended.difference_update(sample.domains)
+        if last is not None and sample.counters.completed > last.counters.completed:
+            self.completed += sample.counters.completed - last.counters.completed
+            self.completed_at = self.now
+
+    def _note_event(self, process: Process, event: events.Event) -> None:
+        match event:
+            case events.RecoveryStalled():
+                process.alarms[event.domain] = event.time
+            case events.RecoveryInterlocked():
+                process.alarms.setdefault(event.domain, event.time)
+                process.interlocks[event.domain] = event.domains
+            case events.RecoveryThrashing():
+                self._thrashing = self.now, event
+            case events.TurnStalled():
+                process.note_stall(event)
+            case events.DelegationAccepted() if event.counter and not process.start.detailed:
+                process.taken[event.address] += 1
+            case events.DelegationMissed():
+                second = int(self.now)
+                is_same = self._misses and self._misses[-1][0] == second
+                before = self._misses.pop()[1] if is_same else 0
+                self._misses.append((second, before + 1, event.address))
+            case events.DeadlockBroken():
+                self.broken += 1
+                members = frozenset(event.cycle)
+                self._broken_at[members] = event.time + process.offset, event.call_id
+                self._broken_at.move_to_end(members)
+                if len(self._broken_at) > _MAX_BROKEN:
+                    self._broken_at.popitem(last=False)
+
+    def thrashing(self) -> events.RecoveryThrashing | None:
+        """No event ends it. It is over once its event is no longer repeated."""
+        if self._thrashing is None or self.now - self._thrashing[0] > 2 * REPEAT_AFTER:
+            return None
+        return self._thrashing[1]
+
+    def recent_misses(self) -> tuple[int, str]:
+        """How many promises were missed of late, and where the latest was."""
+        recent = [each for each in self._misses if each[0] > self.now - MISSES_COUNT_FOR]
+        return sum(count for _, count, _ in recent), recent[-1][2] if recent else ""
+
+    def sampled(self) -> Iterator[tuple[Sample, float]]:
+        """Each process's latest sample, and the time now on that process's clock."""
+        return (
+            (each.sample, self.now - each.offset)
+            for each in self.processes.values()
+            if each.sample is not None
+        )
+
+    def stuck(self) -> list[TurnInfo]:
+        """On the common clock. First come those that hold up the most calls, then the oldest."""
+        turns = [
+            replace(turn, since=turn.since + process.offset)
+            for process in self.processes.values()
+            if process.sample is not None
+            for turn in (*process.sample.stuck, *process.stalls.values())
+        ]
+        return sorted(turns, key=lambda turn: (-turn.queued, turn.since))
+
+    def stores_away(self) -> dict[str, float]:
+        """For how long each domain has been without its store."""
+        return {
+            store.domain: now - store.away_since
+            for sample, now in self.sampled()
+            for store in sample.stores
+            if store.away_since is not None
+        }
+
+    def modes(self) -> set[str]:
+        return {each.start.mode for each in self.processes.values()}
+
+    def is_alarmed(self) -> bool:
+        return bool(self.stalled() or self.thrashing() or self.stuck() or self.stores_away())
 
     def samples(self) -> Iterator[Sample]:
         return (each.sample for each in self.processes.values() if each.sample is not None)
@@ -95,7 +232,7 @@ class Situation:
         return min(circles, default=())
 
     def executors(self) -> list[ExecutorInfo]:
-        return [executor for sample in self.samples() for executor in sample.executors]
+        return [executor for each in self.processes.values() for executor in each.executors()]
 
     def recovery_count(self) -> int:
         return sum(len(each.recoveries) + each.recoveries_omitted for each in self.samples())

@@ -4,10 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from unknot.transport.admission import Account, PublishedEnvelope, ResidualCapacity
+from unknot.journal.status import Knot, Row, Tone, Turn, Verdict
+from unknot.transport.admission import PublishedEnvelope, ResidualCapacity
 
 Role = Literal["plain", "bystander", "knot", "victim"]
-Tone = Literal["calm", "good", "warning", "alarm"]
 
 
 class Node(Struct, frozen=True):
@@ -49,10 +49,21 @@ class Box(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
-    """Where each domain and node of a scene is drawn."""
+    """Where each domain and node of a moment is drawn."""
 
     boxes: dict[str, Box]
     places: dict[str, tuple[int, int]]
+
+
+class Requests(Struct, frozen=True):
+    """What became of an executor's requests, in the words of `unknot replay`. Each counts once."""
+
+    accepted: int
+    refused: int
+    countered: int
+    """Of the accepted, those that took a counter-offer."""
+    missed: int
+    on_time: int
 
 
 class Executor(Struct, frozen=True):
@@ -60,7 +71,9 @@ class Executor(Struct, frozen=True):
     envelope: PublishedEnvelope
     capacity: ResidualCapacity | None
     """None for a policy that certifies nothing."""
-    account: Account
+    requests: Requests
+    load: float | None = None
+    """The work offered so far, as a share of what the slots can do. Only a replay knows it."""
 
 
 class Moment(Struct, frozen=True, kw_only=True):
@@ -69,21 +82,30 @@ class Moment(Struct, frozen=True, kw_only=True):
     tone: Tone
     headline: str
     sentence: str
+    also: list[Verdict] = []
+    """What else is wrong, the worst first."""
     caveats: list[str] = []
     graph: Graph | None = None
-    scene: int = 0
+    plan: Plan | None = None
     actors: int = 0
     knots: int = 0
     recoveries: int = 0
     broken: int = 0
     completed: int = 0
+    standing: list[Knot] = []
+    stuck: list[Turn] = []
+    slow: list[Turn] = []
+    table: list[Row] = []
     executors: list[Executor] = []
 
 
 class Ticket(Struct, frozen=True):
+    """One broken deadlock."""
+
     time: float
     moment: int
     name: str
+    """Empty in a mode that has no tickets."""
     victim: str
     waiting: float
     probing: float
@@ -91,13 +113,27 @@ class Ticket(Struct, frozen=True):
 
 
 class Entry(Struct, frozen=True):
-    """One line in the list of events."""
+    """One line in the list of events. `moment` is what a click shows, if not that of its time."""
 
     time: float
     kind: str
     domain: str
     text: str
     tone: Tone
+    moment: int | None = None
+
+
+class Mark(Struct, frozen=True):
+    """A turning point, such as a kill or a drain. The charts show its label."""
+
+    label: str
+    entry: Entry
+
+
+class Bar(Struct, frozen=True):
+    start: float
+    end: float
+    per_second: float
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -105,11 +141,16 @@ class Run(Struct, frozen=True, kw_only=True):
     subtitle: str
     unix_time: float | None = None
     """At time 0. None in a simulation."""
+    start: float = 0.0
+    """Where the charts begin. A live run keeps its knots and marks from before that."""
     moments: list[Moment]
     opens_at: int
     thinned: bool = False
-    plans: dict[int, Plan] = {}
+    notes: list[str] = []
+    """Caveats that hold for the whole run."""
     alarms: list[tuple[float, float]] = []
+    throughput: list[Bar] = []
+    marks: list[Mark] = []
     tickets: list[Ticket] = []
     events: list[Entry] = []
     totals: dict[str, int] = {}
@@ -131,3 +172,4 @@ class Update(Struct, frozen=True):
     kept: list[int]
     silent_for: float
     """Since the app's loop last ran a timer of ours."""
+    blocked_at: tuple[str, ...]

@@ -2,29 +2,35 @@
 
 import asyncio
 import contextvars
+import heapq
+import math
 import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from unknot.actors.api.activity import ActorInfo
 from unknot.actors.api.federation import Federation
 from unknot.actors.api.snapshot import Snapshot, WaitInfo
 from unknot.actors.api.support import domains_of, levels_of, recovery_of
 from unknot.journal.records import VERSION, Record, Sample, Start
-from unknot.policies.events import DeadlockDetected, Event, RecoveryStalled
+from unknot.policies.events import DeadlockDetected, Event, RecoveryStalled, StoreAway, TurnStalled
 from unknot.policies.recovery.alarm import STALL_IN_TIMEOUTS
 from unknot.transport.checks import require_positive, require_type
 
 DEFAULT_INTERVAL = 0.5
 MAX_WAITS = 2000
 MAX_RECOVERIES = 500
+MAX_KINDS = 100
+TOP_ACTORS = 25
+"""Of the most backed-up, of the busiest, and of those with the oldest turns."""
 
 # A snapshot visits every actor and wait. These pauses keep it near 2% of the loop's time. They go
 # by size and not by a stopwatch, so that a simulation samples the same on any machine.
 _PAUSE_PER_ACTOR = 5e-6
 _PAUSE_PER_WAIT = 3e-4
 _MAX_EXTRA_SAMPLES = 4
-"""In one interval, for knots. Most are gone long before the next regular sample."""
+"""In one interval, for knots and alarms. Most knots are gone before the next regular sample."""
 _MAX_SKIPPED_SAMPLES = 60
 
 
@@ -44,7 +50,8 @@ class Observer:
         self._skipped = self._extra = 0
         self._rested_at = 0.0
         mode = recovery_of(federation).mode
-        sink(Start(time=self._loop.time(), version=VERSION, unix_time=time.time(), mode=mode))
+        now, unix_time = self._loop.time(), time.time()
+        sink(Start(time=now, version=VERSION, unix_time=unix_time, mode=mode, detailed=True))
         self._unsubscribe = federation.subscribe(self._on_event)
         self._tick()
         self._repeat_alarms()
@@ -52,7 +59,7 @@ class Observer:
     def close(self) -> None:
         self._unsubscribe()
         self._timer.cancel()
-        self._sample(may_skip=False)
+        self._sample(may_skip=False, is_last=True)
 
     def _repeat_alarms(self) -> None:
         """An alarm is announced once, which may have been before this observer began."""
@@ -69,7 +76,7 @@ class Observer:
 
     def _on_event(self, event: Event) -> None:
         rested = self._extra < _MAX_EXTRA_SAMPLES and event.time >= self._rested_at
-        if isinstance(event, DeadlockDetected) and rested:
+        if isinstance(event, DeadlockDetected | TurnStalled | StoreAway) and rested:
             self._extra += 1
             self._sample(may_skip=False)
         self._sink(event)
@@ -79,7 +86,7 @@ class Observer:
         pause = max(self._interval, self._sample(may_skip=True))
         self._timer = self._loop.call_later(pause, self._tick, context=contextvars.Context())
 
-    def _sample(self, *, may_skip: bool) -> float:
+    def _sample(self, *, may_skip: bool, is_last: bool = False) -> float:
         """Returns the pause that a sample of this size calls for."""
         now, snapshot, last = self._loop.time(), self._federation.snapshot(), self._last
         sample = self._last = _as_sample(snapshot, list(domains_of(self._federation)), now)
@@ -90,7 +97,7 @@ class Observer:
             if last is not None and self._skipped and not same:
                 self._sink(last)  # or the change would be spread over the whole quiet time
             self._skipped = 0
-            self._sink(sample)
+            self._sink(replace(sample, last=is_last))
         pause = _PAUSE_PER_ACTOR * snapshot.counters.actors + _PAUSE_PER_WAIT * len(snapshot.waits)
         # A few knots in a small federation may all be sampled; in a large one, only the first.
         self._rested_at = now + pause if pause > self._interval / _MAX_EXTRA_SAMPLES else now
@@ -121,4 +128,19 @@ def _as_sample(snapshot: Snapshot, domains: list[str], now: float) -> Sample:
         recoveries=recoveries,
         recoveries_omitted=len(snapshot.recoveries) - len(recoveries),
         executors=snapshot.executors,
+        actors=_most_telling(snapshot.actors),
+        kinds=heapq.nlargest(MAX_KINDS, snapshot.kinds, lambda kind: (kind.queued, kind.active)),
+        stuck=snapshot.stuck,
+        stuck_omitted=snapshot.stuck_omitted,
+        slow=snapshot.slow,
+        stores=snapshot.stores,
     )
+
+
+def _most_telling(actors: list[ActorInfo]) -> list[ActorInfo]:
+    """A snapshot has the most backed-up first."""
+    if len(actors) <= 3 * TOP_ACTORS:
+        return actors
+    busiest = heapq.nlargest(TOP_ACTORS, actors, lambda actor: actor.turns_per_second)
+    oldest = heapq.nsmallest(TOP_ACTORS, actors, lambda a: math.inf if a.since is None else a.since)
+    return list(dict.fromkeys([*actors[:TOP_ACTORS], *busiest, *oldest]))

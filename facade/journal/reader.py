@@ -1,5 +1,6 @@
 """Reads a journal a line at a time."""
 
+import codecs
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ class _Head(msgspec.Struct):
     version: int | None = None
 
 
+_FIRST_FIELD = b'{"kind":"journal.start"'
 _decode_head = msgspec.json.Decoder(_Head).decode
 _DECODERS = {kind: msgspec.json.Decoder(cls).decode for kind, cls in KINDS.items()}
 
@@ -53,6 +55,12 @@ def read(path: Path) -> Iterator[Record]:
         raise damage or JournalError(f"{path} is empty")
     if damage is not None:
         yield Dropped(time=last.time, count=1)
+
+
+def begins_a_journal(head: bytes) -> bool:
+    """Whether a file with these first bytes is a journal, which may be empty or cut short."""
+    text = b"".join(head.removeprefix(codecs.BOM_UTF8).split())
+    return text.startswith(_FIRST_FIELD) or _FIRST_FIELD.startswith(text)
 
 
 def _parse(line: str) -> Record | None:

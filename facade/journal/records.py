@@ -5,13 +5,14 @@ from typing import Any
 from msgspec import Struct
 
 from unknot import events
+from unknot.actors.api.activity import ActorInfo, KindInfo, StoreInfo, TurnInfo
 from unknot.actors.api.snapshot import Counters, ExecutorInfo, RecoveryInfo, WaitInfo
 
 VERSION = 1
 MAX_LINE_BYTES = 16 * 1024 * 1024
 
 
-class _Record(Struct, frozen=True, kw_only=True, tag_field="kind"):
+class _Record(Struct, frozen=True, kw_only=True, tag_field="kind", omit_defaults=True):
     time: float
 
 
@@ -22,6 +23,8 @@ class Start(_Record, frozen=True, tag="journal.start"):
     unix_time: float
     """The wall clock at `time`, by which the runs of several processes are lined up."""
     mode: str
+    detailed: bool = False
+    """Whether its samples have the fields with defaults. The first release wrote none of them."""
 
 
 class Sample(_Record, frozen=True, tag="journal.sample"):
@@ -34,6 +37,15 @@ class Sample(_Record, frozen=True, tag="journal.sample"):
     recoveries: list[RecoveryInfo]
     recoveries_omitted: int
     executors: list[ExecutorInfo]
+    actors: list[ActorInfo] = []
+    """The busiest, the most backed-up, and those with the oldest turns."""
+    kinds: list[KindInfo] = []
+    stuck: list[TurnInfo] = []
+    stuck_omitted: int = 0
+    slow: list[TurnInfo] = []
+    stores: list[StoreInfo] = []
+    last: bool = False
+    """The run was closed in good order. One that was killed has no such sample."""
 
 
 class Dropped(_Record, frozen=True, tag="journal.dropped"):

@@ -64,6 +64,7 @@ OTHER_MODULES = {
     "events": "ActorFailed ActorRestarted CallLost DeadlockBroken DeadlockDetected "
     "DelegationAccepted DelegationEvicted DelegationMissed DelegationRefused DomainStandby "
     "Event MessageRefused "
+    "OperatorAborted OperatorDrained "
     "RecoveryEscalated RecoveryInterlocked RecoverySlow RecoveryStalled "
     "RecoveryThrashing ScheduleDead StoreAway StoreBack TurnStallEnded TurnStalled "
     "ValueTrimmed",

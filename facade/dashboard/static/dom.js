@@ -48,14 +48,35 @@ function duration(seconds) {
   return seconds < 5400 ? `${whole(seconds / 60)} min` : `${rounded(seconds / 3600)} h`;
 }
 
-const TIME_OF_DAY = new Intl.DateTimeFormat("en-GB", {
-  hour: "2-digit", minute: "2-digit", second: "2-digit", fractionalSecondDigits: 3,
-});
+/** Like `duration`, but exact to the second, so that it can be seen to count. */
+function age(seconds) {
+  if (seconds < 60) return seconds < 10 ? duration(Math.max(0, seconds)) : `${Math.floor(seconds)} s`;
+  const [hours, minutes, rest] = [seconds / 3600, seconds / 60 % 60, seconds % 60].map(Math.floor);
+  return `${hours ? `${whole(hours)} h ` : ""}${minutes} min ${rest} s`;
+}
+
+const inWords = (options) => {
+  const format = new Intl.DateTimeFormat("en-GB", options);
+  return (run, time) => format.format(1000 * (run.unix_time + time));
+};
+const HOUR_AND_MINUTE = { hour: "2-digit", minute: "2-digit" };
+const toTheMinute = inWords(HOUR_AND_MINUTE);
+const toTheSecond = inWords({ ...HOUR_AND_MINUTE, second: "2-digit" });
+const timeOfDay = inWords({ ...HOUR_AND_MINUTE, second: "2-digit", fractionalSecondDigits: 3 });
+const dayOf = inWords({ day: "numeric", month: "short" });
+const dateAndZone = inWords({ day: "numeric", month: "short", year: "numeric", timeZoneName: "short" });
+const spansDays = (run) => dateAndZone(run, run.moments[0].time) !== dateAndZone(run, run.moments.at(-1).time);
 
 /** The time of day if the run has one, or else the time since it began. */
 function clock(run, time) {
-  if (run.unix_time !== null) return TIME_OF_DAY.format(1000 * (run.unix_time + time));
+  if (run.unix_time !== null) return timeOfDay(run, time);
   if (time < 60) return `${time.toFixed(2)} s`;
   const [hours, minutes, seconds] = [time / 3600, time / 60 % 60, time % 60].map(Math.floor);
   return hours ? `${hours} h ${minutes} min` : `${minutes} min ${seconds} s`;
+}
+
+/** For a row of a list: with the day too, if the run has more than one. */
+function stamper(run) {
+  const withDay = run.unix_time !== null && spansDays(run);
+  return (item) => ({ ...item, stamp: `${withDay ? `${dayOf(run, item.time)} ` : ""}${clock(run, item.time)}` });
 }

@@ -1,12 +1,27 @@
 // Each executor's envelope beside its certified capacity, and what became of its requests.
 
-const ACCOUNT = ["accepted", "countered", "refused", "missed"];
+const percent = (part, of, digits) => `${(of ? 100 * part / of : 0).toFixed(digits)}%`;
+
+/** The figures of `unknot replay`'s table, with its words and its rounding. */
+function requestTiles({ requests: { accepted, refused, countered, missed, on_time }, load }) {
+  const offered = accepted + refused;
+  return terms([
+    ["offered", whole(offered)],
+    ["accepted", whole(accepted)],
+    [`refused, ${percent(refused, offered, 1)}`, whole(refused)],
+    [`countered, ${percent(countered, offered, 1)}`, whole(countered)],
+    [`missed, ${percent(missed, accepted, 2)}`, whole(missed)],
+    ["goodput", percent(on_time, offered, 1)],
+    ...(load === null ? [] : [["load", load.toFixed(2)]]),
+  ].map(([name, value]) => [soft(name), value]), { class: "tiles" });
+}
 
 /** `peers` are the runs that are compared with this one, whose bars get the same scale. */
 function executorsPanel(goToTime, peers) {
   const list = html("div");
   const note = html("p", { class: "soft" },
-    "Countered requests are those of the refused that came with a counter-offer.");
+    "Each request counts once. A countered one was accepted on a counter-offer. Missed is a share of the accepted, "
+    + "and the rest are shares of the offered. Goodput is what finished on time.");
   const element = html("section", { class: "executors" }, heading("Admission"), list, note);
   const cards = new Map();
 
@@ -36,16 +51,17 @@ function executorCard(address, goToTime, peers) {
 
   const isThis = (executor) => executor.address === address;
 
-  function show(run, moment, { envelope, capacity, account }) {
+  function show(run, moment, executor) {
+    const { envelope, capacity } = executor;
     figures.replaceChildren(
-      tiles(ACCOUNT.map((name) => [soft(name), account[name]])),
+      requestTiles(executor),
       html("div", { class: "figures" }, envelopeFigures(envelope), capacityFigures(capacity)));
-    const series = (read, { moments } = run) => moments.flatMap(({ time, executors }) =>
+    const series = (read, of = run) => charted(of).flatMap(({ time, executors }) =>
       executors.filter(isThis).map((each) => [time, read(each)]));
     const counts = (title, name, tint) => {
       const bars = (of) => {
-        const totals = series((each) => each.account[name], of);
-        const unborn = of.moments[of.moments.findIndex(({ executors }) => executors.some(isThis)) - 1];
+        const totals = series((each) => each.requests[name], of);
+        const unborn = charted(of)[charted(of).findIndex(({ executors }) => executors.some(isThis)) - 1];
         return barTrace(name, unborn ? [[unborn.time, 0], ...totals] : totals, timeAxis(of), tint);
       };
       const most = Math.ceil(Math.max(1, ...[run, ...peers].flatMap((each) => bars(each).y)));
@@ -61,7 +77,7 @@ function executorCard(address, goToTime, peers) {
       counts("promised and missed", "missed", "alarm"),
     ]);
     charts[1].draw(run, moment.time, [
-      share("envelope: load", (each) => each.envelope.load, "accent"),
+      share("envelope: slots busy", (each) => each.envelope.load, "accent"),
       capacity && share("certified capacity: time left to promise", spareShare, "recovery"),
     ].filter(Boolean));
   }
@@ -81,7 +97,7 @@ function envelopeFigures({ slots, window, throughput, load, methods }) {
     html("h4", {}, "Published envelope"),
     html("p", { class: "soft" }, `how the last ${duration(window)} went; no promise`),
     terms([
-      ["load", `${whole(100 * load)}% of ${whole(slots)} slots`],
+      ["busy", `${whole(100 * load)}% of ${whole(slots)} slots`],
       ["throughput", `${rounded(throughput)} a second`],
       ...Object.entries(methods).map(([name, { p50, p99 }]) => [name, `p50 ${duration(p50)}, p99 ${duration(p99)}`]),
     ]));

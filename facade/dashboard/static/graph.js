@@ -1,8 +1,8 @@
 // The wait graph, drawn at the places that the plan gives.
 
-const NODE = { width: 124, height: 44 };
+const NODE = { width: 140, height: 44 };
 const MARGIN = 14;
-const SCALE = { most: 1.15, tallest: 640 };
+const SCALE = { least: 0.85, most: 1.1, tallest: 640 }; // below the least, names cannot be read
 const BENDS = [14, 34, 66, 98, -50, -82, 130]; // a bend and its opposite would coincide
 const LAYERS = ["plain", "bystander", "knot", "recovery", "interlock", "victim"];
 
@@ -19,88 +19,132 @@ const LEGEND = [
 function waitsPanel() {
   const stage = html("div", { class: "stage" });
   const note = html("p", { class: "caveats" });
-  const zoom = html("button", { class: "control soft", onclick: () => { enlarged = !enlarged; fit(); } });
+  const zoom = html("button", { class: "control soft", onclick: () => { isOverview = !isOverview; fit(); } });
   const key = legend(LEGEND.map(([kind, name]) => [
     svg("svg", { width: 36, height: 20, viewBox: "0 0 47 26", "aria-hidden": true },
       arrow(kind, [[0, 13], [23, 13], [46, 13]], "")),
     name,
   ]));
   const element = html("section", { class: "waits" }, heading("Who waits for whom", "", zoom), stage, note, key);
-  let enlarged = false;
+  let isOverview = false;
+  let frame;
 
+  /** Names stay readable and the picture scrolls, unless the reader asks to see it whole. */
   function fit() {
     const drawing = stage.querySelector("svg");
     zoom.hidden = !drawing;
     if (!drawing) return;
     const { width, height } = drawing.viewBox.baseVal;
-    const snug = Math.min(SCALE.most, stage.clientWidth / width, SCALE.tallest / height);
-    const scale = enlarged ? Math.max(1, snug) : snug;
+    const article = element.parentElement;
+    article.classList.toggle("wide", SCALE.least * width > article.clientWidth / 2 - 40);
+    const across = stage.clientWidth / width;
+    const snug = Math.min(SCALE.most, across, SCALE.tallest / height);
+    const scale = isOverview ? snug : Math.max(SCALE.least, snug);
     drawing.setAttribute("width", Math.floor(scale * width));
     drawing.setAttribute("height", Math.floor(scale * height));
-    zoom.hidden = snug > 0.8;
-    zoom.textContent = enlarged ? "Fit" : "Enlarge";
+    zoom.hidden = snug >= SCALE.least;
+    zoom.textContent = isOverview ? "Enlarge" : "Fit";
   }
   addEventListener("resize", fit);
 
-  const draw = onChange((graph, plan, sentence) => {
-    stage.replaceChildren(graph.domains.length
-      ? picture(graph, plan, sentence)
-      : html("p", { class: "empty" }, "No actor waits for another."));
+  /** The frame holds all that is drawn. While the boxes stay it only grows, so nothing shakes. */
+  function reframe(drawing, boxes) {
+    const { x, y, width, height } = drawing.getBBox();
+    const edges = [x - MARGIN, y - MARGIN, x + width + MARGIN, y + height + MARGIN];
+    const former = frame?.boxes === JSON.stringify(boxes) ? frame.edges : edges;
+    frame = { boxes: JSON.stringify(boxes), edges: edges.map((edge, side) => Math[side < 2 ? "min" : "max"](edge, former[side])) };
+    const [left, top, right, bottom] = frame.edges;
+    drawing.setAttribute("viewBox", `${left} ${top} ${right - left} ${bottom - top}`);
+  }
+
+  const draw = onChange((graph, plan) => {
+    const { scrollLeft, scrollTop } = stage;
+    const drawing = graph.domains.length ? picture(graph, plan) : null;
+    const old = stage.querySelector("svg");
+    if (drawing && old) old.replaceChildren(...drawing.children); // so it keeps its size while it is measured
+    else stage.replaceChildren(drawing ?? html("p", { class: "empty" }, "No actor waits for another."));
+    if (drawing) reframe(old ?? drawing, plan.boxes);
     note.textContent = graph.links_omitted ? `${whole(graph.links_omitted)} more arrows are not drawn.` : "";
     fit();
+    if (old) stage.scrollTo(scrollLeft, scrollTop);
+    else centreOnKnot();
   });
-  return {
-    element,
-    show: (run, moment) => draw(moment.graph, run.plans[moment.scene], moment.headline),
-  };
+
+  function centreOnKnot() {
+    const part = stage.querySelector(".link.victim") ?? stage.querySelector(".node.knot");
+    if (!part) return;
+    const [inner, outer] = [part.getBoundingClientRect(), stage.getBoundingClientRect()];
+    stage.scrollBy(inner.x + inner.width / 2 - outer.x - outer.width / 2, inner.y + inner.height / 2 - outer.y - outer.height / 2);
+  }
+
+  function reveal() {
+    centreOnKnot();
+    element.scrollIntoView({ block: "nearest" });
+  }
+  return { element, reveal, show: (run, moment) => draw(moment.graph, moment.plan) };
 }
 
-function picture(graph, plan, label) {
+function picture(graph, plan) {
   const boxes = Object.values(plan.boxes);
-  const [left, top] = ["x", "y"].map((axis) => Math.min(...boxes.map((box) => box[axis])) - MARGIN);
-  const width = Math.max(...boxes.map((box) => box.x + box.width)) + MARGIN - left;
-  const height = Math.max(...boxes.map((box) => box.y + box.height)) + MARGIN - top;
+  const [left, top] = ["x", "y"].map((axis) => Math.min(...boxes.map((box) => box[axis])));
+  const right = Math.max(...boxes.map((box) => box.x + box.width));
+  const bottom = Math.max(...boxes.map((box) => box.y + box.height));
+  const isInside = ([x, y]) => x >= left && x <= right && y >= top && y <= bottom;
   const links = graph.links.toSorted((a, b) => LAYERS.indexOf(a.role) - LAYERS.indexOf(b.role));
   // A scene also has boxes for domains that this moment knows nothing of, as in other processes.
   const isIdle = (name) => graph.domains.includes(name) && !graph.nodes.some((node) => node.domain === name);
-  return svg("svg", { viewBox: `${left} ${top} ${width} ${height}`, role: "img", "aria-label": label },
-    Object.entries(plan.boxes).map(([name, box]) => domainBox(name, box, isIdle(name))),
+  const names = graph.nodes.map((node) => node.label);
+  return svg("svg", { role: "img", "aria-label": "Who waits for whom" },
+    Object.entries(plan.boxes).map(([name, box]) => domainBox(name, box, isIdle(name), Object.keys(plan.boxes))),
     links.map((link) => arrow(
-      `${link.role}${link.presumed ? " presumed" : ""}`, route(link, plan.places), link.label, link.hint)),
-    graph.nodes.map((node) => nodeBox(node, plan.places[node.id])));
+      `${link.role}${link.presumed ? " presumed" : ""}`, route(link, plan.places, isInside), link.label, link.hint)),
+    graph.nodes.map((node) => nodeBox(node, plan.places[node.id], names)));
 }
 
 const ruler = document.createElement("canvas").getContext("2d");
 
-/** Cuts from the middle, since names often differ only at their ends. */
-function shortened(text, width, size) {
-  ruler.font = `600 ${size}px ${getComputedStyle(document.body).fontFamily}`;
-  const letters = [...text];
-  for (let keep = Math.min(letters.length, 60); keep > 2 && ruler.measureText(text).width > width; keep--) {
-    text = `${letters.slice(0, Math.ceil(keep / 2)).join("")}…${letters.slice(-Math.floor(keep / 2)).join("")}`;
-  }
-  return text;
+function fits(text, width, font) {
+  ruler.font = `${font} ${getComputedStyle(document.body).fontFamily}`;
+  return ruler.measureText(text).width <= width;
 }
 
-function domainBox(name, { x, y, width, height, label_below }, isIdle) {
+/** Keeps a name's beginning, and the part where it differs from the name that is most like it. */
+function shortened(name, others, width, font) {
+  if (fits(name, width, font)) return name;
+  const letters = [...name];
+  const sharedWith = (other) => (letters.findIndex((letter, at) => letter !== other[at]) + 1 || letters.length) - 1;
+  const shared = Math.max(0, ...others.filter((other) => other !== name).map((other) => sharedWith([...other])));
+  for (let keep = Math.min(letters.length - 1, 40); ; keep--) {
+    const head = Math.floor(keep / 3);
+    const last = letters.length - (keep - head);
+    const from = shared < head ? last : Math.max(head, Math.min(last, shared - Math.floor((keep - head) / 2)));
+    const part = letters.slice(from, from + keep - head).join("");
+    const text = `${letters.slice(0, head).join("")}${from > head ? "…" : ""}${part}${from < last ? "…" : ""}`;
+    if (keep <= 3 || fits(text, width, font)) return text;
+  }
+}
+
+function domainBox(name, { x, y, width, height, label_below }, isIdle, names) {
   return svg("g", { class: "domain" },
     svg("title", {}, name),
     svg("rect", { x, y, width, height, rx: 12 }),
     svg("text", { x: x + 14, y: y + (label_below ? height - 12 : 22) },
-      shortened(name, width - 28, 14)),
+      shortened(name, names, width - 28, "700 15px")),
     isIdle && svg("text", { class: "idle", x: x + width / 2, y: y + height / 2 + 5 }, "no waits"));
 }
 
-function nodeBox(node, [x, y]) {
+function nodeBox(node, [x, y], names) {
   const { width, height } = NODE;
+  // Of "3 busy · 1,024 queued", the queue's length matters more.
+  const detail = fits(node.detail, width - 4, "13px") ? node.detail : node.detail.split(" · ").at(-1);
   const rx = node.kind === "recovery" ? height / 2 : 7;
   const card = (shift) => svg("rect", { x: shift - width / 2, y: shift - height / 2, width, height, rx });
   return svg("g", { class: `node ${node.kind} ${node.role}`, transform: `translate(${x} ${y})` },
     svg("title", {}, node.hint),
     node.kind === "crowd" ? [card(7), card(3.5)] : [],
     card(0),
-    svg("text", { y: node.detail ? -2 : 5 }, shortened(node.label, width - 8, 15)),
-    svg("text", { y: 14, class: "detail" }, shortened(node.detail, width + 4, 12)));
+    svg("text", { y: node.detail ? -2 : 5 }, shortened(node.label, names, width - 8, "600 15px")),
+    svg("text", { y: 14, class: "detail" }, detail));
 }
 
 const along = ([from, via, to], t) =>
@@ -110,7 +154,7 @@ const touches = ([x, y], [centreX, centreY]) =>
   Math.abs(x - centreX) < NODE.width / 2 + 3 && Math.abs(y - centreY) < NODE.height / 2 + 3;
 
 /** Points on a curve between two nodes. It bends to its left, so a wait and its answer part. */
-function route(link, places) {
+function route(link, places, isInside) {
   const [from, to] = [places[link.source], places[link.target]];
   if (from === to) {
     const [x, y] = [from[0] + NODE.width / 2 - 28, from[1] - NODE.height / 2];
@@ -120,13 +164,13 @@ function route(link, places) {
   const others = Object.values(places).filter((place) => place !== from && place !== to);
   const [across, down] = [to[0] - from[0], to[1] - from[1]];
   const length = Math.hypot(across, down);
-  const least = length < 160 && !down ? 44 : 0; // neighbours in a row have no room between them
+  const least = length < 180 && !down ? 44 : 0; // neighbours in a row have no room between them
   const curves = BENDS.map((bend) => {
     const reach = 2 * (bend + Math.sign(bend) * least / 2) / length;
     const via = [(from[0] + to[0]) / 2 + down * reach, (from[1] + to[1]) / 2 - across * reach];
     const points = Array.from({ length: 97 }, (_, step) => along([from, via, to], step / 96))
       .filter((point) => !touches(point, from) && !touches(point, to));
-    const hits = points.filter((point) => others.some((place) => touches(point, place))).length;
+    const hits = points.filter((point) => !isInside(point) || others.some((place) => touches(point, place))).length;
     return { points, cost: hits + Math.abs(bend) / 20 };
   });
   return curves.reduce((best, curve) => (curve.cost < best.cost ? curve : best)).points;

@@ -1,7 +1,6 @@
 // Shows the embedded recording or, with none, follows the app that served the page.
 
 const POLL_MILLISECONDS = 500;
-const PATIENCE_SECONDS = 5;
 
 const byId = (id) => document.getElementById(id);
 
@@ -11,14 +10,16 @@ function showRecording({ title, runs, same_clock }) {
   byId("runs").classList.toggle("pair", runs.length > 1);
   const views = runs.map((run, index) => {
     const others = (all) => (same_clock ? all.toSpliced(index, 1) : []);
-    return runView(byId("runs"), run, others(runs), (time) => others(views).forEach((view) => view.keepUp(time)));
+    const onMove = (time) => others(views).forEach((view) => view.keepUp(time));
+    return runView(byId("runs"), run, { peers: others(runs), onMove });
   });
 }
 
-function say(tone, status, notice = "") {
+const say = onChange((tone, status, notice = "", stack = []) => {
   Object.assign(byId("status"), { className: `status ${tone}`, textContent: status });
-  Object.assign(byId("notice"), { hidden: !notice, textContent: notice });
-}
+  Object.assign(byId("notice"), { className: `notice ${tone}`, hidden: !notice });
+  byId("notice").replaceChildren(notice, stack.length ? stackOf(stack.slice(-4)) : "");
+});
 
 /** Null if the app has gone, and the response's status if it turned the page away. */
 async function fetchUpdate(after) {
@@ -32,29 +33,44 @@ async function fetchUpdate(after) {
 
 function merged(old, { run, kept }) {
   const known = new Map([...old?.moments ?? [], ...run.moments].map((moment) => [moment.id, moment]));
-  const moments = kept.map((id) => known.get(id));
-  const plans = Object.fromEntries(moments.map(({ scene }) => [scene, run.plans[scene] ?? old.plans[scene]]));
-  return { ...run, moments, plans, live: true };
+  return { ...run, moments: kept.map((id) => known.get(id)), live: true };
+}
+
+/** How the page stands to the app. What is wrong now is said even while an older moment is on show. */
+function sayHow(run, update, isFollowing) {
+  const latest = run?.moments.at(-1);
+  const isTroubled = latest?.tone === "alarm" || latest?.tone === "warning";
+  document.title = isTroubled ? `${latest.headline} · unknot` : "unknot";
+  if (update === null) {
+    const last = run ? ` It was last heard at ${toTheSecond(run, latest.time)} on ${dateAndZone(run, latest.time)}.` : "";
+    say("alarm", "disconnected", `The app has gone, or cannot be reached.${last}`);
+  } else if (typeof update === "number") {
+    say("warning", "waiting", `The app turned this page away (HTTP ${update}). Too many may be open.`);
+  } else if (update.blocked_at.length) {
+    say("alarm", "blocked", `The app’s event loop has been blocked for ${whole(update.silent_for)} s, at:`, update.blocked_at);
+  } else if (isFollowing) {
+    say("good", "live");
+  } else if (isTroubled) {
+    say(latest.tone, "paused", `Now: ${latest.headline}. This page is paused; press Follow to see it.`);
+  } else {
+    say("calm", "paused");
+  }
 }
 
 async function followApp() {
-  let run, view, heardAt;
+  let run, view, update;
+  let isFollowing = true;
+  const onShow = (following) => sayHow(run, update, isFollowing = following);
   for (;;) {
-    const update = await fetchUpdate(run?.moments.at(-1).id ?? 0);
-    if (update === null) {
-      const last = heardAt ? ` This is how it stood at ${heardAt.toLocaleTimeString("en-GB")}.` : "";
-      say("alarm", "disconnected", `The app has gone, or cannot be reached.${last}`);
-    } else if (typeof update === "number") {
-      say("warning", "waiting", `The app turned this page away (HTTP ${update}). Too many may be open.`);
+    update = await fetchUpdate(run?.moments.at(-1).id ?? 0);
+    if (!update?.run) {
+      sayHow(run, update, isFollowing);
     } else if (run && update.run.unix_time !== run.unix_time) {
       return location.reload(); // the app has started again
     } else {
       run = merged(run, update);
-      heardAt = new Date();
       if (view) view.update(run);
-      else view = runView(byId("runs"), run);
-      if (update.silent_for < PATIENCE_SECONDS) say("good", "live");
-      else say("alarm", "blocked", `The app’s event loop has been blocked for ${duration(update.silent_for)}.`);
+      else view = runView(byId("runs"), run, { onShow });
     }
     await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS * (update ? 1 : 4)));
   }

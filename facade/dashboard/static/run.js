@@ -3,12 +3,12 @@
 const PLAY_MILLISECONDS = 350;
 
 /** Appends the run to `parent`. `peers` share its clock, and `onMove` is told where it goes. */
-function runView(parent, run, peers = [], onMove = () => {}) {
+function runView(parent, run, { peers = [], onMove = () => {}, onShow = () => {} }) {
   let moment = run.moments.find((each) => each.id === run.opens_at);
   let following = Boolean(run.live);
   let player = null;
 
-  const verdict = html("p");
+  const verdict = html("div");
   const caveats = html("p", { class: "caveats" });
   const readout = html("output");
   const button = html("button", { class: "control", onclick: run.live ? follow : play });
@@ -18,14 +18,15 @@ function runView(parent, run, peers = [], onMove = () => {}) {
   });
   const momentAt = (time) => run.moments.findLast((each) => each.time <= time + 1e-9) ?? run.moments[0];
   const goToTime = (time) => goTo(momentAt(time));
+  const waits = moment.graph && waitsPanel();
   const goToMoment = (id) => {
     goTo(run.moments.find((each) => each.id === id));
-    panels[0].element.scrollIntoView({ block: "nearest" });
+    waits.reveal();
   };
   const panels = [
-    ...(moment.graph ? [waitsPanel(), progressPanel(goToTime), ticketsPanel(goToMoment)] : []),
+    ...(waits ? [troublePanel(run.live), waits, actorsPanel(), progressPanel(goToTime), ticketsPanel(goToMoment)] : []),
     executorsPanel(goToTime, peers),
-    eventsPanel(goToTime),
+    eventsPanel(goToTime, goToMoment),
   ];
   parent.append(html("article", { class: "run" },
     html("header", {}, html("h2", {}, run.title, " ", soft(run.subtitle)), verdict, caveats),
@@ -66,31 +67,31 @@ function runView(parent, run, peers = [], onMove = () => {}) {
     show();
   }
 
-  const drawVerdict = onChange((tone, headline, sentence) => {
+  const drawVerdict = onChange((tone, headline, sentence, also) => {
     verdict.className = `verdict ${tone}`;
-    verdict.replaceChildren(html("strong", {}, headline), sentence);
+    verdict.replaceChildren(html("strong", {}, headline), sentence, ...also.map((other) =>
+      html("p", { class: `also ${other.tone}` }, html("em", {}, `${other.headline}.`), ` ${other.sentence}`)));
   });
 
   function show() {
-    drawVerdict(moment.tone, moment.headline, moment.sentence);
+    drawVerdict(moment.tone, moment.headline, moment.sentence, moment.also);
     caveats.textContent = [
       run.dropped && `${whole(run.dropped)} of the records were dropped; the events show where.`,
       ...moment.caveats,
+      ...run.notes,
     ].filter(Boolean).join(" ");
     slider.max = run.moments.length - 1;
     slider.value = run.moments.findLastIndex((each) => each.id <= moment.id);
     slider.setAttribute("aria-valuetext", clock(run, moment.time));
-    const place = run.unix_time === null
-      ? `of ${clock(run, run.moments.at(-1).time)}`
-      : `${moment.time < 90 ? `${moment.time.toFixed(2)} s` : duration(moment.time)} in`;
+    const place = run.unix_time === null ? `of ${clock(run, run.moments.at(-1).time)}` : dateAndZone(run, moment.time);
     readout.replaceChildren(html("b", {}, clock(run, moment.time)), " ", soft(place + (run.thinned ? ", thinned" : "")));
     button.textContent = following || player ? "Pause" : run.live ? "Follow" : "Play";
     for (const panel of panels) panel.show(run, moment);
+    onShow(following);
   }
 
   function update(newer) {
-    // A paused moment stays on show, with its plan, even once the app has forgotten it.
-    run = { ...newer, plans: { [moment.scene]: run.plans[moment.scene], ...newer.plans } };
+    run = newer; // a paused moment stays on show, even once the app has forgotten it
     if (following) moment = run.moments.at(-1);
     show();
   }

@@ -21,6 +21,11 @@ class Agent(Actor):
         with suppress(DeadlockError):
             await self.ref(Agent, peer).answer()
 
+    async def ask_when(self, gate: object, peer: str) -> None:
+        """`gate` is a `threading.Event`."""
+        await asyncio.to_thread(gate.wait)
+        await self.ask(peer, 0)
+
     async def poll(self, peer: str) -> None:
         """Its wait is only presumed."""
         task = asyncio.ensure_future(self.ref(Agent, peer).answer())

@@ -9,9 +9,10 @@ from playwright.sync_api import expect, sync_playwright
 from unknot.cli import main
 
 MISSING = "Chromium is not on PATH: install it, as with `apt-get install chromium`"
+LAPTOP = {"width": 1400, "height": 900}
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=int(os.environ.get("OPT", 60_000)))
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +39,11 @@ def complaints():
 
 @pytest.fixture
 def visit(browser, complaints):
-    context = browser.new_context(viewport={"width": 1400, "height": 900})
+    contexts = []
 
-    def visit(url):
-        page = context.new_page()
+    def visit(url, **settings):
+        contexts.append(browser.new_context(**{"viewport": LAPTOP} | settings))
+        page = contexts[-1].new_page()
         page.set_default_timeout(60_000)
         page.on("console", lambda message: complaints.append(message.text))
         page.on("pageerror", lambda error: complaints.append(error.stack))
@@ -51,7 +53,8 @@ def visit(browser, complaints):
         return page
 
     yield visit
-    context.close()
+    for context in contexts:
+        context.close()
 
 
 @pytest.fixture

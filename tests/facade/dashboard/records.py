@@ -9,11 +9,11 @@ from unknot.journal.records import Sample, Start
 ZERO = Counters(*[0] * 11)
 
 
-def start(time=0.0, unix_time=1e9):
-    return Start(time=time, version=1, unix_time=unix_time, mode="ticketed")
+def start(time=0.0, unix_time=1e9, **fields):
+    return Start(time=time, version=1, unix_time=unix_time, mode="ticketed", **fields)
 
 
-def sample(time, domains=("a",), waits=(), recoveries=(), completed=0):
+def sample(time, domains=("a",), waits=(), recoveries=(), completed=0, **fields):
     return Sample(
         time=time,
         domains=list(domains),
@@ -23,6 +23,7 @@ def sample(time, domains=("a",), waits=(), recoveries=(), completed=0):
         recoveries=list(recoveries),
         recoveries_omitted=0,
         executors=[],
+        **fields,
     )
 
 

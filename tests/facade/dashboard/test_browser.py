@@ -1,21 +1,27 @@
-import asyncio
+"""Recordings, in Chromium."""
+
 import json
-import queue
 import re
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect
 
-import unknot.dashboard
-from tests.facade.dashboard.apps import HOSTILE, HOSTILE_ERROR, Cast, record, tangle, write
+from tests.facade.dashboard.apps import HOSTILE_ERROR, record, tangle, write
+from tests.facade.dashboard.pages import (
+    PLACES,
+    expect_only_text,
+    expect_readable_graph,
+    hostile,
+    least_contrast,
+    off_this_thread,
+    tile,
+)
 from tests.facade.dashboard.records import broken, sample, start
-from unknot import Federation, Recovery, tell
+from unknot import Recovery
+from unknot.actors.api.activity import KindInfo, StoreInfo, TurnInfo
+from unknot.actors.api.snapshot import RecoveryInfo, WaitInfo
 from unknot.cli import main
-
-PLACES = "nodes => nodes.map(node => [node.firstChild.textContent, node.getAttribute('transform')])"
+from unknot.events import DeadlockDetected, DelegationMissed, RecoveryThrashing
 
 
 @pytest.fixture(scope="module")
@@ -23,15 +29,6 @@ def demo(tmp_path_factory):
     path = tmp_path_factory.mktemp("demo") / "demo.html"
     off_this_thread(main, ["demo", "--html", str(path)])
     return path.as_uri()
-
-
-def off_this_thread(function, *arguments, **keywords):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *arguments, **keywords).result()
-
-
-def tile(scope, name):
-    return scope.locator(".tiles div").filter(has_text=name).locator("dd")
 
 
 def test_the_demo_opens_on_the_interlock_beside_its_cure(visit, demo):
@@ -46,7 +43,13 @@ def test_the_demo_opens_on_the_interlock_beside_its_cure(visit, demo):
     expect(failure.locator(".event", has_text="recovery.interlocked")).to_have_count(3)
     expect(cure.locator(".stage .link.victim")).to_have_count(1)
     expect(cure.locator(".stage .link.interlock")).to_have_count(0)
-    expect(cure.locator(".ticket")).to_have_count(3)
+    expect(cure.locator(".ticket", has_text="ticket")).to_have_count(3)
+    assert "ticket" not in failure.locator(".tickets").inner_text().lower()
+    for run in (failure, cure):
+        expect_readable_graph(run)
+    for scheme in ("dark", "light"):
+        page.emulate_media(color_scheme=scheme)
+        assert least_contrast(page) >= 4.5
     assert failure.bounding_box()["y"] == cure.bounding_box()["y"]
 
     opened = dict(cure.locator(".node.actor").evaluate_all(PLACES))
@@ -56,6 +59,10 @@ def test_the_demo_opens_on_the_interlock_beside_its_cure(visit, demo):
         expect(cure.locator(".stage .link.victim")).to_contain_text(f"waits for {victim}")
         assert dict(cure.locator(".node.actor").evaluate_all(PLACES)).items() <= opened.items()
 
+    expect(failure.locator(".knot-card .id")).to_have_count(6)
+    expect(failure.locator(".chart .annotation", has_text="drain")).to_have_count(1)
+    failure.locator(".event", has_text="An operator drained").first.click()
+    expect(failure.locator("header")).to_contain_text("Here an operator ends it with `drain`")
     failure.get_by_role("slider").press("End")
     expect(failure.locator(".verdict strong")).to_have_text("No deadlock")
     expect(tile(failure, "recoveries")).to_have_text("0")
@@ -108,24 +115,6 @@ def test_each_kind_of_wait_has_its_own_shape_and_nothing_else_may_load(
     complaints[:] = [each for each in complaints if "Content Security Policy" not in each]
 
 
-async def hostile(cast):
-    await cast.ring(f"constructor/{HOSTILE}", "toString/__proto__")
-    await cast.overload(f"constructor/x{HOSTILE}")
-    await tell(cast.refs[f"constructor/x{HOSTILE}"].fail)
-
-
-def expect_only_text(page):
-    expect(page.locator(".event", has_text="call.lost")).to_contain_text(HOSTILE_ERROR)
-    expect(page.locator(".executor h4").first).to_have_text(f"constructor/x{HOSTILE}")
-    expect(tile(page.locator(".executor"), "refused")).to_have_text("6")
-    page.locator(".ticket").click()
-    expect(page.locator(".verdict strong")).to_have_text("A deadlock is broken")
-    expect(page.locator(".stage .link.victim")).to_contain_text(HOSTILE)
-    expect(page.locator(".node.knot", has_text=HOSTILE)).to_have_count(1)
-    assert page.locator("img, a, main script, .verdict b, .rows b").count() == 0
-    assert page.locator("script").count() == 3
-
-
 def test_a_recording_keeps_names_as_text_and_shows_what_is_missing(visit, write_page, tmp_path):
     journal = off_this_thread(record, tmp_path / "&lt;$x.jsonl", hostile, recovery=Recovery())
     journal.write_bytes(journal.read_bytes() + b'{"kind":"dead')
@@ -137,8 +126,9 @@ def test_a_recording_keeps_names_as_text_and_shows_what_is_missing(visit, write_
     expect(page.locator(".event")).to_contain_text("1 record is missing here")
 
 
+@pytest.mark.parametrize("options", [[]], ids=str)
 def test_a_replay_has_the_reports_figures_under_the_traces_names(
-    visit, write_page, tmp_path, capsys
+    visit, write_page, tmp_path, capsys, options
 ):
     rows = [
         {"time": n / 4, "duration": 1 + n % 7, "deadline": 9, "method": HOSTILE_ERROR}
@@ -146,8 +136,10 @@ def test_a_replay_has_the_reports_figures_under_the_traces_names(
     ]
     trace = tmp_path / "<i>.jsonl"
     trace.write_text("\n".join(map(json.dumps, rows)))
-    page = visit(off_this_thread(write_page, "replay", trace, "--json").as_uri())
-    policies = json.loads(capsys.readouterr().out)["policies"]
+    page = visit(off_this_thread(write_page, "replay", trace, "--json", *options).as_uri())
+    report = json.loads(capsys.readouterr().out)
+    policies = report["policies"]
+    assert (policies["admission"]["total"]["countered"] > 0) == bool(options)
     runs = page.locator(".run").all()
     for run, name in zip(runs, ("rule_60s_fifo", "admission"), strict=True):
         total = policies[name]["total"]
@@ -155,8 +147,7 @@ def test_a_replay_has_the_reports_figures_under_the_traces_names(
             "accepted": 300 - total["refused"],
             **{k: total[k] for k in ("refused", "missed")},
         }
-        for outcome, count in counts.items():
-            expect(tile(run, outcome)).to_have_text(str(count))
+        expect(tile(run, "missed")).to_have_text(str(total["missed"]))
         bars = run.locator(".chart").first.evaluate("chart => chart.data.map(trace => trace.y)")
         assert [sum(each) for each in bars] == pytest.approx(list(counts.values()))
         expect(run.locator(".figures")).to_contain_text(HOSTILE_ERROR)
@@ -168,50 +159,143 @@ def test_a_replay_has_the_reports_figures_under_the_traces_names(
     assert page.locator("img, a, i, main script").count() == 0
 
 
-@contextmanager
-def live_app():
-    """Yields its URL, and a function that runs a scene on its loop."""
-    started, stop = queue.SimpleQueue(), threading.Event()
-
-    async def app():
-        federation = Federation(shutdown=0)
-        async with federation, unknot.dashboard.serve(federation, interval=0.05) as url:
-            started.put((url, Cast(federation), asyncio.get_running_loop()))
-            await asyncio.to_thread(stop.wait)
-
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(unknot.run, app)
-        try:
-            url, cast, loop = started.get(timeout=60)
-            yield url, lambda scene: asyncio.run_coroutine_threadsafe(scene(cast), loop).result()
-        finally:
-            stop.set()
-        running.result()
+def knotted(page):
+    return set(page.locator(".node.knot title").all_text_contents())
 
 
-async def slow_call(cast):
-    await cast.spawn("a/slow")
-    await tell(cast.refs["a/slow"].work, 3600)
-    await cast.queue_behind("a/slow", "b/first")
+def test_a_click_on_a_deadlocks_event_shows_that_knot(visit, write_page, tmp_path):
+    records = [start(), sample(0)]
+    for number in range(300):  # all in one instant, and three of them rare
+        cycle = (f"a/rare{number}", "b/y") if number in (7, 8, 150) else ("a/x", "a/y")
+        found = DeadlockDetected(time=1, domain="a", cycle=cycle, methods=(), certain=True)
+        records += [found, broken(1, *cycle)]
+    page = visit(write_page("dashboard", write(tmp_path / "j", records)).as_uri())
+    expect(page.locator(".tickets .heading")).to_contain_text("54 of 300 kept")
+    for number in (7, 8, 150):
+        rows = page.locator(".event, .ticket").filter(has_text=f"a/rare{number}").all()
+        assert len(rows) == 3
+        for row in rows:
+            page.locator(".ticket").last.click()
+            assert knotted(page) == {"a/x", "a/y"}
+            row.click()
+            assert knotted(page) == {f"a/rare{number}", "b/y"}
+            expect_readable_graph(page)
+    page.locator(".ticket").last.click()
+    expect_readable_graph(page)
 
 
-def test_a_live_page_follows_the_app_and_says_when_it_has_gone(visit, complaints):
-    with live_app() as (url, play):
-        page = visit(url)
-        expect(page.locator("#status")).to_have_text("live")
-        expect(page.locator(".stage")).to_have_text("No actor waits for another.")
-        play(slow_call)
-        expect(page.locator(".stage .link")).to_contain_text("b/first waits for a/slow")
-        page.get_by_role("button", name="Pause").click()
-        play(lambda cast: cast.queue_behind("a/slow", "b/second"))
-        play(hostile)
-        expect(page.locator(".ticket")).to_have_count(1)
-        expect(page.locator(".stage .link")).to_have_count(1)
-        page.get_by_role("button", name="Follow").click()
-        expect(page.locator(".stage .link")).to_have_count(2)
-        expect_only_text(page)
-        assert complaints == []
-    expect(page.get_by_role("alert")).to_contain_text("The app has gone")
-    expect(page.locator(".stage .link.victim")).to_have_count(1)
-    page.close()
-    complaints[:] = [each for each in complaints if "net::ERR_" not in each]
+def long_run(began, *, ends_frozen=False):
+    """An hour of work with some deadlocks. Its very last sample has a call that no other has."""
+    records = [start(0, began, detailed=True)]
+    for time in range(0, 3600, 2):
+        records.append(sample(time, completed=10 * time))
+        records += [broken(time, "a/x", "a/y")] if time % 1000 == 0 else []
+    cycle = "a/last", "a/words"
+    frozen = [RecoveryInfo("a", cycle, None, "escalated", (), 3599.0)] if ends_frozen else []
+    waits = [WaitInfo("a:9", *cycle, "answer", "queued", certain=True)]
+    return [*records, sample(3599, waits=waits, recoveries=frozen, completed=35_990)]
+
+
+def test_a_kill_and_a_restart_are_marked_with_their_date_and_zone(visit, write_page, tmp_path):
+    records = [*long_run(1e9), *long_run(1e9 + 4000, ends_frozen=True)]
+    url = write_page("dashboard", write(tmp_path / "j", records)).as_uri()
+    page = visit(url, timezone_id="Asia/Tokyo")
+    expect(page.locator(".verdict strong")).to_have_text("1 deadlock stands")
+    expect(page.locator("output")).to_have_text(re.compile(r"12:53:19.000 9 Sept? 2001, GMT\+9"))
+    for label in ("killed", "restart"):
+        expect(page.locator(".chart .annotation", has_text=label)).to_have_count(1)
+    page.locator(".event", has_text="was killed, or crashed").click()
+    expect(page.locator("output b")).to_have_text("11:46:39.000")
+    expect(page.locator(".stage .link")).to_contain_text("a/last waits for a/words")
+    page.locator(".event", has_text="starts again").click()
+    expect(page.locator("output b")).to_have_text("11:53:20.000")
+    rates = page.locator(".chart").evaluate("chart => chart.data[1].y")
+    assert (min(rates), max(rates)) == pytest.approx((0, 10))
+
+
+@pytest.mark.parametrize("skew", [0, 0.05, 7.3, -3600])
+def test_journals_with_skewed_clocks_are_lined_up_by_their_shared_calls(
+    visit, write_page, tmp_path, skew
+):
+    one, other = [start(500)], [start(9, 1e9 + skew)]
+    for step in range(40):  # a call is open in every other five seconds
+        call = f"a:{step // 5}"
+        sent = [WaitInfo(call, "a/x", "b/y", "answer", "sent", certain=True)] * (step // 5 % 2)
+        received = [WaitInfo(call, "a", "b/y", "answer", "queued", certain=True)] * len(sent)
+        one.append(sample(500 + step, "a", sent))
+        other.append(sample(9.3 + step, "b", received))
+        other += [broken(26.5, "b/p", "b/q")] if step == 17 else []
+    paths = write(tmp_path / "a.jsonl", one), write(tmp_path / "b.jsonl", other)
+    page = visit(write_page("dashboard", *paths).as_uri(), timezone_id="UTC")
+    expect(page.locator(".stage .link.plain")).to_have_text("a/x waits for b/y: answer (queued)")
+    expect(page.locator("output b")).to_have_text(re.compile(r"^01:46:57\."))  # 17.5 s in
+    note = {7.3: "b.jsonl was about 7.6 s ahead", -3600: "b.jsonl was about 60 min behind"}
+    if skew in note:
+        expect(page.locator("header .caveats")).to_contain_text(note[skew])
+    else:
+        expect(page.locator("header .caveats")).not_to_contain_text("clock")
+
+
+def test_on_a_phone_a_swipe_over_a_chart_scrolls_and_a_tap_moves_the_time(visit, demo):
+    page = visit(demo, viewport={"width": 390, "height": 800}, has_touch=True, is_mobile=True)
+    chart, readout = page.locator(".chart").first, page.locator("output b").first
+    chart.scroll_into_view_if_needed()
+    box, before, top = chart.bounding_box(), readout.inner_text(), page.evaluate("scrollY")
+    x, y = box["x"] + box["width"] - 40, box["y"] + 120
+    touch = page.context.new_cdp_session(page)
+    for kind, up in [("touchStart", 0), *(("touchMove", 20 * n) for n in range(1, 6))]:
+        touch.send(
+            "Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y - up}]}
+        )
+    page.wait_for_function("top => scrollY > top", arg=top)
+    touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    assert readout.inner_text() == before
+    chart.tap(position={"x": box["width"] - 40, "y": 120})
+    expect(readout).to_have_text(re.compile(r"^3\d min"))
+
+
+def test_the_headline_is_the_worst_thing_and_the_rest_follow_it(visit, write_page, tmp_path):
+    cycle = "a/x", "(outside)/supplier"
+    knot = {"recoveries": [RecoveryInfo("a", cycle, None, "escalated", (), 0.0)]}
+    turn = TurnInfo("a:1", "a/z", "buy", 0.0, 3, ("ask from b",), ("(outside)/supplier",))
+    store = {"stores": [StoreInfo("a", 7, 2, 1.0)]}
+    kind = {"kinds": [KindInfo("a/chat", 1200, 3.5, 4, 5, None, pending=7, dead=2)]}
+    where = {"domain": "a", "address": "a/x", "method": "ask"}
+    records = [
+        start(detailed=True),
+        sample(1),
+        DelegationMissed(time=9, proposer="b", started=True, penalty=0, **where),
+        RecoveryThrashing(time=9, victims=80, finished=1, **where),
+        sample(10, stuck=[turn], **knot, **store, **kind),
+        sample(11, stuck=[turn], **store),
+        sample(40, stuck=[turn], **store),
+        sample(41, **store),
+        sample(42, stores=[StoreInfo("a", 7, 2, None)]),
+        sample(80, stores=[StoreInfo("a", 7, 2, None)]),
+        sample(81, last=True),
+    ]
+    worst_first = [
+        "1 deadlock stands",
+        "Recovery is thrashing",
+        "1 turn is stuck",
+        "The store is away",
+        "1 promise missed in the last minute",
+        "2 scheduled calls are dead",
+        "No deadlock",
+    ]
+    page = visit(write_page("dashboard", write(tmp_path / "j", records)).as_uri())
+    slider, headline = page.get_by_role("slider"), page.locator(".verdict strong")
+    slider.press("Home")
+    while headline.inner_text() != worst_first[0]:
+        slider.press("ArrowRight")
+    expect(page.locator(".also em")).to_have_text([f"{each}." for each in worst_first[1:-1]])
+    expect(page.locator(".stuck-card")).to_contain_text("waits for (outside)/supplier")
+    expect(page.locator(".node.knot", has_text="(outside)/supplier")).to_have_count(1)
+    row = ["a/chat/* 1,200 active", "3.5", "4", "5", "", "7", "2"]
+    expect(page.locator(".actors td")).to_have_text(row)
+    assert least_contrast(page) >= 4.5
+    seen = []
+    for _ in range(int(slider.get_attribute("max"))):
+        seen.append(headline.inner_text())
+        slider.press("ArrowRight")
+    assert list(dict.fromkeys(seen)) == worst_first

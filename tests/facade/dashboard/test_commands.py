@@ -70,6 +70,13 @@ def test_serve_shows_and_records_its_domains():
         (["dashboard", "gone.jsonl", "--html", "kept"], "gone.jsonl cannot be read"),
         (["dashboard", "kept", "--html", "./kept"], "would overwrite the input"),
         (["replay", "kept", "--html", "kept"], "would overwrite the input"),
+        (["dashboard", "--html", "kept", JOURNAL], "would overwrite kept, which is not a page"),
+        (["replay", "--html", "kept", "other.csv"], "would overwrite kept, which is not a page"),
+        (["replay", "--html", "kept"], "would overwrite kept, which is not a page"),
+        (["demo", "--html", "kept"], "would overwrite kept, which is not a page"),
+        (["dashboard", JOURNAL, "--html", "new.html", "--since", "noon"], "such as 14:05"),
+        (["dashboard", JOURNAL, "--html", "new.html", "--since", "9d"], "they run from 20"),
+        (["dashboard", JOURNAL, "--html", "new.html", "--since", "2s", "--until", "1s"], "after"),
         (["dashboard", "kept", "--html", "new.html"], "a time that no clock gives"),
         (["dashboard", JOURNAL, "--html", "new.html", "--port", "1"], "drop --port"),
         (["dashboard", JOURNAL, "--port", "70000"], "from 0 to 65535"),
@@ -85,6 +92,19 @@ def test_bad_input_gets_one_line_and_changes_no_file(arguments, cause, capsys, m
     Path("kept").write_text(kept)
     assert cause in refusal(capsys, *arguments)
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"kept": kept}
+
+
+def test_only_a_file_of_the_commands_own_kind_is_written_to(capsys, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    theirs = "<!doctype html><html><title>Our shop</title></html>"
+    Path("index.html").write_text(theirs)
+    assert "not a page" in refusal(capsys, "dashboard", JOURNAL, "--html", "index.html")
+    assert "is no journal" in refusal(capsys, "serve", APP, "--journal", "index.html")
+    assert Path("index.html").read_text() == theirs
+    Path("ours.html").touch()
+    for _ in range(2):
+        main(["dashboard", str(JOURNAL), "--html", "ours.html"])
+    assert b"alpha/reviewer.comment" in Path("ours.html").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import os
 import re
+import threading
 from contextlib import AsyncExitStack, closing
-from itertools import combinations
+from itertools import combinations, groupby
 
 import pytest
 from msgspec.structs import replace
@@ -13,7 +15,9 @@ from tests.facade.dashboard.apps import DETECT, Cast, record, tangle, write
 from tests.facade.dashboard.records import broken, sample, start
 from unknot import Federation, Recovery, tell
 from unknot.actors.api.snapshot import RecoveryInfo, WaitInfo
-from unknot.events import DeadlockBroken, RecoveryEscalated, RecoveryStalled
+from unknot.dashboard.history import MAX_MOMENTS
+from unknot.dashboard.logbook import DISTINCT_BREAKS
+from unknot.events import DeadlockBroken, RecoveryEscalated, RecoveryStalled, TurnStalled
 from unknot.journal.observer import Observer
 from unknot.journal.reader import read
 from unknot.journal.records import Sample
@@ -100,7 +104,7 @@ def test_a_process_that_was_killed_is_named_until_it_is_back(run_of, tmp_path):
     one = [start(), sample(0), silence, sample(5, completed=1), sample(10, completed=1)]
     killed = [start(), sample(0, "b"), start(0, 1e9 + 10), sample(0, "b")]
     run = run_of(write(tmp_path / "a", one), write(tmp_path / "b", killed))
-    caveats = {moment["time"]: moment.get("caveats", []) for moment in run["moments"]}
+    caveats = {moment["time"]: moment["caveats"] for moment in run["moments"]}
     assert (caveats[5], caveats[10]) == (["No longer recorded: b."], [])
     assert [event["text"] for event in run["events"]] == ["no answer from b"]
 
@@ -125,10 +129,8 @@ def test_a_crashed_runs_alarm_does_not_last_until_the_next_run(run_of, tmp_path)
     crashed = [start(), sample(0, recoveries=stuck), alarm, sample(9, recoveries=stuck)]
     run = run_of(write(tmp_path / "j", [*crashed, start(3, 1e9 + 100), sample(3)]))
     assert run["alarms"] == [[6, 9]]
-    assert [moment["headline"] for moment in run["moments"][-2:]] == [
-        "Nothing is recorded",
-        "No deadlock",
-    ]
+    headlines = [each for each, _ in groupby(moment["headline"] for moment in run["moments"])]
+    assert headlines[-3:] == ["Recovery has stalled", "Nothing is recorded", "No deadlock"]
 
 
 def test_a_ticket_shows_a_knot_that_no_sample_caught(run_of, tmp_path):
@@ -183,7 +185,7 @@ def test_a_knot_too_long_to_draw_is_still_closed(run_of, tmp_path):
 
 def test_nothing_overlaps_and_each_node_is_in_its_domain(run_of, tmp_path):
     run = run_of(record(tmp_path / "j", tangle))
-    (plan,) = run["plans"].values()
+    plan = opening(run)["plan"]
     for one, other in combinations(plan["boxes"].values(), 2):
         assert any(
             a[axis] + a[size] < b[axis]
@@ -191,7 +193,7 @@ def test_nothing_overlaps_and_each_node_is_in_its_domain(run_of, tmp_path):
             for axis, size in (("x", "width"), ("y", "height"))
         )
     assert len(set(map(tuple, plan["places"].values()))) == len(plan["places"])
-    for node in (node for moment in run["moments"] for node in moment["graph"]["nodes"]):
+    for node in opening(run)["graph"]["nodes"]:
         (x, y), box = plan["places"][node["id"]], plan["boxes"][node["domain"]]
         assert (0 < x - box["x"] < box["width"], 0 < y - box["y"] < box["height"]) == (True, True)
 
@@ -209,14 +211,14 @@ def test_a_long_journal_is_thinned_but_keeps_its_totals_alarms_and_knots(run_of,
     run = run_of(write(tmp_path / "j", records))
     first, last = run["moments"][0], run["moments"][-1]
     assert run["thinned"]
-    assert 200 < len(run["moments"]) <= 501
+    assert 200 < len(run["moments"]) <= MAX_MOMENTS + DISTINCT_BREAKS + 1
     assert (first["completed"], last["completed"], last["broken"]) == (0, 7 * 7999, 501)
     assert run["totals"] == {"deadlock.broken": 501, "recovery.stalled": 1}
     assert run["alarms"] == [[3006, 3008]]
     assert opening(run)["headline"] == "Recovery has stalled"
-    assert len(run["tickets"]) <= 100
+    assert len(run["tickets"]) == DISTINCT_BREAKS
     assert run["tickets"][-1]["victim"] == "a/p6001.answer"
-    assert len(run["events"]) <= 61
+    assert len(run["events"]) == DISTINCT_BREAKS + 1
 
 
 @pytest.mark.parametrize(
@@ -232,5 +234,68 @@ def test_a_long_journal_is_thinned_but_keeps_its_totals_alarms_and_knots(run_of,
 def test_an_odd_journal_opens(run_of, tmp_path, records):
     run = run_of(write(tmp_path / "j", records))
     moment = opening(run)
-    places = run["plans"][str(moment["scene"])]["places"]
-    assert {node["id"] for node in moment["graph"]["nodes"]} == set(places)
+    assert {node["id"] for node in moment["graph"]["nodes"]} == set(moment["plan"]["places"])
+
+
+def test_a_run_counts_once_however_often_and_under_whatever_name_it_is_given(run_of, tmp_path):
+    records = [start(), sample(0), broken(1, "a/x", "a/y"), sample(2, completed=5)]
+    whole, backup = write(tmp_path / "j", records), write(tmp_path / "backup", records[:3])
+    twice = write(tmp_path / "twice", records * 2)
+    os.link(whole, tmp_path / "link")
+    for paths in ([whole, whole], [whole, tmp_path / "link"], [backup, whole], [twice]):
+        run = run_of(*paths)
+        assert (run["totals"], run["moments"][-1]["completed"]) == ({"deadlock.broken": 1}, 5)
+        assert run["marks"] == []
+
+
+def test_a_journal_may_come_through_a_pipe(run_of, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    records = [start(), sample(0), broken(1, "a/x", "a/y")]
+    threading.Thread(target=write, args=(pipe, records), daemon=True).start()
+    assert run_of(pipe)["totals"] == {"deadlock.broken": 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "times"),
+    [
+        (["--since", "25m"], [1800, 2400, 3000]),
+        (["--until", "1000s"], [0, 600]),
+        (["--since", "2001-09-09T02:00Z", "--until", "2001-09-09 04:20+02:00"], [1200, 1800]),
+        (["--since", "2:10+00:00", "--until", "0.75h"], [1800, 2400]),
+    ],
+)
+def test_a_time_range_shows_and_counts_only_its_stretch(run_of, tmp_path, options, times):
+    records = [start()]  # at 01:46:40 UTC
+    for time in range(0, 3001, 100):
+        records.append(sample(time, completed=time))
+        records += [broken(time, "a/x", "a/y")] if time % 600 == 0 else []
+    run = run_of(write(tmp_path / "j", records), *options)
+    assert [ticket["time"] for ticket in run["tickets"]] == times
+    assert run["moments"][-1]["broken"] == run["totals"]["deadlock.broken"] == len(times)
+    assert (
+        times[0] - 600 < run["moments"][0]["time"] <= run["moments"][-1]["time"] < times[-1] + 600
+    )
+    assert [bar["per_second"] for bar in run["throughput"]] == pytest.approx(
+        [1] * len(run["throughput"])
+    )
+
+
+def test_an_alarm_from_before_a_time_range_still_stands_in_it(run_of, tmp_path):
+    stuck = [RecoveryInfo("a", ("a/x", "a/y"), None, "aborting", ("b",), 0.0)]
+    alarm = RecoveryStalled(time=6, domain="a", in_progress=1, seconds=6)
+    records = [start(), sample(0, recoveries=stuck), alarm, sample(90, recoveries=stuck)]
+    run = run_of(write(tmp_path / "j", records), "--since", "30s", "--until", "40s")
+    assert (opening(run)["headline"], run["alarms"]) == ("Recovery has stalled", [[30, 40]])
+
+
+def test_a_stalled_turn_in_a_journal_of_the_first_release_is_stuck_until_it_ends(run_of, tmp_path):
+    waits = [
+        WaitInfo("a:1", "a", "a/x", "work", "running", certain=True),
+        WaitInfo("a:2", "a/y", "a/x", "answer", "queued", certain=True),
+    ]
+    stalled = TurnStalled(time=31, domain="a", address="a/x", method="work", seconds=30)
+    records = [start(), sample(1, waits=waits), stalled, sample(601, waits=waits), sample(602)]
+    moments = run_of(write(tmp_path / "j", records))["moments"]
+    said = {moment["time"]: (moment["headline"], moment["sentence"]) for moment in moments}
+    assert said[601] == ("1 turn is stuck", "a/x.work has run for 10 min, with 1 call behind it.")
+    assert said[602][0] == "No deadlock"

@@ -1,0 +1,62 @@
+"""What a snapshot says of each actor's work. Times are on the event loop's clock."""
+
+from msgspec import Struct
+
+
+class ActorInfo(Struct, frozen=True):
+    """One actor's load."""
+
+    address: str
+    turns_per_second: float
+    """Turns that ended, averaged over the last few seconds or since the snapshot before."""
+    running: int
+    """Slots in use."""
+    slots: int
+    queued: int
+    """Calls that have not started, tells included."""
+    since: float | None
+    """When its oldest running turn began."""
+
+
+class KindInfo(Struct, frozen=True):
+    """The totals of one hosted kind, whose `address` is `"domain/kind"`."""
+
+    address: str
+    active: int
+    turns_per_second: float
+    running: int
+    queued: int
+    since: float | None
+    pending: int = 0
+    """Scheduled calls that its actors have yet to deliver."""
+    dead: int = 0
+    """Scheduled calls that were given up, and are kept as dead letters."""
+
+
+class TurnInfo(Struct, frozen=True):
+    """A turn that has run for long. It holds no argument or value."""
+
+    call_id: str
+    """What `Federation.abort` takes."""
+    address: str
+    method: str
+    since: float
+    queued: int
+    behind: tuple[str, ...]
+    """The first few of the queued calls, each as `"method from caller"`."""
+    waits_for: tuple[str, ...] = ()
+    """The first few calls, locks and outside parties that it is known to wait for."""
+    awaits_at: str = ""
+    """The innermost line of the app's own code, as `"file:line in function"`."""
+    stack: tuple[str, ...] = ()
+    """Every frame from the handler inwards, in the same form."""
+
+
+class StoreInfo(Struct, frozen=True):
+    """One domain's use of the store. The counts may be a few seconds old."""
+
+    domain: str
+    pending: int
+    dead: int
+    away_since: float | None
+    """When the store stopped answering, if it has."""

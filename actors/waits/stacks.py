@@ -1,0 +1,73 @@
+"""Where a suspended turn awaits, as files, lines and function names. It never reads a value."""
+
+import asyncio
+import gc
+import sysconfig
+from collections.abc import Iterator
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+
+from msgspec import Struct
+
+from unknot.actors.kernel.call import Call
+
+MAX_FRAMES = 40
+_MAX_STEPS = 1000
+_RUNTIME = ("asyncio.", "unknot.actors.", "unknot.otel.")
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_SUSPENDED = (CoroutineType, GeneratorType, AsyncGeneratorType, asyncio.Task)
+
+
+class Trace(Struct, frozen=True):
+    awaits_at: str
+    """The innermost line of the app's own code."""
+    stack: tuple[str, ...]
+    """From the handler inwards, without the frames of asyncio and of the runtime."""
+
+
+def trace(turn: Call) -> Trace:
+    frames = [frame for frame in _frames(turn.runner) if not _module(frame).startswith(_RUNTIME)]
+    if not frames:
+        return Trace("", ())
+    # An app that is installed among the libraries is known by its handler's package.
+    package = _module(frames[0]).partition(".")[0]
+    own = [
+        frame
+        for frame in frames
+        if not frame.f_code.co_filename.startswith(_LIBRARIES)
+        or _module(frame).partition(".")[0] == package
+    ]
+    if len(frames) > MAX_FRAMES:
+        del frames[MAX_FRAMES // 2 : -MAX_FRAMES // 2]
+    return Trace(place(own[-1]), tuple(map(place, frames)))
+
+
+def place(frame: FrameType) -> str:
+    """It quotes no source, which could hold a value."""
+    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_qualname}"
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _frames(awaited: object) -> Iterator[FrameType]:
+    """`Task.get_stack` gives only the outermost frame of a suspended task."""
+    for _ in range(_MAX_STEPS):
+        frame: FrameType | None = None
+        match awaited:
+            case None:
+                return
+            case asyncio.Task():
+                awaited = awaited.get_coro()
+            case CoroutineType():
+                frame, awaited = awaited.cr_frame, awaited.cr_await
+            case GeneratorType():
+                frame, awaited = awaited.gi_frame, awaited.gi_yieldfrom
+            case AsyncGeneratorType():
+                frame, awaited = awaited.ag_frame, awaited.ag_await
+            case _:
+                # What awaits a task or a generator's next item has no attribute that leads to it.
+                inner = (each for each in gc.get_referents(awaited) if isinstance(each, _SUSPENDED))
+                awaited = next(inner, None)
+        if frame is not None:
+            yield frame

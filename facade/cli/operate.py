@@ -1,0 +1,212 @@
+"""`unknot ps`, `unknot abort` and `unknot drain`: they ask a running app's dashboard."""
+
+import ipaddress
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import datetime
+from functools import partial
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from typing import Annotated, TypeVar
+from urllib.parse import SplitResult, urlencode, urlsplit
+
+import msgspec
+from cyclopts import Parameter
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from unknot.cli.output import BadInput, JsonFlag, show
+from unknot.journal.phrases import circle, counted, duration, listed
+from unknot.journal.status import TOKEN_VARIABLE, Knot, Row, Status, Turn, check_token
+
+T = TypeVar("T")
+
+_TIMEOUT = 30.0
+_MAX_ANSWER_BYTES = 16 * 1024 * 1024
+_STYLES = {"alarm": "bold red", "warning": "bold yellow", "good": "bold green", "calm": "bold"}
+
+
+class _Aborted(msgspec.Struct):
+    aborted: bool
+
+
+class _Drained(msgspec.Struct):
+    drained: bool
+
+
+def ps(
+    url: str,
+    /,
+    *,
+    stacks: Annotated[bool, Parameter(negative=())] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Show what is wrong in a running app, its knots and stuck turns, and its busiest actors.
+
+    Args:
+        url: The app's live dashboard.
+        stacks: Show whole stacks, and also the oldest turns that are not yet stuck.
+    """
+    show(_ask(_parse(url), "GET", "status", Status), partial(_render, stacks=stacks), json=json)
+
+
+def abort(url: str, call_id: str, /) -> None:
+    """Fail one call with DeadlockError. It needs the app's token in UNKNOT_OPERATOR_TOKEN.
+
+    Exits with 1 if the call is not open.
+
+    Args:
+        url: The app's live dashboard.
+        call_id: From `unknot ps` or the page.
+    """
+    if not _act(url, f"abort?{urlencode({'call_id': call_id})}", _Aborted).aborted:
+        sys.exit(f"unknot: no call {_plain(call_id)} is open there; it may have ended")
+    print(f"aborted {_plain(call_id)}")
+
+
+def drain(url: str, /) -> None:
+    """Fail every open call with DeadlockError. It needs the app's token in UNKNOT_OPERATOR_TOKEN.
+
+    Args:
+        url: The app's live dashboard.
+    """
+    _act(url, "drain", _Drained)
+    print("drained: every open call has failed, and the app carries on")
+
+
+def _parse(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts
+    except ValueError:
+        pass
+    raise BadInput(f"{url} is not a dashboard's URL: write it as in http://127.0.0.1:8000/")
+
+
+def _act(url: str, path: str, answer: type[T]) -> T:
+    parts, token = _parse(url), os.environ.get(TOKEN_VARIABLE)
+    if not token:
+        raise BadInput(f"set {TOKEN_VARIABLE} to the token with which the app was started")
+    try:
+        check_token(TOKEN_VARIABLE, token)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+    if parts.scheme == "http" and not _is_loopback(parts.hostname or ""):
+        raise BadInput(
+            f"the token would travel to {parts.hostname} unencrypted: use https, "
+            "an SSH tunnel, or run this on that host with 127.0.0.1"
+        )
+    return _ask(parts, "POST", path, answer, Authorization=f"Bearer {token}")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _ask(url: SplitResult, method: str, path: str, answer: type[T], **headers: str) -> T:
+    """It uses no proxy and follows no redirect, so a token goes only where the URL says."""
+    connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
+    where = url.netloc.rpartition("@")[2]
+    try:
+        with closing(connect(where, timeout=_TIMEOUT)) as connection:
+            connection.request(method, f"{url.path.rstrip('/')}/{path}", headers=headers)
+            response = connection.getresponse()
+            body = response.read(_MAX_ANSWER_BYTES)
+    except (OSError, HTTPException, UnicodeError) as error:
+        raise BadInput(f"no answer from {where}: {_plain(str(error))}") from None
+    if response.status == 404:
+        raise BadInput(f"{where} is not a live dashboard, or is of a release without this command")
+    if response.status != 200:
+        cause = _plain(body[:300].decode(errors="replace"))
+        raise BadInput(f"{where} answered HTTP {response.status}: {cause}")
+    try:
+        return msgspec.json.decode(body, type=answer)
+    except msgspec.DecodeError as error:
+        raise BadInput(f"{where} did not answer as a live dashboard does: {error}") from None
+
+
+def _plain(text: str) -> str:
+    """A name from an app must not steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _line(text: str, style: str = "", *, indent: int = 0) -> Text:
+    """It is never wrapped, so that an id or a path can be copied whole."""
+    return Text(" " * indent + _plain(text), style, no_wrap=True, overflow="ignore")
+
+
+def _render(status: Status, *, stacks: bool) -> RenderableType:
+    taken = datetime.fromtimestamp(status.unix_time).astimezone()
+    facts = f"{status.mode} mode, {counted(status.actors_in_all, 'actor')}"
+    parts: list[RenderableType] = [_line(f"{taken:%Y-%m-%d %H:%M:%S %Z}, {facts}", "dim")]
+    for verdict in status.verdicts:
+        headline = _plain(verdict.headline), _STYLES[verdict.tone]
+        parts.append(Text.assemble(headline, ". ", _plain(verdict.sentence)))
+    parts += [Text(_plain(caveat), "yellow") for caveat in status.caveats]
+    if status.blocked_at:
+        parts += [
+            "",
+            _line("Event loop", "bold"),
+            _line(f"runs at    {status.blocked_at[-1]}", indent=2),
+        ]
+        parts += _stack(status.blocked_at) if stacks else ()
+    for knot in status.knots:
+        parts += ["", *_knot(knot)]
+    for turn in status.stuck:
+        parts += ["", *_turn("Stuck", turn, stacks)]
+    for turn in status.slow if stacks else ():
+        parts += ["", *_turn("Running", turn, stacks)]
+    if status.actors:
+        parts.append(Padding(_table(status.actors), (1, 0, 0, 0), expand=False))
+    return Group(*parts)
+
+
+def _knot(knot: Knot) -> Iterator[Text]:
+    yield _line(f"Knot for {duration(knot.age)}: {circle(knot.cycle)}", "bold")
+    for call in knot.calls:
+        what = f"{call.caller} → {call.callee}.{call.method} ({call.state})"
+        yield _line(f"{call.call_id}  {what}", indent=2)
+
+
+def _turn(state: str, turn: Turn, stacks: bool) -> Iterator[Text]:
+    yield _line(f"{state} for {duration(turn.age)}: {turn.address}.{turn.method}", "bold")
+    yield _line(f"call id    {turn.call_id}", indent=2)
+    if turn.queued:
+        yield _line(f"behind it  {listed(turn.behind, of=turn.queued)}", indent=2)
+    if turn.waits_for:
+        yield _line(f"waits for  {listed(turn.waits_for)}", indent=2)
+    if turn.awaits_at:
+        yield _line(f"awaits at  {turn.awaits_at}", indent=2)
+    yield from _stack(turn.stack) if stacks else ()
+
+
+def _stack(stack: tuple[str, ...]) -> Iterator[Text]:
+    for index, frame in enumerate(stack):
+        yield _line(f"{'' if index else 'stack':<10} {frame}", indent=2)
+
+
+def _table(rows: list[Row]) -> Table:
+    has_kinds = any(row.active is not None for row in rows)
+    table = Table(box=None, pad_edge=False)
+    table.add_column("actor", overflow="fold")
+    headings = ["turns/s", "slots", "queued", "oldest turn"]
+    for heading in [*headings, "pending", "dead"] if has_kinds else headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in rows:
+        is_kind = row.active is not None
+        cells = [
+            _plain(f"{row.address}/* ({row.active:,} active)" if is_kind else row.address),
+            f"{row.turns_per_second:,.1f}",
+            f"{row.running:,}" if is_kind else f"{row.running:,}/{row.slots:,}",
+            f"{row.queued:,}",
+            "" if row.oldest_turn is None else duration(row.oldest_turn),
+        ]
+        table.add_row(*cells, *([f"{row.pending:,}", f"{row.dead:,}"] if is_kind else []))
+    return table

@@ -1,0 +1,81 @@
+"""The routes by which an operator aborts a call or drains the app.
+
+They act only on a request that has the operator's token, and never on one from a web page.
+"""
+
+import asyncio
+import hmac
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from unknot.actors.api.federation import Federation
+from unknot.journal.status import TOKEN_VARIABLE, check_token
+
+T = TypeVar("T")
+
+SECONDS_TO_BEGIN = 10.0
+
+
+class Controls:
+    """Make it on the app's loop. Its routes run on the server's."""
+
+    def __init__(self, federation: Federation, token: str | None) -> None:
+        if token is not None:
+            check_token("operator_token", token)
+        self._federation, self._token = federation, token
+        self._loop = asyncio.get_running_loop()
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/abort", self._abort, methods=["POST"]),
+            Route("/drain", self._drain, methods=["POST"]),
+        ]
+
+    async def _abort(self, request: Request) -> Response:
+        self._authorise(request)
+        call_id = request.query_params.get("call_id")
+        if not call_id:
+            raise HTTPException(400, "name the call, as in /abort?call_id=ID")
+        return JSONResponse({"aborted": await self._run(lambda: self._federation.abort(call_id))})
+
+    async def _drain(self, request: Request) -> Response:
+        self._authorise(request)
+        await self._run(self._federation.drain)
+        return JSONResponse({"drained": True})
+
+    def _authorise(self, request: Request) -> None:
+        # A browser adds these to every POST, and no page can take them off.
+        if "origin" in request.headers or "sec-fetch-site" in request.headers:
+            raise HTTPException(403, "a web page may not abort or drain: use the unknot command")
+        if self._token is None:
+            raise HTTPException(
+                403,
+                f"the app was started without an operator's token: set {TOKEN_VARIABLE} for "
+                "`unknot serve`, or pass operator_token to `unknot.dashboard.serve`",
+            )
+        given = request.headers.get("authorization", "")
+        if not hmac.compare_digest(given.encode(), f"Bearer {self._token}".encode()):
+            raise HTTPException(
+                401, "that is not the app's operator's token", {"WWW-Authenticate": "Bearer"}
+            )
+
+    async def _run(self, action: Callable[[], Awaitable[T]]) -> T:
+        """An action that a blocked loop has not begun in time never runs, so a refusal is true."""
+        begun: Future[None] = Future()
+
+        async def act() -> T:
+            if not begun.set_running_or_notify_cancel():
+                raise asyncio.CancelledError
+            return await action()
+
+        result = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(act(), self._loop))
+        await asyncio.wait([result], timeout=SECONDS_TO_BEGIN)
+        if begun.cancel():
+            raise HTTPException(503, "the app's event loop is blocked, so nothing was done")
+        return await result

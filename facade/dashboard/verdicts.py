@@ -1,0 +1,169 @@
+"""The headline: what is wrong at one moment, the worst first."""
+
+from unknot import events
+from unknot.dashboard import wording
+from unknot.dashboard.situation import Cycle, Situation
+from unknot.dashboard.view import Executor
+from unknot.journal.phrases import circle, clipped, counted, duration, listed
+from unknot.journal.status import Verdict
+
+DETECTION_IS_OFF = "Deadlock detection is off"
+_BRIEF = 2.0
+
+
+def judge(situation: Situation, knots: list[Cycle], open_calls: int) -> list[Verdict]:
+    """There is always one."""
+    return troubles(situation, knots) or [_of_calm(situation, open_calls)]
+
+
+def troubles(situation: Situation, knots: list[Cycle]) -> list[Verdict]:
+    recovery, thrashing = _of_recovery(situation, knots), _of_thrashing(situation)
+    # Thrashing is an endless run of brief knots, each of which would take the headline from it.
+    is_brief = all(each.since > situation.now - _BRIEF for each in situation.recoveries())
+    found = (
+        *((thrashing, recovery) if is_brief else (recovery, thrashing)),
+        _of_stuck_turns(situation),
+        _of_stores(situation),
+        _of_promises(situation),
+        _of_dead_letters(situation),
+    )
+    return [Verdict(each.tone, each.headline, clipped(each.sentence)) for each in found if each]
+
+
+def _of_recovery(situation: Situation, knots: list[Cycle]) -> Verdict | None:
+    recoveries, now = situation.recoveries(), situation.now
+    age = now - min((recovery.since for recovery in recoveries), default=now)
+    quiet = now - situation.completed_at
+    cost = (
+        f"nothing has completed for {duration(quiet)}"
+        if quiet >= age > 0
+        else f"the oldest recovery began {duration(age)} ago"
+    )
+    if domains := situation.interlock():
+        sentence = f"Each domain’s abort waits for the next ({circle(domains)}), and {cost}."
+        return Verdict("alarm", "Recovery itself is deadlocked", sentence)
+    if stalled := situation.stalled():
+        sentence = f"No recovery is ending in {listed(stalled)}, and {cost}."
+        return Verdict("alarm", "Recovery has stalled", sentence)
+    if not knots:
+        return None
+    which = "The actors wait in a circle" if len(knots) == 1 else "In each, actors wait in a circle"
+    if situation.modes() == {"detect"}:
+        outlook = "the detect mode breaks none"
+    elif recoveries and all(recovery.phase == "escalated" for recovery in recoveries):
+        outlook = "recovery has been escalated to you"
+    else:
+        outlook = "recovery is under way"
+    headline = counted(len(knots), "deadlock stands", "deadlocks stand")
+    return Verdict("warning", headline, f"{which} ({circle(knots[0])}), and {outlook}.")
+
+
+def _of_thrashing(situation: Situation) -> Verdict | None:
+    if (event := situation.thrashing()) is None:
+        return None
+    return Verdict("alarm", "Recovery is thrashing", f"{wording.thrashing(event)}.")
+
+
+def _of_stuck_turns(situation: Situation) -> Verdict | None:
+    if not (turns := situation.stuck()):
+        return None
+    worst, count = turns[0], len(turns) + sum(each.stuck_omitted for each in situation.samples())
+    sentence = f"{worst.address}.{worst.method} has run for {duration(situation.now - worst.since)}"
+    if worst.queued:
+        sentence += f", with {counted(worst.queued, 'call')} behind it"
+    if worst.waits_for:
+        sentence += f". It waits for {listed(worst.waits_for)}"
+    return Verdict("alarm", counted(count, "turn is stuck", "turns are stuck"), sentence + ".")
+
+
+def _of_stores(situation: Situation) -> Verdict | None:
+    if not (away := situation.stores_away()):
+        return None
+    sentence = (
+        f"It has not answered {listed(sorted(away))} for {duration(max(away.values()))}. "
+        "No durable turn can commit until it does."
+    )
+    return Verdict("alarm", "The store is away", sentence)
+
+
+def _of_promises(situation: Situation) -> Verdict | None:
+    missed, address = situation.recent_misses()
+    if not missed:
+        return None
+    accounts = [executor.capacity.account for executor in situation.executors()]
+    sentence = f"The latest was at {address}."
+    in_all, accepted = sum(a.missed for a in accounts), sum(a.accepted for a in accounts)
+    if in_all >= missed and accepted:  # the last sample may be from before the misses
+        sentence += f" In all, {in_all:,} of {accepted:,} were missed ({in_all / accepted:.2%})."
+    return Verdict("warning", f"{counted(missed, 'promise')} missed in the last minute", sentence)
+
+
+def _of_dead_letters(situation: Situation) -> Verdict | None:
+    if not (dead := sum(store.dead for each in situation.samples() for store in each.stores)):
+        return None
+    headline = counted(dead, "scheduled call is dead", "scheduled calls are dead")
+    return Verdict("warning", headline, "`unknot store` lists dead calls, and can resend them.")
+
+
+def _of_calm(situation: Situation, open_calls: int) -> Verdict:
+    samples = list(situation.samples())
+    if not samples:
+        return Verdict("calm", "Nothing is recorded", "No journal has a sample of this moment.")
+    open_calls += sum(sample.waits_omitted for sample in samples)
+    queued = sum(sample.counters.queued for sample in samples)
+    facts = [
+        f"{counted(queued, 'call is', 'calls are') if queued else 'No call is'} queued",
+        f"{counted(open_calls, 'caller waits', 'callers wait')} for a reply" if open_calls else "",
+        f"{counted(situation.completed, 'turn has', 'turns have')} completed",
+    ]
+    if situation.broken:
+        facts.append(f"{counted(situation.broken, 'deadlock has', 'deadlocks have')} been broken")
+    if ending := situation.recovery_count():
+        facts.append(f"{counted(ending, 'recovery has', 'recoveries have')} yet to end")
+    sentence = f"{', '.join(filter(None, facts[:-1]))}, and {facts[-1]}."
+    if "off" in situation.modes():
+        return Verdict("calm", DETECTION_IS_OFF, f"A deadlock would not be found. {sentence}")
+    return Verdict("calm", "No deadlock", sentence)
+
+
+def of_break(event: events.DeadlockBroken, others: int) -> Verdict:
+    took = duration(event.waiting + event.probing + event.claiming)
+    rest = f"; {counted(others, 'other knot still stands', 'other knots still stand')}"
+    sentence = (
+        f"After {took}, {event.by} withdraws one call that never ran, to {event.victim}, "
+        f"and the rest of its knot goes on{rest if others else ''}."
+    )
+    return Verdict("good", "A deadlock is broken", sentence)
+
+
+def of_admission(executor: Executor) -> Verdict:
+    requests = executor.requests
+    if not requests.accepted:
+        return Verdict("calm", "No promise yet", f"So far: {counted(requests.refused, 'refusal')}.")
+    sentence = (
+        f"So far {counted(requests.accepted, 'task was', 'tasks were')} accepted, of which "
+        f"{requests.missed:,} missed the deadline, and "
+        f"{counted(requests.refused, 'was', 'were')} refused."
+    )
+    if not requests.missed:
+        return Verdict("good", "No promise missed", sentence)
+    return Verdict(
+        "calm", f"{requests.missed / requests.accepted:.2%} of promises missed", sentence
+    )
+
+
+def caveats(situation: Situation, headline: str, executors_shown: int) -> list[str]:
+    samples = list(situation.samples())
+    omitted = (
+        (sum(sample.waits_omitted for sample in samples), "wait", ""),
+        (sum(sample.recoveries_omitted for sample in samples), "recovery", "recoveries"),
+        (sum(sample.stuck_omitted for sample in samples), "stuck turn", ""),
+    )
+    notes = [f"The sample left out {counted(*each)}." for each in omitted if each[0]]
+    if "off" in situation.modes() and headline != DETECTION_IS_OFF:
+        notes.append(f"{DETECTION_IS_OFF}.")
+    if situation.ended:
+        notes.append(f"No longer recorded: {listed(sorted(situation.ended))}.")
+    if hidden := len(situation.executors()) - executors_shown:
+        notes.append(f"Not shown: {counted(hidden, 'quieter executor')}.")
+    return notes

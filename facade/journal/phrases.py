@@ -1,0 +1,33 @@
+"""How the page and the terminal word numbers, times and lists."""
+
+from collections.abc import Sequence
+
+_MAX_TEXT = 400
+_MAX_LISTED = 5
+
+
+def counted(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{1000 * seconds:.3g} ms"
+    if seconds < 90:
+        return f"{seconds:.3g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+
+
+def clipped(text: str) -> str:
+    return text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 1] + "…"
+
+
+def listed(names: Sequence[str], of: int = 0) -> str:
+    """`of` is how many there are in all, if `names` has only the first."""
+    more = max(of, len(names)) - len(names[:_MAX_LISTED])
+    return ", ".join(names[:_MAX_LISTED]) + (f" and {more:,} more" if more else "")
+
+
+def circle(cycle: Sequence[str]) -> str:
+    more = [f"{len(cycle) - _MAX_LISTED:,} more"] if len(cycle) > _MAX_LISTED else []
+    return " → ".join([*cycle[:_MAX_LISTED], *more, *cycle[:1]])

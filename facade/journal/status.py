@@ -1,0 +1,87 @@
+"""What an operator is told of one moment, by the page and by `unknot ps`. Ages are in seconds.
+
+It lives outside `unknot.dashboard` so that the commands that ask a server need no extra.
+"""
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from unknot.actors.api.snapshot import WaitInfo
+
+VERSION = 1
+TOKEN_VARIABLE = "UNKNOT_OPERATOR_TOKEN"
+_TOKEN = re.compile(r"[!-~]{16,512}")
+
+Tone = Literal["calm", "good", "warning", "alarm"]
+
+
+class Verdict(Struct, frozen=True):
+    tone: Tone
+    headline: str
+    sentence: str
+
+
+class Knot(Struct, frozen=True):
+    """A deadlock that stands. Aborting any of `calls` opens the circle there."""
+
+    cycle: tuple[str, ...]
+    age: float
+    calls: list[WaitInfo]
+
+
+class Turn(Struct, frozen=True):
+    """A `TurnInfo`, with its age."""
+
+    call_id: str
+    address: str
+    method: str
+    age: float
+    queued: int
+    behind: tuple[str, ...]
+    waits_for: tuple[str, ...]
+    awaits_at: str
+    stack: tuple[str, ...]
+
+
+class Row(Struct, frozen=True, omit_defaults=True):
+    """An actor, which has `slots`, or a hosted kind, which has the three fields after it."""
+
+    address: str
+    turns_per_second: float
+    running: int
+    queued: int
+    oldest_turn: float | None
+    slots: int | None = None
+    active: int | None = None
+    pending: int | None = None
+    dead: int | None = None
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    """The answer to `GET /status`."""
+
+    version: int = VERSION
+    unix_time: float
+    mode: str
+    verdicts: list[Verdict]
+    """The worst comes first. There is always one."""
+    caveats: list[str]
+    knots: list[Knot]
+    stuck: list[Turn]
+    slow: list[Turn]
+    """The oldest of the turns that are not stuck."""
+    actors: list[Row]
+    actors_in_all: int
+    blocked_at: tuple[str, ...] = ()
+    """The stack of the event loop's thread, while it is blocked."""
+
+
+def check_token(name: str, token: object) -> None:
+    """The error does not quote it."""
+    if not isinstance(token, str) or not _TOKEN.fullmatch(token):
+        raise ValueError(
+            f"{name} must be 16 to 512 printable ASCII characters with no space: "
+            "make one with `python -c 'import secrets; print(secrets.token_hex())'`"
+        )
