@@ -1,22 +1,26 @@
 """`unknot replay`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Group, Parameter
+from msgspec.structs import replace
 
-from unknot.cli.output import BadInput, JsonFlag, progress, show
+from unknot.cli.output import BadInput, JsonFlag, console, progress, show
 from unknot.cli.pages import HtmlOption, check_html, write_html
 from unknot.replay import workloads
 from unknot.replay.driver import DEFAULT_ERROR_BUDGET
 from unknot.replay.layout import Layout
 from unknot.replay.reader import read
 from unknot.replay.report import compare, render
-from unknot.replay.trace import MAX_SECONDS, MAX_TASKS, BadTrace, Trace
+from unknot.replay.trace import MAX_SECONDS, MAX_TASKS, BadTrace, Recording, Trace
 from unknot.replay.values import Mark, Unit
 
 _MAX_SLOTS = 10_000
 _LOADS = (0.001, 100.0)
+_LIKELY_LOADS = (0.002, 5.0)
+"""A recorded load outside these is more often a wrong unit than real."""
 _DEFAULT_HOURS = 24.0
 
 _FILES = Parameter(group=Group("How to read the files"))
@@ -35,6 +39,7 @@ def replay(
     html: HtmlOption = None,
     time_column: _Column = None,
     duration_column: _Column = None,
+    end_column: _Column = None,
     input_column: _Column = None,
     output_column: _Column = None,
     proposer_column: _Column = None,
@@ -45,11 +50,13 @@ def replay(
     time_unit: Annotated[Unit | None, _FILES] = None,
     duration_unit: Annotated[Unit | None, _FILES] = None,
     decimal: Annotated[Mark | None, _FILES] = None,
+    where: Annotated[list[str] | None, _FILES, Parameter(negative=())] = None,
+    skip_bad_rows: Annotated[bool, _FILES, Parameter(negative=())] = False,
 ) -> None:
     """Show what an executor would do with your traffic, beside simpler policies.
 
     Args:
-        traces: CSV or JSON Lines files, a task a row. With none, a bursty workload is generated.
+        traces: CSV or JSON files, a task a row. With none, a bursty workload is generated.
         slots: How many tasks the executor runs at once.
         load: Work offered, as a share of capacity. Without it, recorded durations keep their
             own load, and anything else gets 0.85.
@@ -59,6 +66,7 @@ def replay(
         error_budget: The share of accepted tasks that may miss.
         time_column: When a task arrives.
         duration_column: How long it runs, without any wait in a queue.
+        end_column: When it ends, in place of a duration.
         input_column: Its input tokens, in place of a duration.
         output_column: Its output tokens, in place of a duration.
         proposer_column: Who sends it. The file's name, if there is no such column.
@@ -69,6 +77,8 @@ def replay(
         time_unit: Of arrival times that are numbers.
         duration_unit: Of durations and deadlines, where the column's name gives none.
         decimal: The decimal mark, where numbers read two ways.
+        where: FIELD=VALUE. Only rows that have it are tasks. May be given several times.
+        skip_bad_rows: Leave out rows that cannot be read, and say how many there were.
     """
     _check("--slots", slots, 1, _MAX_SLOTS)
     _check("--load", load, *_LOADS)
@@ -78,6 +88,7 @@ def replay(
     columns = _given(
         time=time_column,
         duration=duration_column,
+        end=end_column,
         input=input_column,
         output=output_column,
         proposer=proposer_column,
@@ -85,7 +96,11 @@ def replay(
         size=size_column,
         deadline=deadline_column,
     )
-    layout = Layout(columns, time_unit, time_format, duration_unit, decimal)
+    if duration_column and end_column:
+        raise BadInput("--end-column takes the place of --duration-column: give only one")
+    layout = Layout(
+        columns, time_unit, time_format, duration_unit, decimal, _conditions(where), skip_bad_rows
+    )
     if traces and hours is not None:
         raise BadInput("--hours is for the generated workload: drop it, or drop the files")
     if not traces and layout != Layout():
@@ -93,11 +108,10 @@ def replay(
     if html is not None:
         check_html(html, traces)
     try:
-        trace = (
-            _recorded(traces, layout, slots, load, seed)
-            if traces
-            else _bursts(slots, load, seed, hours)
-        )
+        if traces:
+            trace, skipped = _recorded(traces, layout, slots, load, seed)
+        else:
+            trace, skipped = _bursts(slots, load, seed, hours), 0
         recorder = None
         if html is not None:
             from unknot.dashboard.simulations import ReplayRecorder
@@ -115,7 +129,7 @@ def replay(
             )
     except BadTrace as error:
         raise BadInput(str(error)) from None
-    show(report, render, json=json)
+    show(replace(report, skipped_rows=skipped), render, json=json)
     if html is not None and recorder is not None:
         write_html(html, recorder.recording(report))
 
@@ -129,12 +143,42 @@ def _given(**columns: str | None) -> dict[str, str]:
     return {role: name for role, name in columns.items() if name is not None}
 
 
+def _conditions(where: list[str] | None) -> dict[str, list[str]]:
+    conditions: dict[str, list[str]] = {}
+    for condition in where or ():
+        field, equals, value = condition.partition("=")
+        if not (equals and field.strip()):
+            raise BadInput(f"--where takes FIELD=VALUE, such as status=200, not {condition!r}")
+        conditions.setdefault(field.strip(), []).append(value)
+    return conditions
+
+
 def _recorded(
     paths: tuple[Path, ...], layout: Layout, slots: int, load: float | None, seed: int
-) -> Trace:
+) -> tuple[Trace, int]:
+    """The trace, and how many bad rows were skipped."""
     with progress() as bar:
         bar.add_task("Reading", total=None)
-        return workloads.from_recording(read(paths, layout), slots, load, seed)
+        recording = read(paths, layout)
+        warnings = list(_warnings(recording, slots))
+        trace = workloads.from_recording(recording, slots, load, seed)
+    for warning in warnings:
+        console(stderr=True).print(f"unknot: warning: {warning}", soft_wrap=True)
+    return trace, recording.skipped.count
+
+
+def _warnings(recording: Recording, slots: int) -> Iterator[str]:
+    if count := recording.skipped.count:
+        rows = "1 bad row" if count == 1 else f"{count:,} bad rows"
+        yield f"skipped {rows}. The first was {recording.skipped.first}"
+    load, trace = recording.load(slots), recording.trace
+    if load and not _LIKELY_LOADS[0] <= load <= _LIKELY_LOADS[1]:
+        mean = sum(trace.service) / len(trace)
+        yield (
+            f"the recorded load is {load:.4g} times what {slots} slots can do: a task takes "
+            f"{mean:.3g} s on average, and one arrives every {mean / (load * slots):.3g} s. If "
+            "that is wrong, give --duration-unit or --time-unit, such as ms. Otherwise set --slots"
+        )
 
 
 def _bursts(slots: int, load: float | None, seed: int, hours: float | None) -> Trace:

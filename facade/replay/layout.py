@@ -1,8 +1,8 @@
 """Which column plays which role, by its usual names or by the user's word."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from unknot.replay.values import UNITS, Mark, Unit
@@ -21,12 +21,26 @@ _USUAL_NAMES = {
     "size": "size",
     "deadline": "deadline",
 }
-_TIMED = ("time", "duration", "deadline")
-_USUAL = {
+_RARER_NAMES = {
+    "time": "start started startedat begin starttimestamp starttimeunixnano",
+    "end": "end ended endtime endedat finish finished finishtime finishedat completedat"
+    " endtimestamp endtimeunixnano",
+}
+"""These count only where no column has a usual name for the role."""
+_TIMED = ("time", "end", "duration", "deadline")
+_NEEDED = ("time", "end", "duration", "input", "output")
+_KNOWN = {
     name + ending: (role, UNITS.get(ending))
-    for role, names in _USUAL_NAMES.items()
+    for table in (_USUAL_NAMES, _RARER_NAMES)
+    for role, names in table.items()
     for name in names.split()
     for ending in (("", *UNITS) if role in _TIMED else ("",))
+}
+_RARER = {
+    name + ending
+    for names in _RARER_NAMES.values()
+    for name in names.split()
+    for ending in ("", *UNITS)
 }
 
 
@@ -40,24 +54,93 @@ class Layout:
     time_format: str | None = None
     duration_unit: Unit | None = None
     decimal: Mark | None = None
+    where: dict[str, list[str]] = field(default_factory=dict)
+    """A row is a task only if each of these fields has one of its values."""
+    skip_bad_rows: bool = False
+    hints: dict[str, str] = field(default_factory=dict)
+    """Names by role, from the tool that wrote the file. They fill what nothing else does."""
 
-    def candidates(self, names: Iterable[str]) -> dict[str, list[str]]:
+    def candidates(self, names: Collection[str]) -> dict[str, list[str]]:
         """For each role that can be filled, the names that could fill it."""
-        chosen = {role: plain(name) for role, name in self.columns.items()}
-        found: dict[str, list[str]] = {}
-        for name in filter(plain, names):
-            roles = [role for role, wanted in chosen.items() if wanted == plain(name)]
-            if not roles and (usual := _USUAL.get(plain(name))) and usual[0] not in chosen:
-                roles = [usual[0]]
-            for role in roles:
-                found.setdefault(role, []).append(name)
-        for role in ("proposer", "method"):  # the role's own name wins
-            if own := [name for name in found.get(role, ()) if plain(name) == role]:
-                found[role] = own
+        found = {role: matches(wanted, names) for role, wanted in self.columns.items()}
+        taken = {name for chosen in found.values() for name in chosen}
+        ranked: dict[str, list[tuple[int, str]]] = {}
+        for name in names:
+            if name not in taken and (guess := _guess(name)) and guess[0] not in self.columns:
+                ranked.setdefault(guess[0], []).append((guess[1], name))
+        for role, each in ranked.items():
+            best = min(each)[0]
+            found[role] = [name for rank, name in each if rank == best]
+        for role, hint in self.hints.items():
+            found.setdefault(role, matches(hint, names))
+        found = {role: each for role, each in found.items() if each}
+        if self.columns.get("end"):
+            found.pop("duration", None)
+        elif "duration" in found or {"input", "output"} <= found.keys():
+            found.pop("end", None)
+        if "end" in found and "time" in ranked:  # a log line's own time may not be the start
+            found["time"] = [name for _, name in ranked["time"]]
         return found
 
     def score(self, names: list[str]) -> int:
-        return len(self.candidates(names))
+        return len(self.for_tool(names).candidates(names))
+
+    def for_tool(self, names: Iterable[str]) -> "Layout":
+        """With what is known of the tool that writes these columns. The user's word still wins."""
+        present = set(map(plain, names))
+        for marks, tool in _TOOLS:
+            if marks <= present:
+                filtered = set(map(plain, self.where))
+                where = {
+                    name: each for name, each in tool.where.items() if plain(name) not in filtered
+                }
+                unit = self.duration_unit or tool.duration_unit
+                return replace(self, hints=tool.hints, duration_unit=unit, where=where | self.where)
+        return self
+
+
+_JMETER = Layout(hints={"duration": "elapsed", "method": "label"}, duration_unit="ms")
+_K6_JSON = Layout(
+    hints={"duration": "data.value", "method": "data.tags.name"},
+    duration_unit="ms",
+    where={"type": ["Point"], "metric": ["http_req_duration"]},
+)
+_K6_CSV = Layout(
+    hints={"duration": "metric_value", "method": "name"},
+    duration_unit="ms",
+    where={"metric_name": ["http_req_duration"]},
+)
+_SPANS = Layout(hints={"method": "name"})
+_TOOLS = [
+    ({"timestamp", "elapsed", "label"}, _JMETER),
+    ({"timestamp", "elapsed", "responsecode"}, _JMETER),
+    ({"type", "metric", "datatype"}, _K6_JSON),
+    ({"type", "metric", "datavalue"}, _K6_JSON),
+    ({"metricname", "timestamp", "metricvalue"}, _K6_CSV),
+    ({"name", "starttime", "endtime"}, _SPANS),
+    ({"name", "starttimeunixnano", "endtimeunixnano"}, _SPANS),
+]
+"""Each is told by the names in its first row."""
+
+
+def matches(wanted: str, names: Iterable[str]) -> list[str]:
+    """The columns of that name or, if there are none, the nested fields whose path ends in it."""
+    if not (key := plain(wanted)):
+        return []
+    if whole := [name for name in names if plain(name) == key]:
+        return whole
+    parts = wanted.count(".") + 1
+    return [name for name in names if plain(".".join(name.split(".")[-parts:])) == key]
+
+
+def _guess(name: str) -> tuple[str, int] | None:
+    """The role that a name suggests, and its rank among such names. The lowest wins."""
+    if known := _KNOWN.get(key := plain(name)):
+        is_own_name = key in ("proposer", "method")
+        return known[0], 0 if is_own_name else 2 if key in _RARER else 1
+    # An optional role is not guessed from a nested field: `http.method` is no handler's name.
+    known = _KNOWN.get(plain(name.rpartition(".")[2]))
+    return (known[0], 2 + name.count(".")) if known and known[0] in _NEEDED else None
 
 
 def plain(name: str) -> str:
@@ -72,7 +155,7 @@ def _plain(name: str) -> str:
 
 def unit_in(name: str) -> float | None:
     """Seconds in the unit that ends a name, as in `duration_ms`, `tookMs` or `Wait (min)`."""
-    if usual := _USUAL.get(plain(name)):
-        return usual[1]
+    if known := _KNOWN.get(plain(name)):
+        return known[1]
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
     return UNITS.get(words[-1].casefold()) if words else None

@@ -13,10 +13,12 @@ from unknot.replay.trace import (
     MAX_SECONDS,
     BadTrace,
     Recording,
+    Skipped,
     Trace,
     token_cost,
 )
 from unknot.replay.values import SECONDS, Clock, Mark, Numbers
+from unknot.replay.where import Where
 
 _NO_VALUE = frozenset(["", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
 _NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -25,22 +27,11 @@ _SPREADSHEET_DAYS = (36_526, 73_051)  # the years 2000 to 2099
 
 def read(paths: Sequence[Path], layout: Layout) -> Recording:
     """Where no column names a task's proposer or method, its file does."""
-    trace, files, in_tokens = Trace(), [], {}
-    proposers, methods = _Names("proposer", trace.proposers), _Names("method", trace.methods)
+    trace, files, in_tokens, skipped = Trace(), [], {}, Skipped()
+    names = _Names("proposer", trace.proposers), _Names("method", trace.methods)
     for path, name in zip(paths, _file_names(paths), strict=True):
-        first, rows, tasks = len(trace), Rows(path, layout.score), None
-        for line, row in rows:
-            try:
-                tasks = tasks or _Tasks(path, layout, rows.separator, row)
-                numbers = tasks.read(line, row)
-                proposer = proposers.index(tasks.name("proposer") or name)
-                trace.add(*numbers, proposer, methods.index(tasks.name("method") or name))
-            except ValueError as error:
-                if tasks is None:
-                    raise BadTrace(f"{path}: {error}") from None
-                raise BadRow(path, line, error) from None
-        if tasks is None:
-            raise BadTrace(f"{path} holds no tasks: it needs a header, and a row for each")
+        first = len(trace)
+        tasks = _read_file(path, name, layout, trace, names, skipped)
         tasks.check_whole_file(trace.arrival[first:])
         files.append(range(first, len(trace)))
         in_tokens[tasks.in_tokens] = path
@@ -49,7 +40,49 @@ def read(paths: Sequence[Path], layout: Layout) -> Recording:
             f"{in_tokens[True]} has tokens and {in_tokens[False]} has durations: "
             "replay files of one kind together"
         )
-    return Recording(trace, files, True in in_tokens)
+    return Recording(trace, files, True in in_tokens, skipped)
+
+
+def _read_file(
+    path: Path,
+    name: str,
+    layout: Layout,
+    trace: Trace,
+    names: tuple["_Names", "_Names"],
+    skipped: Skipped,
+) -> "_Tasks":
+    rows, before, proposers, methods = Rows(path, layout.score), len(trace), *names
+    tasks = where = first_bad = None
+    for line, row in rows:
+        try:
+            if isinstance(row, ValueError):
+                raise row
+            if where is None:
+                layout = layout.for_tool(row)
+                where = Where(layout.where)
+            if where.keeps(row):
+                tasks = tasks or _Tasks(path, layout, rows.separator, row)
+                numbers = tasks.read(line, row)
+                proposer = proposers.index(tasks.name("proposer") or name)
+                trace.add(*numbers, proposer, methods.index(tasks.name("method") or name))
+        except BadTrace as error:  # no fault of this row alone, so it is never skipped
+            raise BadRow(path, line, error) from None
+        except ValueError as error:
+            if tasks is None and rows.separator is not None and error is not row:
+                raise BadTrace(f"{path}: {error}") from None  # the header is at fault
+            if not layout.skip_bad_rows:
+                ways = "--skip-bad-rows" if tasks else "--where FIELD=VALUE or --skip-bad-rows"
+                raise BadRow(path, line, f"{error}. To leave out such rows, give {ways}") from None
+            first_bad = first_bad or BadRow(path, line, error)
+            skipped.count += 1
+            skipped.first = skipped.first or str(first_bad)
+    if tasks is not None and len(trace) > before:
+        return tasks
+    if first_bad is not None:
+        raise BadTrace(f"{first_bad}. No row is left when the bad ones are skipped")
+    if where is not None:
+        raise BadTrace(f"{path}: {where.explain_none()}")
+    raise BadTrace(f"{path} holds no tasks: it needs a header and rows, or JSON objects")
 
 
 def _file_names(paths: Sequence[Path]) -> list[str]:
@@ -76,7 +109,7 @@ class _Names:
             )
         if (key := normalize("NFKC", name).casefold()) not in self._known:
             if len(self._names) >= MAX_NAMES:
-                raise ValueError(
+                raise BadTrace(
                     f"there are more than {MAX_NAMES} {self._role}s: "
                     f"group them, or give --{self._role}-column ''"
                 )
@@ -96,14 +129,17 @@ class _Tasks:
         self._doubted_at: dict[str, int] = {}
         self._line, self._row = 0, first
         self._find_columns()
-        self.in_tokens = "duration" not in self._names or (
-            "duration" not in layout.columns
+        self._has_end = "end" in self._names
+        self.in_tokens = not (self._has_end or "duration" in self._names) or (
+            layout.columns.keys().isdisjoint(("duration", "end"))
             and bool(layout.columns.get("input") or layout.columns.get("output"))
         )
         self._check_columns(all_known=separator is not None)
         self._unfilled = {role for role, name in layout.columns.items() if name} - set(self._names)
         self._time_unit = SECONDS.get(layout.time_unit or "") or self._units["time"]
         self._clock = Clock(self._numbers["time"], self._time_unit, layout.time_format)
+        end_unit = SECONDS.get(layout.time_unit or "") or self._units.get("end") or self._time_unit
+        self._end_clock = self._clock.in_unit(end_unit)
 
     def _find_columns(self) -> None:
         self._keys = set(self._row)
@@ -120,21 +156,21 @@ class _Tasks:
     def _check_columns(self, *, all_known: bool) -> None:
         has = "Its columns are " + ", ".join(map(repr, filter(None, self._row)))[:300]
         for role, name in self._layout.columns.items():
-            needed = all_known or role in ("time", "duration", "input", "output")
+            needed = all_known or role in ("time", "end", "duration", "input", "output")
             if name and needed and role not in self._names:
                 raise ValueError(f"there is no column {name!r} for --{role}-column. {has}")
         if "time" not in self._names:
             raise ValueError(f"there is no arrival time: name it with --time-column. {has}")
         if self.in_tokens and not {"input", "output"} <= self._names.keys():
             raise ValueError(
-                "there is no service time: name it with --duration-column, "
+                "there is no service time: name it with --duration-column or --end-column, "
                 f"or name tokens with --input-column and --output-column. {has}"
             )
 
     def read(self, line: int, row: Row) -> tuple[float, float, float, float]:
         """Its arrival, service time, size and deadline."""
         self._line, self._row = line, row
-        if row.keys() != self._keys:  # in JSON Lines, fields come and go
+        if row.keys() != self._keys:  # in JSON, fields come and go
             self._find_columns()
             self._unfilled -= self._names.keys()
         arrival = self._value("time", lambda _, text: self._clock.seconds(text))
@@ -143,6 +179,8 @@ class _Tasks:
             size = self._value("input", Numbers.count)
         if self.in_tokens:
             service = token_cost(size, self._value("output", Numbers.count))
+        elif self._has_end:
+            service = self._time_until_end(arrival)
         else:
             service = self._seconds("duration")
         if self._has("size"):
@@ -171,6 +209,13 @@ class _Tasks:
                 "give --time-unit d, or --time-unit s"
             )
 
+    def _time_until_end(self, start: float) -> float:
+        end = self._value("end", lambda _, text: self._end_clock.seconds(text))
+        if not 0 <= end - start <= MAX_SECONDS:
+            when = "before" if end < start else f"over {MAX_SECONDS / 86_400:g} days after"
+            raise ValueError(f"{self._names['end']!r} is {when} {self._names['time']!r}")
+        return round(end - start, 6)  # as a float, a date is exact only to the microsecond
+
     def _seconds(self, role: str) -> float:
         unit = self._units.get(role) or SECONDS[self._layout.duration_unit or "s"]
         seconds = self._value(role, lambda numbers, text: numbers.seconds(text, unit))
@@ -179,7 +224,7 @@ class _Tasks:
                 f"the {role} is over {MAX_SECONDS / 86_400:g} days: "
                 "give a length of time, and its unit with --duration-unit"
             )
-        return seconds
+        return round(seconds, 12)  # so that 473 ms is 0.473 s to the last bit
 
     def _cell(self, role: str) -> str:
         return self._row[self._names[role]] if role in self._names else ""
@@ -197,7 +242,7 @@ class _Tasks:
                 raise ValueError(f"is over {MAX_NAME_LENGTH} characters long")
             value = parse(numbers, normalize("NFKC", text))
         except ValueError as error:
-            raise ValueError(f"{text[:60]!r} in {self._names[role]!r} {error}") from None
+            raise type(error)(f"{text[:60]!r} in {self._names[role]!r} {error}") from None
         if numbers.doubt:
             self._doubted_at.setdefault(role, self._line)
         return value

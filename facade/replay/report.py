@@ -47,6 +47,7 @@ class Report(Struct, frozen=True, kw_only=True):
     """The work offered, as a share of what the slots can do between the first and last arrival."""
     error_budget: float
     take_counters: bool
+    skipped_rows: int = 0
     policies: dict[str, Result]
     """The real actor is "admission". The rest are simulated."""
 
@@ -101,11 +102,14 @@ def render(report: Report) -> RenderableType:
         f"{report.tasks:,} tasks over {report.seconds:,.1f} s on {report.slots} slots: "
         f"load {report.load:.2f}, error budget {100 * report.error_budget:g}%"
     )
+    if report.skipped_rows:
+        heading += f", bad rows skipped: {report.skipped_rows:,}"
     policies = ((result.label, result.total) for result in report.policies.values())
     parts: list[RenderableType] = [Text(heading), _table("policy", policies)]
     if len(proposers := report.policies["admission"].proposers) > 1:
         parts.append(_table("admission, by proposer", proposers.items()))
-    notes = "Missed is a share of the accepted tasks, and the rest are shares of the offered. "
+    notes = "Each task is counted once. Missed is a share of the accepted tasks, and the rest are "
+    notes += "shares of the offered. "
     notes += "Goodput is what finished on time, by count and by work."
     if report.take_counters:
         notes += " A countered task took a relaxed deadline, and is judged by it."

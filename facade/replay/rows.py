@@ -1,4 +1,4 @@
-"""A CSV or JSON Lines file as rows of text, with their line numbers."""
+"""A CSV or JSON file as rows of text, with their line numbers."""
 
 import csv
 import itertools
@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-import msgspec
-
+from unknot.replay.layout import MAX_NAME_LENGTH
+from unknot.replay.objects import Objects
 from unknot.replay.trace import BadTrace
 
 Row = dict[str, str]
@@ -20,8 +20,7 @@ MAX_COLUMNS = 1000
 HEADER_WITHIN_LINES = 30
 
 _SEPARATORS = ",;\t|"
-_LIST = re.compile(r"\s*\[\s*(\{|$)")
-_OBJECT = msgspec.json.Decoder(dict[str, Any])
+_JSON = re.compile(r"\s*(\{|\[\s*([{\]]|$))")
 
 
 class BadRow(BadTrace):
@@ -30,23 +29,23 @@ class BadRow(BadTrace):
 
 
 class Rows:
-    """`score` says how much a line's cells look like the header, which may stand below a title."""
+    """Yields each row, or what is wrong with it. What spoils the rest of the file is raised.
+
+    `score` says how much some names look like a task's columns. It finds a header below a title.
+    """
 
     def __init__(self, path: Path, score: Callable[[list[str]], int]) -> None:
         self._path, self._score = path, score
         self.separator: str | None = None
-        """Known from the first row on. None for JSON Lines."""
+        """Known from the first row on. None for JSON."""
 
-    def __iter__(self) -> Iterator[tuple[int, Row]]:
+    def __iter__(self) -> Iterator[tuple[int, Row | ValueError]]:
         try:
             with self._path.open(encoding="utf-8-sig", newline="") as file:
                 lines = itertools.dropwhile(lambda line: line[1].isspace(), self._lines(file))
                 head = list(itertools.islice(lines, HEADER_WITHIN_LINES))
-                line, opening = next((at for at in head if not _is_remark(at[1])), (0, ""))
-                if opening.lstrip().startswith("{"):
-                    yield from self._json_rows(itertools.chain(head, lines))
-                elif _LIST.match(opening):
-                    raise BadRow(self._path, line, "give one JSON object a line, not a list")
+                if _JSON.match(next((text for _, text in head if not _is_remark(text)), "")):
+                    yield from self._json_rows(head[0][0], itertools.chain(head, lines))
                 elif head:
                     above, self.separator = self._find_header([text for _, text in head])
                     yield from self._csv_rows(itertools.chain(head[above:], lines), self.separator)
@@ -57,12 +56,11 @@ class Rows:
         line = 1
         try:
             while text := file.readline(MAX_ROW_CHARACTERS + 1):
-                self._check_length(line, len(text))
                 yield line, text
-                line += 1
+                line += text.endswith(("\n", "\r"))  # a longer line comes in pieces
         except UnicodeDecodeError as error:
             line += error.object.count(b"\n", 0, error.start)  # decoding runs a block ahead
-            cause = "it is not UTF-8 text: save the file as uncompressed CSV UTF-8 or JSON Lines"
+            cause = "it is not UTF-8 text: save the file as uncompressed CSV UTF-8 or JSON"
             raise BadRow(self._path, line, cause) from None
 
     def _check_length(self, line: int, characters: int) -> None:
@@ -74,17 +72,31 @@ class Rows:
         if columns > MAX_COLUMNS:
             raise BadRow(self._path, line, f"there are over {MAX_COLUMNS:,} columns: drop some")
 
-    def _json_rows(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Row]]:
-        for line, text in lines:
-            if _is_remark(text):
-                continue
-            try:
-                row = dict(_fields(_OBJECT.decode(text)))
-            except (msgspec.DecodeError, RecursionError) as error:
-                raise BadRow(self._path, line, f"{error}: give one JSON object a line") from None
-            self._check_width(line, len(row))
-            if row:
-                yield line, row
+    def _json_rows(
+        self, first_line: int, lines: Iterable[tuple[int, str]]
+    ) -> Iterator[tuple[int, Row | ValueError]]:
+        objects = Objects((text for _, text in lines), first_line, MAX_ROW_CHARACTERS)
+        try:
+            for line, found in objects:
+                for row in [found] if isinstance(found, ValueError) else self._rows_in(found):
+                    if isinstance(row, dict):
+                        self._check_width(line, len(row))
+                    yield line, row
+        except BadTrace:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise BadRow(self._path, objects.line, error) from None
+
+    def _rows_in(self, record: dict[str, Any]) -> Iterator[Row]:
+        """The object itself or, if it only wraps lists of tasks as an API's answer does, those."""
+        fields = dict(_fields(record, ""))
+        lists = [value for value in fields.values() if isinstance(value, list)]
+        inner = [each for values in lists for each in values if isinstance(each, dict)]
+        if inner and self._score(list(fields)) < 2:
+            for each in inner:
+                yield from self._rows_in(each)
+        elif fields:
+            yield {name: _text(value) for name, value in fields.items()}
 
     def _find_header(self, head: list[str]) -> tuple[int, str]:
         """Its place and separator: the first with the best score or, if none scores, the widest."""
@@ -98,7 +110,7 @@ class Rows:
 
     def _csv_rows(
         self, lines: Iterable[tuple[int, str]], separator: str
-    ) -> Iterator[tuple[int, Row]]:
+    ) -> Iterator[tuple[int, Row | ValueError]]:
         records = self._records(lines, separator)
         line, names = next(records, (0, []))
         self._check_width(line, len(names))
@@ -108,7 +120,8 @@ class Rows:
         for line, cells in records:
             if any(cells[len(names) :]):
                 cause = f"it has {len(cells)} cells and the header has {len(names)}"
-                raise BadRow(self._path, line, f"{cause}: quote any value that holds {separator!r}")
+                yield line, ValueError(f"{cause}: quote any value that holds {separator!r}")
+                continue
             is_comment = _is_remark(cells[0]) and not any(cells[1:])
             if not is_comment and cells != names:  # files joined end to end repeat their header
                 yield line, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
@@ -140,13 +153,13 @@ def _is_remark(text: str) -> bool:
     return text.isspace() or text.lstrip().startswith(("#", "//", "```"))
 
 
-def _fields(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """One level of nesting is opened, as in `usage.prompt_tokens`."""
+def _fields(record: dict[str, Any], above: str) -> Iterator[tuple[str, object]]:
+    """A nested field is named by its path, as in `usage.prompt_tokens`."""
     for name, value in record.items():
-        if isinstance(value, dict) and len(name) < 100:
-            yield from ((f"{name}.{inner}", _text(cell)) for inner, cell in value.items())
+        if isinstance(value, dict) and len(above) + len(name) < MAX_NAME_LENGTH:
+            yield from _fields(value, f"{above}{name}.")
         else:
-            yield name, _text(value)
+            yield above + name, value
 
 
 def _text(value: object) -> str:

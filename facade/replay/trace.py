@@ -86,6 +86,15 @@ class Trace:
         return [total / max(1, tasks) for total, tasks in zip(work, count, strict=True)]
 
 
+@dataclass
+class Skipped:
+    """The bad rows that were left out."""
+
+    count: int = 0
+    first: str = ""
+    """Its file, line and cause."""
+
+
 @dataclass(frozen=True)
 class Recording:
     """The files' rows as they stand, on their own clock."""
@@ -94,6 +103,12 @@ class Recording:
     files: list[range]
     in_tokens: bool
     """The service times come from tokens, so only their proportions mean anything."""
+    skipped: Skipped = field(default_factory=Skipped)
+
+    def load(self, slots: int) -> float | None:
+        """As recorded. Tokens have none, and nor do tasks that all arrive at once."""
+        span = max(self.trace.arrival) - min(self.trace.arrival)
+        return None if self.in_tokens or not span else sum(self.trace.service) / (slots * span)
 
 
 def token_cost(input_tokens: float, output_tokens: float) -> float:

@@ -6,6 +6,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
 
+from unknot.replay.trace import BadTrace
+
 Unit = Literal["ns", "us", "ms", "s", "min", "h", "d"]
 Mark = Literal[".", ","]
 
@@ -107,7 +109,7 @@ class Numbers:
         if self._given not in (None, mark):
             raise ValueError(f"does not match --decimal {self._given}")
         if (self._proven or self._assumed) not in (None, mark):
-            raise ValueError("has another decimal mark than the rows above: use one, and --decimal")
+            raise BadTrace("has another decimal mark than the rows above: use one, and --decimal")
 
 
 def _unit(word: str) -> float:
@@ -125,6 +127,10 @@ class Clock:
         self._last_date = ("", "")
         self._zoned: bool | None = None
         self._packed: bool | None = None if unit is None else False
+
+    def in_unit(self, unit: float | None) -> "Clock":
+        """For a second column. In one unit they share a clock, and so must agree on zones."""
+        return self if unit == self._unit else Clock(self._numbers, unit, self._format)
 
     def seconds(self, text: str) -> float:
         if self._format is not None:
@@ -190,7 +196,7 @@ class Clock:
         if self._day_first is None and (found[2] == "." or max(first, second) > 12):
             self._day_first = second <= 12
         if self._day_first is None and first != second:
-            raise ValueError(
+            raise BadTrace(
                 "may have the day or the month first: give --time-format, "
                 "such as '%d/%m/%Y %H:%M:%S'"
             )

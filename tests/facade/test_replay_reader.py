@@ -186,11 +186,11 @@ BAD_ROWS = [
     ("time\tduration\n0\t1.234\n1\t0,5", 3, "another decimal mark"),
     ("time,input_tokens,output_tokens\n0,1.234,5", 2, "must be a whole number"),
     (HEADER + "".join(f"1,1,,p{n}\n" for n in range(MAX_NAMES)), 4 + MAX_NAMES, "256 proposers"),
-    (JSON + '{"time": 3,', 3, "one JSON object a line"),
+    (JSON + '{"time": 3,', 3, "the file ends inside this object"),
     (JSON + '{"time": 3}', 3, "'duration' is empty"),
     (JSON + '{"time": 3, "duration": true}', 3, "must be a number"),
-    (JSON + '{"a": ' + "[" * 200_000, 3, "one JSON object a line"),
-    (f"[\n{JSON}]", 1, "not a list"),
+    (JSON + '{"a": ' + "[" * 200_000, 3, "nested too deeply"),
+    (f"[\n{JSON}", 4, "before the ] of its array"),
 ]
 
 
