@@ -28,6 +28,8 @@ class Ref:
 
     __slots__ = ("__unknot_home__", "address")
     __unknot_handlers__: ClassVar[Handlers]
+    __unknot_tell__: Any = None
+    """A group's own way to send a tell."""
 
     def __init__(self, address: str, home: Home) -> None:
         self.address = address
@@ -78,6 +80,29 @@ class UntypedRef(Ref):
         return MethodType(_untyped_stub(name, name in self.__unknot_streams__), self)
 
 
+class GroupRef(Ref):
+    """Stands for several actors, so its `address` is only a label. `group` makes one."""
+
+    __slots__ = ("__unknot_members__",)
+
+    def __init__(self, members: dict[str, Ref]) -> None:
+        named = ", ".join([*members][:3]) + (", ..." if len(members) > 3 else "")
+        super().__init__(f"group({named})", next(iter(members.values())).__unknot_home__)
+        self.__unknot_members__ = members
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GroupRef) and other.__unknot_members__ == self.__unknot_members__
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.__unknot_members__))
+
+
+def one_actor(ref: Ref, user: str) -> Ref:
+    if isinstance(ref, GroupRef):
+        raise TypeError(f"{user} is for one actor, not {ref.address}: use one of its members")
+    return ref
+
+
 def untyped_handler(name: str, *, streams: bool = False) -> Handler:
     return Handler(_Unknown, name, _Unknown.call, bound=True, streams=streams)
 
@@ -99,7 +124,10 @@ def _stub(handler: Handler) -> Callable[..., Any]:
     def stream(self: Ref, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         return open_stream(self.__unknot_home__, self.address, handler, args, kwargs)
 
-    stub: Any = stream if handler.streams else call
+    return describe_stub(stream if handler.streams else call, handler)
+
+
+def describe_stub(stub: Any, handler: Handler) -> Callable[..., Any]:
     stub.__name__ = handler.name
     stub.__qualname__ = f"{handler.cls.__name__}.{handler.name}"
     stub.__doc__ = handler.function.__doc__
@@ -146,8 +174,8 @@ def require_ref(target: object, user: str) -> Ref:
     return ref
 
 
-def target_of(method: Any, user: str) -> tuple[Ref, Handler]:
-    """Take `ref.method` apart. It must be a handler that replies once."""
+def method_of(method: Any, user: str) -> tuple[Ref, Handler]:
+    """Take `ref.method` apart."""
     ref = as_ref(getattr(method, "__self__", None))
     if ref is None:
         if inspect.iscoroutine(method):
@@ -156,7 +184,12 @@ def target_of(method: Any, user: str) -> tuple[Ref, Handler]:
             f"{user} takes a ref's method, not yet called, as in {user}(ref.method, ...); "
             f"it was given {method!r}"
         )
-    handler: Handler = getattr(ref, method.__name__).handler
+    return ref, getattr(ref, method.__name__).handler
+
+
+def target_of(method: Any, user: str) -> tuple[Ref, Handler]:
+    """Take `ref.method` apart. It must be a handler that replies once."""
+    ref, handler = method_of(method, user)
     if handler.streams:
         raise InvalidCall(f"{ref.address}.{handler.name} is a stream: read it with `async for`")
     return ref, handler

@@ -5,7 +5,7 @@ The names exported here are public. `unknot.actors`, and most of `unknot.policie
 """
 
 from unknot.actors.api.actor import Actor
-from unknot.actors.api.calls import call_options, stop, tell
+from unknot.actors.api.calls import call_options, group, stop, tell
 from unknot.actors.api.context import CallInfo, current_call, spend
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.durable import DurableActor, once
@@ -87,6 +87,7 @@ __all__ = [
     "contract",
     "current_call",
     "delegate",
+    "group",
     "once",
     "published_envelope",
     "residual_capacity",

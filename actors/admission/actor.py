@@ -47,7 +47,7 @@ class AdmissionActor:
     def register(self, mailbox: Mailbox, settings: Admission, capacity: int) -> None:
         """Make the actor an executor."""
         for name in sorted(settings.evictable):
-            if name not in mailbox.handlers.calls:
+            if name not in mailbox.handlers.all():
                 missing = mailbox.handlers.explain_missing(mailbox.address, name)
                 raise ValueError(f"evictable: {missing}")
         home = self._home
@@ -71,8 +71,7 @@ class AdmissionActor:
 
     def peer_lost(self, proposer: str) -> None:
         for executor in self.executors().values():
-            for contract in executor.contracts.of(proposer):
-                del executor.contracts.signed[contract]
+            executor.contracts.release_all(proposer)
 
     def _task_ended(self, address: str, proposer: Proposer) -> None:
         self._post(_TaskEnded(address, proposer))

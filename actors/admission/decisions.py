@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from unknot.actors.admission.keys import KeyTable, SharedRun
 from unknot.actors.admission.order import DeadlineOrder
-from unknot.actors.admission.refusals import refusal_error
+from unknot.actors.admission.refusals import misfit, refusal_error
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.policies.admission.executor import Accepted, Executor, Refused
@@ -39,7 +39,10 @@ class Decider:
         """Accept a delegation or defer it."""
         terms, now = call.terms, self._home.time()
         assert terms is not None
-        proposer = self.executor.offered(call.caller_domain, now)
+        if problem := misfit(terms, streams=call.kind == "stream"):
+            raise InvalidCall(f"{call.label} was not run: {problem}")
+        takes_counter = terms.taken is not None
+        proposer = self.executor.offered(call.caller_domain, now, takes_counter=takes_counter)
         if terms.key is not None:
             self._decide_once(call, terms, proposer, (call.method, terms.key))
             self._mailbox.report_arrival(from_turn)
@@ -47,6 +50,7 @@ class Decider:
         self._mailbox.check_open()
         if self._mailbox.enter_as_guest(call):  # it runs in its own chain's slot, so needs no test
             call.limit_deadline(now + terms.sla.deadline)
+            self._order.watch_stream(call)
         else:
             self._admit(call, terms, proposer, from_turn)
 
@@ -75,6 +79,8 @@ class Decider:
             case "sign", [holder, method, sla, bound]:
                 if method not in handlers.calls:
                     raise InvalidCall(handlers.explain_missing(address, method))
+                if problem := misfit(Terms(sla), streams=False):
+                    raise InvalidCall(f"{address}.{method} signed no contract: {problem}")
                 outcome = executor.sign(proposer, holder, method, sla, bound, now)
                 if isinstance(outcome, Refused):
                     raise refusal_error(f"{address}.{method} refused the contract", outcome)

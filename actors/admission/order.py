@@ -1,20 +1,24 @@
 """An executor's order of dispatch: accepted delegations first, earliest deadline first.
 
 It belongs to the admission actor, and keeps the executor's ledger in step with the mailbox: each
-call that is queued or runs has a job in it. Plain calls come next, and evictable tasks last.
+call that is queued or runs has a job in it. Plain calls come next, unless their share is due, and
+evictable tasks last.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable
 
+from unknot.actors.admission.streams import StreamWatch
 from unknot.actors.kernel.call import Call
+from unknot.actors.waits.streams import StreamCall
 from unknot.policies.admission.executor import Accepted, Executor
-from unknot.policies.admission.ledger import Job
+from unknot.policies.admission.jobs import Job
 from unknot.policies.admission.proposers import Proposer
 from unknot.policies.events import DelegationEvicted, DelegationMissed
-from unknot.transport.errors import Evicted
+from unknot.transport.errors import DeadlineExceeded, Evicted, SLALoadAssumptionUncertifiable
 
 _TIMER_ERROR = 0.002
+_MAX_CAUSES = 64
 
 
 class DeadlineOrder:
@@ -22,6 +26,7 @@ class DeadlineOrder:
         self._executor = executor
         self._on_task_ended = on_task_ended
         self._jobs: dict[Call, Job] = {}
+        self._streams: dict[Call, StreamWatch] = {}
         self._plain: OrderedDict[Call, None] = OrderedDict()
         self.evictable: OrderedDict[Call, None] = OrderedDict()
         """Evictable tasks that wait for an idle slot."""
@@ -39,6 +44,11 @@ class DeadlineOrder:
         self._jobs[call] = decision.job
         if decision.basis == "evictable":
             self.evictable[call] = None
+        self.watch_stream(call)
+
+    def watch_stream(self, call: Call) -> None:
+        if isinstance(call, StreamCall):
+            self._streams[call] = StreamWatch(call, self._executor, self._jobs.get(call))
 
     def defer(self, call: Call, proposer: Proposer) -> None:
         self.deferred.setdefault(proposer, OrderedDict())[call] = None
@@ -55,21 +65,27 @@ class DeadlineOrder:
     def add(self, call: Call) -> None:
         if call.terms is None:
             self._plain[call] = None
+            self._note_plain(call.home.time())
 
     def discard(self, call: Call) -> None:
-        self._plain.pop(call, None)
+        if call in self._plain:
+            del self._plain[call]
+            self._note_plain(call.home.time())
         self.evictable.pop(call, None)
         self.undefer(call)
-        self._end(call)
+        self._end(call, None)
 
     def take(self) -> Call | None:
         executor = self._executor
         call: Call
-        if accepted := executor.ledger.queue:
-            call = accepted[0].ticket
-        elif self._plain:
-            call = self._plain.popitem(last=False)[0]
+        accepted, plain = executor.ledger.queue, next(iter(self._plain), None)
+        if plain is not None and (not accepted or executor.plain_goes_first(plain.home.time())):
+            del self._plain[call := plain]
+            self._note_plain(call.home.time())
             self._jobs[call] = executor.plain_job(call.method)
+            self.watch_stream(call)
+        elif accepted:
+            call = accepted[0].ticket
         elif self.evictable:
             call = self.evictable.popitem(last=False)[0]
             self._revocable[call] = None
@@ -81,11 +97,15 @@ class DeadlineOrder:
     def ended(self, call: Call, error: BaseException | None) -> None:
         self._revocable.pop(call, None)
         self._evicting.discard(call)
-        self._end(call)
+        self._end(call, error)
 
     def preempt(self) -> None:
         while self._revocable and len(self._executor.ledger.queue) > len(self._evicting):
             self._evict(next(reversed(self._revocable)))  # the newest has least to lose
+
+    def _note_plain(self, now: float) -> None:
+        first = next(iter(self._plain), None)
+        self._executor.note_plain_waiting(None if first is None else first.method, now)
 
     def _evict(self, call: Call) -> None:
         del self._revocable[call]
@@ -105,14 +125,24 @@ class DeadlineOrder:
             problem += " under a new key: this one keeps the eviction as its outcome"
         call.fail(Evicted(problem, started=call.started))
 
-    def _end(self, call: Call) -> None:
+    def _end(self, call: Call, error: BaseException | None) -> None:
+        if (stream := self._streams.pop(call, None)) is not None:
+            stream.end()
         if (job := self._jobs.pop(call, None)) is None:
             return
         now, promise = call.home.time(), job.promise
         certified = promise is not None and promise.basis != "evictable"
-        missed = certified and _is_late(call, now)
         finished = job.started_at is not None and not call.cancelled
-        penalty = self._executor.ended(job, now, finished=finished, missed=missed)
+        missed = certified and (
+            (_is_late(call, now) and not job.reader_is_to_blame(now))
+            or (stream is not None and stream.first_item_was_late)
+        )
+        inner = _inner_failure(error) if certified and finished and not missed else None
+        if inner is not None:
+            missed, retry_after = True, getattr(inner, "retry_after", 0.0)
+            penalty = self._executor.failed_inside(job, now, retry_after)
+        else:
+            penalty = self._executor.ended(job, now, finished=finished, missed=missed)
         if promise is None:
             return
         if missed:
@@ -127,6 +157,18 @@ class DeadlineOrder:
             )
         if promise.proposer in self.deferred:
             self._on_task_ended(promise.proposer)
+
+
+def _inner_failure(error: BaseException | None) -> BaseException | None:
+    """The refusal, eviction or timeout that a turn failed on, even if its handler wrapped it."""
+    errors = [] if error is None else [error]
+    for place, each in enumerate(errors):
+        if isinstance(each, SLALoadAssumptionUncertifiable | Evicted | DeadlineExceeded):
+            return each
+        if place < _MAX_CAUSES:  # causes can run in a circle
+            errors += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            errors += () if each.__cause__ is None else (each.__cause__,)
+    return None
 
 
 def _is_late(call: Call, now: float) -> bool:

@@ -1,53 +1,58 @@
 """The proposer's side: delegations, contracts, and an executor's two figures."""
 
 import asyncio
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast, overload
 
 import anyio
-from msgspec.structs import replace
 
+from unknot.actors.admission import attempts
+from unknot.actors.admission.attempts import Course, OneActor
+from unknot.actors.admission.groups import Failover
+from unknot.actors.admission.negotiation import Accept, Negotiation
 from unknot.actors.admission.questions import QUESTIONS
-from unknot.actors.border.outbound import RemoteCall
+from unknot.actors.admission.refusals import misfit
 from unknot.actors.kernel.blocks import SingleUse
 from unknot.actors.kernel.chain import changed_options
 from unknot.actors.kernel.handlers import Handler, require_plain
 from unknot.actors.kernel.log import log
 from unknot.actors.kernel.wait import current_activity
-from unknot.actors.refs import Ref, UntypedRef, require_ref, target_of
+from unknot.actors.refs import (
+    GroupRef,
+    Ref,
+    UntypedRef,
+    method_of,
+    one_actor,
+    require_ref,
+    target_of,
+)
 from unknot.transport.admission import (
     MAX_KEY_LENGTH,
     SLA,
     ArrivalBound,
-    Counter,
     Lease,
     PublishedEnvelope,
     ReducedConcurrency,
-    RelaxedDeadline,
     ResidualCapacity,
     Terms,
 )
 from unknot.transport.checks import require_positive, require_type
 from unknot.transport.errors import DeadlineExceeded, SLALoadAssumptionUncertifiable, UnknotError
-from unknot.transport.workload import CallKind
+
+__all__ = ["Accept", "contract", "delegate", "published_envelope", "residual_capacity"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-Accept = Callable[[Counter], bool]
-
 _MAX_SIZE = 1e300
-_ANSWER_SLACK = 0.25
-"""The executor enforces the deadline, and knows whether the task started. The proposer waits this
-much longer for its word before it gives up by itself."""
 _RELEASE_SECONDS = 1.0
 _LONGEST_RENEWAL_GAP = 5.0
 """An executor that was respawned, or took this domain for lost, has dropped the contract."""
 _LAPSED = "the contract with %s is not in force, so its tasks may be refused until it is: %s"
 
 
+@overload
 def delegate(
     method: Callable[P, Awaitable[R]],
     sla: SLA,
@@ -55,25 +60,53 @@ def delegate(
     size: float | None = None,
     key: str | None = None,
     accept: Accept | None = None,
-) -> Callable[P, Coroutine[Any, Any, R]]:
+) -> Callable[P, Coroutine[Any, Any, R]]: ...
+
+
+@overload
+def delegate(
+    method: Callable[P, AsyncIterator[R]],
+    sla: SLA,
+    *,
+    size: float | None = None,
+    accept: Accept | None = None,
+) -> Callable[P, AsyncIterator[R]]: ...
+
+
+def delegate(
+    method: Callable[..., Any],
+    sla: SLA,
+    *,
+    size: float | None = None,
+    key: str | None = None,
+    accept: Accept | None = None,
+) -> Callable[..., Any]:
     """A function like `method` whose calls are accepted only if `sla` can be certified.
 
         summarise = delegate(summariser.run, SLA(deadline=5.0))
         summary = await summarise(text)
 
+        async for word in delegate(model.stream, SLA(deadline=60, first_item=2))(prompt):
+            print(word)
+
     Args:
-        method: A method of a ref to an actor that was spawned with `admission=`.
+        method: A method of a ref to an actor that was spawned with `admission=`, or of a `group`
+            of them. It may be a stream.
         sla: What each call asks for.
         size: A hint of cost, such as a prompt's length.
         key: A repeat of the key by the same domain joins the first run, and gets its outcome.
+            A stream takes no key.
         accept: On a refusal it is shown each counter-proposal in turn, and takes one by returning
             True.
 
     The function raises `SLALoadAssumptionUncertifiable` if the task is refused, `DeadlineExceeded`
     if it is accepted and late, `Evicted` if it was taken as evictable and cut, and whatever a plain
-    call may raise.
+    call may raise. A stream raises a refusal at its first read, before any item.
+
+    Raises:
+        TypeError, ValueError: An argument is of the wrong type, or does not suit the handler.
     """
-    ref, handler = target_of(method, "delegate")
+    ref, handler = method_of(method, "delegate")
     require_type("sla", sla, SLA)
     if size is not None:
         require_positive("size", size, or_zero=True)
@@ -87,74 +120,25 @@ def delegate(
     if accept is not None:
         require_plain("accept", accept)
     terms = Terms(sla, size, key)
+    if problem := misfit(terms, streams=handler.streams):
+        raise ValueError(f"{ref.address}.{handler.name} cannot be delegated so: {problem}")
+    group = ref if isinstance(ref, GroupRef) else None
 
-    async def delegated(*args: P.args, **kwargs: P.kwargs) -> R:
-        return cast(R, await _negotiate(ref, handler, terms, accept, args, kwargs))
+    def course() -> Course:
+        first = OneActor(ref, terms) if group is None else Failover(group, handler.name, terms)
+        return first if accept is None else Negotiation(first, terms, accept)
 
-    return delegated
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        return await attempts.call(course(), handler, "ask", args, kwargs)
 
+    def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        return attempts.stream(course(), handler, args, kwargs)
 
-async def _negotiate(
-    ref: Ref,
-    handler: Handler,
-    terms: Terms,
-    accept: Accept | None,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    """Each counter of the first refusal is tried at most once, so haggling has an end."""
-    counters: list[Counter] | None = None
-    proposal = terms
-    while True:
-        try:
-            return await _call(ref, handler, "ask", args, kwargs, proposal)
-        except SLALoadAssumptionUncertifiable as refusal:
-            if accept is None or refusal.started:  # one that started is the handler's own
-                raise
-            counters = list(refusal.counters) if counters is None else counters
-            while counters and not accept(counters[0]):
-                del counters[0]
-            if not counters:
-                raise
-        counter, sla = counters.pop(0), terms.sla
-        if isinstance(counter, RelaxedDeadline):
-            sla = replace(sla, deadline=counter.deadline, latency_p99=counter.latency_p99)
-        proposal = replace(terms, sla=sla, taken=counter)
-
-
-async def _call(
-    ref: Ref,
-    handler: Handler,
-    kind: CallKind,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    terms: Terms | None = None,
-) -> Any:
-    reply: asyncio.Future[Any] = asyncio.Future()
-    with changed_options(terms=terms):
-        wait = ref.__unknot_home__.router.send(ref.address, handler, kind, args, kwargs, reply)
-    patience = gives_up = math.inf
-    if terms and isinstance(wait, RemoteCall) and not isinstance(terms.taken, ReducedConcurrency):
-        patience = terms.sla.deadline + wait.outbound.peers.port.link.round_trip + _ANSWER_SLACK
-        gives_up = wait.home.time() + patience
-        wait.home.deadlines.watch(wait, gives_up)
-    by_itself = wait.expiry is not None and wait.expiry.when == gives_up
-    try:
-        return await reply
-    except DeadlineExceeded as error:
-        if not by_itself or error.started is not None:
-            raise
-        raise DeadlineExceeded(
-            f"{wait.label} gave no answer in {patience:.3g} s, though an executor answers by the "
-            "deadline. The task may have run. Check that its domain is up, and can be reached",
-            started=None,
-        ) from None
-    finally:
-        wait.leave()
+    return stream if handler.streams else call
 
 
 async def _ask(ref: Ref, question: str, *args: Any) -> Any:
-    return await _call(ref, QUESTIONS.calls[question], "admission", args, {})
+    return await attempts.call(OneActor(ref), QUESTIONS.calls[question], "admission", args, {})
 
 
 async def published_envelope(ref: object) -> PublishedEnvelope:
@@ -162,7 +146,8 @@ async def published_envelope(ref: object) -> PublishedEnvelope:
 
     Raises `InvalidCall` if the actor was not spawned with `admission=`.
     """
-    return cast(PublishedEnvelope, await _ask(require_ref(ref, "published_envelope"), "envelope"))
+    executor = one_actor(require_ref(ref, "published_envelope"), "published_envelope")
+    return cast(PublishedEnvelope, await _ask(executor, "envelope"))
 
 
 async def residual_capacity(ref: object) -> ResidualCapacity:
@@ -170,7 +155,8 @@ async def residual_capacity(ref: object) -> ResidualCapacity:
 
     Raises `InvalidCall` if the actor was not spawned with `admission=`.
     """
-    return cast(ResidualCapacity, await _ask(require_ref(ref, "residual_capacity"), "capacity"))
+    executor = one_actor(require_ref(ref, "residual_capacity"), "residual_capacity")
+    return cast(ResidualCapacity, await _ask(executor, "capacity"))
 
 
 def contract(
@@ -198,6 +184,7 @@ def contract(
         SLALoadAssumptionUncertifiable: On entering, if the executor refuses the contract.
     """
     ref, handler = target_of(method, "contract")
+    one_actor(ref, "contract")
     require_type("sla", sla, SLA)
     require_type("bound", bound, ArrivalBound)
     if accept is not None:
@@ -235,7 +222,7 @@ class _Holder:
 
     async def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         terms = Terms(self._sla, contract=self._lease.contract)
-        return await _call(self._ref, self._handler, "ask", args, kwargs, terms)
+        return await attempts.call(OneActor(self._ref, terms), self._handler, "ask", args, kwargs)
 
     async def _sign(self, accept: Accept | None) -> None:
         try:

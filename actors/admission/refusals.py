@@ -1,6 +1,13 @@
 """A refusal, in words that a person or a model can act on."""
 
 from unknot.policies.admission.executor import Refused
+from unknot.transport.admission import (
+    Counter,
+    Evictable,
+    ReducedConcurrency,
+    RelaxedDeadline,
+    Terms,
+)
 from unknot.transport.errors import SLALoadAssumptionUncertifiable
 
 
@@ -18,3 +25,35 @@ def refusal_error(what: str, refusal: Refused) -> SLALoadAssumptionUncertifiable
         retry_after=refusal.retry_after,
         counters=refusal.counters,
     )
+
+
+def joint_refusal(
+    label: str, refusals: dict[str, SLALoadAssumptionUncertifiable], members: int
+) -> SLALoadAssumptionUncertifiable:
+    """A group's refusal, from its members' by address. It has the best counter of each kind."""
+    offered = [counter for refusal in refusals.values() for counter in refusal.counters]
+    relaxed = [each for each in offered if isinstance(each, RelaxedDeadline)]
+    reduced = [each for each in offered if isinstance(each, ReducedConcurrency)]
+    best: list[Counter] = [
+        *sorted(relaxed, key=lambda each: (each.deadline, each.latency_p99 or 0.0))[:1],
+        *sorted(reduced, key=lambda each: -each.limit)[:1],
+        *[each for each in offered if isinstance(each, Evictable)][:1],
+    ]
+    # A `retry_after` of 0 means that the member cannot tell.
+    soonest = min(refusals.values(), key=lambda each: (not each.retry_after, each.retry_after))
+    reason = f"{len(refusals)} of its {members} members refused"
+    if len(refusals) < members:
+        reason += ", and the rest could not take it"
+    joint = Refused(reason, soonest.required, soonest.certified, soonest.retry_after, tuple(best))
+    error = refusal_error(f"{label} refused the task", joint)
+    error.add_note(str(soonest))
+    return error
+
+
+def misfit(terms: Terms, *, streams: bool) -> str | None:
+    """Why these terms make no sense for this kind of handler."""
+    if streams and terms.key is not None:
+        return "a stream takes no key, since its items are not kept for a repeat. Leave the key out"
+    if not streams and terms.sla.first_item is not None:
+        return "first_item is for streams, and this handler replies once. Give only a deadline"
+    return None

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, cast
 
+from unknot.actors.admission.groups import group as group
 from unknot.actors.api.context import current_budget, require_amount
 from unknot.actors.api.domain import Domain
 from unknot.actors.domain.router import STOP
@@ -13,7 +14,7 @@ from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.chain import NO_HOP_LIMIT, changed_options
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity
-from unknot.actors.refs import require_ref, target_of
+from unknot.actors.refs import one_actor, require_ref, target_of
 from unknot.policies.budget import Account
 from unknot.transport.checks import require_count, require_positive, require_type
 from unknot.transport.errors import ActorStopped
@@ -40,6 +41,9 @@ async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: 
         ref, handler = method.__self__, method.handler  # type: ignore[attr-defined]
     except AttributeError:
         ref, handler = target_of(method, "tell")
+    if ref.__unknot_tell__ is not None:
+        await ref.__unknot_tell__(handler, args, kwargs)
+        return
     wait = ref.__unknot_home__.router.send(ref.address, handler, "tell", args, kwargs, None)
     if (taken := wait.reply) is None:
         return
@@ -64,7 +68,7 @@ async def stop(ref: object) -> None:
         ActorNotFound: There has been no such actor.
         CallDenied: Its domain does not let the caller's domain stop it.
     """
-    target, activity = require_ref(ref, "stop"), current_activity.get()
+    target, activity = one_actor(require_ref(ref, "stop"), "stop"), current_activity.get()
     if activity is not None and activity.address == target.address and activity.home is not None:
         domain = cast(Domain, activity.home.domain).__unknot__
         mailbox = activity.mailbox if isinstance(activity, Call) else None

@@ -13,7 +13,7 @@ from unknot.actors.durable.storage import DomainStorage
 from unknot.actors.durable.transactions import ActorTransactions, outside_turn
 from unknot.actors.kernel.chain import changed_options
 from unknot.actors.kernel.instance import mailbox_of
-from unknot.actors.refs import target_of
+from unknot.actors.refs import one_actor, target_of
 from unknot.transport.workload import Once
 
 P = ParamSpec("P")
@@ -114,6 +114,7 @@ class DurableActor(Actor, DurableInstance[S]):
             RuntimeError: No turn of this actor is running here.
         """
         ref, handler = target_of(method, "schedule")
+        one_actor(ref, "schedule")
         check_times(after, every)
         if name is not None:
             check_key("name", name)
@@ -162,6 +163,7 @@ def once(method: Callable[P, Awaitable[T]], /, *, key: str) -> Callable[P, Corou
             another method or other arguments.
     """
     ref, handler = target_of(method, "once")
+    one_actor(ref, "once")
     check_key("key", key)
     stub, mark = getattr(ref, handler.name), Once(key)
 

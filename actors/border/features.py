@@ -12,7 +12,9 @@ from unknot.transport.workload import Extras, Request
 
 BUDGET = "a budget"
 EXACT_VALUES = "values of these types or of this size"
-FEATURES: frozenset[str] = frozenset({BUDGET, EXACT_VALUES, "once"})
+DELEGATED_STREAM = "a delegated stream"
+FIRST_ITEM = "first_item"
+FEATURES: frozenset[str] = frozenset({DELEGATED_STREAM, FIRST_ITEM, BUDGET, EXACT_VALUES, "once"})
 """What this release can honour, in the words that an error shows."""
 
 _NO_HANDLER = "(needs a later release)"

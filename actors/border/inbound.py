@@ -272,10 +272,8 @@ class Inbound:
         )
         call.key = call.id = request.id
         if request.trail or request.terms:
-            call.trail, call.terms = (
-                request.trail,
-                request.terms if kind == "ask" else None,
-            )
+            call.trail = request.trail
+            call.terms = request.terms if kind in ("ask", "stream") else None
         if request.extras is not None and request.extras.once is not None:
             call.mark_once(request.extras.once)
         self._routes.deliver(mailbox, call, request.from_turn)

@@ -175,6 +175,10 @@ class Outbound:
             request.extras.once = once
             if once.tick is None:  # a receiver that is not durable may run a scheduled call twice
                 needs += ("once",)
+        if kind == "stream" and request.terms is not None:
+            needs += (features.DELEGATED_STREAM,)
+            if request.terms.sla.first_item is not None:
+                needs += (features.FIRST_ITEM,)
         if needs:
             features.require(request, needs)
         self.peers.port.send_call(peer, request)

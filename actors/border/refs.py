@@ -5,7 +5,7 @@ from typing import Any
 from unknot.actors.kernel.handlers import is_protocol
 from unknot.actors.kernel.instance import Instance
 from unknot.actors.kernel.wait import Home
-from unknot.actors.refs import Ref, UntypedRef, as_ref, ref_class, stream_names
+from unknot.actors.refs import GroupRef, Ref, UntypedRef, as_ref, ref_class, stream_names
 from unknot.transport.address import domain_of
 
 
@@ -17,6 +17,8 @@ class DomainRefs:
 
     def describe(self, value: object, /) -> tuple[str, list[str]] | None:
         ref = as_ref(value)
+        if isinstance(ref, GroupRef):
+            raise ValueError(f"{ref.address} is no address: pass its refs, and group them there")
         return None if ref is None else (ref.address, stream_names(ref))
 
     def is_actor_type(self, cls: type, /) -> bool:

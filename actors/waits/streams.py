@@ -42,6 +42,12 @@ class Source(Protocol):
     def locate(self, graph: Graph) -> NodeId | None: ...
 
 
+class WriterObserver(Protocol):
+    def wrote_first_item(self) -> None: ...
+
+    def waits_for_reader(self, waits: bool) -> None: ...
+
+
 class Inlet:
     """The reader's end. It is also the call's `Reply`: items before an error are still read."""
 
@@ -57,6 +63,10 @@ class Inlet:
         self._ended = False
         self._error: BaseException | None = None
         self._arrival: asyncio.Future[None] | None = None
+
+    def read_from(self, wait: Wait) -> None:
+        self.source = source = cast(Source, wait)
+        source.home.watcher.publish(wait)  # the iterator may be handed to a turn of another domain
 
     async def has_more(self) -> bool:
         reader, task = current_activity.get(), asyncio.current_task()
@@ -120,6 +130,7 @@ class Outlet:
     def __init__(self) -> None:
         self.sent = 0
         self.acknowledged = 0
+        self.observer: WriterObserver | None = None
         self._room: asyncio.Future[None] | None = None
 
     def credit(self, taken: int) -> None:
@@ -138,9 +149,18 @@ class Outlet:
                     raise asyncio.CancelledError
                 sink.push(item)
                 self.sent += 1
+                if self.sent == 1 and self.observer is not None:
+                    self.observer.wrote_first_item()
                 if self.sent - self.acknowledged >= STREAM_WINDOW:
-                    self._room = call.home.loop.create_future()
-                    await _wait(RoomWait(self._room, call, call.home, call), self._room)
+                    await self._wait_for_room(call)
+
+    async def _wait_for_room(self, call: "StreamCall") -> None:
+        self._room = call.home.loop.create_future()
+        if self.observer is not None:
+            self.observer.waits_for_reader(True)
+        await _wait(RoomWait(self._room, call, call.home, call), self._room)
+        if self.observer is not None:
+            self.observer.waits_for_reader(False)
 
 
 class StreamCall(Call, dict=True):
@@ -209,8 +229,7 @@ async def _read(
     else:
         with changed_options(**made_under.changes()):
             wait = home.router.send(*call, inlet)
-    inlet.source = source = cast(Source, wait)
-    source.home.watcher.publish(wait)  # the iterator may be handed to a turn of another domain
+    inlet.read_from(wait)
     try:
         while await inlet.has_more():
             yield inlet.take()

@@ -1,4 +1,4 @@
-"""Contracts: capacity that is set aside for a proposer whose arrivals are bounded."""
+"""Owns the signed contracts: capacity that is set aside for proposers with bounded arrivals."""
 
 from collections.abc import Iterator
 from heapq import nlargest
@@ -6,9 +6,11 @@ from heapq import nlargest
 from msgspec.structs import replace
 
 from unknot.policies.admission.caution import Cautions, planned_time
+from unknot.policies.admission.counters import largest_bound
 from unknot.policies.admission.crowding import room_for_contracts
+from unknot.policies.admission.decisions import Refused
 from unknot.policies.admission.ledger import USABLE_SHARE, Contract, Ledger, Outlook, Reserve, Slots
-from unknot.transport.admission import ArrivalBound
+from unknot.transport.admission import ArrivalBound, Lease, ReducedConcurrency
 
 MAX_CONTRACTS = 256
 MAX_CONTRACTS_EACH = 32
@@ -21,9 +23,30 @@ class Contracts:
         self._ids = ids
         self.signed: dict[int, Contract] = {}
 
-    def add(self, contract: Contract) -> int:
-        self.signed[contract_id := next(self._ids)] = contract
-        return contract_id
+    def sign(self, new: Contract, term: float, ledger: Ledger, outlook: Outlook) -> Lease | Refused:
+        """Sign the contract for `term` seconds if it fits, or offer the largest bound that does."""
+        pool, bound = new.pool, new.bound
+        if not pool.count:
+            reason = f"it has never run {new.method}, so knows no worst case: delegate some first"
+            return Refused(reason, 0.0, 0.0, 0.0, ())
+        if not self.has_room_for(new.proposer):
+            return Refused("it holds as many contracts as it may: end one", 0.0, 0.0, term, ())
+        spare_rate, slack = self.headroom(new, bound, ledger, outlook)
+        if spare_rate >= 0 and slack >= 0:
+            new.lapses_at = outlook.now + term
+            self.signed[contract_id := next(self._ids)] = new
+            return Lease(contract_id, term)
+        if spare_rate < 0:
+            reason = "the rate does not fit beside its other contracts"
+            required = term * outlook.drift * bound.rate * pool.mean
+            certified = required + term * spare_rate
+        else:
+            reason = "a full burst would not be done in time beside what it has promised"
+            required = bound.burst * pool.mean
+            certified = required + slack
+        smaller = largest_bound(bound, lambda it: min(self.headroom(new, it, ledger, outlook)) >= 0)
+        counters = (ReducedConcurrency(smaller.burst, smaller),) if smaller else ()
+        return Refused(reason, required, max(0.0, certified), term, counters)
 
     def find(self, contract_id: int | None, proposer: str, now: float) -> Contract | None:
         contract = self.signed.get(contract_id) if contract_id is not None else None
@@ -37,6 +60,10 @@ class Contracts:
         for key in self.of(proposer):
             if self.signed[key].holder == holder:
                 del self.signed[key]
+
+    def release_all(self, proposer: str) -> None:
+        for key in self.of(proposer):
+            del self.signed[key]
 
     def has_room_for(self, proposer: str) -> bool:
         return len(self.signed) < MAX_CONTRACTS and len(self.of(proposer)) < MAX_CONTRACTS_EACH

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from unknot.policies.admission.caution import planned_time
-from unknot.policies.admission.ledger import Certifier, Ledger, Promise
+from unknot.policies.admission.jobs import Promise
+from unknot.policies.admission.ledger import Certifier, Ledger
 from unknot.transport.admission import MAX_TERM, ArrivalBound, RelaxedDeadline
 
 OFFER_SHARE = 0.5
@@ -21,8 +22,8 @@ def relaxed_deadline(
 ) -> RelaxedDeadline | None:
     """The least deadline up to twice that asked which passes with room, to within an eighth."""
     sla, planned = promise.sla, planned_time(promise.sla)
-    if promise.due < now + planned * (1 - 1e-9):
-        return None  # the chain's own deadline is the tighter one
+    if sla.first_item is not None or promise.due < now + planned * (1 - 1e-9):
+        return None  # the chain's own deadline or the first item is tighter, and would not move
 
     free = ledger.free_slots() > 0
 

@@ -6,7 +6,8 @@ The ledger cannot see to that: a task with a distant deadline harms nothing that
 import math
 from heapq import nlargest
 
-from unknot.policies.admission.ledger import USABLE_SHARE, Ledger, Outlook, Promise, Reserve, Slots
+from unknot.policies.admission.jobs import Promise
+from unknot.policies.admission.ledger import USABLE_SHARE, Ledger, Outlook, Reserve, Slots
 
 
 def room_for_contracts(
@@ -32,19 +33,19 @@ def crowds_out_a_contract(work: float, ledger: Ledger, outlook: Outlook) -> bool
     return room_for_contracts(ledger.slots, held, outlook.reserves, outlook.pace) < 0
 
 
-class Squeeze:
-    """While short tasks are being refused behind long runs, long tasks get only half the slots."""
+class LongTaskLimit:
+    """While short tasks are being refused behind long runs, long tasks queue for half the slots."""
 
     def __init__(self) -> None:
         self._span = self._until = -math.inf
 
     def note_refusal(self, promise: Promise, outlook: Outlook) -> None:
-        span = promise.due - outlook.now
+        span = promise.ends_by - outlook.now
         if outlook.slots.longest > span:
-            self._span, self._until = span, promise.due
+            self._span, self._until = span, promise.ends_by
 
     def bars(self, work: float, ledger: Ledger, outlook: Outlook) -> bool:
-        """Long means longer than all the time that the last such refused task had."""
-        if outlook.now >= self._until or work <= self._span:
+        """A task is long if it would outlast the deadline of the last one that was refused."""
+        if outlook.now >= self._until or work <= self._span or ledger.free_slots():
             return False
         return sum(each > self._span for each in ledger.held(outlook)) >= ledger.slots / 2

@@ -1,4 +1,4 @@
-"""The published envelope: a trailing summary for proposers to read. Admission never reads it."""
+"""Owns the published envelope, a trailing summary for proposers. Admission never reads it."""
 
 from collections import deque
 

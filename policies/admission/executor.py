@@ -1,5 +1,11 @@
-"""One executor's admission: it checks and reserves in one step, and says what runs next."""
+"""One executor's admission. It tests and reserves in one step, and says what runs next.
 
+It owns the ledger and everything that is learned. It has no clock: each method is told the time.
+Every job that is accepted or started must be ended exactly once.
+"""
+
+import math
+from collections import Counter as Tally
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -7,22 +13,25 @@ from msgspec.structs import replace
 
 from unknot.policies.admission.caution import Cautions, planned_budget, planned_time
 from unknot.policies.admission.contracts import LEAST_TERM, Contracts
-from unknot.policies.admission.counters import largest_bound, relaxed_deadline
-from unknot.policies.admission.crowding import Squeeze, crowds_out_a_contract
+from unknot.policies.admission.counters import relaxed_deadline
+from unknot.policies.admission.crowding import LongTaskLimit, crowds_out_a_contract
+from unknot.policies.admission.decisions import Accepted, Refused
 from unknot.policies.admission.envelope import Envelope
+from unknot.policies.admission.forecast import Forecast, Milestone
+from unknot.policies.admission.jobs import Job, Promise
 from unknot.policies.admission.ledger import (
     USABLE_SHARE,
     Certifier,
     Contract,
-    Job,
     Ledger,
     Outlook,
-    Promise,
     reserved,
 )
+from unknot.policies.admission.nesting import NestedLimit
 from unknot.policies.admission.proposers import Proposer, Proposers
-from unknot.policies.admission.service import COLD_BELOW, ServiceModel, estimate
+from unknot.policies.admission.service import COLD_BELOW, OWN_ESTIMATE_FROM, estimate, size_class
 from unknot.policies.admission.settings import Admission
+from unknot.policies.admission.share import PlainShare
 from unknot.transport.admission import (
     SLA,
     Account,
@@ -36,23 +45,28 @@ from unknot.transport.admission import (
     Terms,
 )
 
-_RETRY_OUTAGE_AFTER_MEANS = 30
-_LONGEST_PROBE_PAUSE_IN_MEANS = 1000
+__all__ = ["Accepted", "Executor", "Refused"]
+
+_TIMER_ERROR = 0.002
+"""Added to a pause, so that a caller who sleeps for `retry_after` does not wake just before it."""
 
 
-class Accepted(Struct, frozen=True):
+class _Proposal(Struct, frozen=True):
+    """A task under test, with what has been worked out about it."""
+
     job: Job
-    basis: Basis
-    required: float
+    promise: Promise
+    forecast: Forecast
+    """Of the first item or of the end, whichever leaves less time to wait."""
+    outlook: Outlook
+    certifier: Certifier
     certified: float
+    barred: str | None
+    """Why the task cannot be had now, whatever its deadline."""
 
-
-class Refused(Struct, frozen=True):
-    reason: str
-    required: float
-    certified: float
-    retry_after: float
-    counters: tuple[Counter, ...]
+    @property
+    def is_cold(self) -> bool:
+        return self.forecast.runs < COLD_BELOW
 
 
 class Executor:
@@ -62,128 +76,142 @@ class Executor:
         self.evictable = frozenset(settings.evictable)
         self._max_queued = max_queued
         self._cautions = Cautions()
-        self._squeeze = Squeeze()
-        self.model = ServiceModel()
+        self._long_tasks = LongTaskLimit()
+        self._share = PlainShare(slots)
+        self._nested: dict[str, NestedLimit] = {}
+        self._open_tasks: Tally[str] = Tally()
+        self._ends, self._first_items = Milestone(""), Milestone(" to its first item")
+        self.model = self._ends.model
         self.ledger = Ledger(slots)
         self.contracts = Contracts(self._cautions, ids)
         self.proposers = Proposers()
         self.envelope = Envelope(slots, now)
         self.total = Account()
 
-    def offered(self, name: str, now: float) -> Proposer:
+    # Proposals
+
+    def offered(self, name: str, now: float, *, takes_counter: bool = False) -> Proposer:
         proposer = self.proposers.get(name, now)
         proposer.arrivals.note(now)
+        if takes_counter and proposer.account.taken < proposer.account.countered:
+            proposer.account.taken += 1
+            self.total.taken += 1
         return proposer
 
     def decide(
         self, proposer: Proposer, method: str, terms: Terms, now: float, latest: float | None = None
     ) -> Accepted | Refused:
         """Test a task, and reserve for it if it passes. `latest` is its chain's own deadline."""
-        ledger, sla = self.ledger, terms.sla
-        job = Job(method, self.model.pool(method), self.model.kind(method, terms.size))
-        known, caution = estimate(job.pool, job.kind), self._cautions.of(sla)
-        outlook = self._outlook(now)
-        due = now + planned_time(sla) if latest is None else min(latest, now + planned_time(sla))
-        work = known.mean if known.count else self.model.mean
-        latest_start = due - outlook.drift * known.quantile(caution.quantile)
-        promise = job.promise = Promise(sla, proposer, caution, due, work, latest_start)
-        certifier = ledger.certifier(promise, outlook)
-        certified = max(0.0, certifier(USABLE_SHARE, 0.0))
-
-        barred = self._bar(work, outlook)
-        basis = self._basis(job, promise, terms, None if barred else certified, now)
-        if basis is None:
-            return self._refuse(job, promise, outlook, certified, certifier, barred)
+        proposal = self._propose(proposer, method, terms, now, latest)
+        job, promise, certified = proposal.job, proposal.promise, proposal.certified
+        if (basis := self._basis(proposal, terms)) is None:
+            return self._refuse(proposal)
         promise.basis = basis
         proposer.account.accepted += 1
         self.total.accepted += 1
         if basis != "evictable":
             proposer.open_tasks += 1
-            caution.open_tasks += 1
-            ledger.enqueue(job, promise)
-        return Accepted(
-            job, basis, work, max(certified, work) if basis == "certified" else certified
-        )
+            promise.caution.open_tasks += 1
+            self._open_tasks[method] += 1
+            self.ledger.enqueue(job, promise)
+        if basis == "certified":
+            certified = max(certified, promise.work)
+        return Accepted(job, basis, promise.work, certified)
 
     def count_refusal(self, proposer: Proposer, refusal: Refused) -> None:
         for account in (proposer.account, self.total):
             account.refused += 1
             account.countered += bool(refusal.counters)
 
-    def plain_job(self, method: str) -> Job:
-        pool = self.model.pool(method)
-        return Job(method, pool, pool)
-
-    def started(self, job: Job, now: float) -> None:
-        promise = job.promise
-        job.started_at = now
-        job.kind.running += 1
-        if promise is None or promise.basis != "evictable":
-            self.ledger.running[job] = None
-            if promise is not None:
-                self.ledger.dequeue(job, promise)
-
-    def ended(self, job: Job, now: float, *, finished: bool, missed: bool) -> float:
-        """Free the job's reservation, however it ended. Returns the penalty that is charged."""
-        promise = job.promise
-        if job.started_at is not None:
-            job.kind.running -= 1
-            self.ledger.running.pop(job, None)
-            self._learn(job, now - job.started_at, now, finished=finished, missed=missed)
-        if promise is None or promise.basis == "evictable":
-            return 0.0
-        if job.started_at is None:
-            self.ledger.dequeue(job, promise)
-        proposer, sla = promise.proposer, promise.sla
-        proposer.open_tasks -= 1
-        promise.caution.open_tasks -= 1
-        if not (finished or missed):
-            return 0.0
-        promise.caution.note(planned_budget(sla), missed=missed or now > promise.due)
-        penalty = proposer.settle(sla.error_budget, sla.penalty, missed=missed)
-        if missed:
-            if promise.basis == "probe":
-                job.pool.probe_missed_at = now
-            for account in (proposer.account, self.total):
-                account.missed += 1
-                account.penalty += penalty
-        return penalty
-
     def count_eviction(self, promise: Promise) -> None:
         promise.proposer.account.evicted += 1
         self.total.evicted += 1
+
+    # Plain calls
+
+    def plain_job(self, method: str) -> Job:
+        pool = self.model.pool(method)
+        return Job(method, None, pool, pool)
+
+    def note_plain_waiting(self, method: str | None, now: float) -> None:
+        """Say which plain call is first in line, or that none waits."""
+        self._share.note_waiting(method, self.model.mean, now)
+
+    def plain_goes_first(self, now: float) -> bool:
+        """Whether a free slot should go to the waiting plain call, though accepted tasks wait."""
+        if (method := self._share.method) is None or not self._share.is_owed(now):
+            return False
+        work = self._plain_work(method)
+        if all(job.promise and job.promise.room_for_plain >= work for job in self.ledger.queue):
+            return True
+        outlook = replace(self._outlook(now), slots=self.ledger.in_slots(now, work))
+        return self.ledger.least_slack(replace(outlook, pace=USABLE_SHARE * outlook.pace)) >= 0
+
+    # Runs
+
+    def started(self, job: Job, now: float) -> None:
+        promise, ledger = job.promise, self.ledger
+        job.started_at = now
+        if promise is None and ledger.queue:
+            job.charged = self._plain_work(job.method)
+            self._share.charge(job.charged, self.model.mean, now)
+            for queued in ledger.queue:
+                assert queued.promise is not None
+                queued.promise.room_for_plain -= job.charged
+        if promise is None or promise.basis != "evictable":
+            ledger.running[job] = None
+            if promise is not None:
+                ledger.dequeue(job, promise)
+
+    def wrote_first_item(self, job: Job, now: float) -> None:
+        job.has_first_item = True
+        self._learn(self._first_items, job, now, cut_short=False, missed=False)
+
+    def waits_for_reader(self, job: Job, now: float, *, waits: bool) -> None:
+        job.reader_seconds = job.waited_for_reader(now)
+        job.reader_waited_since = now if waits else math.inf
+
+    def ended(self, job: Job, now: float, *, finished: bool, missed: bool) -> float:
+        """Free the job's reservation, however it ended. Returns the penalty that is charged."""
+        promise, waited = job.promise, job.waited_for_reader(now)
+        late = missed or (finished and promise is not None and now - waited > promise.ends_by)
+        self._release(job, now)
+        if job.started_at is not None:
+            if finished:
+                self.envelope.note(job.method, now - job.started_at, now)
+            if missed and promise and promise.sla.first_item and not job.has_first_item:
+                self._learn(self._first_items, job, now, cut_short=True, missed=True)
+            # A run that its caller or reader ended says little, and with no history, nothing.
+            elif finished or missed or (job.pool.count and not waited):
+                self._learn(self._ends, job, now, cut_short=not finished, missed=late)
+        if promise is None or promise.basis == "evictable" or not (finished or missed):
+            return 0.0
+        if not late and (limit := self._nested.get(job.method)) is not None:
+            limit.note_success(planned_budget(promise.sla), now)
+        return self._settle(promise, late=late, missed=missed)
+
+    def failed_inside(self, job: Job, now: float, retry_after: float) -> float:
+        """End a task that failed because a delegation which it made did. Returns the penalty.
+
+        It is a miss. Its running time is not learned, since it says nothing of a whole run's.
+        """
+        assert job.promise is not None
+        running = sum(each.method == job.method for each in self.ledger.running)
+        self._release(job, now)
+        penalty = self._settle(job.promise, late=True, missed=True)
+        if job.promise.caution.margin > 1:
+            limit = self._nested.setdefault(job.method, NestedLimit(self.ledger.slots))
+            limit.note_failure(running, retry_after, now)
+        return penalty
+
+    # Contracts and figures
 
     def sign(
         self, name: str, holder: int, method: str, sla: SLA, bound: ArrivalBound, now: float
     ) -> Lease | Refused:
         self.contracts.release(name, holder)  # the answer to its last request may have been lost
-        pool, outlook, ledger = self.model.pool(method), self._outlook(now), self.ledger
-        contract = Contract(name, holder, method, pool, sla, bound, now)
-        term = self._term(name, now)
-        if not pool.count:
-            reason = f"it has never run {method}, so it knows no worst case: delegate some first"
-            return Refused(reason, 0.0, 0.0, 0.0, ())
-        if not self.contracts.has_room_for(name):
-            return Refused("it holds as many contracts as it may: end one", 0.0, 0.0, term, ())
-
-        def headroom(candidate: ArrivalBound) -> tuple[float, float]:
-            return self.contracts.headroom(contract, candidate, ledger, outlook)
-
-        spare_rate, slack = headroom(bound)
-        if spare_rate >= 0 and slack >= 0:
-            contract.lapses_at = now + term
-            return Lease(self.contracts.add(contract), term)
-        if spare_rate < 0:
-            reason = "the rate does not fit beside its other contracts"
-            required = term * outlook.drift * bound.rate * pool.mean
-            certified = required + term * spare_rate
-        else:
-            reason = "a full burst would not be done in time beside what it has promised"
-            required = bound.burst * pool.mean
-            certified = required + slack
-        smaller = largest_bound(bound, lambda candidate: min(headroom(candidate)) >= 0)
-        counters = (ReducedConcurrency(smaller.burst, smaller),) if smaller else ()
-        return Refused(reason, required, max(0.0, certified), term, counters)
+        contract = Contract(name, holder, method, self.model.pool(method), sla, bound, now)
+        return self.contracts.sign(contract, self._term(name, now), self.ledger, self._outlook(now))
 
     def renew(self, name: str, contract_id: int, now: float) -> Lease | None:
         if (contract := self.contracts.find(contract_id, name, now)) is None:
@@ -215,26 +243,63 @@ class Executor:
         return max(LEAST_TERM, self.proposers.get(name, now).arrivals.burst_length())
 
     def _outlook(self, now: float) -> Outlook:
-        drift = self.model.drift(now)
+        drift, owed = self.model.drift(now), self._owed_to_plain(now)
         pace = 1 / (drift * self._cautions.margin_of_accepted())
         reserves = self.contracts.reserves(now, drift)
-        return Outlook(now, drift, self.ledger.in_slots(now), pace, reserves)
+        return Outlook(now, drift, self.ledger.in_slots(now, owed), pace, reserves)
 
-    def _bar(self, work: float, outlook: Outlook) -> str | None:
-        """Why a task of this much work cannot be had now, whatever its deadline."""
+    def _plain_work(self, method: str) -> float:
+        pool = self.model.pool(method)
+        return pool.mean if pool.count else self.model.mean
+
+    def _owed_to_plain(self, now: float) -> float:
+        """At least one task's work, so that many quick calls need room only once."""
+        if (method := self._share.method) is None or not self._share.is_owed(now):
+            return 0.0
+        return max(self._plain_work(method), self.model.mean)
+
+    # The test
+
+    def _propose(
+        self, proposer: Proposer, method: str, terms: Terms, now: float, latest: float | None
+    ) -> _Proposal:
+        sla, size = terms.sla, size_class(terms.size)
+        job = Job(method, size, self.model.pool(method), self.model.kind(method, size))
+        caution, outlook = self._cautions.of(sla), self._outlook(now)
+        allowed = planned_time(sla) if latest is None else min(latest - now, planned_time(sla))
+        due = ends_by = now + allowed
+        forecast = self._ends.forecast(method, size, allowed, caution.quantile, now)
+        work, risk = forecast.mean if job.pool.count else self.model.mean, forecast.risk
+        if sla.first_item is not None and sla.first_item < allowed:
+            first = self._first_items.forecast(method, size, sla.first_item, caution.quantile, now)
+            due, risk = now + sla.first_item, max(risk, first.risk)
+            tighter = first if first.laxity < forecast.laxity else forecast
+            forecast = replace(tighter, risk=risk, runs=max(first.runs, forecast.runs))
+        caution.note_offer(risk)
+        promise = job.promise = Promise(
+            sla, proposer, caution, due, ends_by, work, now + forecast.laxity
+        )
+        promise.room_for_plain = self._owed_to_plain(now)
+        certifier = self.ledger.certifier(promise, outlook)
+        certified = max(0.0, certifier(USABLE_SHARE, 0.0))
+        barred = self._bar(method, work, outlook)
+        return _Proposal(job, promise, forecast, outlook, certifier, certified, barred)
+
+    def _bar(self, method: str, work: float, outlook: Outlook) -> str | None:
         if (queued := len(self.ledger.queue)) >= self._max_queued:
             return f"its mailbox is full, with {queued} tasks"
+        limit = self._nested.get(method)
+        if limit is not None and not limit.allows(self._open_tasks[method], outlook.now):
+            return "such tasks have been failing because an executor that they call is full"
         if outlook.reserves and crowds_out_a_contract(work, self.ledger, outlook):
             return "so long a task would take a slot that its contracts need"
-        if self._squeeze.bars(work, self.ledger, outlook):
+        if self._long_tasks.bars(work, self.ledger, outlook):
             return "long tasks hold half its slots or more, and short ones are being turned away"
         return None
 
-    def _basis(
-        self, job: Job, promise: Promise, terms: Terms, certified: float | None, now: float
-    ) -> Basis | None:
-        """`certified` is None for a task that is barred."""
-        ledger = self.ledger
+    def _basis(self, proposal: _Proposal, terms: Terms) -> Basis | None:
+        ledger, job, promise = self.ledger, proposal.job, proposal.promise
+        forecast, now = proposal.forecast, proposal.outlook.now
         if isinstance(terms.taken, Evictable):
             return "evictable" if job.method in self.evictable else None
         if terms.contract is not None:
@@ -242,62 +307,63 @@ class Executor:
             covered = contract and (contract.method, contract.sla) == (job.method, terms.sla)
             if contract and covered and contract.spend(now):
                 return "contract"
-        if certified is None:
+        if proposal.barred:
             return None
         free = ledger.free_slots() > 0
-        if job.pool.count < COLD_BELOW:
+        if proposal.is_cold:
             return "cold start" if free or len(ledger.queue) < ledger.slots else None
-        if promise.latest_start >= now and (free or promise.work <= certified):
+        if forecast.laxity >= 0 and (free or promise.work <= proposal.certified):
             return "certified"
-        return "probe" if free and self._is_worth_a_try(job, promise, now) else None
+        if not free:
+            return None
+        if forecast.risk <= planned_budget(terms.sla):
+            return "certified"
+        return "probe" if self._wait_to_probe(proposal) <= 0 else None
 
-    def _is_worth_a_try(self, job: Job, promise: Promise, now: float) -> bool:
-        """A pessimistic estimate that refused everything would never learn better."""
-        if job.kind.running:
-            return False
-        # Runs that all hung until their deadline say nothing of how long one takes now.
-        cut_short_at = estimate(job.pool, job.kind).cut_short_at
-        stale = cut_short_at is not None and (
-            now - cut_short_at > _RETRY_OUTAGE_AFTER_MEANS * promise.work
-        )
-        if stale:
-            return True
-        # Caution cannot hold back a probe, so probes would miss beyond any budget. While it is
-        # overspent, they may miss once in the time that one slot takes to earn a miss.
-        if promise.caution.margin > 1:
-            pause = min(1 / planned_budget(promise.sla), _LONGEST_PROBE_PAUSE_IN_MEANS)
-            if now - job.pool.probe_missed_at < pause * job.pool.mean:
-                return False
-        return now + promise.work <= promise.due
+    def _wait_to_probe(self, proposal: _Proposal) -> float:
+        """Probes run one at a time, and not beside a task of their kind, which teaches as much."""
+        job, forecast, now = proposal.job, proposal.forecast, proposal.outlook.now
+        usually_fits = forecast.mean <= forecast.allowed
+        until = forecast.probes.paused_until(job.size, forecast.allowed, usually_fits=usually_fits)
+        if proposal.promise.caution.margin > 1 and usually_fits:
+            own_history = job.kind.count >= OWN_ESTIMATE_FROM
+            until = max(until, forecast.probes.needless_until(job.size if own_history else None))
+        waits = [until - now + _TIMER_ERROR if until > now else 0.0]
+        for other in self.ledger.running:
+            # One that has outlasted all experience may never end, and must not hold probes up.
+            if other.kind is job.kind and other.worked(now) <= _longest(other) + forecast.allowed:
+                waits.append(max(other.remaining(now), _TIMER_ERROR))
+        return max(waits)
 
-    def _refuse(
-        self,
-        job: Job,
-        promise: Promise,
-        outlook: Outlook,
-        certified: float,
-        certifier: Certifier,
-        barred: str | None,
-    ) -> Refused:
-        ledger, proposer, now = self.ledger, promise.proposer, outlook.now
-        counters: list[Counter] = []
-        burst_length = proposer.arrivals.burst_length()
+    def _refuse(self, proposal: _Proposal) -> Refused:
+        job, promise, forecast = proposal.job, proposal.promise, proposal.forecast
+        ledger, proposer, outlook = self.ledger, promise.proposer, proposal.outlook
         backlog = (outlook.slots.work + ledger.queued_work()) / (outlook.pace * ledger.slots)
-        retry_after = min(backlog, burst_length)
-        cold = job.pool.count < COLD_BELOW
-        too_long = promise.latest_start < now and not cold
-        if barred:
-            reason, certified = barred, 0.0
+        retry_after = max(min(backlog, proposer.arrivals.burst_length()), outlook.slots.first_free)
+        cold = proposal.is_cold
+        too_long = forecast.laxity < 0 and not cold
+        certified = 0.0
+        if proposal.barred:
+            reason = proposal.barred
+            if (limit := self._nested.get(job.method)) is not None:
+                retry_after = max(retry_after, limit.paused_until - outlook.now + _TIMER_ERROR)
         elif cold:
-            reason, certified = "it is still learning how long this takes, and is busy", 0.0
+            reason = "it is still learning how long this takes, and is busy"
         elif too_long:
-            own_time = promise.due - promise.latest_start
-            reason = f"such a task can take {own_time:.3g} s, and has {promise.due - now:.3g} s"
-            certified, retry_after = 0.0, burst_length
+            reason = (
+                f"such a task can take {forecast.slow_run:.3g} s{forecast.milestone}, "
+                f"and has {forecast.allowed:.3g} s"
+            )
+            retry_after = max(retry_after, self._wait_to_probe(proposal))
+            forecast.probes.note_refusal(planned_budget(promise.sla))
         else:
             reason = f"it has promised {backlog:.3g} s of work already"
-            self._squeeze.note_refusal(promise, outlook)
-        if not (barred or cold) and (relaxed := relaxed_deadline(ledger, promise, certifier, now)):
+            certified = proposal.certified
+            self._long_tasks.note_refusal(promise, outlook)
+        counters: list[Counter] = []
+        if not (proposal.barred or cold) and (
+            relaxed := relaxed_deadline(ledger, promise, proposal.certifier, outlook.now)
+        ):
             counters.append(relaxed)
         if proposer.open_tasks and not too_long:
             counters.append(ReducedConcurrency(proposer.open_tasks))
@@ -305,9 +371,42 @@ class Executor:
             counters.append(Evictable())
         return Refused(reason, promise.work, certified, retry_after, tuple(counters))
 
-    def _learn(self, job: Job, seconds: float, now: float, *, finished: bool, missed: bool) -> None:
-        if finished:
-            self.envelope.note(job.method, seconds, now)
-        # With no history, a run that its caller cancelled early would pass for a short one.
-        if finished or missed or job.pool.count:
-            self.model.learn(job.pool, job.kind, seconds, now, cut_short=not finished)
+    # The end of a job
+
+    def _release(self, job: Job, now: float) -> None:
+        promise = job.promise
+        self.ledger.running.pop(job, None)
+        if job.charged is not None and job.started_at is not None:
+            self._share.charge(now - job.started_at - job.charged, self.model.mean, now)
+        if promise is None or promise.basis == "evictable":
+            return
+        if job.started_at is None:
+            self.ledger.dequeue(job, promise)
+        promise.proposer.open_tasks -= 1
+        promise.caution.open_tasks -= 1
+        self._open_tasks[job.method] -= 1
+
+    def _settle(self, promise: Promise, *, late: bool, missed: bool) -> float:
+        """A task that passed only its p99 bound is `late`, and has not `missed`."""
+        proposer, sla = promise.proposer, promise.sla
+        promise.caution.note(planned_budget(sla), missed=late)
+        penalty = proposer.settle(sla.error_budget, sla.penalty, missed=missed)
+        if missed:
+            for account in (proposer.account, self.total):
+                account.missed += 1
+                account.penalty += penalty
+        return penalty
+
+    def _learn(
+        self, milestone: Milestone, job: Job, now: float, *, cut_short: bool, missed: bool
+    ) -> None:
+        seconds = job.worked(now)
+        is_probe = job.promise is not None and job.promise.basis == "probe"
+        probes = milestone.probes(job.method)
+        probes.note_run(job.size, seconds, now, is_probe=is_probe, missed=missed)
+        if runs := milestone.model.learn(job.method, job.size, seconds, now, cut_short=cut_short):
+            self._cautions.forgive(runs)
+
+
+def _longest(job: Job) -> float:
+    return estimate(job.pool, job.kind).quantile(1.0)

@@ -1,4 +1,4 @@
-"""The executor's live commitments, and the capacity that they leave. Units are slot-seconds.
+"""Owns the executor's commitments, and the capacity that they leave. Units are slot-seconds.
 
 A trailing average cannot certify anything: a burst outlasts any window. So nothing here looks back.
 It counts the work that runs, the work that is queued, and what contracts may still send.
@@ -8,21 +8,20 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
 from itertools import accumulate
-from typing import Any
 
 from msgspec import Struct
 
-from unknot.policies.admission.caution import Caution
-from unknot.policies.admission.proposers import Proposer
-from unknot.policies.admission.service import Durations, estimate
-from unknot.transport.admission import SLA, ArrivalBound, Basis
+from unknot.policies.admission.jobs import Job, Promise
+from unknot.policies.admission.service import Durations
+from unknot.transport.admission import SLA, ArrivalBound
 
 USABLE_SHARE = 0.8
 """A new task may count on this share of its laxity. The rest absorbs the error in the estimates."""
 OWN_QUEUE_WEIGHT = 0.5
-"""A proposer's own queued work counts this much again, so that one burst cannot crowd out all.
+"""A proposer's own queued tasks count 1.5 times against it, so its burst leaves room for others.
 
-Its tasks count as no longer than the new one, or its batch work would shut out its own urgent work.
+For that extra half, none counts as longer than the new task. Otherwise a proposer's batch work
+would shut out its own urgent work.
 """
 
 Certifier = Callable[[float, float], float]
@@ -30,29 +29,6 @@ Certifier = Callable[[float, float], float]
 
 It is the least of the task's own slack and that of each task which it would overtake.
 """
-
-
-class Job(Struct, eq=False):
-    """Work in a slot, or accepted for one. A plain call is a job with no promise."""
-
-    method: str
-    pool: Durations
-    kind: Durations
-    promise: "Promise | None" = None
-    started_at: float | None = None
-    ticket: Any = None
-    """Whatever the runtime knows this job by."""
-
-
-class Promise(Struct, eq=False):
-    sla: SLA
-    proposer: Proposer
-    caution: Caution
-    due: float
-    """The time that is planned for: the deadline, or the p99 bound if that is earlier."""
-    work: float
-    latest_start: float
-    basis: Basis = "certified"
 
 
 class Contract:
@@ -112,13 +88,14 @@ def reserved(reserves: list[Reserve], laxity: float) -> float:
 class Slots:
     """The slots, with the work that is left in each. A run takes one, however long it goes on."""
 
-    __slots__ = ("_empty", "_sums", "left", "longest", "work")
+    __slots__ = ("_empty", "_sums", "first_free", "left", "longest", "work")
 
     def __init__(self, count: int, left: Iterable[float]) -> None:
         self.left = sorted(left)
         self._empty = count - len(self.left)
         self._sums = [0.0, *accumulate(self.left)]
         self.work = self._sums[-1]
+        self.first_free = 0.0 if self._empty > 0 else self.left[0]
         self.longest = self.left[-1] if self.left else 0.0
 
     def idle(self, window: float) -> float:
@@ -160,11 +137,13 @@ class Ledger:
     def last_due(self) -> float:
         return self._dues[-1] if self._dues else -math.inf
 
-    def in_slots(self, now: float) -> Slots:
-        left = []
-        for job in self.running:
-            assert job.started_at is not None
-            left.append(estimate(job.pool, job.kind).remaining(now - job.started_at))
+    def in_slots(self, now: float, owed: float = 0.0) -> Slots:
+        """`owed` is the work of a plain call that will take the first slot to come free."""
+        left = [job.remaining(now) for job in self.running]
+        if owed and len(left) < self.slots:
+            left.append(owed)
+        elif owed:
+            left[left.index(min(left))] += owed
         return Slots(self.slots, left)
 
     def held(self, outlook: Outlook) -> list[float]:

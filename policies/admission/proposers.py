@@ -1,4 +1,4 @@
-"""What an executor knows of each proposer: its account, and how long its bursts last."""
+"""Owns what an executor knows of each proposer: its account, and how long its bursts last."""
 
 import math
 from collections import deque

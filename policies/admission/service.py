@@ -1,20 +1,29 @@
-"""How long work takes, learned from what has run."""
+"""Owns the histories of how long work took, and the estimates that are drawn from them.
+
+A history holds at most `HISTORY` runs. A run that was cut short counts as longer than it lasted.
+"""
 
 import math
 from bisect import bisect_right
 from collections import deque
 from itertools import accumulate
 
+from unknot.policies.admission.spells import find_spell
+
 HISTORY = 1024
 COLD_BELOW = 20
 OWN_ESTIMATE_FROM = 100
 """A size class uses its method's pool until it has this many samples."""
+SPELL_IS_OVER_AFTER = 120.0
 
+_LOOK_FOR_SPELLS_EVERY = 30.0
 _LARGEST_CLASS = 62
 _DRIFT_WEIGHT = 1 / 32
 _NOISE_WEIGHT = 1 / 128
 _DRIFT_FADES_IN_MEANS = 30
 _OUTLIER_IN_MEANS = 5
+_CUT_SHORT_STRETCH = 1.001
+"""A run that was cut at its deadline must not look as if it had just met it."""
 
 
 class Durations:
@@ -23,28 +32,46 @@ class Durations:
     def __init__(self) -> None:
         self.count = 0
         self.mean = 0.0
-        self.running = 0
-        self.cut_short_at: float | None = None
-        """When the last run ended, if it was cancelled, so that its true length is unknown."""
-        self.probe_missed_at = -math.inf
         self._recent: deque[float] = deque(maxlen=HISTORY)
+        self._lasted: deque[float] = deque(maxlen=HISTORY)
+        """Without what is added to runs that were cut short, which would look like a spell."""
+        self._ended_at: deque[float] = deque(maxlen=HISTORY)
         self._sorted: list[float] = []
         self._sums = [0.0]
         self._unsorted = 0
+        self._looked_at = -math.inf
 
-    def add(self, seconds: float) -> None:
+    def add(self, seconds: float, lasted: float, now: float) -> None:
         self._recent.append(seconds)
+        self._lasted.append(lasted)
+        self._ended_at.append(now)
         self.count = len(self._recent)
         self._unsorted += 1
         if self._unsorted * 32 >= self.count:  # sorting for each sample would cost ten calls
-            self._unsorted = 0
-            self._sorted = sorted(self._recent)
-            self._sums = list(accumulate(self._sorted, initial=0.0))
-            self.mean = self._sums[-1] / self.count
+            self._sort()
+
+    def forget_spell(self, now: float) -> int:
+        """Drop a slow spell that is over. Returns how many runs were dropped."""
+        if now - self._looked_at < _LOOK_FOR_SPELLS_EVERY:
+            return 0
+        self._looked_at = now
+        old = bisect_right(self._ended_at, now - SPELL_IS_OVER_AFTER)
+        if not old or (spell := find_spell(list(self._lasted), old)) is None:
+            return 0
+        for column in (self._recent, self._lasted, self._ended_at):
+            for _ in spell:
+                del column[spell.start]
+        self.count = len(self._recent)
+        self._sort()
+        return len(spell)
 
     def quantile(self, share: float) -> float:
         values = self._sorted
         return values[min(int(share * len(values)), len(values) - 1)] if values else 0.0
+
+    def share_over(self, seconds: float) -> float:
+        values = self._sorted
+        return 1 - bisect_right(values, seconds) / len(values) if values else 0.0
 
     def remaining(self, age: float) -> float:
         """E[S − age | S > age]. Past all experience, a run is expected to take a mean more."""
@@ -54,8 +81,23 @@ class Durations:
             return self.mean
         return (self._sums[-1] - self._sums[shorter]) / (len(values) - shorter) - age
 
+    def _sort(self) -> None:
+        self._unsorted = 0
+        self._sorted = sorted(self._recent)
+        self._sums = list(accumulate(self._sorted, initial=0.0))
+        self.mean = self._sums[-1] / self.count
+
+
+def size_class(size: float | None) -> int | None:
+    """Sizes within one power of two are one kind of work."""
+    if size is None:
+        return None
+    return min(math.frexp(size)[1], _LARGEST_CLASS) if size >= 1 else 0
+
 
 class ServiceModel:
+    """A history for each method (its pool), and one for each of the method's size classes."""
+
     def __init__(self) -> None:
         # Bounded by the actor's handlers times the size classes.
         self._kinds: dict[tuple[str, int | None], Durations] = {}
@@ -67,30 +109,30 @@ class ServiceModel:
         self._updated = 0.0
 
     def pool(self, method: str) -> Durations:
-        return self._kinds.get((method, None)) or self._kinds.setdefault(
-            (method, None), Durations()
-        )
+        return self.kind(method, None)
 
-    def kind(self, method: str, size: float | None) -> Durations:
-        if size is None:
-            return self.pool(method)
-        key = (method, min(math.frexp(size)[1], _LARGEST_CLASS) if size >= 1 else 0)
+    def kind(self, method: str, size: int | None) -> Durations:
+        key = (method, size)
         return self._kinds.get(key) or self._kinds.setdefault(key, Durations())
+
+    def estimate(self, method: str, size: int | None) -> Durations:
+        return estimate(self.pool(method), self.kind(method, size))
 
     def drift(self, now: float) -> float:
         """How much slower than its history work has been of late, beyond noise; never below 1."""
         excess = self._slowness - 1.0 - math.sqrt(self._variance * _DRIFT_WEIGHT / 2)
         return 1.0 + excess * self._fading(now) if excess > 0 else 1.0
 
-    def _fading(self, now: float) -> float:
-        return math.exp((self._updated - now) / (_DRIFT_FADES_IN_MEANS * self.mean))
-
     def learn(
-        self, pool: Durations, kind: Durations, seconds: float, now: float, *, cut_short: bool
-    ) -> None:
-        known = estimate(pool, kind)
-        if cut_short and seconds < known.quantile(1.0):
-            seconds += known.remaining(seconds)
+        self, method: str, size: int | None, seconds: float, now: float, *, cut_short: bool
+    ) -> int:
+        """Add a run. Returns how many runs of a slow spell this let it forget."""
+        pool, kind = self.pool(method), self.kind(method, size)
+        known, lasted = estimate(pool, kind), seconds
+        if cut_short:
+            seconds *= _CUT_SHORT_STRETCH
+            if seconds < known.quantile(1.0):
+                seconds += known.remaining(seconds)
         if expected := known.mean or seconds:
             if self._slowness > 1:
                 self._slowness = 1.0 + (self._slowness - 1.0) * self._fading(now)
@@ -99,9 +141,16 @@ class ServiceModel:
             self._variance += _NOISE_WEIGHT * (surprise**2 - self._variance)
             self.mean += (_DRIFT_WEIGHT if self.mean else 1.0) * (expected - self.mean)
             self._updated = now
-        for durations in (pool,) if kind is pool else (pool, kind):
-            durations.add(seconds)
-            durations.cut_short_at = now if cut_short else None
+        pool.add(seconds, lasted, now)
+        if kind is not pool:
+            kind.add(seconds, lasted, now)
+            kind.forget_spell(now)
+        if forgotten := pool.forget_spell(now):
+            self._slowness = 1.0
+        return forgotten
+
+    def _fading(self, now: float) -> float:
+        return math.exp((self._updated - now) / (_DRIFT_FADES_IN_MEANS * self.mean))
 
 
 def estimate(pool: Durations, kind: Durations) -> Durations:

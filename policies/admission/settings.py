@@ -8,7 +8,18 @@ from msgspec import Struct
 class Admission(Struct, frozen=True, kw_only=True):
     """Makes an actor an executor, which accepts a delegation only if it can certify the SLA.
 
-    `evictable` names the handlers that are safe to cancel part-way.
+    There is nothing to tune: the executor learns how long its handlers take, and its `concurrency`
+    is its number of slots.
+
+    Args:
+        evictable: The names of handlers that are safe to cancel part-way. A refusal of one of them
+            offers to run it in an idle slot, with no promise.
+
+    Raises:
+        TypeError: `evictable` is not a collection of strings.
+
+    Example:
+        `await domain.spawn(Model, "model", concurrency=8, admission=Admission())`
     """
 
     evictable: Collection[str] = ()

@@ -48,6 +48,7 @@ PUBLIC = {
     "contract",
     "current_call",
     "delegate",
+    "group",
     "once",
     "published_envelope",
     "residual_capacity",

@@ -1,0 +1,21 @@
+"""An executor's two answers to a proposal. Amounts of work are slot-seconds."""
+
+from msgspec import Struct
+
+from unknot.policies.admission.jobs import Job
+from unknot.transport.admission import Basis, Counter
+
+
+class Accepted(Struct, frozen=True):
+    job: Job
+    basis: Basis
+    required: float
+    certified: float
+
+
+class Refused(Struct, frozen=True):
+    reason: str
+    required: float
+    certified: float
+    retry_after: float
+    counters: tuple[Counter, ...]
