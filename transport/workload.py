@@ -108,6 +108,8 @@ class Cancel(_Message):
 class Item(_Message):
     id: str
     value: bytes
+    reads: int = 0
+    """As in `Request`."""
 
 
 class Credit(_Message):

@@ -95,7 +95,7 @@ class RemoteReply:
             value = self._encode(item)
         except ValueError as error:
             raise self._unsent(error) from None
-        self._peers.send_quietly(self._table.peer, Item(self.id, value))
+        self._peers.send_quietly(self._table.peer, Item(self.id, value, VERSION))
 
     def set_result(self, result: Any) -> None:
         try:
@@ -255,7 +255,7 @@ class Inbound:
         exempt = self._is_guarded and self._access.is_admin_stop(kind)
         mailbox = self._routes.resolve_inbound(address, kind, chain, None if exempt else sender)
         handler = self._routes.handler_for(mailbox, kind, method)
-        args, kwargs = self._decoders.arguments(handler, address, encoded, named)
+        args, kwargs = self._decoders.arguments(handler, address, encoded, named, not request.reads)
         call = reply.call = (StreamCall if kind == "stream" else Call)(
             reply,
             None,

@@ -201,7 +201,9 @@ class Outbound:
         result = None
         if call.kind in _VALUED:
             try:
-                result = self._decoders.decode(call.handler, call.address, "return", message.value)
+                result = self._decoders.decode(
+                    call.handler, call.address, "return", message.value, not message.reads
+                )
             except ValueError as error:
                 call.refuse_reply(str(error))
                 return
@@ -220,7 +222,9 @@ class Outbound:
         elif not reply.done():
             try:
                 reply.push(
-                    self._decoders.decode(call.handler, call.address, "return", message.value)
+                    self._decoders.decode(
+                        call.handler, call.address, "return", message.value, not message.reads
+                    )
                 )
             except ValueError as error:
                 call.refuse_reply(str(error))

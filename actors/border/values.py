@@ -87,7 +87,12 @@ class Decoders:
         self._parameters: dict[Handler, dict[str, _Parameter]] = {}
 
     def arguments(
-        self, handler: Handler, address: str, args: Sequence[bytes], kwargs: dict[str, bytes]
+        self,
+        handler: Handler,
+        address: str,
+        args: Sequence[bytes],
+        kwargs: dict[str, bytes],
+        legacy: bool = False,
     ) -> tuple[list[Any], dict[str, Any]]:
         if kwargs or len(args) not in handler.arities:
             handler.check_arguments(address, args, kwargs)
@@ -98,16 +103,16 @@ class Decoders:
         try:
             if len(args) == 1 and not kwargs:  # the loops cost more than a small value's decoding
                 name = names[0]
-                return [self.decode(handler, address, name, args[0])], {}
+                return [self.decode(handler, address, name, args[0], legacy)], {}
             decoded = []
             for name, data in zip(names, args):  # noqa: B905
-                decoded.append(self.decode(handler, address, name, data))
+                decoded.append(self.decode(handler, address, name, data, legacy))
             named = {}
             for name, data in kwargs.items():
                 parameter = handler.signature.parameters.get(name)
                 ordinary = parameter is not None and parameter.kind in _BY_KEYWORD
                 slot = name if ordinary else _variadic(handler, "VAR_KEYWORD")
-                named[name] = self.decode(handler, address, slot, data)
+                named[name] = self.decode(handler, address, slot, data, legacy)
         except ValueError as error:
             raise InvalidCall(
                 f"argument {name[:80]!r} of {address}.{handler.name} was refused: {error}. "
@@ -115,14 +120,17 @@ class Decoders:
             ) from None
         return decoded, named
 
-    def decode(self, handler: Handler, address: str, name: str, data: bytes) -> Any:
-        """`name` is a parameter's, or "return". Raises `ValueError`, with the cause."""
+    def decode(self, handler: Handler, address: str, name: str, data: bytes, legacy: bool) -> Any:
+        """`name` is a parameter's, or "return". `legacy` is true for bytes from release 0.1.0.
+
+        Raises `ValueError`, with the cause.
+        """
         try:
             parameter = self._parameters[handler][name]
         except KeyError:
             parameter = self._add(handler, name)
         parameter.address = address
-        return parameter.codec.decode(data, self._refs, parameter.report)
+        return parameter.codec.decode(data, self._refs, parameter.report, legacy)
 
     def verify_return(self, handler: Handler, address: str) -> None:
         """Raise `InvalidCall` now if no reply could be read, and not after the handler has run."""

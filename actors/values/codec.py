@@ -22,7 +22,7 @@ from unknot.actors.values.format import (
 from unknot.actors.values.layouts import family_of, is_root, layout_of
 from unknot.actors.values.legacy import read_extension
 from unknot.actors.values.reader import Reader
-from unknot.actors.values.records import Instance, expect, report_dropped
+from unknot.actors.values.records import Instance, expect, report_dropped, takes_dict
 from unknot.actors.values.writer import pack, pack_if_plain, write
 
 _HARMLESS: Final[Collection[Loss]] = ("name", "private")
@@ -76,12 +76,17 @@ class Codec:
             self._use_msgspec_if_enough()
 
     def decode(
-        self, data: bytes, refs: Refs = NO_REFS, trimmed: Callable[[Trim], None] | None = None
+        self,
+        data: bytes,
+        refs: Refs = NO_REFS,
+        trimmed: Callable[[Trim], None] | None = None,
+        legacy: bool = False,
     ) -> Any:
         """The value in `data`. Raises `Unfit` if it does not fit the annotation.
 
         `trimmed` is told of each field or subclass that had to be dropped. Without it, reading is
-        strict, and any such loss raises `Unfit`.
+        strict, and any such loss raises `Unfit`. `legacy` says that `encode_legacy` may have
+        written the bytes, so that a dict in them may have been a model.
         """
         if self._decode_plain is not None and data and data[0] != _MARK:
             try:
@@ -92,7 +97,7 @@ class Codec:
                 if self._unbounded and len(data) > MAX_DEPTH:
                     check_depth(value)
                 return value
-        return self._decode(data, refs, trimmed, _HARMLESS)
+        return self._decode(data, refs, trimmed, _HARMLESS, legacy)
 
     def encode(self, value: object, refs: Refs = NO_REFS) -> bytes:
         """Like `encode`, but raises `Unfit` unless a strict `decode` would accept the bytes."""
@@ -123,10 +128,11 @@ class Codec:
         refs: Refs,
         trimmed: Callable[[Trim], None] | None,
         harmless: Collection[Loss],
+        legacy: bool = False,
     ) -> Any:
         reading = Reading(refs)
         try:
-            value = self._read(data, reading)
+            value = self._read(data, reading, legacy)
         except RecursionError:
             raise Unfit(TOO_DEEP) from None
         except Exception as error:  # a user's validator may raise anything
@@ -138,7 +144,7 @@ class Codec:
                 raise Unfit(f"{trim.reason} - at `{trim.place}`")
         return value
 
-    def _read(self, data: bytes, reading: Reading) -> Any:
+    def _read(self, data: bytes, reading: Reading, legacy: bool = False) -> Any:
         if data[:1] == MARK:
             given = Reader(open_document(data), reading).read(self._expected)
         else:
@@ -157,6 +163,10 @@ class Codec:
             return given
         if (validate := self._validate_with_pydantic(reading.refs)) is None:
             return self._expected.check(given, None, reading)
+        if self._takes_dicts and not legacy:  # for `Order | dict`, pydantic would make an Order
+            with suppress(Unfit):
+                if self._expected.check(given, None, reading.trial()) is given:
+                    return given
         value = validate(given)
         report_dropped(given, value, self._expected, None, reading)
         return value
@@ -171,6 +181,15 @@ class Codec:
         with suppress(Exception):
             return [part for part in hints.parts_of(self._annotation) if isinstance(part, type)]
         return []
+
+    @cached_property
+    def _takes_dicts(self) -> bool:
+        """Whether a union in it has a member that a dict fits as it is."""
+        parts = _within(self._expected, set())
+        unions = [self._expected, *(child for part in parts for child in part.children())]
+        return any(
+            len(union.options) > 1 and any(map(takes_dict, union.options)) for union in unions
+        )
 
     @cached_property
     def _validator(self) -> Callable[[Any], Any] | None:

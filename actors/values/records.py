@@ -279,6 +279,11 @@ def _best_of(
     return converted
 
 
+def takes_dict(option: Expected) -> bool:
+    is_typed_dict = isinstance(option, Instance) and option.is_dict
+    return option is ANYTHING or isinstance(option, Entries) or is_typed_dict
+
+
 def records_in(expected: Expected) -> list[Record]:
     found = (option.record for option in expected.options if isinstance(option, Instance))
     return list(dict.fromkeys(record for record in found if record is not None))

@@ -20,6 +20,10 @@ class Line(pydantic.BaseModel, extra="forbid"):
     blob: bytes = b""
 
 
+class Note(pydantic.BaseModel):
+    text: str
+
+
 @dataclass
 class Order:
     lines: tuple[Line, ...]
@@ -53,6 +57,9 @@ class Shop(Actor):
     async def untyped(self, value: Any) -> Any:
         return value
 
+    async def kind_of(self, value: Note | dict) -> str:
+        return type(value).__name__
+
     async def size(self, line: Line) -> int:
         return len(line.blob)
 
@@ -72,6 +79,7 @@ class Shop(Actor):
             [item async for item in other.repeat(ORDER)] == [ORDER],
             await other.echo(RushOrder(ORDER.lines, WHEN, 2)) == [ORDER],
             named,
+            await other.kind_of(Note(text="a")) == "Note",
         ]
 
 

@@ -43,7 +43,7 @@ async def test_what_crossed_before_still_crosses_both_ways(old):
             assert [item async for item in shop.repeat(ORDER)] == [ORDER]
             assert await shop.untyped((Line(price=1),)) == [{"price": "1", "blob": ""}]
         assert await shop.size(Line(price=1, blob=b"x" * 9_000_000)) == 9_000_000
-        assert await shop.visit(ours) == [True] * 4
+        assert await shop.visit(ours) == [True] * 5
     with pytest.raises(RemoteError, match="no tea"):
         await shop.fail()
 

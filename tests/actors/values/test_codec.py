@@ -259,6 +259,7 @@ def elsewhere(data, **names):
         (str | bytes | UUID, b"text"),
         (list[int] | list[float], [1.0]),
         (float | int, 1),
+        (list[Step | dict], [{"name": "a"}, REFUND]),
         (Stamped, Stamped(when=dt.datetime.now(ZoneInfo("Europe/Oslo")), step=REFUND)),
         (Swapped, Swapped(a=1, b=2)),
         (OwnInit, OwnInit(Size=3)),
@@ -327,6 +328,12 @@ def test_a_value_of_another_type_is_converted_to_the_annotated_one(annotation, s
 )
 def test_what_the_first_release_writes_is_read(annotation, value):
     assert read(annotation, encode_legacy(value)) == (value, [])
+
+
+def test_a_dict_from_the_first_release_may_have_been_a_model():
+    data = encode_legacy(Step(name="a"))
+    assert Codec(Step | dict).decode(data, legacy=True) == Step(name="a")
+    assert Codec(Step | dict).decode(data) == {"name": "a"}
 
 
 def test_plain_data_is_bare_msgpack():
