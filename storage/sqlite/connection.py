@@ -58,6 +58,7 @@ class Connection:
             try:
                 if job is not None:
                     db = db or self._connect()
+                    self._check_still_there()
                     value = job(db, *args)
                 elif db is not None:
                     db.close()
@@ -85,7 +86,18 @@ class Connection:
         except sqlite3.Error:
             db.close()
             raise
+        self._file = os.stat(self._path)
         return db
+
+    def _check_still_there(self) -> None:
+        """SQLite would go on confirming commits to a file that has been deleted."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.stat(self._path), self._file):
+                return
+        raise StoreUnavailable(
+            f"{self._name} has been deleted, moved or replaced while in use: "
+            "put it back, or restart the process"
+        )
 
     def _explain(self, error: sqlite3.Error) -> StoreError:
         name, path = self._name, self._path

@@ -212,3 +212,18 @@ async def test_every_commit_is_synced_to_a_write_ahead_log(tmp_path):
 async def test_many_may_create_one_file_together(tmp_path):
     await asyncio.gather(*(make(tmp_path / "shop.db") for _ in range(8)))
     assert execute(tmp_path / "shop.db", "PRAGMA user_version") == [(1,)]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="an open file cannot be moved there")
+async def test_no_commit_is_confirmed_to_a_file_that_has_gone(tmp_path):
+    store = store_at(path := tmp_path / "shop.db")
+    await store.open()
+    lease = await store.acquire("shop", "me", 9)
+    path.rename(tmp_path / "elsewhere")
+    for _ in ("missing", "replaced"):
+        with pytest.raises(StoreUnavailable, match="deleted, moved or replaced"):
+            await store.commit(lease, [write("a")])
+        path.touch()
+    (tmp_path / "elsewhere").rename(path)
+    await store.commit(lease, [write("a")])
+    await store.close()
