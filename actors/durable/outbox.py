@@ -16,6 +16,7 @@ from typing import Final, Protocol
 from msgspec.structs import replace
 
 from unknot.actors.durable import scheduled
+from unknot.actors.kernel.log import log
 from unknot.actors.kernel.outcome import text_of
 from unknot.actors.kernel.wait import Home
 from unknot.policies.events import ScheduleDead
@@ -27,6 +28,7 @@ MAX_SENDING: Final = 1000
 POLL_SECONDS: Final = 1.0
 """The longest between two looks at the store, where another process may have resent a call."""
 _LEAST_PAUSE: Final = 1e-6
+_LOG_SECONDS: Final = 600.0
 
 
 class Closing(Protocol):
@@ -53,6 +55,7 @@ class Outbox:
         self._woken = asyncio.Event()
         self._serials = itertools.count(1)
         self._latest = float("-inf")
+        self._quiet_until = float("-inf")
         self._after_look = after_look
         self._next_look = math.inf
         """When the loop will next read the store. It is infinite during a read."""
@@ -130,8 +133,21 @@ class Outbox:
             await self._ownership.confirm()
             await self._send(call)
         except Exception as error:
-            return scheduled.after_failure(call, error, text_of(error), self.now())
+            failed = scheduled.after_failure(call, error, text_of(error), self.now())
+            self._log_failure(failed, error)
+            return failed
         return scheduled.after_success(call, self.now())
+
+    def _log_failure(self, call: ScheduledCall, error: Exception) -> None:
+        """A dead letter keeps no traceback, and a misspelt address would be silent for a week."""
+        now = self._home.time()
+        if call.attempts > scheduled.HANDLER_RETRIES and now >= self._quiet_until:
+            self._quiet_until = now + _LOG_SECONDS
+            log.warning(
+                "the call to %s.%s that %s scheduled has failed %d times",
+                *(call.target, call.method, call.sender, call.attempts),
+                exc_info=error,
+            )
 
     async def _record(self, change: Change) -> bool:
         """Try until it is committed. False if that is left to the domain's next owner."""

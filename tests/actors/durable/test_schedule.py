@@ -209,7 +209,7 @@ async def test_a_scheduled_call_has_the_baggage_of_the_turn_that_made_it(where):
     assert seen == [("shop", {"user": "ann", "step": "2"}, "request 7")]
 
 
-async def test_a_handlers_exception_is_retried_five_times(store, shop, ann, log, events):
+async def test_a_handlers_exception_is_retried_five_times(store, shop, ann, log, events, caplog):
     def work(self):
         self.schedule(log.note)("hopeless", fail=99)
         self.schedule(log.note)("behind it")
@@ -221,6 +221,8 @@ async def test_a_handlers_exception_is_retried_five_times(store, shop, ann, log,
     (letter,) = await store.rows("dead")
     assert (event.id, event.sender, event.address) == (letter.id, "shop/ann", log.address)
     assert (event.method, event.attempts, event.error[:8]) == ("note", 6, "KeyError")
+    (logged,) = [each for each in caplog.records if "has failed 6 times" in each.getMessage()]
+    assert logged.exc_info[0] is KeyError
     assert storage_of(shop).backlog == {"ann": Backlog(0, 1)}
 
 
