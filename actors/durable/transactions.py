@@ -31,6 +31,9 @@ from unknot.transport.workload import Once
 MAX_CALLS_PER_COMMIT: Final = 10_000
 
 _UNREAD: Final = object()
+_RUN_EVEN_WITHOUT_STATE: Final = ("on_stop", "restart")
+"""The first must close what the instance holds. The second begins with its back-off, without which
+an actor would restart in a tight loop for as long as the store is away."""
 
 
 class Storage(Protocol):
@@ -140,6 +143,9 @@ class ActorTransactions:
                 return body
             return await self._begin_once(call, call.once, transaction) or body
         except StoreError as error:
+            if call.kind == "hook" and call.method in _RUN_EVEN_WITHOUT_STATE:
+                self._join(call).failure = str(error)
+                return body
             raise call.own_error(
                 StoreError(f"{call.label} was not run: {error}")
             ) from error.__cause__

@@ -45,6 +45,7 @@ class Trial:
 
     async def run(self, rng):
         plan, self.loop = self.plan, asyncio.get_running_loop()
+        self.loop.when_spinning(lambda _: model.require(False, "every run ends", "it spins"))
         self.network = SimulatedNetwork(Faults(**plan.network), rng)
         try:
             async with asyncio.timeout(LIMIT):

@@ -6,6 +6,7 @@ import pytest
 
 from unknot import Federation
 from unknot.storage.simulated import SimulatedStore
+from unknot.storage.store import StoreUnavailable
 
 
 class WatchedStore(SimulatedStore):
@@ -15,6 +16,15 @@ class WatchedStore(SimulatedStore):
         self.seconds = 0
         self.fail_before = []
         self.fail_after = []
+        self.failed_reads = None
+        """A count while reads fail."""
+
+    async def state(self, address):
+        if self.failed_reads is not None:
+            self.failed_reads += 1
+            assert self.failed_reads < 1000, "it spins"
+            raise StoreUnavailable("down")
+        return await super().state(address)
 
     async def commit(self, lease, changes):
         await asyncio.sleep(self.seconds)

@@ -342,6 +342,28 @@ async def test_after_an_unknown_outcome_the_actor_is_loaded_afresh(
     assert await ann.add(1) == 5 * kept + 1
 
 
+async def test_an_actor_that_cannot_be_loaded_again_is_closed_and_waits_for_the_store(store, shop):
+    closed = []
+
+    class Closing(Account):
+        async def on_stop(self):
+            closed.append(self)
+
+    ann = await shop.spawn(Closing, "ann")
+    store.fail_after.append(OutcomeUnknown("no answer"))
+    store.failed_reads = 0
+    with pytest.raises(StoreError, match="unknown"):
+        await ann.add(5)
+    await asyncio.sleep(10)
+    with pytest.raises(StoreError, match="down") as caught:
+        await ann.read()
+    assert (caught.value.started, len(closed)) == (False, 1)
+    assert store.failed_reads < 20
+    store.failed_reads = None
+    await asyncio.sleep(3)
+    assert await ann.read() == Book(5)
+
+
 @dataclass
 class Named:
     id: uuid.UUID = field(default_factory=uuid.uuid4)
