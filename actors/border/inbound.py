@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from unknot.actors.border import arguments, chains, features, values
 from unknot.actors.border.access import Access
 from unknot.actors.border.budgets import Budgets
+from unknot.actors.border.once import mark_once
 from unknot.actors.border.peers import Peers
 from unknot.actors.kernel.call import BLOCKED, Call
 from unknot.actors.kernel.chain import NO_HOP_LIMIT, Chain, check_hops
@@ -275,7 +276,7 @@ class Inbound:
             call.trail = request.trail
             call.terms = request.terms if kind in ("ask", "stream") else None
         if request.extras is not None and request.extras.once is not None:
-            call.mark_once(request.extras.once)
+            mark_once(call, request.extras.once)
         self._routes.deliver(mailbox, call, request.from_turn)
         if kind == "tell" and call.state is not BLOCKED:
             call.acknowledge()

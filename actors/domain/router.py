@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from unknot.actors.admission.actor import AdmissionActor
 from unknot.actors.admission.questions import QUESTIONS
 from unknot.actors.border.access import check_actor
+from unknot.actors.border.once import mark_once
 from unknot.actors.border.outbound import Outbound
 from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.directory import Directory
@@ -131,7 +132,7 @@ class Router:
             if options is not None or trail:
                 call.trail, call.terms = trail, options.terms if options else None
                 if options is not None and options.once is not None:
-                    call.mark_once(options.once)
+                    mark_once(call, options.once)
             if owner is not None:
                 if hops == 1 and kind == "tell":
                     call.sent_by = current_task()

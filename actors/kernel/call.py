@@ -14,7 +14,7 @@ from unknot.actors.kernel.baggage import set_carried
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Task, Vertex
 from unknot.transport.admission import Terms
-from unknot.transport.errors import DeadlineExceeded, InvalidCall, UnknotError
+from unknot.transport.errors import DeadlineExceeded, UnknotError
 from unknot.transport.recovery import Node
 from unknot.transport.workload import CallKind, Once
 
@@ -239,21 +239,6 @@ class Call(Activity):
             self.chain = replace(self.chain, deadline=deadline)
         self.home.deadlines.watch(self, deadline)
         return deadline
-
-    def mark_once(self, once: Once) -> None:
-        """Raises `InvalidCall` if the callee cannot honour it."""
-        if self.kind != "ask" or (once.tick is None and self.mailbox.transactions is None):
-            raise InvalidCall(
-                f"{self.label} was not run: `once` needs a handler of a DurableActor, which can "
-                "store the reply. Make the actor durable, or call it without `once`"
-            )
-        self.once = once
-        if once.tick is not None:
-            self.body = self._run_for_effect
-
-    async def _run_for_effect(self, /, *args: Any, **kwargs: Any) -> None:
-        """Nobody reads a scheduled call's result, so one that cannot be sent must not fail it."""
-        await getattr(self.mailbox.actor, self.method)(*args, **kwargs)
 
     def own_error(self, error: UnknotError) -> UnknotError:
         """Mark an error from `Transactions` as being about this call, so its `started` stands."""
