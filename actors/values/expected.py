@@ -10,7 +10,7 @@ from functools import cached_property
 from operator import is_
 from typing import Annotated, Any, Final
 
-from msgspec import Meta, Raw, msgpack
+from msgspec import Meta, MsgspecError, Raw, msgpack
 
 from unknot.actors.values import models
 from unknot.actors.values.context import Place, Reading, Unfit, attempt, mismatch
@@ -115,7 +115,7 @@ class Scalar(Expected):
 def convert(value: object, annotation: Any, at: Place) -> Any:
     try:
         return msgpack.decode(encode_legacy(value), type=annotation)
-    except ValueError as error:
+    except (ValueError, MsgspecError) as error:
         raise Unfit(error, at) from None
 
 

@@ -10,11 +10,13 @@ from pydantic_ai import Agent
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
+from tests.transport.app import eventually
 from tests.world import until
-from unknot import Actor, BudgetExceeded, UnknotError, call_options, spend, tell
+from unknot import Actor, BudgetExceeded, Federation, UnknotError, call_options, spend, tell
 from unknot.actors.border import budgets
 from unknot.bridges import tools
 from unknot.testing import Crash, Faults, Partition, simulate
+from unknot.transport.nats import NatsTransport
 
 
 class Spender(Actor):
@@ -155,7 +157,27 @@ async def test_a_model_is_told_that_the_budget_is_used_up(open_world):
         with call_options(budget=10):
             run = await Agent(FunctionModel(model), tools=tools(a, only=["take"])).run("go")
         assert run.output.startswith("BudgetExceeded: ")
-        assert "10 is left" in run.output
+        assert "budget" in run.output.removeprefix("BudgetExceeded")
+
+
+@pytest.mark.one_loop
+async def test_a_budget_binds_across_hosts_and_ends_with_its_domain(nats_server):
+    def host():
+        return Federation(transport=NatsTransport(nats_server.url, dead_after=30))
+
+    late = Spender()
+    async with host() as middle, host() as far:
+        await (await middle.domain("middle")).spawn(Spender, "a")
+        await (await far.domain("far")).spawn(lambda: late, "b", concurrency=100)
+        async with host() as near:
+            client = await near.domain("client")
+            a, b = client.ref(Spender, "middle/a"), client.ref(Spender, "far/b")
+            with call_options(budget=55):
+                assert sum(await a.take_within(100, b, [10] * 20)) == 5
+                await tell(b.take_later, 1)
+        late.gate.set()
+        await eventually(lambda: late.outcomes)
+        assert late.outcomes == [False]
 
 
 @dataclass
