@@ -158,17 +158,13 @@ class Call(Activity):
         self.state = READY
 
     def begin_turn(self, runner: Task) -> bool:
-        """False if it must not run: it was withdrawn, its caller has gone, or its time is up."""
+        """False if it must not run, since it was withdrawn or its caller has gone."""
         if RUNNING not in TRANSITIONS[self.state]:
             return False
         if self.reply is not None and self.reply.done():
             self.cancel()
             return False
-        now = self.started_at = self.home.time()
-        if self.expiry is not None and self.expiry.when <= now:
-            self.expire()
-            return False
-        self.state, self.runner = RUNNING, runner
+        self.state, self.runner, self.started_at = RUNNING, runner, self.home.time()
         if self.chain.baggage:
             set_carried(self.chain.baggage, self.home.carry)
         return True

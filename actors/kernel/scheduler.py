@@ -71,6 +71,7 @@ class Scheduler:
         # uvloop's clock stands still within a pass. Any other loop's may be a virtual one.
         is_standard = isinstance(loop, asyncio.BaseEventLoop)
         self._stopwatch = loop.time if is_standard else time.perf_counter
+        self._clock_offset = loop.time() - self._stopwatch()
         outer = contextvars.copy_context().items()
         self._inherited = tuple(item for item in outer if not item[0].name.startswith("unknot."))
         self._context = contextvars.Context()
@@ -146,6 +147,8 @@ class Scheduler:
                     kept = self._kept_for.pop(call, None)
             else:
                 break
+            if call.expiry is not None and call.expiry.when <= self._exact_time():
+                call.expire()
             if not call.begin_turn(task):
                 continue
             mailbox = call.mailbox
@@ -212,6 +215,12 @@ class Scheduler:
         self._spare += 1
         hook, kept.next_hook = kept.next_hook, None
         return hook
+
+    def _exact_time(self) -> float:
+        """The loop's time, also when something has blocked the loop earlier in this pass."""
+        loop_time, elapsed = self._loop.time(), self._stopwatch()
+        self._clock_offset = max(self._clock_offset, loop_time - elapsed)
+        return elapsed + self._clock_offset
 
     def _end_slice(self) -> None:
         if not self._yielding:

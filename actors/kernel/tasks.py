@@ -5,6 +5,7 @@ tell: the task is used again only while `is_unused` finds it as good as new.
 """
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine
 from contextvars import Context, ContextVar
 from sys import getrefcount
@@ -84,6 +85,8 @@ class OwnedTask(asyncio.Task[Any]):
     add_done_callback = _touches(asyncio.Task.add_done_callback)
     get_name = _touches(asyncio.Task.get_name)
     set_name = _touches(asyncio.Task.set_name)
+    if sys.version_info >= (3, 12):
+        get_context = _touches(asyncio.Task.get_context)
 
 
 def mark_shielded_waits() -> None:

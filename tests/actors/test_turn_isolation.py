@@ -160,6 +160,17 @@ async def test_a_call_that_expires_behind_blocking_turns_never_starts(open_world
         assert isinstance(outcomes[-1], DeadlineExceeded)
 
 
+async def test_a_call_that_expires_while_other_code_blocks_the_loop_never_starts():
+    async with World(across=False) as world:
+        log = []
+        blocker = await world.spawn(lambda: Blocker(log), "a")
+        # It runs in the next pass of the loop, just before the turn would start.
+        asyncio.get_running_loop().call_soon(time.sleep, 0.02)
+        with call_options(timeout=0.01), pytest.raises(DeadlineExceeded, match="never started"):
+            await blocker.block()
+        assert log == []
+
+
 @pytest.mark.virtual
 @pytest.mark.parametrize("scope", ["anyio", "asyncio"])
 async def test_a_scope_of_one_turn_cancels_no_other(open_world, scope):
