@@ -10,6 +10,7 @@ from unknot.actors.api.context import CallInfo, current_call, spend
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.durable import DurableActor, once
 from unknot.actors.api.federation import Federation, run
+from unknot.actors.api.retrying import retrying
 from unknot.actors.api.snapshot import Snapshot
 from unknot.actors.api.support import (
     Restart,
@@ -91,6 +92,7 @@ __all__ = [
     "once",
     "published_envelope",
     "residual_capacity",
+    "retrying",
     "run",
     "spend",
     "stop",

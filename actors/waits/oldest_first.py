@@ -16,6 +16,8 @@ from collections import OrderedDict
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.mailbox import Mailbox
 
+_ANY_TURN = object()
+
 _Entry = tuple[int, str, int, int, Call]
 
 
@@ -33,7 +35,7 @@ class OldestFirst:
         self._numbers = itertools.count()
         self._arrivals: dict[Call, int] = {}
         self._tells: dict[object, OrderedDict[Call, None]] = {}
-        self._senders: dict[Call, object] = {}
+        self._senders: dict[Call, tuple[object, ...]] = {}
         for call in itertools.islice(mailbox.waiting(), mailbox.queued):
             self.add(call)
 
@@ -43,13 +45,14 @@ class OldestFirst:
         began = call.home.clock.stamp(chain.born)  # rounded alike in every domain
         heapq.heappush(self._heap, (began, chain.origin, chain.id, arrival, call))
         if call.kind == "tell" and call.hops == 1:
-            sender = self._senders[call] = _sender(call)
-            self._tells.setdefault(sender, OrderedDict())[call] = None
+            self._senders[call] = (call.sent_by, _ANY_TURN) if call.sent_by else (_sender(call),)
+            for sender in self._senders[call]:
+                self._tells.setdefault(sender, OrderedDict())[call] = None
 
     def discard(self, call: Call) -> None:
         del self._arrivals[call]
-        if call in self._senders:
-            tells = self._tells[sender := self._senders.pop(call)]
+        for sender in self._senders.pop(call, ()):
+            tells = self._tells[sender]
             del tells[call]
             if not tells:
                 del self._tells[sender]
@@ -78,5 +81,5 @@ class OldestFirst:
 
 
 def _sender(call: Call) -> object:
-    """Which task of another domain sent a call is not known, so they all count as one."""
-    return call.caller or call.sent_by or call.task
+    """Where the task is not known, a whole domain, or all of this one's turns, count as one."""
+    return call.caller or call.sent_by or call.task or (_ANY_TURN if call.hops > 1 else None)

@@ -18,7 +18,16 @@ from typing import Any, Protocol, cast
 from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.chain import Options, changed_options, current_options
 from unknot.actors.kernel.handlers import Handler
-from unknot.actors.kernel.wait import Graph, Home, Wait, current_activity, ensure_activity
+from unknot.actors.kernel.wait import (
+    Activity,
+    Graph,
+    Home,
+    Task,
+    Wait,
+    current_activity,
+    ensure_activity,
+)
+from unknot.actors.waits.joins import waiters_of
 from unknot.actors.waits.parts import Part
 from unknot.transport.errors import InvalidCall
 from unknot.transport.recovery import Node, NodeId
@@ -72,7 +81,7 @@ class Inlet:
         reader, task = current_activity.get(), asyncio.current_task()
         if reader is not self._reader.owner or task is not self._reader.task:
             # A reader that waits for this very stream has its items on the way.
-            self._reader = Part(reader, task, ignoring=self)
+            self._reader = Part(reader, task, ignoring=self, heirs=_tasks_above(task, reader))
             if (home := self._reader.home) is not None and home is not self.source.home:
                 home.watcher.publish(self._reader)
         if not self._items and not self._ended:
@@ -235,6 +244,13 @@ async def _read(
             yield inlet.take()
     finally:
         wait.leave()
+
+
+def _tasks_above(task: Task | None, reader: Activity | None) -> tuple[Task, ...]:
+    """A task that reads one item, as in `gather(anext(one), anext(two))`, reads it for these."""
+    if isinstance(reader, Call) and task is reader.runner:
+        return ()
+    return tuple(each for each in waiters_of(task)[1:] if isinstance(each, asyncio.Task))
 
 
 async def _wait(wait: Wait, future: asyncio.Future[None]) -> None:

@@ -148,7 +148,8 @@ class CaseTable:
     def still_stands(self, case: Case) -> bool:
         """Whether this domain's own part of the knot is as it was."""
         env = self._env
-        return all(
+        # The anchors are the quickest to read, and the likeliest to have gone.
+        return all(env.view.node(key) is not None for key in case.anchors) and all(
             stands(env.view, node, epochs=False)
             for (domain, _), node in case.knot.nodes.items()
             if domain == env.domain

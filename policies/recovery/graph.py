@@ -16,7 +16,8 @@ from unknot.transport.recovery import PRESUMED, Node, NodeId, Step
 
 Graph = Mapping[NodeId, Node]
 
-_PART_SIZE = 96
+_PART_SIZE = 32
+_LARGE_KNOT = 128
 
 
 class Knot(Struct, frozen=True):
@@ -67,14 +68,17 @@ def find_knots(graph: Graph) -> list[Knot]:
 
 def split(knot: Knot) -> list[Knot]:
     """Small knots inside a large one that share no wait, and so can be broken side by side."""
-    if len(knot.nodes) <= 2 * _PART_SIZE:
+    if len(knot.nodes) <= _LARGE_KNOT:
         return [knot]
-    seen: set[NodeId] = set()
     parts: list[Knot] = []
-    for start in knot.nodes:
-        nearby = islice(reachable(knot.nodes, start, seen), _PART_SIZE)
-        if part := {node_id: knot.nodes[node_id] for node_id in nearby}:
-            parts += find_knots(part)
+    size = _PART_SIZE
+    while not parts and size < len(knot.nodes):
+        seen: set[NodeId] = set()
+        for start in knot.nodes:
+            nearby = islice(reachable(knot.nodes, start, seen), size)
+            if part := {node_id: knot.nodes[node_id] for node_id in nearby}:
+                parts += find_knots(part)
+        size *= 8
     return parts or [knot]
 
 

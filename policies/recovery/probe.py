@@ -28,7 +28,7 @@ from unknot.transport.recovery import ANY_WIDTH, Fragment, Node, NodeId, Probe, 
 MAX_SEARCHES = 64
 MAX_NODES = 1_000_000
 """From one domain in one search, so that a flood from one leaves room for the others."""
-FIRST_WIDTH = 16
+FIRST_WIDTH = 8
 
 _WIDENING = 8
 _ASK_ALL_AT_ROUND = 4
@@ -215,6 +215,8 @@ class Prober:
         env, stood = self._env, None
         if search.roots and search.may_hand_over and len(search.sizes) >= _HAND_OVER_AFTER_DOMAINS:
             stood = env.now - max(suspect.changed_at for suspect in search.roots)
+            # This takes time to get there, and the peer's search took time to get here.
+            stood += min(env.round_trip([each]) for each in search.sizes if each != env.domain)
         keys = search.unanswered[peer, round_number]
         env.send(peer, Probe(search.id, round_number, keys, env.now, search.window, stood))
 

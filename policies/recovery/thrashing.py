@@ -11,6 +11,9 @@ from math import inf
 
 RATIO = 10
 ALARM_AT = 50
+SETTLING = 2.0
+"""A burst of jobs has many victims before the first finishes, so the alarm needs twice as many
+for this long."""
 REPEAT_AFTER = 10.0
 FORGET_AFTER = 600.0
 _MAX_INVOLVED = 65_536
@@ -22,7 +25,7 @@ class Thrashing:
         """The methods of the failed jobs, and the addresses in their knots."""
         self.victims = 0
         self.finished = 0
-        self._failed_at = self._reported_at = -inf
+        self._began = self._failed_at = self._reported_at = -inf
 
     def job_failed(self, method: str, cycle: Iterable[str], now: float) -> bool:
         """Whether it is time to raise the alarm."""
@@ -30,9 +33,12 @@ class Thrashing:
             self._start_afresh()
         if len(self.involved) < _MAX_INVOLVED:
             self.involved.update((method, *cycle))
+        if not self.victims:
+            self._began = now
         self.victims += 1
         self._failed_at = now
-        if self._excess() < ALARM_AT or now - self._reported_at < REPEAT_AFTER:
+        needed = 2 * ALARM_AT if now - self._began < SETTLING else ALARM_AT
+        if self._excess() < needed or now - self._reported_at < REPEAT_AFTER:
             return False
         self._reported_at = now
         return True

@@ -52,6 +52,7 @@ PUBLIC = {
     "once",
     "published_envelope",
     "residual_capacity",
+    "retrying",
     "run",
     "spend",
     "stop",

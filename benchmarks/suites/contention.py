@@ -1,0 +1,162 @@
+"""Whether work gets done when knots are many, and what that costs. It runs in virtual time."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Iterator
+from functools import partial
+from time import process_time
+
+from benchmarks import knots
+from benchmarks.harness import Cell, Figure, Finding, Goal, Table
+from benchmarks.jobs import (
+    Load,
+    Outcome,
+    contend,
+    in_a_loop,
+    one_at_a_time,
+    with_retrying,
+    with_timeouts,
+)
+from benchmarks.rings import come_to_rest, spawn_rings
+from unknot import Federation, Recovery
+from unknot.testing import Faults, simulate
+
+CLIENTS = {
+    "one at a time": (one_at_a_time, "off"),
+    "timeouts with back-off": (lambda: with_timeouts, "off"),
+    "retried in a loop": (lambda: in_a_loop, "ticketed"),
+    "retrying": (lambda: with_retrying, "ticketed"),
+}
+GROWING = {
+    "one knot, by gather": knots.fan_out("gather"),
+    "one knot, by a task group": knots.fan_out("task group"),
+    "one knot, by as_completed": knots.fan_out("as_completed"),
+    "one knot, with workers that go on working": knots.fan_out("gather", linger=100.0),
+    "one knot, through one worker": knots.fan_out("gather", shared=True),
+    "one knot over three domains": knots.fan_out("gather", domains=3),
+    "knots behind knots": knots.knots_behind_knots,
+    "overlapping knots": knots.overlapping_knots,
+    "a reentrant pool": knots.reentrant_pool,
+}
+POOLS = {
+    "two pools": knots.busy_pools(2, 1),
+    "three pools": knots.busy_pools(3, 1),
+    "three pools in three domains": knots.busy_pools(3, 3),
+}
+
+
+def outcomes(name: str, load: Load, seeds: int) -> list[Outcome]:
+    make_client, mode = CLIENTS[name]
+    faults = Faults(delay=(0.001, 0.002))
+    return [
+        simulate(
+            partial(contend, load, make_client()), seed=seed, faults=faults, recovery=Recovery(mode)
+        )
+        for seed in range(seeds)
+    ]
+
+
+def throughput(quick: bool) -> Iterator[Finding]:
+    most, seeds = (10, 1) if quick else (100, 3)
+    loads = {f"{jobs} jobs": Load(jobs) for jobs in ([most] if quick else [3, 10, 30, most])}
+    loads[f"{most} jobs within 10 s"] = Load(most, spread=10.0)
+    loads[f"{most} jobs, 30 actors"] = Load(most, actors=30)
+    loads[f"{most} jobs, three domains"] = Load(most, domains=3)
+    runs = {
+        f"{label}, {name}": outcomes(name, load, seeds)
+        for label, load in loads.items()
+        for name in CLIENTS
+    }
+    rows: dict[str, list[Cell]] = {
+        label: [
+            Figure.of([run.finished / run.seconds for run in each]),
+            Figure.of([run.seconds for run in each]),
+            Figure.of([run.victims for run in each]),
+        ]
+        for label, each in runs.items()
+    }
+    title = "Jobs of seven calls on ten actors, for at most 60 s"
+    yield Table("contention", title, ["jobs/s", "seconds", "victims"], rows)
+    for label, seconds in (
+        ("jobs, retried in a loop", 25),
+        ("jobs within 10 s, retried in a loop", 25),
+        ("jobs, 30 actors, retried in a loop", 25),
+        ("jobs, three domains, retried in a loop", 35),
+        ("jobs, retrying", 20),
+    ):
+        slowest = max(run.seconds for run in runs[f"{most} {label}"])
+        yield Goal(f"seconds for {most} {label} (worst)", slowest, at_most=seconds)
+    victims = max(run.victims for run in runs[f"{most} jobs, retrying"])
+    yield Goal(f"victims for {most} jobs, retrying (worst)", victims, at_most=200)
+
+
+def cost_of(program: knots.Program, size: int, mode: str = "ticketed") -> tuple[float, float]:
+    """Seconds of processor time, and of virtual time."""
+
+    async def timed(federation: Federation) -> tuple[float, float]:
+        gc.collect()
+        began = process_time()
+        await program(size, federation)
+        return process_time() - began, asyncio.get_running_loop().time()
+
+    return simulate(timed, recovery=Recovery(mode))
+
+
+def growth(quick: bool) -> Iterator[Finding]:
+    size, rounds = (4, 1) if quick else (100, 3)
+    rows: dict[str, list[Cell]] = {}
+    ratios = []
+    for label, program in GROWING.items():
+        small, large = (
+            min(cost_of(program, each)[0] for _ in range(rounds)) for each in (size, 10 * size)
+        )
+        ratios.append(large / small)
+        rows[label] = [1000 * small, 1000 * large, large / small]
+    columns = [f"{size:,}, ms", f"{10 * size:,}, ms", "ratio"]
+    yield Table("contention-growth", "Processor time by victims, or by slots", columns, rows)
+    yield Goal("cost of ten times the victims (worst)", max(ratios), at_most=15)
+
+
+def healthy_pools(quick: bool) -> Iterator[Finding]:
+    size, rounds = (10, 1) if quick else (500, 5)
+    shares = {}
+    for label, program in POOLS.items():
+        runs = [
+            [cost_of(program, size, mode) for mode in ("off", "ticketed")] for _ in range(rounds)
+        ]
+        (off, _), (on, seconds) = map(min, zip(*runs, strict=True))
+        shares[label] = 100 * (on - off) / seconds
+    rows: dict[str, list[Cell]] = {label: [share] for label, share in shares.items()}
+    title = f"What watching full, healthy pools of {size} slots and more costs"
+    yield Table("contention-pools", title, ["% of a core"], rows)
+    yield Goal("% of a core for a healthy, full pool", shares["two pools"], at_most=2)
+
+
+async def ring_messages(domains: int, federation: Federation) -> int:
+    rings = await spawn_rings(federation, size=domains, domains=domains, knots=1)
+    await rings.close()
+    await come_to_rest(federation, gap=0.1)
+    return federation.snapshot().counters.control_messages
+
+
+def long_rings(quick: bool) -> Iterator[Finding]:
+    size = 2 if quick else 10
+    rows: dict[str, list[Cell]] = {}
+    ratios = []
+    for delay in (0.0, 0.001, 0.005):
+        faults = Faults(delay=(delay, delay))
+        small, large = (
+            simulate(partial(ring_messages, each), faults=faults) for each in (size, 10 * size)
+        )
+        ratios.append(large / small)
+        rows[f"{1000 * delay:g} ms"] = [small, large, large / small]
+    columns = [f"{size} domains", f"{10 * size} domains", "ratio"]
+    yield Table("contention-rings", "Control messages for a ring, by link delay", columns, rows)
+    yield Goal("messages for a ring of ten times the domains (worst)", max(ratios), at_most=20)
+
+
+def run(quick: bool) -> Iterator[Finding]:
+    logging.getLogger("unknot").setLevel(logging.ERROR)
+    for part in (throughput, growth, healthy_pools, long_rings):
+        yield from part(quick)
