@@ -18,6 +18,9 @@ class Standby(Protocol):
     def is_connected(self) -> bool:
         """Whether it could serve other domains if it had the name now."""
 
+    def suspect_holder(self) -> None:
+        """The holder's process is known to have gone, so one unanswered heartbeat is enough."""
+
     async def wait_for_holder(self) -> None:
         """Return once the name's holder has answered, and so knows of this standby."""
 
@@ -73,6 +76,9 @@ class _PollingStandby:
 
     def is_connected(self) -> bool:
         return True
+
+    def suspect_holder(self) -> None:
+        pass
 
     async def wait_for_holder(self) -> None:
         await self._refused.wait()

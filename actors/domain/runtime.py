@@ -62,6 +62,7 @@ class FederationRuntime:
         """The waits for a domain's name, which a shutdown ends."""
         self.is_standby_app = False
         """True while `unknot serve --standby` runs its app's `setup`."""
+        self.has_stood_by = False
 
     def is_coordinator(self, domain: str) -> bool:
         """Whether this is the default coordinator, which any process may be hosting."""

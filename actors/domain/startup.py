@@ -97,12 +97,19 @@ async def offer_coordinator(
 async def _take_over(shared: FederationRuntime, runtime: DomainRuntime) -> None:
     def announce() -> None:
         if not shared.is_coordinator(runtime.name):
+            shared.has_stood_by = True
             event = DomainStandby(time=runtime.home.time(), domain=runtime.name)
             shared.subscribers.publish(event, None)
 
     new_ownership = runtime.spawner.durability.new_ownership
     with _cancelled_by_shutdown(shared):
         async with Takeover(shared.transport, runtime.name, new_ownership, announce) as takeover:
+            if (
+                shared.is_standby_app
+                and shared.has_stood_by
+                and not shared.is_coordinator(runtime.name)
+            ):
+                takeover.suspect_holder()  # it held the app's earlier domain too
             await runtime.attach(takeover)
 
 

@@ -52,6 +52,9 @@ class Takeover:
         with anyio.CancelScope(shield=True):
             await self._standby.close()
 
+    def suspect_holder(self) -> None:
+        self._standby.suspect_holder()
+
     async def attach(self, domain: str, receiver: Receiver) -> Link:
         """It awaits nothing once the link is open, since calls may then arrive at any moment."""
         announcing = asyncio.ensure_future(self._announce(self._standby))

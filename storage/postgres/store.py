@@ -72,6 +72,11 @@ class PostgresStore(Store):
     async def open(self, *, create: bool = True) -> None:
         async with self._writers.connection(OUTAGE_SECONDS) as db:
             await schema.prepare(db, self.name, create)
+        if create:
+            # A statement's first use takes tens of milliseconds, which a standby should not spend
+            # while callers wait. No lease has the epoch 0, so this changes nothing.
+            await self._fetch(self._writers, _COMMIT, "", 0, 0, *commit_arguments([]))
+            await self.due("", 0, 1)
 
     async def close(self) -> None:
         self._closed = True

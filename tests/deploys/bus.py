@@ -18,6 +18,7 @@ class Bus:
         self.rng, self.delay, self.loss = rng, delay, loss
         self.wires = []
         self.cut_off = set()
+        self.frozen = set()
 
     def transport(self, process, dead_after):
         return NatsTransport(f"nats://{process}", dead_after=dead_after)
@@ -29,6 +30,10 @@ class Bus:
                 wire.outage, wire.outage_began = "it is cut off", wire.loop.time()
                 wire.owner.on_disconnected()
 
+    def freeze(self, process):
+        """It says and hears nothing more, but the server keeps its subscriptions."""
+        self.frozen.add(process)
+
     def heal(self, process):
         self.cut_off.discard(process)
         for wire in list(self.wires):
@@ -37,7 +42,7 @@ class Bus:
                 wire.owner.on_reconnected()
 
     def publish(self, source, peer, lane, packet, report_absence):
-        if source.outage or source not in self.wires:
+        if source.outage or source not in self.wires or source.process in self.frozen:
             return
         listeners = [
             wire
@@ -55,6 +60,8 @@ class Bus:
 
     def _deliver(self, source, wire, lane, arrive):
         """In order from one connection to another, as NATS does, but the lanes race."""
+        if wire.process in self.frozen:
+            return
         when = wire.loop.time() + self.delay * self.rng.uniform(0.1, 1)
         when = wire.latest[source, lane] = max(when, wire.latest.get((source, lane), 0) + 1e-8)
         wire.loop.call_at(

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.fleet import Fleet, Worker, traffic
 from tests.deploys import scenarios
+from tests.facade.test_serve import refusal
 from unknot import DomainUnreachable
 
 pytestmark = pytest.mark.one_loop
@@ -68,3 +69,20 @@ async def test_an_app_of_two_domains_moves_whole_and_its_probes_follow(tmp_path,
             await new.until_said("unknot: ready, hosting shop, bank")
             await flow.flows()
         assert (flow.failed, fleet.ran_twice(), await probes(new)) == ({}, [], [200, 200, 200, 404])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--health", "eighty"], "--health takes PORT or HOST:PORT"),
+        (["--dead-after", "2"], "need --nats"),
+        (["--store", "postgresql://shop:hunter2/shop"], "percent-encode"),
+    ],
+)
+def test_a_bad_option_of_serve_gets_one_line(options, cause, monkeypatch):
+    monkeypatch.delenv("UNKNOT_NATS", raising=False)
+    assert cause in refusal("two", *options)
+
+
+def test_serve_says_in_one_line_that_the_database_refused_it(postgres_server):
+    assert "does not exist" in refusal("two", "--store", postgres_server.url("none"))

@@ -18,7 +18,7 @@ from unknot import (
     call_options,
     tell,
 )
-from unknot.actors.api.support import domains_of
+from unknot.actors.api.support import domains_of, standby_app
 from unknot.storage.simulated import SimulatedStore
 
 pytestmark = pytest.mark.virtual
@@ -218,6 +218,28 @@ async def test_an_outage_of_the_server_itself_causes_no_takeover(has_store):
             site.bus.heal("old")
             await asyncio.sleep(10)
         assert (site.serving, await site.call("job")) == (["old"], "old")
+
+
+@pytest.mark.parametrize("dead_after", [0.5, 4, 60])
+async def test_an_app_of_several_domains_is_taken_over_in_time_from_a_frozen_host(dead_after):
+    async def start(federation):
+        with standby_app(federation):
+            for name in ("shop", "bank", "post"):
+                await federation.domain(name)
+
+    bus = Bus(random.Random(0), 0.001, 0)
+    with bus.in_place_of_nats():
+        async with (
+            Federation(transport=bus.transport("old", dead_after)) as old,
+            Federation(transport=bus.transport("new", dead_after)) as new,
+        ):
+            await start(old)
+            taking = asyncio.ensure_future(start(new))
+            await asyncio.sleep(1.23 * dead_after)
+            bus.freeze("old")
+            began = now()
+            await taking
+            assert dead_after < now() - began < dead_after + 2
 
 
 async def test_a_standby_with_a_store_waits_for_an_owner_that_has_none():

@@ -8,10 +8,12 @@ from contextlib import asynccontextmanager
 import asyncpg
 import pytest
 
+from benchmarks.durable_peers.unknot import Counter
 from benchmarks.postgres_server import PASSWORD
 from tests.storage.test_contract import ANN, LONG, call, due_ids, rows, schedule, write
 from tests.transport.app import eventually
 from tests.transport.nats.relay import Relay
+from unknot import Federation, once
 from unknot.storage.opening import store_at
 from unknot.storage.postgres import store as postgres
 from unknot.storage.rows import TABLES, Backlog, Change, Receipt
@@ -210,3 +212,20 @@ from unknot.storage.opening import store_at
 store_at("postgresql://127.0.0.1/shop")"""
     said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert 'pip install ".[postgres]"' in said
+
+
+async def test_the_command_moves_an_apps_state_keys_and_pending_calls(url, tmp_path):
+    async def pay(store):
+        async with Federation(store=store) as federation:
+            shop = await federation.domain("shop")
+            counter = await shop.spawn(Counter, "counter")
+            await once(counter.add_tomorrow, key="later")()
+            return await once(counter.add, key="first")(), await counter.add()
+
+    assert await pay(tmp_path / "shop.db") == (1, 2)
+    command = [sys.executable, "-m", "unknot", "store", tmp_path / "shop.db", "copy", url]
+    done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+    assert (done.returncode, PASSWORD in done.stdout + done.stderr) == (0, False), done.stderr
+    assert await pay(url) == (1, 3)
+    async with opened(url) as store:
+        assert await store.backlog("shop") == {"counter": Backlog(1, 0)}

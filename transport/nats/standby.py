@@ -6,8 +6,9 @@ in heartbeats that it sent while connected: its own stall or outage is no reason
 
 import asyncio
 import contextvars
+import logging
+import math
 import secrets
-from contextlib import suppress
 
 from unknot.transport.errors import DomainUnreachable
 from unknot.transport.link import Link, Receiver
@@ -18,9 +19,11 @@ from unknot.transport.nats.wire import NatsWire, Settings
 from unknot.transport.reliable.greeter import Greeter
 from unknot.transport.reliable.wire import BEATS, Lane
 
-_SILENT_BEATS = int(BEATS - BEATS_TO_ANSWER) + 1
-"""Asking for the name takes the rest of `dead_after`."""
+_LONGEST_INTERVAL = 0.5
+"""A takeover can be late by two intervals, and must not be by more than a second."""
 _ALONE_TWICE_SECONDS = 0.02
+
+_log = logging.getLogger("unknot")
 
 
 class NatsStandby:
@@ -32,6 +35,11 @@ class NatsStandby:
         self._greeter = Greeter(self._wire, self._incarnation)
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
+        self._interval = min(settings.heartbeat.interval, _LONGEST_INTERVAL)
+        # Asking for the name takes the rest of `dead_after`.
+        silence = (BEATS - BEATS_TO_ANSWER) * settings.heartbeat.interval
+        self._beats_to_wait = math.ceil(silence / self._interval)
+        self._holder_is_suspect = False
         self._silent_beats = 0
         self._times_alone = 0
         self._best_rank = 0
@@ -52,6 +60,9 @@ class NatsStandby:
     def is_connected(self) -> bool:
         return self._wire.outage is None
 
+    def suspect_holder(self) -> None:
+        self._holder_is_suspect = True
+
     async def wait_for_holder(self) -> None:
         await self._holder_answered.wait()
 
@@ -65,11 +76,15 @@ class NatsStandby:
         self._hear_holder()
         claim = Claim(must_ask, claims.outranking(self._best_rank), self._incarnation)
         link = NatsLink(self._settings, self._domain, receiver, claim)
-        with suppress(ValueError, DomainUnreachable):
+        try:
             await link.open()
-            self._greeter.pass_on(link)
-            return link
-        return None
+        except ValueError:
+            return None
+        except DomainUnreachable as error:
+            _log.warning("%s, so it stands by again", error)
+            return None
+        self._greeter.pass_on(link)
+        return link
 
     async def close(self) -> None:
         if self._timer is not None:
@@ -123,18 +138,20 @@ class NatsStandby:
 
     def _hear_holder(self) -> None:
         self._silent_beats = self._times_alone = 0
-        self._unopposed = False
+        self._unopposed = self._holder_is_suspect = False
         if self._refusal is None:
             self._vacant.clear()
 
     def _beat(self) -> None:
-        if self._silent_beats >= _SILENT_BEATS:
+        if self._holder_is_suspect and self._silent_beats:
+            self._unopposed = True
+        if self._unopposed or self._silent_beats >= self._beats_to_wait:
             self._vacant.set()
         self._silent_beats = self._silent_beats + 1 if self.is_connected() else 0
         self._wire.send_to_own_name(
             claims.notice("standby", self._incarnation), report_absence=True
         )
-        self._beat_after(self._settings.heartbeat.interval)
+        self._beat_after(self._interval)
 
     def _beat_after(self, delay: float) -> None:
         if self._timer is not None:
