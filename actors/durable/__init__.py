@@ -5,6 +5,7 @@
 - `receipts`: how a repeated call is known.
 - `scheduled`: a scheduled call's payload, and the rules for sending it again.
 - `delivery`: a scheduled call's arguments and baggage, on their way to the router.
+- `window`: the scheduled calls that are on their way, and each destination's share of them.
 - `outbox`: the loop that sends a domain's scheduled calls.
 - `storage`: what one domain holds of the store, which is its lease, its outbox and its counts.
 """

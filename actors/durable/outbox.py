@@ -1,6 +1,6 @@
-"""Sends one domain's scheduled calls. It owns the set of those that are on their way.
+"""Sends one domain's scheduled calls. It owns the window of those that are on their way.
 
-Pending calls stay in the store, and at most `MAX_SENDING` are in memory. From one sender to one
+Pending calls stay in the store, and only those in the window are in memory. From one sender to one
 target only one call is on its way, and the next is not read until its outcome has been committed.
 That keeps them in order, through retries and crashes too.
 """
@@ -16,6 +16,7 @@ from typing import Final, Protocol
 from msgspec.structs import replace
 
 from unknot.actors.durable import scheduled
+from unknot.actors.durable.window import SLOW_SECONDS, Window
 from unknot.actors.kernel.log import log
 from unknot.actors.kernel.outcome import text_of
 from unknot.actors.kernel.wait import Home
@@ -24,11 +25,11 @@ from unknot.storage.ownership import Ownership
 from unknot.storage.rows import Change, ScheduledCall
 from unknot.transport.errors import StoreError
 
-MAX_SENDING: Final = 1000
 POLL_SECONDS: Final = 1.0
 """The longest between two looks at the store, where another process may have resent a call."""
 _LEAST_PAUSE: Final = 1e-6
-_LOG_SECONDS: Final = 600.0
+_LOG_SECONDS: Final = {True: 10.0, False: 3600.0}
+"""The least time between two logged failures, by whether the call is dead."""
 
 
 class Closing(Protocol):
@@ -51,11 +52,11 @@ class Outbox:
         self._store = ownership.store
         self._closing = closing
         self._send = send
-        self._sending: set[tuple[str, str]] = set()
+        self._window = Window(home.name)
         self._woken = asyncio.Event()
         self._serials = itertools.count(1)
         self._latest = float("-inf")
-        self._quiet_until = float("-inf")
+        self._quiet_until = dict.fromkeys(_LOG_SECONDS, float("-inf"))
         self._after_look = after_look
         self._next_look = math.inf
         """When the loop will next read the store. It is infinite during a read."""
@@ -99,31 +100,41 @@ class Outbox:
 
     async def _start_what_is_due(self) -> float | None:
         """Returns when the next call falls due."""
-        room = MAX_SENDING - len(self._sending)
+        window = self._window
         calls, later = await self._store.due(
-            self._home.name, self.now(), room, frozenset(self._sending)
+            self._home.name, self.now(), window.room(), frozenset(window.queues)
         )
+        now, start = self.now(), self._home.background.start
         for call in calls if self._may_send() else ():
-            self._sending.add((call.sender, call.target))
-            attempt = partial(self._attempt, call)
-            self._home.background.start(call.sender, "schedule", attempt, awaited=True)
+            if window.start(call, now):
+                work = partial(self._attempt, call)
+            elif (send_at := window.put_off(call, now)) is not None:
+                work = partial(self._put_off, replace(call, send_at=send_at))
+            else:
+                later = min(now + SLOW_SECONDS, math.inf if later is None else later)
+                continue
+            task = start(call.sender, "schedule", work, awaited=True)
+            task.add_done_callback(partial(self._ended, call))
         return later
 
+    def _ended(self, call: ScheduledCall, task: object) -> None:
+        self._window.end(call)
+        self._woken.set()
+
+    async def _put_off(self, call: ScheduledCall) -> None:
+        await self._record(Change(call.sender, update=call))
+
     async def _attempt(self, call: ScheduledCall) -> None:
-        try:
-            if call.first_sent is None:
-                # On disk first, since how long it may be resent counts from here.
-                call = replace(call, first_sent=self.now())
-                if not await self._record(Change(call.sender, update=call)):
-                    return
-            after = await self._outcome_of(call)
-            finish = call.id if after is None else None
-            recorded = await self._record(Change(call.sender, update=after, finish=finish))
-            if recorded and after is not None and after.dead:
-                await self._report_dead(after)
-        finally:
-            self._sending.discard((call.sender, call.target))
-            self._woken.set()
+        if call.first_sent is None:
+            # On disk first, since how long it may be resent counts from here.
+            call = replace(call, first_sent=self.now())
+            if not await self._record(Change(call.sender, update=call)):
+                return
+        after = await self._outcome_of(call)
+        finish = call.id if after is None else None
+        recorded = await self._record(Change(call.sender, update=after, finish=finish))
+        if recorded and after is not None and after.dead:
+            await self._report_dead(after)
 
     async def _outcome_of(self, call: ScheduledCall) -> ScheduledCall | None:
         """Send the call, and return what is left of it."""
@@ -141,8 +152,8 @@ class Outbox:
     def _log_failure(self, call: ScheduledCall, error: Exception) -> None:
         """A dead letter keeps no traceback, and a misspelt address would be silent for a week."""
         now = self._home.time()
-        if call.attempts > scheduled.HANDLER_RETRIES and now >= self._quiet_until:
-            self._quiet_until = now + _LOG_SECONDS
+        if call.attempts > scheduled.HANDLER_RETRIES and now >= self._quiet_until[call.dead]:
+            self._quiet_until[call.dead] = now + _LOG_SECONDS[call.dead]
             log.warning(
                 "the call to %s.%s that %s scheduled has failed %d times",
                 *(call.target, call.method, call.sender, call.attempts),

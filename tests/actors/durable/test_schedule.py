@@ -11,7 +11,7 @@ import pytest
 from tests.actors.durable.bank import Account, Book
 from unknot import Actor, DurableActor, Federation, InvalidCall, call_options, current_call, stop
 from unknot.actors.api.support import storage_of
-from unknot.actors.durable import outbox
+from unknot.actors.durable import window
 from unknot.storage.rows import Backlog
 from unknot.storage.simulated import SimulatedStore
 from unknot.storage.store import StoreUnavailable
@@ -252,12 +252,28 @@ async def test_a_call_is_not_sent_again_once_its_receiver_may_have_forgotten_it(
 
 
 async def test_only_a_bounded_number_is_in_memory(monkeypatch, federation, shop, log):
-    monkeypatch.setattr(outbox, "MAX_SENDING", 4)
+    monkeypatch.setattr(window, "MAX_SENDING", 4)
     for n in range(10):
         sender = await shop.spawn(Account, f"sender{n}")
         await in_turn(sender, lambda self: self.schedule(log.note)("x", seconds=1))
     await asyncio.sleep(9)
     assert [time for _, time in await log.read()] == [0] * 4 + [1] * 4 + [2] * 2
+
+
+@pytest.mark.parametrize("seconds", [2, 10])
+async def test_a_slow_receiver_does_not_make_other_calls_late(
+    monkeypatch, store, shop, callee_domain, ann, seconds
+):
+    monkeypatch.setattr(window, "MAX_SENDING", 20)
+    slow, quick = await callee_domain.spawn(Log, "slow"), await shop.spawn(Log, "quick")
+    await shop.host(Account, "sender")
+    for n in range(50):
+        sender = shop.ref(Account, f"shop/sender/{n}")
+        await in_turn(sender, lambda self: self.schedule(slow.note)(self.key, seconds=seconds))
+    await in_turn(ann, lambda self: self.schedule(quick.note, after=0.5)("reminder"))
+    await asyncio.sleep(50 * seconds + 1)
+    assert await quick.read() == [("reminder", pytest.approx(1, abs=0.5))]
+    assert [time for _, time in await slow.read()] == list(range(0, 50 * seconds, seconds))
 
 
 async def test_a_knot_through_scheduled_calls_is_broken_and_both_are_kept(shop, callee_domain):
