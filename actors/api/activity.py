@@ -43,7 +43,7 @@ class TurnInfo(Struct, frozen=True):
     since: float
     queued: int
     behind: tuple[str, ...]
-    """The first few of the queued calls, each as `"method from caller"`."""
+    """The commonest of the queued calls, as in `"3 × method from caller"`."""
     waits_for: tuple[str, ...] = ()
     """The first few calls, locks and outside parties that it is known to wait for."""
     awaits_at: str = ""

@@ -79,19 +79,19 @@ def stores(domains: list[DomainRuntime]) -> list[StoreInfo]:
     return found
 
 
-def backlog_of(mailbox: Mailbox) -> int:
+def _waiting(mailbox: Mailbox) -> int:
     """Calls that wait for a slot, or for room in the mailbox."""
     return sum(1 for _ in mailbox.waiting()) if mailbox.has_waiting() else 0
 
 
 def _actor(mailbox: Mailbox, rate: float) -> ActorInfo:
     slots = len(mailbox.running), mailbox.concurrency
-    return ActorInfo(mailbox.address, rate, *slots, backlog_of(mailbox), _since([mailbox]))
+    return ActorInfo(mailbox.address, rate, *slots, _waiting(mailbox), _since([mailbox]))
 
 
 def _kind(kind: HostedKind, members: list[Mailbox], rate: float, backlog: Backlog) -> KindInfo:
     busy = [mailbox for mailbox in members if not mailbox.is_idle()]
-    running, queued = sum(len(each.running) for each in busy), sum(map(backlog_of, busy))
+    running, queued = sum(len(each.running) for each in busy), sum(map(_waiting, busy))
     load = rate, running, queued, _since(busy)
     return KindInfo(kind.prefix, len(members), *load, backlog.pending, backlog.dead)
 

@@ -3,12 +3,18 @@
 import asyncio
 import gc
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.wait import Activity, Task, Vertex
+from unknot.actors.waits.parts import Part
+from unknot.actors.waits.view import View
+from unknot.policies.events import TurnStalled
 
 MAX_FRAMES = 40
 _MAX_STEPS = 1000
@@ -24,8 +30,29 @@ class Trace(Struct, frozen=True):
     """From the handler inwards, without the frames of asyncio and of the runtime."""
 
 
-def trace(turn: Call) -> Trace:
-    frames = [frame for frame in _frames(turn.runner) if not _module(frame).startswith(_RUNTIME)]
+def activity_behind(vertex: Vertex | None) -> tuple[Activity | None, Task | None]:
+    """A stall is reported of a turn, or of one task of an activity, such as a lock's holder."""
+    if isinstance(vertex, Part):
+        return vertex.owner, vertex.task
+    return (vertex, vertex.runner) if isinstance(vertex, Call) else (None, None)
+
+
+def with_stack(event: TurnStalled, views: Iterable[View]) -> TurnStalled:
+    """`event.call_id` is the key of what has stalled. It may be in another process."""
+    for view in views:
+        activity, task = activity_behind(view.find(event.call_id))
+        if activity is not None:
+            where = trace(task)
+            event = replace(event, awaits_at=where.awaits_at, stack=where.stack)
+            if isinstance(activity, Call) and isinstance(mailbox := activity.mailbox, Mailbox):
+                queued = sum(1 for _ in mailbox.waiting())
+                event = replace(event, call_id=view.key_of(activity), queued=queued)
+            break
+    return event
+
+
+def trace(task: Task | None) -> Trace:
+    frames = [frame for frame in _frames(task) if not _module(frame).startswith(_RUNTIME)]
     if not frames:
         return Trace("", ())
     # An app that is installed among the libraries is known by its handler's package.

@@ -179,7 +179,7 @@ def _turn(state: str, turn: Turn, stacks: bool) -> Iterator[Text]:
     yield _line(f"{state} for {duration(turn.age)}: {turn.address}.{turn.method}", "bold")
     yield _line(f"call id    {turn.call_id}", indent=2)
     if turn.queued:
-        yield _line(f"behind it  {listed(turn.behind, of=turn.queued)}", indent=2)
+        yield _line(f"behind it  {counted(turn.queued, 'call')}: {listed(turn.behind)}", indent=2)
     if turn.waits_for:
         yield _line(f"waits for  {listed(turn.waits_for)}", indent=2)
     if turn.awaits_at:

@@ -23,7 +23,7 @@ MAX_LINKS = 80
 MAX_DOMAINS = 6
 _ROOM_FOR_KNOTS = 4
 """Actors in the knots after the first. The rest of the room is for those who wait behind."""
-_ROOM_FOR_QUEUES = 12
+_ROOM_FOR_QUEUES = 18
 """The most awaited actors come before anyone's waiters, of whom one queue may have hundreds."""
 _MAX_IDLE_DOMAINS = 4
 _LEAST_CROWD = 3
@@ -159,6 +159,8 @@ class _Web:
                 states = self._states[name]
                 running += states["running"]
                 held += states["queued"] + states["no room"]
+        if len(members) > 1:
+            running = 0  # a sample has the turns of only some of a crowd
         load = [
             f"{count:,} {word}" for count, word in ((running, "busy"), (held, "queued")) if count
         ]

@@ -45,7 +45,6 @@ class Scene:
 
     def seat(self, graph: Graph, *, is_aside: bool) -> Seats:
         """An aside, such as a ticket's moment, may borrow a cell but puts nobody out for good."""
-        self._make_room(graph)
         present = {node.id: node.domain for node in graph.nodes if node.kind != "recovery"}
         seats, homes = self._seats.copy(), self._homes | present
         for name in present:
@@ -57,10 +56,6 @@ class Scene:
         if not is_aside or seats.keys() >= self._seats.keys():
             self._seats = {name: at for name, at in seats.items() if name not in taken} | taken
             self._homes = {name: homes[name] for name in self._seats}
-        cells = sum(columns * rows for columns, rows in self._grids.values())
-        if not is_aside:
-            is_sparse = cells > max(_LEAST_CELLS, 4 * len(present))
-            self._sparse_for = self._sparse_for + 1 if is_sparse else 0
         return taken
 
     def plan(self, graph: Graph, seats: Seats) -> Plan:
@@ -79,7 +74,7 @@ class Scene:
             places[node.id] = box.x + x, top + row * _CELL_HEIGHT
         return Plan(boxes, places)
 
-    def _make_room(self, graph: Graph) -> None:
+    def make_room(self, graph: Graph, *, is_aside: bool) -> None:
         before = self._grids.copy(), len(self._recovering)
         if not self._grids.keys() >= set(graph.domains):
             self._extend_ring(graph)
@@ -94,6 +89,10 @@ class Scene:
             self._grids[domain] = columns, rows
         if before != (self._grids, len(self._recovering)):
             self._boxes = None
+        if not is_aside:
+            cells = sum(columns * rows for columns, rows in self._grids.values())
+            is_sparse = cells > max(_LEAST_CELLS, 4 * len(graph.nodes))
+            self._sparse_for = self._sparse_for + 1 if is_sparse else 0
 
     def _extend_ring(self, graph: Graph) -> None:
         """Domains that wait for each other become neighbours."""
@@ -193,17 +192,25 @@ class Stage:
 
     def arrange(self, graphs: dict[int, Graph], asides: Container[int]) -> dict[int, Plan]:
         """Takes and returns by moment, in order of time. Other moments are forgotten."""
-        self._seated = {
-            moment: self._seated.get(moment) or self._admit(graph, moment in asides)
+        # Every box has its size before anyone is seated, so that the first to come can choose well.
+        scenes = {
+            moment: self._scene_for(graph, moment in asides)
             for moment, graph in graphs.items()
+            if moment not in self._seated
         }
+        seated = self._seated | {
+            moment: (scene, scene.seat(graphs[moment], is_aside=moment in asides))
+            for moment, scene in scenes.items()
+        }
+        self._seated = {moment: seated[moment] for moment in graphs}
         return {
             moment: scene.plan(graphs[moment], seats)
             for moment, (scene, seats) in self._seated.items()
         }
 
-    def _admit(self, graph: Graph, is_aside: bool) -> tuple[Scene, Seats]:
+    def _scene_for(self, graph: Graph, is_aside: bool) -> Scene:
         scene = self._current if self._current.suits(graph) else Scene()
         if not is_aside:
             self._current = scene
-        return scene, scene.seat(graph, is_aside=is_aside)
+        scene.make_room(graph, is_aside=is_aside)
+        return scene

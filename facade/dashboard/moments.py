@@ -127,7 +127,8 @@ def _busiest(executors: Iterable[ExecutorInfo]) -> list[Executor]:
 def executor_of(info: ExecutorInfo) -> Executor:
     account, unfinished = info.capacity.account, info.capacity.running + info.capacity.queued
     on_time = max(0, account.accepted - account.missed - account.evicted - unfinished)
-    counts = account.accepted, account.refused, account.countered, account.missed
+    # An account counts a request whose counter-offer was taken both as refused and as accepted.
+    counts = account.accepted, account.refused - account.taken, account.taken, account.missed
     return Executor(info.address, trimmed(info.envelope), info.capacity, Requests(*counts, on_time))
 
 

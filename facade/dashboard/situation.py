@@ -58,7 +58,7 @@ class Process:
             if not self.start.detailed:
                 account = info.capacity.account
                 taken = min(self.taken[info.address], account.refused)
-                account = replace(account, refused=account.refused - taken, countered=taken)
+                account = replace(account, taken=taken)
                 info = replace(info, capacity=replace(info.capacity, account=account))
             yield info
 

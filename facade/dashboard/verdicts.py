@@ -17,11 +17,12 @@ def judge(situation: Situation, knots: list[Cycle], open_calls: int) -> list[Ver
 
 
 def troubles(situation: Situation, knots: list[Cycle]) -> list[Verdict]:
-    recovery, thrashing = _of_recovery(situation, knots), _of_thrashing(situation)
+    standing, thrashing = _of_knots(situation, knots), _of_thrashing(situation)
     # Thrashing is an endless run of brief knots, each of which would take the headline from it.
     is_brief = all(each.since > situation.now - _BRIEF for each in situation.recoveries())
     found = (
-        *((thrashing, recovery) if is_brief else (recovery, thrashing)),
+        _of_recovery(situation),
+        *((thrashing, standing) if is_brief else (standing, thrashing)),
         _of_stuck_turns(situation),
         _of_stores(situation),
         _of_promises(situation),
@@ -30,7 +31,7 @@ def troubles(situation: Situation, knots: list[Cycle]) -> list[Verdict]:
     return [Verdict(each.tone, each.headline, clipped(each.sentence)) for each in found if each]
 
 
-def _of_recovery(situation: Situation, knots: list[Cycle]) -> Verdict | None:
+def _of_recovery(situation: Situation) -> Verdict | None:
     recoveries, now = situation.recoveries(), situation.now
     age = now - min((recovery.since for recovery in recoveries), default=now)
     quiet = now - situation.completed_at
@@ -45,8 +46,13 @@ def _of_recovery(situation: Situation, knots: list[Cycle]) -> Verdict | None:
     if stalled := situation.stalled():
         sentence = f"No recovery is ending in {listed(stalled)}, and {cost}."
         return Verdict("alarm", "Recovery has stalled", sentence)
-    if not knots:
+    return None
+
+
+def _of_knots(situation: Situation, knots: list[Cycle]) -> Verdict | None:
+    if not knots or situation.interlock():  # an interlock's knots go without saying
         return None
+    recoveries = situation.recoveries()
     which = "The actors wait in a circle" if len(knots) == 1 else "In each, actors wait in a circle"
     if situation.modes() == {"detect"}:
         outlook = "the detect mode breaks none"

@@ -22,10 +22,9 @@ def clipped(text: str) -> str:
     return text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 1] + "…"
 
 
-def listed(names: Sequence[str], of: int = 0) -> str:
-    """`of` is how many there are in all, if `names` has only the first."""
-    more = max(of, len(names)) - len(names[:_MAX_LISTED])
-    return ", ".join(names[:_MAX_LISTED]) + (f" and {more:,} more" if more else "")
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _MAX_LISTED
+    return ", ".join(names[:_MAX_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def circle(cycle: Sequence[str]) -> str:

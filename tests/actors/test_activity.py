@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import msgspec
 import pytest
 
-from unknot import Actor, DurableActor, Federation, Recovery, tell
-from unknot.events import OperatorAborted, OperatorDrained
+from unknot import Actor, DeadlockError, DurableActor, Federation, Recovery, tell
+from unknot.events import OperatorAborted, OperatorDrained, TurnStalled
 from unknot.testing import simulate
 
 pytestmark = pytest.mark.virtual
@@ -118,6 +118,35 @@ def test_a_hosted_kind_has_its_pending_and_dead_scheduled_calls():
 
     snapshot = simulate(scenario)
     assert [(each.pending, each.dead) for each in snapshot.kinds + snapshot.stores] == [(3, 3)] * 2
+
+
+@pytest.mark.parametrize(
+    "method", ["hang", "hang_in_a_task", "hang_in_a_block", "hang_in_a_stream"]
+)
+async def test_a_stalled_turn_has_the_line_at_which_it_awaits_and_no_value(method):
+    async with app() as (federation, domain, events):
+        worker, other = await domain.spawn(Worker, "worker"), await domain.spawn(Worker, "other")
+        call = getattr(worker, method)("s3cret")
+        hanging = asyncio.ensure_future(anext(call) if "stream" in method else call)
+        await asyncio.sleep(0.001)
+        await tell(worker.work)
+        await tell(other.ask, "a/worker")
+        await asyncio.sleep(600)
+        snapshot = federation.snapshot()
+        turn, bystander = snapshot.stuck
+        (event,) = (each for each in events if isinstance(each, TurnStalled))
+        for told in (turn, event):
+            assert (told.address, told.method, told.queued) == ("a/worker", method, 2)
+            assert (told.call_id, told.awaits_at) == (turn.call_id, AWAITS_AT)
+            assert told.stack[0].endswith(f"in Worker.{method}")
+        assert turn.behind == ("work from a", "work from a/other")
+        assert bystander.waits_for == ("a/worker.work",)
+        assert b"s3cret" not in msgspec.json.encode([snapshot, events])
+        assert await federation.abort(turn.call_id)
+        with pytest.raises(DeadlockError):
+            await hanging
+        await asyncio.sleep(1)
+        assert federation.snapshot().stuck == []
 
 
 @pytest.mark.parametrize("mode", ["ticketed", "off"])

@@ -113,9 +113,12 @@ function stripChart(goToTime) {
       annotations: alarms.slice(-1).map(([from, to]) => caption(
         `<b>alarm for ${duration(to - from)}</b>`, 1 - 8 / height, "alarm", { x: 0.98, xanchor: "right" })),
     };
+    // An end is labelled before its line and a start after it, unless the edge is in the way.
+    const isLabelledBefore = (label, time) =>
+      (time - axis.start) / (axis.end - axis.start) > (label.endsWith("start") ? 0.85 : 0.15);
     layout.annotations.push(...marks.slice(-6).map(({ label, entry: { time } }, index) => caption(
-      `<b>${label}</b>`, 1 - (30 + 16 * (index % 3)) / height, "accent",
-      { x: time / seconds, xref: "x", xanchor: time > (axis.start + axis.end) / 2 ? "right" : "left", bgcolor: colour("card") })));
+      `<b>${label}</b>`, 1 - (34 + 15 * (index % 3)) / height, "accent",
+      { x: time / seconds, xref: "x", xanchor: isLabelledBefore(label, time) ? "right" : "left", bgcolor: colour("card") })));
     const traces = strips.flatMap(({ title, traces, ...yaxis }, index) => {
       const suffix = index ? index + 1 : "";
       const top = 1 - index / strips.length;

@@ -36,7 +36,7 @@ function turnCard(state, { call_id, address, method, waits_for, awaits_at, stack
 
 function behindText({ queued, behind }) {
   const count = queued === 1 ? "1 call" : `${whole(queued)} calls`;
-  return queued ? count + (behind.length ? `: ${behind.join(", ")}${queued > behind.length ? ", …" : ""}` : "") : "nothing";
+  return queued ? count + (behind.length ? `: ${behind.join(", ")}` : "") : "nothing";
 }
 
 /** A card is kept for as long as its subject is, so that a selection or an open stack survives. */
@@ -66,7 +66,9 @@ function troublePanel(isLive) {
     html("code", {}, `unknot abort ${isLive ? location.href : "URL"} CALL_ID`), ". The app needs an operator’s token for that.");
   const element = html("section", { class: "trouble" }, heading("What is stuck"), list.element, advice);
 
-  function show(run, { standing, stuck }) {
+  function show(run, moment) {
+    // A knot that is about to be broken would only make a live page jump.
+    const [standing, stuck] = [moment.standing.filter((knot) => !run.live || knot.age >= 1), moment.stuck];
     list.show(standing, stuck, "stuck");
     element.hidden = !standing.length && !stuck.length;
     advice.hidden = run.unix_time === null;

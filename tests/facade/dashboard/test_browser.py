@@ -126,7 +126,7 @@ def test_a_recording_keeps_names_as_text_and_shows_what_is_missing(visit, write_
     expect(page.locator(".event")).to_contain_text("1 record is missing here")
 
 
-@pytest.mark.parametrize("options", [[]], ids=str)
+@pytest.mark.parametrize("options", [[], ["--take-counters"]], ids=str)
 def test_a_replay_has_the_reports_figures_under_the_traces_names(
     visit, write_page, tmp_path, capsys, options
 ):
@@ -147,7 +147,16 @@ def test_a_replay_has_the_reports_figures_under_the_traces_names(
             "accepted": 300 - total["refused"],
             **{k: total[k] for k in ("refused", "missed")},
         }
-        expect(tile(run, "missed")).to_have_text(str(total["missed"]))
+        assert (
+            run.locator(".tiles").inner_text().split()
+            == (
+                f"offered 300 accepted {counts['accepted']} "
+                f"refused, {total['refused_share']:.1%} {total['refused']} "
+                f"countered, {total['countered_share']:.1%} {total['countered']} "
+                f"missed, {total['missed_share']:.2%} {total['missed']} "
+                f"goodput {total['goodput']:.1%} load {report['load']:.2f}"
+            ).split()
+        )
         bars = run.locator(".chart").first.evaluate("chart => chart.data.map(trace => trace.y)")
         assert [sum(each) for each in bars] == pytest.approx(list(counts.values()))
         expect(run.locator(".figures")).to_contain_text(HOSTILE_ERROR)

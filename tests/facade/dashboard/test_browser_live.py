@@ -87,7 +87,7 @@ def test_an_operator_sees_a_backlog_then_its_stuck_turn_and_copies_its_id(watch,
         expect(page.locator("header .caveats")).to_have_text("Deadlock detection is off.")
         card = page.locator(".stuck-card")
         expect(card.locator(".awaits")).to_have_text(re.compile(r"apps.py:\d+ in Agent.work$"))
-        expect(card.locator(".behind")).to_contain_text("500 calls: work from a")
+        expect(card.locator(".behind")).to_contain_text("500 calls: 500 × work from a")
         expect(card.locator(".age")).not_to_have_text(card.locator(".age").inner_text())
         card.get_by_role("button", name="Copy").click()
         call_id = page.evaluate("navigator.clipboard.readText()")

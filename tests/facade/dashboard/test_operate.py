@@ -71,7 +71,7 @@ def test_ps_shows_a_knot_and_a_stuck_turn_which_abort_and_drain_end(
         assert f"awaits at {turn['awaits_at']}" in lines
         assert any(line.startswith(f"{call_id} ") for line in lines)
         assert any(line.startswith("a/[bold]slow 0.0 1/1 500 ") for line in lines)
-        assert ("and 495 more" in text, "  stack " in text) == (True, False)
+        assert ("500 calls: 500 × work from a" in text, "  stack " in text) == (True, False)
         assert "  stack " in unknot("ps", url, "--stacks")
 
         assert unknot("abort", url, call_id) == f"aborted {call_id}\n"
