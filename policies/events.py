@@ -106,7 +106,7 @@ class TurnStalled(Event, frozen=True, tag="turn.stalled"):
     call_id: str = ""
     queued: int = 0
     awaits_at: str = ""
-    """As in a snapshot's stuck turns. This and `stack` are empty for a turn in another domain."""
+    """As in a snapshot's stuck turns. This and `stack` are empty for a turn in another process."""
     stack: tuple[str, ...] = ()
 
     noteworthy = True

@@ -70,6 +70,9 @@ class FederationRuntime:
         has_default = recovery.mode == "coordinated" and recovery.coordinator is None
         return has_default and domain == DEFAULT_COORDINATOR
 
+    def views(self) -> list[View]:
+        return [domain.view for domain in self.domains.values()]
+
 
 class DomainRuntime:
     watcher: Watcher
@@ -83,6 +86,7 @@ class DomainRuntime:
     ) -> None:
         self.name, self.home = home.name, home
         self._recovery, self._transport = shared.recovery, shared.transport
+        self._local_views = shared.views
         closing, scheduler = shared.closing, shared.scheduler
         self.resources = AsyncExitStack()
         """What this incarnation holds, such as its link. It is closed after the last task."""
@@ -147,7 +151,9 @@ class DomainRuntime:
             self.resources.push_async_exit(held.pop_all())
         self.resources.callback(self.budgets.close)
         self.home.begin(port.link.incarnation)
-        self.watcher = Watcher(self.view, self._recovery, port, self.listener, self.directory.find)
+        self.watcher = Watcher(
+            self.view, self._recovery, port, self.listener, self.directory.find, self._local_views
+        )
         self.home.watcher = self.mailbox.recoverer = self.watcher
         self.mailbox.end_turn()  # the last incarnation may have died inside a recovery
         durability.start()

@@ -5,7 +5,7 @@ causes waits until the effects before it have been applied.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Protocol
@@ -15,9 +15,10 @@ from unknot.actors.kernel.deadlines import Timer
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Activity, Vertex, Wait
 from unknot.actors.waits.oldest_first import serve_oldest_first
+from unknot.actors.waits.stacks import with_stack
 from unknot.actors.waits.verdicts import deadlock_error
 from unknot.actors.waits.view import View
-from unknot.policies.events import DeadlockBroken, Event, RecoveryEscalated
+from unknot.policies.events import DeadlockBroken, Event, RecoveryEscalated, TurnStalled
 from unknot.policies.recovery.detector import Detector
 from unknot.policies.recovery.effects import (
     AskTurn,
@@ -60,12 +61,14 @@ class Watcher:
         port: Port,
         border: Border,
         mailbox_at: Callable[[str], Mailbox | None],
+        local_views: Callable[[], Iterable[View]],
     ) -> None:
         home = self._home = view.home
         self._view = view
         self._port = port
         self._border = border
         self._mailbox_at = mailbox_at
+        self._local_views = local_views
         self.detector = Detector(home.name, settings, view, port.clock, home.first_id)
         self._detects = self.detector.mode.detects
         self._timer = Timer(home.loop, self._ring)
@@ -143,6 +146,8 @@ class Watcher:
                 self._border.ask_turn()
             case EndTurn():
                 self._border.end_turn()
+            case TurnStalled():
+                self._home.events.publish(with_stack(effect, self._local_views()))
             case _:
                 self._home.events.publish(effect, self._chain_behind(effect))
 

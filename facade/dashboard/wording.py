@@ -47,6 +47,10 @@ def entry(event: events.Event, time: float, moment: int | None = None) -> Entry:
                 f"{event.address}.{event.method}, scheduled by {event.sender}, was given up after "
                 f"{counted(event.attempts, 'attempt')}: {event.error}"
             )
+        case events.DomainStandby():
+            text = "This process stands by to take the domain over"
+        case events.ValueTrimmed():
+            text = f"{event.field} of {event.address}.{event.method} was dropped: {event.reason}"
         case events.ActorRestarted():
             text = f"{event.address} was restarted after {event.error_type}"
         case events.ActorFailed():

@@ -57,6 +57,7 @@ class Stalls:
                         method=node.method,
                         seconds=stood,
                         outside=outside,
+                        call_id=node_id[1],
                     )
         for suspect in overdue:
             suspect.overdue, suspect.overdue_at = False, env.now + next_in
