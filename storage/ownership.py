@@ -55,6 +55,8 @@ class Ownership:
         self._renewing = asyncio.Lock()
         self._waiting: list[tuple[Change, Outcome]] = []
         self._unsettled: list[tuple[Change, Outcome]] = []
+        self._newest: dict[str, Change] = {}
+        """For each address that has a change waiting or unsettled, the last one."""
         self._work = asyncio.Event()
 
     async def acquire(
@@ -133,13 +135,13 @@ class Ownership:
             outcome.set_result(self.lost)
         else:
             self._waiting.append((change, outcome))
+            self._newest[change.address] = change
             self._work.set()
         return outcome
 
     async def flush(self, address: str | None = None) -> None:
         """Wait until the commits made so far have ended, so that a read is not behind them."""
-        changes = (change for change, _ in self._unsettled + self._waiting)
-        if self.lost is None and any(address in (None, change.address) for change in changes):
+        if self.lost is None and (self._newest if address is None else address in self._newest):
             await self.commit(_BARRIER)
 
     async def _keep_writing(self) -> None:
@@ -150,6 +152,9 @@ class Ownership:
                 self._unsettled = self._waiting[:_MAX_GROUP]
                 del self._waiting[:_MAX_GROUP]
                 await self._write(self._unsettled)
+                for change, _ in self._unsettled:
+                    if self._newest.get(change.address) is change:
+                        del self._newest[change.address]
                 self._unsettled = []
 
     async def _write(self, group: list[tuple[Change, Outcome]]) -> None:
