@@ -28,8 +28,15 @@ from unknot.policies.admission.ledger import (
     reserved,
 )
 from unknot.policies.admission.nesting import NestedLimit
+from unknot.policies.admission.probes import LONGEST_PAUSE
 from unknot.policies.admission.proposers import Proposer, Proposers
-from unknot.policies.admission.service import COLD_BELOW, OWN_ESTIMATE_FROM, estimate, size_class
+from unknot.policies.admission.service import (
+    COLD_BELOW,
+    HISTORY,
+    OWN_ESTIMATE_FROM,
+    estimate,
+    size_class,
+)
 from unknot.policies.admission.settings import Admission
 from unknot.policies.admission.share import PlainShare
 from unknot.transport.admission import (
@@ -332,7 +339,8 @@ class Executor:
         for other in self.ledger.running:
             # One that has outlasted all experience may never end, and must not hold probes up.
             if other.kind is job.kind and other.worked(now) <= _longest(other) + forecast.allowed:
-                waits.append(max(other.remaining(now), _TIMER_ERROR))
+                has_failed = other.promise is not None and now >= other.promise.ends_by
+                waits.append(LONGEST_PAUSE if has_failed else other.remaining(now) + _TIMER_ERROR)
         return max(waits)
 
     def _refuse(self, proposal: _Proposal) -> Refused:
@@ -400,12 +408,17 @@ class Executor:
     def _learn(
         self, milestone: Milestone, job: Job, now: float, *, cut_short: bool, missed: bool
     ) -> None:
-        seconds = job.worked(now)
-        is_probe = job.promise is not None and job.promise.basis == "probe"
+        seconds, promise = job.worked(now), job.promise
+        is_probe = promise is not None and promise.basis == "probe"
         probes = milestone.probes(job.method)
         probes.note_run(job.size, seconds, now, is_probe=is_probe, missed=missed)
         if runs := milestone.model.learn(job.method, job.size, seconds, now, cut_short=cut_short):
             self._cautions.forgive(runs)
+        if promise is not None and is_probe and not missed:
+            sla = promise.sla
+            allowed = planned_time(sla) if milestone is self._ends else sla.first_item
+            if allowed and milestone.model.trust_quiet_time(job.method, job.size, allowed, now):
+                self._cautions.forgive(HISTORY)
 
 
 def _longest(job: Job) -> float:

@@ -6,7 +6,9 @@ A history holds at most `HISTORY` runs. A run that was cut short counts as longe
 import math
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Container
 from itertools import accumulate
+from statistics import fmean
 
 from unknot.policies.admission.spells import find_spell
 
@@ -17,6 +19,13 @@ OWN_ESTIMATE_FROM = 100
 SPELL_IS_OVER_AFTER = 120.0
 
 _LOOK_FOR_SPELLS_EVERY = 30.0
+_SPELL_SLOWER_BY = 1.5
+_QUIET_SECONDS, _QUIET_RUNS = 240.0, 12
+_QUIET_SHARE = 1 / 3
+_QUIET_SPREAD = 5.0
+"""A quiet time's longest run is within this share of the deadline, and this many times its mean.
+A heavy tail seldom looks so."""
+_RELAPSE_WITHIN = 3600.0
 _LARGEST_CLASS = 62
 _DRIFT_WEIGHT = 1 / 32
 _NOISE_WEIGHT = 1 / 128
@@ -39,7 +48,8 @@ class Durations:
         self._sorted: list[float] = []
         self._sums = [0.0]
         self._unsorted = 0
-        self._looked_at = -math.inf
+        self._looked_at = self._trusted_at = -math.inf
+        self._quiet_runs_needed = _QUIET_RUNS
 
     def add(self, seconds: float, lasted: float, now: float) -> None:
         self._recent.append(seconds)
@@ -58,12 +68,34 @@ class Durations:
         old = bisect_right(self._ended_at, now - SPELL_IS_OVER_AFTER)
         if not old or (spell := find_spell(list(self._lasted), old)) is None:
             return 0
-        for column in (self._recent, self._lasted, self._ended_at):
-            for _ in spell:
-                del column[spell.start]
-        self.count = len(self._recent)
-        self._sort()
-        return len(spell)
+        runs = list(self._recent)
+        is_over = fmean(runs[spell.start : spell.stop]) > _SPELL_SLOWER_BY * fmean(
+            runs[spell.stop :]
+        )
+        return self._drop(spell) if is_over else 0
+
+    def longest_of_quiet_time(self, allowed: float, now: float) -> float | None:
+        """The longest of the recent runs, if each of them took a small part of `allowed`."""
+        if now - self._trusted_at > _RELAPSE_WITHIN:
+            self._quiet_runs_needed = _QUIET_RUNS
+        longest = total = 0.0
+        newest_first = zip(reversed(self._recent), reversed(self._ended_at), strict=True)
+        for seen, (seconds, ended_at) in enumerate(newest_first):
+            if seen >= self._quiet_runs_needed and now - ended_at > _QUIET_SECONDS:
+                return longest if longest * seen <= _QUIET_SPREAD * total else None
+            total += seconds
+            if (longest := max(longest, seconds)) > _QUIET_SHARE * allowed:
+                break
+        return None
+
+    def note_trusted(self, now: float) -> None:
+        """If slow runs come back after all, the next quiet time must be twice as long."""
+        if now - self._trusted_at > _QUIET_SECONDS:  # or it is another size, in the same quiet time
+            self._trusted_at = now
+            self._quiet_runs_needed *= 2
+
+    def forget_longer_than(self, seconds: float) -> int:
+        return self._drop({place for place, run in enumerate(self._recent) if run > seconds})
 
     def quantile(self, share: float) -> float:
         values = self._sorted
@@ -81,11 +113,21 @@ class Durations:
             return self.mean
         return (self._sums[-1] - self._sums[shorter]) / (len(values) - shorter) - age
 
+    def _drop(self, places: Container[int]) -> int:
+        before = self.count
+        for column in (self._recent, self._lasted, self._ended_at):
+            kept = [value for place, value in enumerate(column) if place not in places]
+            column.clear()
+            column.extend(kept)
+        self.count = len(self._recent)
+        self._sort()
+        return before - self.count
+
     def _sort(self) -> None:
         self._unsorted = 0
         self._sorted = sorted(self._recent)
         self._sums = list(accumulate(self._sorted, initial=0.0))
-        self.mean = self._sums[-1] / self.count
+        self.mean = self._sums[-1] / max(1, self.count)
 
 
 def size_class(size: float | None) -> int | None:
@@ -148,6 +190,22 @@ class ServiceModel:
         if forgotten := pool.forget_spell(now):
             self._slowness = 1.0
         return forgotten
+
+    def trust_quiet_time(self, method: str, size: int | None, allowed: float, now: float) -> bool:
+        """Forget the slow runs that hold a task back, if the method has long been far quicker.
+
+        It covers what `find_spell` cannot prove: few runs, or several spells in one history.
+        """
+        pool, kind = self.pool(method), self.kind(method, size)
+        if not estimate(pool, kind).share_over(allowed):
+            return False
+        if (longest := pool.longest_of_quiet_time(allowed, now)) is None:
+            return False
+        pool.forget_longer_than(2 * longest)
+        kind.forget_longer_than(2 * longest)
+        pool.note_trusted(now)
+        self._slowness = 1.0
+        return True
 
     def _fading(self, now: float) -> float:
         return math.exp((self._updated - now) / (_DRIFT_FADES_IN_MEANS * self.mean))

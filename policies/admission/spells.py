@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from math import lgamma, log
 
 _LEAST_RUNS_SINCE = 5
-_SLOWER_BY = 1.5
 _BY_CHANCE = log(1e-3)
 _BY_CHANCE_IF_SPARSE = log(1e-8)
 """A heavy tail often pauses, and a long history offers many stretches to test."""
@@ -44,10 +43,6 @@ def find_spell(runs: Sequence[float], old: int) -> range | None:
             spell, least_chance = range(first, last + 1), chance
         elif spell is None and _is_fluke(width, since, total) and this > _FLUKE_SLOWER_BY * shorter:
             spell = range(first, last + 1)
-    if spell is None or _mean(runs[spell.start : spell.stop]) < _SLOWER_BY * _mean(
-        runs[spell.stop :]
-    ):
-        return None
     return spell
 
 
@@ -58,7 +53,3 @@ def _is_fluke(width: int, since: int, total: int) -> bool:
 
 def _log_choose(count: int, chosen: int) -> float:
     return lgamma(count + 1) - lgamma(chosen + 1) - lgamma(count - chosen + 1)
-
-
-def _mean(values: Sequence[float]) -> float:
-    return sum(values) / len(values)
