@@ -15,14 +15,15 @@ from functools import partial
 from pathlib import Path
 
 from unknot.replay import workloads
-from unknot.replay.driver import DEFAULT_ERROR_BUDGET
+from unknot.replay.driver import DEFAULT_ERROR_BUDGET, drive
 from unknot.replay.reader import Layout, read
-from unknot.replay.report import compare
+from unknot.replay.report import compare, measure
 from unknot.replay.trace import Recording, Trace
 
 SLOTS, LOAD, SEED = 8, 0.85, 1
 BURST_SEEDS = (1, 2, 3)
 BUDGET = DEFAULT_ERROR_BUDGET
+GROUPS = "Azure pair, four executors"
 
 
 def azure_files(folder, *services):
@@ -110,6 +111,35 @@ def contract_goals(report):
     }
 
 
+def cap_goals(report):
+    """Every workload has this one, if its best queue cap keeps the budget."""
+    ours, cap = (report.policies[name].total for name in ("admission", "best_queue_cap"))
+    if cap.missed_share > BUDGET:
+        return {}
+    return {"goodput within 2 points of the best cap's": ours.goodput >= cap.goodput - 0.02}
+
+
+def four_executors(trace, **settings):
+    return measure("", trace, drive(trace, SLOTS // 4, executors=4, **settings)).total
+
+
+def group_goals(grouped, single):
+    return {
+        "goodput within 3 points of one executor's": grouped.goodput >= single.goodput - 0.03,
+        "missed within the budget": grouped.missed_share <= BUDGET,
+    }
+
+
+def show_groups(trace):
+    single = measure("", trace, drive(trace, SLOTS)).total
+    grouped = four_executors(trace)
+    print(f"\n{GROUPS}: {len(trace):,} tasks")
+    show_row("one executor of 8 slots", single)
+    show_row("a group of 4, 2 slots each", grouped)
+    show_row("the same 4, round robin", four_executors(trace, round_robin=True))
+    return show_goals(group_goals(grouped, single))
+
+
 def cases(folder):
     """Each is a name, a maker of its trace, its goals, and what it passes to `compare`."""
     yield "Azure pair", lambda: azure(folder, "code", "conv"), pair_goals, {}
@@ -130,17 +160,25 @@ def cases(folder):
         yield f"short, slots {slots}", partial(short_bursts, slots), budget_goals, {"slots": slots}
 
 
+def show_row(label, row):
+    print(
+        f"  {label:28}{row.missed_share:7.2%} missed {row.refused_share:6.1%} refused "
+        f"{row.countered_share:6.1%} countered {row.goodput:6.1%} goodput "
+        f"{row.goodput_by_work:6.1%} by work"
+    )
+
+
+def show_goals(goals):
+    for goal, met in goals.items():
+        print(f"  {'met' if met else 'FALLS SHORT'}: {goal}", flush=True)
+    return all(goals.values())
+
+
 def show(name, report, goals):
     print(f"\n{name}: {report.tasks:,} tasks, load {report.load:.2f}")
     for result in report.policies.values():
-        row = result.total
-        print(
-            f"  {result.label:28}{row.missed_share:7.2%} missed {row.refused_share:6.1%} refused "
-            f"{row.countered_share:6.1%} countered {row.goodput:6.1%} goodput "
-            f"{row.goodput_by_work:6.1%} by work"
-        )
-    for goal, met in goals.items():
-        print(f"  {'met' if met else 'FALLS SHORT'}: {goal}", flush=True)
+        show_row(result.label, result.total)
+    return show_goals(goals)
 
 
 def main():
@@ -149,7 +187,8 @@ def main():
     parser.add_argument("--only", default="", help="only the workloads with this in their name")
     options = parser.parse_args()
     chosen = [case for case in cases(options.traces) if options.only.lower() in case[0].lower()]
-    if not chosen:
+    with_groups = options.only.lower() in GROUPS.lower()
+    if not (chosen or with_groups):
         parser.error(f"no workload has {options.only!r} in its name")
     for path in azure_files(options.traces, "code", "conv") if options.traces else ():
         if not path.is_file():
@@ -160,8 +199,11 @@ def main():
             print(f"{name}: skipped, as no folder of traces was given")
             continue
         report = compare(make(), **{"slots": SLOTS, **settings})
-        show(name, report, goals := judge(report))
-        all_met &= all(goals.values())
+        all_met &= show(name, report, judge(report) | cap_goals(report))
+    if with_groups and options.traces is None:
+        print(f"{GROUPS}: skipped, as no folder of traces was given")
+    elif with_groups:
+        all_met &= show_groups(azure(options.traces, "code", "conv"))
     return 0 if all_met else 1
 
 

@@ -1,8 +1,9 @@
 """Offers a trace to a real executor, on the real runtime, in virtual time."""
 
 import asyncio
+import itertools
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, suppress
 from typing import Any
 
@@ -17,6 +18,7 @@ from unknot import (
     SLALoadAssumptionUncertifiable,
     contract,
     delegate,
+    group,
 )
 from unknot.replay.trace import (
     ADVANCE_EVERY,
@@ -60,9 +62,14 @@ def drive(
     error_budget: float = DEFAULT_ERROR_BUDGET,
     observer: Observer | None = None,
     advance: Advance | None = None,
+    executors: int = 1,
+    round_robin: bool = False,
 ) -> Outcomes:
-    """`observer` gets the federation before the first task, on a loop with the trace's clock."""
-    replay = _Replay(trace, take_counters, error_budget)
+    """`observer` gets the federation before the first task, on a loop with the trace's clock.
+
+    Several `executors` have `slots` each. Proposers call them as a group, or else in turn.
+    """
+    replay = _Replay(trace, take_counters, error_budget, executors, round_robin)
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         runner.run(replay.run(slots, observer, advance))
     return replay.outcomes
@@ -73,10 +80,20 @@ async def _work(self: Actor, seconds: float) -> None:
 
 
 class _Replay:
-    def __init__(self, trace: Trace, take_counters: bool, error_budget: float) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        take_counters: bool,
+        error_budget: float,
+        executors: int,
+        round_robin: bool,
+    ) -> None:
+        self._addresses = [EXECUTOR, *(f"{EXECUTOR}-{number}" for number in range(1, executors))]
+        self._round_robin = round_robin
         self._trace, self._take_counters, self._error_budget = trace, take_counters, error_budget
         self._handlers = [handler_name(method) for method in range(len(trace.methods))]
-        self._refs: list[Any] = []
+        self._refs: list[Iterator[Any]] = []
+        """For each proposer, where its next task goes."""
         self._contracted: dict[tuple[int, int], Callable[[float], Awaitable[None]]] = {}
         self.outcomes = Outcomes(trace)
 
@@ -86,12 +103,15 @@ class _Replay:
         # The worker calls nobody, so a search for deadlocks would only slow the replay.
         federation = Federation(recovery=Recovery("off"))
         async with federation, AsyncExitStack() as stack:
-            home, name = EXECUTOR.split("/")
-            executor = await federation.domain(home)
-            await executor.spawn(worker, name, concurrency=slots, admission=Admission())
+            home = await federation.domain(EXECUTOR.partition("/")[0])
+            for address in self._addresses:
+                name = address.partition("/")[2]
+                await home.spawn(worker, name, concurrency=slots, admission=Admission())
             for proposer in range(len(trace.proposers)):
                 domain = await federation.domain(domain_name(proposer))
-                self._refs.append(domain.ref(worker, EXECUTOR))
+                refs: list[Any] = [domain.ref(worker, address) for address in self._addresses]
+                in_turn = self._round_robin or len(refs) == 1
+                self._refs.append(itertools.cycle(refs if in_turn else [group(refs)]))
             attach(observer, federation, stack)
             unsigned = trace.agreement
             async with asyncio.TaskGroup() as tasks:
@@ -106,7 +126,7 @@ class _Replay:
 
     async def _sign(self, agreement: Agreement, contracts: AsyncExitStack) -> None:
         """The proposer settles for a smaller bound, and with none it takes the ordinary test."""
-        method = getattr(self._refs[agreement.proposer], self._handlers[agreement.method])
+        method = getattr(next(self._refs[agreement.proposer]), self._handlers[agreement.method])
         sla = SLA(agreement.sla.deadline, error_budget=self._error_budget)
         with suppress(SLALoadAssumptionUncertifiable):
             run = await contracts.enter_async_context(
@@ -124,7 +144,7 @@ class _Replay:
             return taken
 
         run = self._contracted.get((proposer, method)) or delegate(
-            getattr(self._refs[proposer], self._handlers[method]),
+            getattr(next(self._refs[proposer]), self._handlers[method]),
             SLA(trace.deadline[task], error_budget=self._error_budget),
             size=None if math.isnan(size) else size,
             accept=accept if self._take_counters else None,

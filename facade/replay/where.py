@@ -1,6 +1,6 @@
 """`--where FIELD=VALUE`: which rows of a file are tasks."""
 
-from unknot.replay.layout import matches
+from unknot.replay.layout import matches, plain
 from unknot.replay.rows import Row
 
 _EXAMPLES = 8
@@ -10,11 +10,12 @@ class Where:
     """Fields are named as columns are, and letter case makes no difference to a value."""
 
     def __init__(self, wanted: dict[str, list[str]]) -> None:
-        self._wanted = {
-            field: [value.strip().casefold() for value in values]
-            for field, values in wanted.items()
-        }
-        self._seen: dict[str, dict[str, None]] = {field: {} for field in wanted}
+        spellings: dict[str, str] = {}
+        self._wanted: dict[str, list[str]] = {}
+        for field, values in wanted.items():
+            either = self._wanted.setdefault(spellings.setdefault(plain(field), field), [])
+            either += (value.strip().casefold() for value in values)
+        self._seen: dict[str, dict[str, None]] = {field: {} for field in self._wanted}
         self._first_names: list[str] = []
 
     def keeps(self, row: Row) -> bool:

@@ -73,3 +73,14 @@ def test_a_contract_shelters_a_calm_proposer_from_a_flood():
 
 def test_probes_do_not_spend_more_than_the_budget_on_a_heavy_tail():
     assert totals(figures.heavy_tailed(figures.short_bursts())).missed_share <= figures.BUDGET
+
+
+def test_a_heavy_tail_that_the_budget_can_bear_is_let_in():
+    trace = figures.pareto(8000)
+    cap = measure("", trace, baselines.queue_cap(trace, 8, 24)).total
+    assert totals(trace).goodput >= cap.goodput - 0.01
+
+
+def test_a_group_of_four_does_nearly_as_well_as_one_executor():
+    trace = workloads.bursts(8, 0.85, 1, 3600)
+    assert unmet(figures.group_goals(figures.four_executors(trace), totals(trace))) == []

@@ -1,0 +1,184 @@
+"""Logs as their tools save them give the figures of a clean file."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from unknot.cli import main
+from unknot.replay.layout import Layout
+from unknot.replay.reader import read
+from unknot.replay.rows import MAX_ROW_CHARACTERS
+from unknot.replay.trace import BadTrace
+
+START = datetime(2025, 6, 1, 9, 30, tzinfo=UTC)
+TASKS = [
+    (START + timedelta(milliseconds=431 * n), "plan" if n % 3 else "draft", 211 + 173 * (n % 7))
+    for n in range(10)
+]
+"""A start, a method and milliseconds."""
+
+
+def iso(moment, after_ms=0):
+    return (moment + timedelta(milliseconds=after_ms)).isoformat()
+
+
+def epoch_ms(moment):
+    return round(moment.timestamp() * 1000)
+
+
+def table(header, row, separator=","):
+    rows = [header.split(), *(map(str, row(*task)) for task in TASKS)]
+    return "".join(separator.join(cells) + "\n" for cells in rows)
+
+
+def objects(make):
+    return [make(*task) for task in TASKS]
+
+
+def lines(records, **style):
+    return "".join(json.dumps(record, **style) + "\n" for record in records)
+
+
+def k6_points(at, name, ms):
+    data = {"time": iso(at), "tags": {"name": name}}
+    for metric, value in [("http_reqs", 1), ("http_req_duration", ms), ("http_req_waiting", 9)]:
+        yield {"metric": metric, "type": "Point", "data": {**data, "value": value}}
+
+
+CLEAN = table("timestamp method duration", lambda at, name, ms: (iso(at), name, ms / 1000))
+PLAIN = objects(lambda at, name, ms: {"time": iso(at), "method": name, "duration": ms / 1000})
+SPANS = objects(lambda at, name, ms: {"name": name, "start_time": iso(at), "end_time": iso(at, ms)})
+DEEP = objects(
+    lambda at, name, ms: {
+        "http": {"method": "POST"},
+        "run": {"timing": {"started_at": iso(at), "duration_ms": ms}, "call": {"skill": name}},
+    }
+)
+OTLP = objects(
+    lambda at, name, ms: {
+        "name": name,
+        "startTimeUnixNano": str(epoch_ms(at) * 10**6),
+        "endTimeUnixNano": str((epoch_ms(at) + ms) * 10**6),
+        "attributes": [{"key": "a", "value": {"intValue": 1}}],
+    }
+)
+K6_METRIC = {"type": "Metric", "data": {"type": "trend"}, "metric": "http_req_duration"}
+MIXED = [{"level": "INFO", "text": "up"}, *({**each, "log": {"kind": "Request"}} for each in PLAIN)]
+
+LOGS = {
+    "array": (json.dumps(PLAIN, indent=2), ""),
+    "array on one line": (json.dumps(PLAIN), ""),
+    "array longer than a row": (json.dumps([{**it, "pad": "x" * 400_000} for it in PLAIN]), ""),
+    "array in an answer": (json.dumps({"page": 1, "result": {"data": PLAIN}}, indent=1), ""),
+    "indented objects": (lines(PLAIN, indent=4), ""),
+    "objects end to end": ("".join(map(json.dumps, PLAIN)), ""),
+    "spans": (lines(SPANS, indent=4), ""),
+    "OTLP": (json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": OTLP}]}]}), ""),
+    "deep fields": (lines(DEEP), "--method-column skill"),
+    "a whole path": (lines(DEEP), "--method-column run.call.skill"),
+    "start and end": (table("Start End Method", lambda t, n, ms: (iso(t), iso(t, ms), n), ";"), ""),
+    "a named end": (
+        table("time done method duration", lambda at, name, ms: (iso(at), iso(at, ms), name, 99)),
+        "--end-column done",
+    ),
+    "JMeter": (table("timeStamp elapsed label", lambda t, n, ms: (epoch_ms(t), ms, n)), ""),
+    "JMeter, with its column named": (
+        table("timeStamp elapsed label Latency", lambda t, n, ms: (epoch_ms(t), 1, n, ms), "\t"),
+        "--duration-column Latency",
+    ),
+    "k6": (lines([K6_METRIC, *(each for task in TASKS for each in k6_points(*task))]), ""),
+    "k6 as CSV": (
+        table(
+            "metric_name timestamp metric_value name",
+            lambda at, name, ms: ("http_req_duration", epoch_ms(at), ms, name),
+        )
+        + "vus,1,1,\n",
+        "",
+    ),
+    "other lines": (lines(MIXED), "--where kind=request"),
+    "either value": (CLEAN + "2025-06-01,ping,\n", "--where method=plan --where METHOD=draft"),
+}
+
+BROKEN = {
+    "gaps and a total": (CLEAN + f"{iso(START)},plan,\nTotal,,7.3\n1,2,3,4\n", 3),
+    "other lines": (lines(MIXED), 1),
+    "text among objects": (lines(PLAIN[:4]) + "Traceback: boom\n" + lines(PLAIN[4:]), 1),
+    "a torn line": (lines(PLAIN[:4]) + '{"time": "20\n' + lines(PLAIN[4:]), 1),
+    "a torn object": (lines(SPANS[:4], indent=2) + '{\n  "a": {\n' + lines(SPANS[4:], indent=2), 1),
+    "a torn end": (lines(PLAIN, indent=2) + '{\n  "time": ', 1),
+}
+
+
+@pytest.fixture
+def replay(tmp_path, capsys):
+    def run(content, options=""):
+        (path := tmp_path / "log").write_text(content)
+        main(["replay", str(path), "--slots", "2", "--json", *options.split()])
+        out, err = capsys.readouterr()
+        return json.loads(out), err
+
+    return run
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_a_log_gives_the_figures_of_the_clean_file(replay, name):
+    assert replay(*LOGS[name]) == (replay(CLEAN)[0], "")
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_bad_rows_stop_a_replay_or_are_skipped_and_counted(replay, capsys, name):
+    content, bad_rows = BROKEN[name]
+    with pytest.raises(SystemExit):
+        replay(content)
+    assert "--skip-bad-rows" in capsys.readouterr().err
+    report, warning = replay(content, "--skip-bad-rows")
+    assert report == replay(CLEAN)[0] | {"skipped_rows": bad_rows}
+    assert f"skipped {bad_rows} bad row" in warning
+
+
+@pytest.mark.parametrize("more", ["", "--load 0.8"])
+@pytest.mark.parametrize(
+    ("row", "fix"),
+    [
+        (lambda at, name, ms: (iso(at), ms), "--duration-unit"),
+        (lambda at, name, ms: (epoch_ms(at) - epoch_ms(START), ms / 1000), "--time-unit"),
+    ],
+)
+def test_an_absurd_load_gets_a_warning_that_names_the_option(replay, row, fix, more):
+    content = table("time duration", row)
+    assert fix in replay(content, more)[1]
+    assert replay(content, f"{more} {fix} ms")[1] == ""
+
+
+@pytest.mark.parametrize(
+    ("content", "layout", "cause"),
+    [
+        ('{\n "time": 1\n "duration": 2\n}', {}, r"line 1: .*',' delimiter at line 3, column 2"),
+        ("[\n1]", {}, "line 2: it is not a JSON object"),
+        ("[]", {}, "holds no tasks"),
+        ('{"a": "' + "x" * 5 * MAX_ROW_CHARACTERS, {}, "over 1,000,000 characters"),
+        ("start,end\n5,4\n", {}, "'end' is before 'start'"),
+        ("timestamp,start,end\n9,1,2\n", {}, "choose with --time-column"),
+        ('{"a": {"time": 1}, "b": {"time": 2}, "duration": 1}', {}, "choose with --time-column"),
+        (CLEAN, {"where": {"status": ["200"]}}, "no row has a field 'status'"),
+        (CLEAN, {"where": {"method": ["book"]}}, "values such as 'draft', 'plan'"),
+        ("time,duration\n1,x\n", {"skip_bad_rows": True}, "No row is left"),
+        ("time,duration\n01/02/2024 10:00,1\n", {"skip_bad_rows": True}, "--time-format.*S'$"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_message_names_the_real_cause(tmp_path, content, layout, cause):
+    (path := tmp_path / "log").write_text(content)
+    with pytest.raises(BadTrace, match=cause):
+        read([path], Layout(**layout))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [("--where plan", "FIELD=VALUE"), ("--end-column a --duration-column b", "give only one")],
+)
+def test_options_that_make_no_sense_are_named(replay, capsys, options, cause):
+    with pytest.raises(SystemExit):
+        replay(CLEAN, options)
+    assert cause in capsys.readouterr().err
