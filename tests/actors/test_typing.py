@@ -7,7 +7,7 @@ import sys
 PROGRAM = """\
 from collections.abc import AsyncIterator
 from typing import Protocol, assert_type
-from unknot import Actor, Domain, tell
+from unknot import SLA, Actor, Domain, delegate, group, tell
 
 class Drafts(Protocol):
     async def draft(self, goal: str) -> int: ...
@@ -31,6 +31,11 @@ async def main(domain: Domain) -> None:
     await drafts.draft(1)  # arg-type
     await tell(writer.draft, 1)  # arg-type
     await tell(drafts.draft)  # call-arg
+    writers, sla = group([writer, writer]), SLA(60, first_item=2)
+    assert_type(await delegate(writers.draft, sla)("x"), int)
+    assert_type([word async for word in delegate(writers.words, sla)()], list[str])
+    delegate(writer.words, sla)(1)  # call-arg
+    await writers.draft(1)  # arg-type
     await writer.missing()  # attr-defined
 """
 
