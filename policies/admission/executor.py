@@ -148,11 +148,16 @@ class Executor:
         """Whether a free slot should go to the waiting plain call, though accepted tasks wait."""
         if (method := self._share.method) is None or not self._share.is_owed(now):
             return False
-        work = self._plain_work(method)
-        if all(job.promise and job.promise.room_for_plain >= work for job in self.ledger.queue):
-            return True
-        outlook = replace(self._outlook(now), slots=self.ledger.in_slots(now, work))
-        return self.ledger.least_slack(replace(outlook, pace=USABLE_SHARE * outlook.pace)) >= 0
+        work, ledger = self._plain_work(method), self.ledger
+        outlook = self._outlook(now)
+        outlook = replace(
+            outlook, slots=ledger.in_slots(now, work), pace=USABLE_SHARE * outlook.pace
+        )
+        # A task that was tested with this call counted can bear it. Any other must have the slack.
+        return all(
+            slack >= 0 or (job.promise is not None and job.promise.room_for_plain >= work)
+            for job, slack in zip(ledger.queue, ledger.slacks(outlook), strict=True)
+        )
 
     # Runs
 
@@ -185,7 +190,7 @@ class Executor:
         self._release(job, now)
         if job.started_at is not None:
             if finished:
-                self.envelope.note(job.method, now - job.started_at, now)
+                self.envelope.note(job.method, job.worked(now), now)
             if missed and promise and promise.sla.first_item and not job.has_first_item:
                 self._learn(self._first_items, job, now, cut_short=True, missed=True)
             # A run that its caller or reader ended says little, and with no history, nothing.

@@ -193,21 +193,21 @@ class Ledger:
         return certified
 
     def least_slack(self, outlook: Outlook, first: int = 0) -> float:
-        """Of the queued tasks from `first` on."""
+        return min(self.slacks(outlook, first), default=math.inf)
+
+    def slacks(self, outlook: Outlook, first: int = 0) -> list[float]:
+        """The work that could still go ahead of each queued task, from `first` on."""
         now, pace, slots, reserves = outlook.now, outlook.pace, outlook.slots, outlook.reserves
         speed, all_ended = pace * self.slots, now + slots.longest / pace
-        least, ahead, works = math.inf, slots.work + sum(self._works[:first]), self._works
+        slacks, ahead, works = [], slots.work + sum(self._works[:first]), self._works
         for index, start in enumerate(self._latest_starts[first:], first):
             if start >= all_ended:  # the usual case, which needs no search
                 slack = speed * (start - now) - ahead
             else:
                 slack = slots.idle(pace * (start - now)) + slots.work - ahead
-            if reserves:
-                slack -= reserved(reserves, start - now)
-            if slack < least:
-                least = slack
+            slacks.append(slack - reserved(reserves, start - now) if reserves else slack)
             ahead += works[index]
-        return least
+        return slacks
 
     def slack_of(self, reserve: Reserve, outlook: Outlook) -> float:
         ahead = sum(self._works[: bisect_right(self._dues, outlook.now + reserve.due_in)])

@@ -69,10 +69,8 @@ class Durations:
         if not old or (spell := find_spell(list(self._lasted), old)) is None:
             return 0
         runs = list(self._recent)
-        is_over = fmean(runs[spell.start : spell.stop]) > _SPELL_SLOWER_BY * fmean(
-            runs[spell.stop :]
-        )
-        return self._drop(spell) if is_over else 0
+        during, since = fmean(runs[spell.start : spell.stop]), fmean(runs[spell.stop :])
+        return self._drop(spell) if during > _SPELL_SLOWER_BY * since else 0
 
     def longest_of_quiet_time(self, allowed: float, now: float) -> float | None:
         """The longest of the recent runs, if each of them took a small part of `allowed`."""

@@ -168,7 +168,9 @@ def test_plain_calls_and_timers_get_a_share_and_promises_still_hold(slots, deadl
         for _ in range(20):
             await worker.run(1.0)
         flood = asyncio.create_task(keep_full(worker, 200, deadline))
-        await asyncio.sleep(30.0)
+        await asyncio.sleep(5.0)
+        overtaken = asyncio.create_task(delegate(worker.run, SLA(7200.0))(1.0))
+        await asyncio.sleep(25.0)
         began, ticks = now(), await worker.count_ticks()
         assert now() - began < 20
         began = now()
@@ -177,6 +179,7 @@ def test_plain_calls_and_timers_get_a_share_and_promises_still_hold(slots, deadl
         await asyncio.sleep(80.0)
         assert await worker.count_ticks() >= ticks + 2
         assert not flood.done()
+        await overtaken
         return await flood
 
     assert set(simulate(scenario)) <= {str, Refusal}
