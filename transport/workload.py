@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from unknot.transport.admission import Terms
+from unknot.transport.outside import Ending, Token, Tokens
 from unknot.transport.recovery import MAX_SECONDS, Control, Seconds, UnixTime
 
 Name = Annotated[str, Meta(max_length=300)]
@@ -47,6 +48,7 @@ class Extras(Struct, omit_defaults=True, gc=False):
     budget: tuple[Name, Name] | None = None
     """The domain that keeps it, and its name there."""
     trace_state: Annotated[str, Meta(max_length=MAX_TRACE_STATE)] = ""
+    tokens: Tokens = ()
 
 
 class Request(_Message):
@@ -143,13 +145,65 @@ class Needed(_Message):
     keys: Annotated[list[Name], Meta(max_length=MAX_NEEDED_KEYS)]
 
 
+class ChainInfo(Struct, kw_only=True, gc=False):
+    """A chain apart from any request. The fields are as in `Request`."""
+
+    id: int
+    origin: Name
+    age: Seconds
+    began: UnixTime | None
+    priority: int
+    timeout: Seconds | None
+    max_hops: Count | None
+    trace: Name
+    extras: Extras
+
+
+class Join(_Message):
+    """Asks for the chain of the first live token, for the call-back whose key is `id`."""
+
+    id: Name
+    tokens: Tokens
+
+
+class Joined(_Message):
+    id: Name
+    token: Token
+    party: Name
+    chain: ChainInfo
+    hops: Count
+    trail: Annotated[tuple[str, ...], Meta(max_length=64)]
+
+
+class NotJoined(_Message):
+    id: Name
+    is_full: bool = False
+    """A token was live, but its wait has too many call-backs."""
+
+
+class Leave(_Message):
+    """The call-back has ended."""
+
+    id: Name
+
+
+class Dismiss(_Message):
+    """The wait that the call-back had joined has ended."""
+
+    id: Name
+    ending: Ending
+
+
 class InBand(_Message):
     """The one way in which a recovery message may travel with the workload."""
 
     message: Control
 
 
-Workload = Request | Reply | Failure | Cancel | Item | Credit | Spend | Spent | Needed | InBand
+Joining = Join | Joined | NotJoined | Leave | Dismiss
+Workload = (
+    Request | Joining | Reply | Failure | Cancel | Item | Credit | Spend | Spent | Needed | InBand
+)
 
 
 def aged(request: Request, seconds: float) -> Request:

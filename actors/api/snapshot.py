@@ -14,11 +14,12 @@ from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.domain.runtime import DomainRuntime
 from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.wait import Wait
+from unknot.actors.outside.call_backs import CallBack
 from unknot.actors.waits.lock import LockWait
 from unknot.transport.admission import PublishedEnvelope, ResidualCapacity
 from unknot.transport.recovery import Ticket
 
-WaitState = Literal["queued", "no room", "running", "stopping", "sent", "lock"]
+WaitState = Literal["queued", "no room", "running", "stopping", "sent", "lock", "outside"]
 
 
 class WaitInfo(Struct, frozen=True):
@@ -172,6 +173,10 @@ def count(domains: list[DomainRuntime]) -> Counters:
 
 
 def _local_waits(domain: DomainRuntime) -> Iterator[WaitInfo]:
+    for trip in domain.outside.waits:
+        if trip.owner is not None and trip.is_open():
+            caller, certain = trip.owner.address or domain.name, _is_certain(domain, trip)
+            yield WaitInfo(trip.key, caller, trip.label, "call", "outside", certain)
     for mailbox in domain.directory.mailboxes():
         if mailbox.is_idle():
             continue
@@ -205,5 +210,5 @@ def _lock_info(domain: DomainRuntime, turn: Call, wait: LockWait) -> WaitInfo:
 def _is_certain(domain: DomainRuntime, wait: Wait) -> bool:
     turn = wait.owner
     if not isinstance(turn, Call):
-        return True
+        return not (isinstance(turn, CallBack) and turn.joined_at)
     return domain.view.is_certain(wait, turn)

@@ -6,6 +6,7 @@ from typing import cast
 
 from msgspec import Struct
 
+from unknot.actors.admission.groups import group
 from unknot.actors.admission.proposing import (
     Accept,
     contract,
@@ -16,6 +17,7 @@ from unknot.actors.admission.proposing import (
 from unknot.actors.api.actor import Actor
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.federation import Federation
+from unknot.actors.api.outside import joining, waiting_outside
 from unknot.actors.border import failures
 from unknot.actors.border.values import annotation_of
 from unknot.actors.domain import startup
@@ -41,7 +43,7 @@ from unknot.actors.kernel.outcome import text_of
 from unknot.actors.kernel.stamps import random_keys
 from unknot.actors.kernel.tracer import Tracer
 from unknot.actors.kernel.wait import Home, Reply, current_activity
-from unknot.actors.refs import Ref, UntypedRef, as_ref, require_ref, target_of
+from unknot.actors.refs import GroupRef, Ref, UntypedRef, as_ref, require_ref, target_of
 from unknot.actors.values import MAX_DEPTH, as_plain_data, is_model, to_json
 from unknot.actors.waits.lock import RWLock
 from unknot.actors.waits.stacks import place
@@ -72,9 +74,11 @@ __all__ = [
     "current_options",
     "delegate",
     "failures",
+    "group",
     "is_model",
     "is_protocol",
     "is_too_old",
+    "joining",
     "log",
     "payload_of",
     "place",
@@ -87,6 +91,7 @@ __all__ = [
     "target_of",
     "text_of",
     "to_json",
+    "waiting_outside",
 ]
 
 
@@ -97,6 +102,10 @@ def current_turn() -> Call | None:
 
 def handlers_behind(ref: Ref) -> Handlers:
     return ref.__unknot_handlers__
+
+
+def addresses_behind(ref: Ref) -> list[str]:
+    return list(ref.__unknot_members__) if isinstance(ref, GroupRef) else [ref.address]
 
 
 def home_of(ref: Ref) -> Home:

@@ -11,17 +11,19 @@ from unknot.transport.workload import Extras
 def write_extras(chain: Chain, extras: Extras, budgets: Budgets) -> None:
     extras.baggage = dict(chain.baggage)
     extras.trace_state = chain.trace_state
+    extras.tokens = chain.tokens
     if chain.budget is not None:
         extras.budget = budgets.export(chain.budget)
 
 
 def with_extras(chain: Chain, extras: Extras, budgets: Budgets) -> Chain:
     """Raises `InvalidCall` if they are past a limit, or malformed."""
-    if not (extras.baggage or extras.budget or extras.trace_state):
+    if not (extras.baggage or extras.budget or extras.trace_state or extras.tokens):
         return chain
     return replace(
         chain,
         baggage=baggage.checked(extras.baggage),
         trace_state=extras.trace_state,
+        tokens=extras.tokens,
         budget=None if extras.budget is None else budgets.resolve(*extras.budget),
     )

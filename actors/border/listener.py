@@ -21,6 +21,7 @@ from unknot.transport.workload import (
     Failure,
     InBand,
     Item,
+    Joining,
     Needed,
     Reply,
     Request,
@@ -36,6 +37,14 @@ class Contracts(Protocol):
     def peer_lost(self, proposer: str) -> None: ...
 
 
+class OutsideChains(Protocol):
+    def receive(self, sender: str, message: Joining) -> None: ...
+
+    def is_engaged(self, peer: str) -> bool: ...
+
+    def peer_lost(self, peer: str) -> None: ...
+
+
 class Listener:
     def __init__(
         self,
@@ -46,6 +55,7 @@ class Listener:
         intake: Intake,
         budgets: Budgets,
         contracts: Contracts,
+        outside: OutsideChains,
         on_displaced: Callable[[str], None],
     ) -> None:
         self._home = home
@@ -55,6 +65,7 @@ class Listener:
         self._intake = intake
         self._budgets = budgets
         self._contracts = contracts
+        self._outside = outside
         self._on_displaced = on_displaced
 
     # What the port reports.
@@ -81,6 +92,8 @@ class Listener:
             self._outbound.receive(sender, message)
         elif isinstance(message, Spend | Spent):
             self._budgets.receive(sender, message)
+        elif isinstance(message, Joining):
+            self._outside.receive(sender, message)
         elif isinstance(message, Needed):
             self._intake.receive(sender, message)
 
@@ -100,6 +113,7 @@ class Listener:
     def on_peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
         self._end_what_came_from(peer, reason)
         self._outbound.peer_lost(peer, reason, reached=reached)
+        self._outside.peer_lost(peer)
 
     def on_peer_replaced(self, peer: str, reason: str, *, reached: bool) -> None:
         self._end_what_came_from(peer, reason)
@@ -116,6 +130,7 @@ class Listener:
             self._inbound.has_calls_from(peer)
             or self._outbound.has_calls_to(peer)
             or self._budgets.awaits(peer)
+            or self._outside.is_engaged(peer)
             or self._contracts.has_contract_with(peer)
         )
 

@@ -1,6 +1,7 @@
 """How far a federation's shutdown has come. Only the shutdown changes it."""
 
 from unknot.actors.kernel.chain import Chain
+from unknot.transport.errors import ActorStopped
 
 
 class Closing:
@@ -20,6 +21,11 @@ class Closing:
 
     def begin_stopping_actors(self) -> None:
         self.stops_actors = True
+
+    def check_open(self, label: str, chain: Chain | None) -> None:
+        """For a call from outside any actor, which may have joined a chain."""
+        if self.begun and (chain is None or not self.lets_finish(chain)):
+            raise ActorStopped(f"{label} takes no more calls: its federation has shut down")
 
     def lets_finish(self, chain: Chain) -> bool:
         """Whether the chain began before the shutdown did, or in this federation.

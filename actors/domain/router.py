@@ -34,6 +34,7 @@ from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.tracer import Tracing
 from unknot.actors.kernel.wait import Activity, Home, Reply, Wait, current_activity, deadline_error
+from unknot.actors.outside.call_backs import CallBacks
 from unknot.actors.refs import untyped_handler
 from unknot.actors.waits.joins import is_plainly_awaited, is_shielded_itself
 from unknot.actors.waits.streams import StreamCall
@@ -55,6 +56,7 @@ class Router:
         hosting: Hosting,
         admission: AdmissionActor,
         outbound: Outbound,
+        call_backs: CallBacks,
         closing: Closing,
         tracing: Tracing,
     ) -> None:
@@ -65,6 +67,7 @@ class Router:
         self._hosting = hosting
         self._admission = admission
         self._outbound = outbound
+        self._call_backs = call_backs
         self._closing = closing
         self._tracing = tracing
 
@@ -81,14 +84,16 @@ class Router:
         home, owner, options = self._home, current_activity.get(), current_options.get()
         if owner is not None and owner.home is not home and _is_beside(own := owner.home, home):
             return own.router.send(address, handler, kind, args, kwargs, reply)
+        if options is not None and options.incoming is not None and not options.new_chain:
+            outgoing = (address, handler, kind, args, kwargs)  # it comes back here with its chain
+            return self._call_backs.send(outgoing, reply, options.incoming)
         if self._tracing.tracer is not None and not _is_traced(options):
             traced = partial(self._send_traced, (address, handler, kind, args, kwargs, reply))
             return self._tracing.tracer.send(address, handler, kind, reply, traced)
 
         if owner is None or owner.home is not home:
             if self._closing.begun:
-                label = f"{address}.{handler.name}"
-                raise ActorStopped(f"{label} takes no more calls: its federation has shut down")
+                self._closing.check_open(f"{address}.{handler.name}", None)
             chain, hops = home.new_chain(), 1
         elif owner.chain is None or (options is not None and options.new_chain):
             chain, hops = home.new_chain(), 1

@@ -29,6 +29,7 @@ from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.stamps import UnixClock, random_keys
 from unknot.actors.kernel.tracer import Tracing
 from unknot.actors.kernel.wait import Home
+from unknot.actors.outside.wiring import Outside
 from unknot.actors.waits.history import History
 from unknot.actors.waits.joins import is_shielded
 from unknot.actors.waits.view import View
@@ -105,6 +106,9 @@ class DomainRuntime:
         self.budgets = Budgets(home, self.peers)
         decoders = self.decoders = Decoders(home)
         self.outbound = Outbound(home, self.peers, decoders, self.budgets)
+        self.outside = Outside(
+            home, self.peers, self.budgets, shared.recovery.timeout, closing.check_open
+        )
         router = self.router = home.router = Router(
             home,
             self.directory,
@@ -112,6 +116,7 @@ class DomainRuntime:
             self.hosting,
             self.admission,
             self.outbound,
+            self.outside.call_backs,
             closing,
             shared.tracing,
         )
@@ -126,6 +131,7 @@ class DomainRuntime:
             self.intake,
             self.budgets,
             self.admission,
+            self.outside,
             on_displaced,
         )
         self.view = View(home, self.listener, self.directory, shared.history, shared.recovery)

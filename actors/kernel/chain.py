@@ -36,9 +36,21 @@ class Chain(Struct, frozen=True, gc=False):
     """The `tracestate` that goes with it."""
     baggage: Baggage = NO_BAGGAGE
     budget: Budget | None = None
+    tokens: tuple[str, ...] = ()
+    """Those of other apps, which came with the chain from outside, newest first."""
 
     def is_same(self, other: "Chain") -> bool:
         return self.id == other.id and self.origin == other.origin
+
+
+class Incoming(Struct):
+    """What came with a request from outside the federation."""
+
+    tokens: tuple[str, ...]
+    deadline: float | None
+    hops: int | None
+    is_given_up: bool = False
+    """Set once the chain that one of its calls had joined is cancelled."""
 
 
 class Options(Struct, frozen=True):
@@ -58,6 +70,9 @@ class Options(Struct, frozen=True):
     born: float | None = None
     """If set, a chain that begins in the block counts as having begun then."""
     once: Once | None = None
+    incoming: Incoming | None = None
+    """Set in a `called_back` block."""
+    tokens: tuple[str, ...] = ()
 
     def applied_to(self, chain: Chain, now: float) -> Chain:
         deadline = chain.deadline
@@ -72,6 +87,7 @@ class Options(Struct, frozen=True):
             trace_state=chain.trace_state if self.trace_state is None else self.trace_state,
             baggage=checked({**chain.baggage, **self.baggage}) if self.baggage else chain.baggage,
             budget=self.budget or chain.budget,
+            tokens=self.tokens or chain.tokens,
         )
 
     def changes(self) -> dict[str, Any]:

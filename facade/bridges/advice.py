@@ -5,6 +5,7 @@ change a setting, and an error that escaped from further down was not about its 
 """
 
 from unknot.transport.errors import (
+    BudgetExceeded,
     DeadlockError,
     HopLimitExceeded,
     SLALoadAssumptionUncertifiable,
@@ -40,6 +41,12 @@ def _explain(error: UnknotError) -> str:
             )
         case HopLimitExceeded():
             return f"the task was handed on too many times further down. {_RAN} Answer without it."
+        case BudgetExceeded():
+            ran = f" {_RAN}" if error.started else ""
+            return (
+                f"the budget for this task does not cover that.{ran} "
+                "Do not try again or hand it on; answer with what you have."
+            )
         case SLALoadAssumptionUncertifiable(started=True):
             return f"a task further down was refused for lack of capacity. {_RAN} " + (
                 f"Answer without it, or try again in {error.retry_after:.3g} s."

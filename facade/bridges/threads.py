@@ -18,8 +18,19 @@ _POLL_SECONDS = 0.05
 def from_thread(method: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """Call a ref's method, or a function from `tools`, and block this thread until it answers.
 
+        price = from_thread(prices.cents, item)
+
     The thread's context variables say which turn it works for. The call is a certain wait of that
-    turn, and part of its chain. If the turn is cancelled, this raises `asyncio.CancelledError`.
+    turn, and part of its chain.
+
+    Args:
+        method: A ref's method, not yet called, or a function from `tools`.
+        args, kwargs: Its arguments.
+
+    Raises:
+        asyncio.CancelledError: The turn was cancelled.
+        RuntimeError: This is the event loop's own thread.
+        Exception: Whatever the call raises.
     """
     ref = getattr(method, "__unknot_ref__", None) or target_of(method, "from_thread")[0]
     home, turn = home_of(ref), current_turn()

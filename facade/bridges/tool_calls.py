@@ -1,12 +1,14 @@
 """An actor's handlers as the plain async functions that agent libraries take as tools."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Coroutine, Iterable
 from contextlib import AbstractContextManager, aclosing
 from contextvars import copy_context
 from functools import partial
 from typing import Any, Final
 from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
 
 from unknot.actors.api.support import (
     Accept,
@@ -52,16 +54,26 @@ def tools(
     sla: SLA | None = None,
     accept: Accept | None = None,
 ) -> list[Tool]:
-    """One async function for each handler of `ref`, or for each that `only` names.
+    """An actor's handlers as plain async functions, which pydantic-ai and LangGraph take as tools.
 
-    Each is named `prefix` plus its handler's name. Its call is a certain wait of the turn in which
-    it runs, and an error that a model can work around comes back as text. With `sla` the calls are
-    delegations, and `accept` takes counter-proposals as it does for `delegate`.
+        agent = pydantic_ai.Agent(model, tools=tools(reviewer))
+
+    A tool's call is a certain wait of the turn in which it runs. An error that a model can work
+    around, such as a `DeadlockError`, comes back as text. The handler's own exceptions are raised.
+
+    Args:
+        ref: The actor. Its class may be a `Protocol`.
+        only: The names of the handlers to offer. All by default.
+        prefix: Goes before each function's name, for when two actors share a handler's name.
+        sla: Makes each call a delegation on these terms. `first_item` binds only the streams.
+        accept: Takes counter-proposals to `sla`, as it does for `delegate`.
+
+    Raises:
+        TypeError: `ref` is no typed ref, or a handler needs what no model can give, such as a ref.
+        ValueError: `only` names no handler, or `prefix` begins no Python name.
     """
     target = require_ref(ref, "tools")
-    require_type("prefix", prefix, str)
-    if not f"{prefix}name".isidentifier():
-        raise ValueError(f"prefix must begin a Python name, as 'beta_' does, not {prefix!r}")
+    check_prefix(prefix)
     if accept is not None and sla is None:
         raise TypeError("accept takes the counters to an SLA: give sla= too")
     return [_tool(target, handler, prefix, sla, accept) for handler in _chosen(target, only)]
@@ -74,48 +86,50 @@ def _chosen(ref: Ref, only: Iterable[str] | None) -> list[Handler]:
             "annotate the parameter that it came in, or use self.ref(cls, ref.address)"
         )
     handlers = handlers_behind(ref).all()
-    if only is None:
-        if not handlers:
-            raise ValueError(f"{ref!r} has no handlers: give it a public `async def` method")
-        return list(handlers.values())
-    names = list(only)
+    if only is None and not handlers:
+        raise ValueError(f"{ref!r} has no handlers: give it a public `async def` method")
+    missing = partial(handlers_behind(ref).explain_missing, ref.address)
+    return [handlers[name] for name in chosen_names(only, handlers, missing)]
+
+
+def check_prefix(prefix: str) -> None:
+    require_type("prefix", prefix, str)
+    if not f"{prefix}name".isidentifier():
+        raise ValueError(f"prefix must begin a Python name, as 'beta_' does, not {prefix!r}")
+
+
+def chosen_names(
+    only: Iterable[str] | None, known: Collection[str], explain_missing: Callable[[str], str]
+) -> list[str]:
+    names = list(known if only is None else only)
     if isinstance(only, str) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"only takes a list of handlers' names, not {only!r}")
     for name in names:
-        if name not in handlers:
-            raise ValueError(handlers_behind(ref).explain_missing(ref.address, name))
-    return [handlers[name] for name in dict.fromkeys(names)]
+        if name not in known:
+            raise ValueError(explain_missing(name))
+    return list(dict.fromkeys(names))
 
 
 def _tool(ref: Ref, handler: Handler, prefix: str, sla: SLA | None, accept: Accept | None) -> Tool:
     label = f"{ref.address}.{handler.name}"
     signature = tool_signature(handler)
     method = getattr(ref, handler.name)
-    if handler.streams:
-        if sla is not None:
-            raise TypeError(
-                f"{label} is a stream, which takes no SLA: leave it out with only=[...]"
-            )
-        method = partial(_collect, method, label)
-    elif sla is not None:
+    if sla is not None:
+        require_type("sla", sla, SLA)
+        sla = sla if handler.streams else replace(sla, first_item=None)
         delegate(method, sla, accept=accept)  # refuses bad terms now, and not in an agent's run
 
     async def tool(*args: Any, **kwargs: Any) -> Any:
-        turn = current_turn()
-        warnings = 0 if turn is None else _hop_warnings.get(turn, 0)
         call = method if sla is None else delegate(method, sla, accept=accept and _apart(accept))
-        try:
+
+        async def send() -> Any:
             bound = handler_arguments(handler, signature, label, args, kwargs)
-            with certain_waits():
-                result = await call(*bound.args, **bound.kwargs)
-            return as_json_data(result, label)
-        except UnknotError as error:
-            if not _is_for_the_model(error, turn, warnings):
-                raise
-            if turn is not None and isinstance(error, HopLimitExceeded):
-                await _count_hop_warning(turn, warnings)
-            log.info("the tool for %s gives its model an error: %r", label, error)
-            return advice(error)
+            result = call(*bound.args, **bound.kwargs)
+            return as_json_data(
+                await (_collect(result, label) if handler.streams else result), label
+            )
+
+        return await call_for_model(label, send)
 
     tool.__name__ = tool.__qualname__ = prefix + handler.name
     tool.__doc__ = description(handler, ref.address)
@@ -125,6 +139,26 @@ def _tool(ref: Ref, handler: Handler, prefix: str, sla: SLA | None, accept: Acce
     return tool
 
 
+async def call_for_model(
+    label: str, send: Callable[[], Awaitable[Any]], *, foreign: bool = False
+) -> Any:
+    """Make a tool's call as a certain wait. An error that is for the model comes back as text."""
+    turn = current_turn()
+    warnings = 0 if turn is None else _hop_warnings.get(turn, 0)
+    try:
+        with certain_waits():
+            return await send()
+    except UnknotError as error:
+        # One of our handlers' own exceptions is a bug to raise. A foreign failure is just news.
+        is_own_bug = isinstance(error, RemoteError) and not foreign
+        if is_own_bug or not _is_for_the_model(error, turn, warnings):
+            raise
+        if turn is not None and isinstance(error, HopLimitExceeded):
+            await _count_hop_warning(turn, warnings)
+        log.info("the tool for %s gives its model an error: %r", label, error)
+        return advice(error)
+
+
 def _apart(accept: Accept) -> Accept:
     """`accept`, in the context as it is now, so that a call which it starts is not certain too."""
     context = copy_context()
@@ -132,8 +166,6 @@ def _apart(accept: Accept) -> Accept:
 
 
 def _is_for_the_model(error: UnknotError, turn: Call | None, hop_warnings: int) -> bool:
-    if isinstance(error, RemoteError):  # the handler's own exception, as it crosses a border
-        return False
     if turn is None:
         return True
     if isinstance(error, DeadlineExceeded):
@@ -152,9 +184,9 @@ async def _count_hop_warning(turn: Call, before: int) -> None:
     _hop_warnings[turn] = max(_hop_warnings.get(turn, 0), before + 1)
 
 
-async def _collect(stream: Callable[..., Any], label: str, /, *args: Any, **kwargs: Any) -> Any:
+async def _collect(stream: AsyncGenerator[Any], label: str) -> list[Any]:
     items: list[Any] = []
-    async with aclosing(stream(*args, **kwargs)) as source:
+    async with aclosing(stream) as source:
         async for item in source:
             if len(items) == MAX_STREAM_ITEMS:
                 raise InvalidCall(

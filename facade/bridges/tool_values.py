@@ -1,6 +1,7 @@
 """Values between a model, which reads and writes JSON, and a handler."""
 
 import dataclasses
+import itertools
 import sys
 import types
 import typing
@@ -14,6 +15,8 @@ from unknot.transport.errors import InvalidCall
 
 Schema = dict[str, Any]
 
+_MAX_SCHEMA_NODES = 20_000
+_MAX_SCHEMA_DEPTH = 100
 _JSON_TYPES = (str, int, float, bool, type(None), list, dict, Any, Literal)
 _COMBINERS = (typing.Union, types.UnionType)
 
@@ -102,7 +105,7 @@ class _ByMsgspec:
         return {"type": "function-plain", "function": {"type": "no-info", "function": self._check}}
 
     def __get_pydantic_json_schema__(self, schema: object, handler: object) -> Schema:
-        return _inlined(self._schema)
+        return inlined(self._schema)
 
     def _check(self, value: object) -> object:
         try:
@@ -120,29 +123,48 @@ class _ByMsgspec:
 def _model_schema(cls: Any) -> Schema:
     if not is_model(cls):
         raise NotImplementedError  # how a hook declines a type; msgspec then names it in its error
-    return _inlined(cls.model_json_schema())
+    return inlined(cls.model_json_schema())
 
 
-def _inlined(schema: Schema) -> Schema:
-    """pydantic refuses a `$ref` that it did not make. A type inside itself is shown by name."""
-    definitions = schema.get("$defs", {})
+def inlined(schema: Schema) -> Schema:
+    """The schema with no `$ref`, since pydantic refuses one that it did not make.
 
-    def expand(node: Any, within: tuple[str, ...]) -> Any:
-        if isinstance(node, list):
-            return [expand(each, within) for each in node]
-        if not isinstance(node, dict):
+    A type inside itself is shown by name. So is any once the schema has grown too large, which a
+    foreign one could otherwise do exponentially.
+    """
+    nodes = itertools.count()
+
+    def expand(node: Any, within: tuple[str, ...], depth: int) -> Any:
+        is_full = next(nodes) > _MAX_SCHEMA_NODES
+        if not isinstance(node, list | dict):
             return node
-        node = {key: expand(value, within) for key, value in node.items()}
+        if depth > _MAX_SCHEMA_DEPTH:
+            return type(node)()
+        if isinstance(node, list):
+            return [expand(each, within, depth + 1) for each in node]
+        node = {key: expand(value, within, depth + 1) for key, value in node.items()}
         if "anyOf" in node or "oneOf" in node:
             node.pop("discriminator", None)  # it maps tags to references
         if not isinstance(node.get("$ref"), str):
             return node
-        name = node.pop("$ref").rpartition("/")[2]
-        if name in within:
+        reference = node.pop("$ref")
+        target = _pointed_at(schema, reference)
+        if reference in within or is_full or not isinstance(target, dict):
+            name = reference.rpartition("/")[2]
             return {"title": name, "description": f"another {name}", **node}
-        return {**expand(definitions[name], (*within, name)), **node}
+        return {**expand(target, (*within, reference), depth + 1), **node}
 
-    return dict(expand({key: schema[key] for key in schema if key != "$defs"}, ()))
+    root = {key: schema[key] for key in schema if key not in ("$defs", "definitions")}
+    return dict(expand(root, ("#",), 0))
+
+
+def _pointed_at(schema: Any, reference: str) -> Any:
+    """None if it leads nowhere, or to another document."""
+    document, *steps = reference.split("/")
+    for step in steps:
+        key = step.replace("~1", "/").replace("~0", "~")
+        schema = schema.get(key) if isinstance(schema, dict) else None
+    return schema if document == "#" else None
 
 
 def _parts(annotation: Any) -> list[Any]:

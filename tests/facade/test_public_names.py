@@ -59,9 +59,9 @@ PUBLIC = {
     "tell",
 }
 OTHER_MODULES = {
-    "bridges": "from_thread tools",
-    "bridges.a2a": "SLA_EXTENSION app",
-    "bridges.mcp": "server",
+    "bridges": "called_back calling_out from_thread tools",
+    "bridges.a2a": "AuthRequired File ForeignAgent InputRequired Reply SLA_EXTENSION app client",
+    "bridges.mcp": "File Progress Reply Toolbox client server",
     "dashboard": "serve",
     "events": "ActorFailed ActorRestarted CallLost DeadlockBroken DeadlockDetected "
     "DelegationAccepted DelegationEvicted DelegationMissed DelegationRefused DomainStandby "

@@ -1,4 +1,4 @@
-"""An actor as an A2A agent."""
+"""An actor as an A2A agent, and a client of foreign agents."""
 
 try:
     import a2a  # noqa: F401
@@ -9,6 +9,18 @@ except ImportError as error:
     ) from error
 
 from unknot.bridges.a2a.application import app
+from unknot.bridges.a2a.calling import ForeignAgent, client
 from unknot.bridges.a2a.sla import SLA_EXTENSION
+from unknot.bridges.a2a.tasks import AuthRequired, InputRequired
+from unknot.bridges.outside.replies import File, Reply
 
-__all__ = ["SLA_EXTENSION", "app"]
+__all__ = [
+    "SLA_EXTENSION",
+    "AuthRequired",
+    "File",
+    "ForeignAgent",
+    "InputRequired",
+    "Reply",
+    "app",
+    "client",
+]

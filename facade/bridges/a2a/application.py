@@ -19,8 +19,9 @@ from starlette.routing import Route
 
 from unknot.actors.api.support import log
 from unknot.bridges.a2a.card import describe
-from unknot.bridges.a2a.executor import CheckedRequests, Executor
-from unknot.bridges.a2a.messages import MAX_DEPTH, text_skill
+from unknot.bridges.a2a.executor import HEADERS, CheckedRequests, Executor
+from unknot.bridges.a2a.messages import text_skill
+from unknot.bridges.a2a.parts import MAX_DEPTH
 from unknot.bridges.a2a.sla import SLA_EXTENSION
 from unknot.bridges.a2a.store import CALLER, BoundedTaskStore
 from unknot.bridges.outside.gateway import MAX_DOMAINS, Caller, Gateway
@@ -161,4 +162,5 @@ class _CallerContexts(DefaultServerCallContextBuilder):
     def build(self, request: Request) -> ServerCallContext:
         context = super().build(request)
         context.state[CALLER] = request.scope[CALLER]
+        context.state[HEADERS] = request.headers.items()
         return context

@@ -5,7 +5,9 @@ from operator import attrgetter
 from typing import Any
 
 from a2a.types import AgentCapabilities, AgentCard, AgentExtension, AgentInterface, AgentSkill
+from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
 
+from unknot.bridges.a2a.parts import with_integers
 from unknot.bridges.a2a.sla import SLA_EXTENSION
 from unknot.bridges.outside.gateway import Gateway
 from unknot.bridges.outside.skills import Skill
@@ -46,6 +48,12 @@ def describe(
     if own is not None:
         _merge(card, own)
     return card
+
+
+def extension_of(card: AgentCard, uri: str) -> dict[str, Any] | None:
+    """The parameters of one of the card's extensions, or None if it lacks that."""
+    found = (each for each in card.capabilities.extensions if each.uri == uri)
+    return next((with_integers(MessageToDict(each.params)) for each in found), None)
 
 
 def _merge(made: Any, own: Any) -> None:

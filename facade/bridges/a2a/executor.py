@@ -14,11 +14,13 @@ from a2a.utils.errors import ContentTypeNotSupportedError, UnsupportedOperationE
 from unknot.bridges.a2a.messages import error_parts, metadata_of, read_call, reply_part
 from unknot.bridges.a2a.sla import SLA_EXTENSION, read_proposal
 from unknot.bridges.a2a.store import caller_of
-from unknot.bridges.outside.gateway import Gateway
+from unknot.bridges.outside.gateway import Gateway, Origin
 from unknot.bridges.outside.skills import Skill
-from unknot.transport.errors import CallDenied, InvalidCall, UnknotError
+from unknot.transport.errors import CallDenied, UnknotError
 
 MAX_OPEN_TASKS = 1024
+HEADERS = "unknot.headers"
+"""The key of a request's headers in its call context's state. The SDK's own copy drops repeats."""
 
 _ARTIFACT = "result"
 
@@ -83,15 +85,14 @@ class Executor(AgentExecutor):
         skill, arguments = read_call(context.message, self._gateway, self._for_text)
         metadata = metadata_of(context.metadata, context.message)
         delegated = read_proposal(metadata[SLA_EXTENSION]) if SLA_EXTENSION in metadata else None
-        if skill.streams and delegated is not None:
-            raise InvalidCall(f"{skill.label} is a stream, which takes no SLA: send it without one")
+        origin = Origin(caller, [*metadata.items(), *context.call_context.state[HEADERS]])
         await task.start_work()
         if not skill.streams:
-            reply = await self._gateway.call(caller, skill, arguments, delegated)
+            reply = await self._gateway.call(origin, skill, arguments, delegated)
             await task.add_artifact([reply_part(skill, reply)], _ARTIFACT, last_chunk=True)
             return
         begun = ended = False
-        async with aclosing(self._gateway.stream(caller, skill, arguments)) as batches:
+        async with aclosing(self._gateway.stream(origin, skill, arguments, delegated)) as batches:
             async for batch, ended in batches:
                 parts = [reply_part(skill, item) for item in batch]
                 await task.add_artifact(parts, _ARTIFACT, append=begun, last_chunk=ended)

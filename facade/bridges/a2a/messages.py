@@ -8,16 +8,13 @@ from a2a.helpers import get_data_parts, get_text_parts, new_data_part, new_text_
 from a2a.types import Message, Part
 from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
 
-from unknot.actors.api.support import failures
-from unknot.bridges.outside.gateway import Gateway, explain
+from unknot.bridges.a2a.parts import MAX_DEPTH, MAX_EXACT, part_from, with_integers
+from unknot.bridges.outside.failures import details_of, explain
+from unknot.bridges.outside.gateway import Gateway
 from unknot.bridges.outside.schemas import Json, alternatives, members
 from unknot.bridges.outside.skills import Arguments, Skill, measure
-from unknot.transport.errors import InvalidCall, SLALoadAssumptionUncertifiable
+from unknot.transport.errors import InvalidCall
 
-MAX_DEPTH = 30
-"""Protobuf reads 100 levels of messages, and a level of JSON takes up to three."""
-
-_MAX_EXACT = 2**53 - 1
 _FORM = '{"skill": name, "arguments": {...}}'
 
 
@@ -67,7 +64,7 @@ def _refuse_rounded(skill: Skill, arguments: dict[str, Json]) -> None:
         options = alternatives(schemas, skill.input_schema.get("$defs", {}))
         if isinstance(value, float):
             types = [each.get("type") for each in options]
-            return abs(value) > _MAX_EXACT and "integer" in types and "number" not in types
+            return abs(value) > MAX_EXACT and "integer" in types and "number" not in types
         return any(is_rounded(each, inner) for _, each, inner in members(value, options))
 
     if is_rounded(arguments, [skill.input_schema]):
@@ -81,29 +78,8 @@ def metadata_of(request: dict[str, Json], message: Message) -> Json:
     return with_integers(request | MessageToDict(message.metadata))
 
 
-def with_integers(value: Json) -> Json:
-    """Protobuf holds every number as a float. One that may have been rounded stays a float."""
-    if isinstance(value, dict):
-        return {key: with_integers(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [with_integers(each) for each in value]
-    exact = isinstance(value, float) and value.is_integer() and abs(value) <= _MAX_EXACT
-    return int(value) if exact else value
-
-
-def _unrounded(value: Json) -> Json:
-    """An integer that a float would round goes as a string, as in protobuf's own JSON."""
-    if isinstance(value, dict):
-        return {key: _unrounded(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_unrounded(each) for each in value]
-    return str(value) if isinstance(value, int) and abs(value) > _MAX_EXACT else value
-
-
 def reply_part(skill: Skill, reply: bytes) -> Part:
     value = msgspec.json.decode(reply)
-    if isinstance(value, str):
-        return new_text_part(value)
     depth, _ = measure(value)
     if depth > MAX_DEPTH:
         raise InvalidCall(
@@ -111,14 +87,8 @@ def reply_part(skill: Skill, reply: bytes) -> Part:
             "which A2A cannot carry",
             started=True,
         )
-    return new_data_part(_unrounded(value))
+    return part_from(value)
 
 
 def error_parts(error: Exception) -> list[Part]:
-    info = failures.describe(error)
-    fields = {"error": info.type_name, "started": True}
-    if info.family == "unknot":
-        fields |= msgspec.json.decode(msgspec.json.encode(info.fields))
-    if isinstance(error, SLALoadAssumptionUncertifiable) and error.started:
-        fields["counters"] = []  # they were offered for a task further down
-    return [new_text_part(explain(error)), new_data_part(fields)]
+    return [new_text_part(explain(error)), new_data_part(details_of(error))]

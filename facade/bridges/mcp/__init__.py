@@ -1,4 +1,4 @@
-"""An actor as an MCP server."""
+"""An actor as an MCP server, and a client of foreign servers."""
 
 try:
     import mcp  # noqa: F401
@@ -7,6 +7,8 @@ except ImportError as error:
         'unknot.bridges.mcp needs the `mcp` extra: run pip install ".[mcp]" in a clone of unknot'
     ) from error
 
+from unknot.bridges.mcp.calling import Toolbox, client
 from unknot.bridges.mcp.serving import server
+from unknot.bridges.outside.replies import File, Progress, Reply
 
-__all__ = ["server"]
+__all__ = ["File", "Progress", "Reply", "Toolbox", "client", "server"]

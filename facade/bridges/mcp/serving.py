@@ -11,9 +11,13 @@ from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult, ContentBlock, InputRequiredResult, TextContent, Tool
 from pydantic import TypeAdapter, ValidationError
 
-from unknot.bridges.outside.gateway import MAX_DOMAINS, Caller, Gateway, explain
+from unknot.bridges.outside.failures import details_of, explain
+from unknot.bridges.outside.gateway import MAX_DOMAINS, Caller, Gateway, Origin
 from unknot.bridges.outside.schemas import Json, Schema
 from unknot.bridges.outside.skills import Arguments, Skill
+
+ERROR_KEY = "unknot/error"
+"""Where a failed result's `_meta` holds the error's name and fields."""
 
 _BLOCK = TypeAdapter[ContentBlock](ContentBlock)
 
@@ -62,14 +66,15 @@ class _ActorServer(MCPServer):
         if any(tool.name == name for tool in await super().list_tools()):
             return await super().call_tool(name, arguments, context)
         try:
-            caller = self._gateway.identify(context.request_context.request if context else None)
+            origin = self._origin(context)
             skill = self._gateway.skill(name)
             if skill.streams:
-                reply = await self._collect(caller, skill, skill.read(arguments), context)
+                reply = await self._collect(origin, skill, skill.read(arguments), context)
             else:
-                reply = await self._gateway.call(caller, skill, skill.read(arguments))
+                reply = await self._gateway.call(origin, skill, skill.read(arguments))
         except Exception as error:
-            return CallToolResult(content=[TextContent(text=explain(error))], is_error=True)
+            text, meta = TextContent(text=explain(error)), {ERROR_KEY: details_of(error)}
+            return CallToolResult(content=[text], is_error=True, _meta=meta)
         value = msgspec.json.decode(reply)
         if _returns_content(skill.reply_type):
             return CallToolResult(content=_as_content(value))
@@ -78,12 +83,18 @@ class _ActorServer(MCPServer):
             structured_content=value if _is_object(skill) else {"result": value},
         )
 
+    def _origin(self, context: Context[Any, Any] | None) -> Origin:
+        request = context.request_context.request if context else None
+        meta = context.request_context.meta if context else None
+        headers = [*(meta or {}).items(), *(request.headers.items() if request else ())]
+        return Origin(self._gateway.identify(request), headers)
+
     async def _collect(
-        self, caller: str, skill: Skill, arguments: Arguments, context: Context[Any, Any] | None
+        self, origin: Origin, skill: Skill, arguments: Arguments, context: Context[Any, Any] | None
     ) -> bytes:
         """A tool has one result, so a stream's is its list. Each item is also sent as progress."""
         items = []
-        async with aclosing(self._gateway.stream(caller, skill, arguments)) as batches:
+        async with aclosing(self._gateway.stream(origin, skill, arguments)) as batches:
             async for batch, _ in batches:
                 for item in batch:
                     items.append(item)

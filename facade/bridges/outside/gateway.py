@@ -1,11 +1,11 @@
-"""The way in for an outside caller: as a named domain, on a fresh chain, through the border."""
+"""The way in for an outside caller: as a named domain, and through the border."""
 
 import asyncio
 import contextvars
 import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from starlette.requests import Request
@@ -13,16 +13,17 @@ from starlette.requests import Request
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.federation import Federation
 from unknot.actors.api.support import (
+    addresses_behind,
     domains_of,
     federation_of,
+    group,
     handlers_behind,
     is_closing,
     log,
     require_plain,
     require_ref,
-    text_of,
 )
-from unknot.bridges.advice import advice
+from unknot.bridges.outside.chains import called_back
 from unknot.bridges.outside.skills import Arguments, Skill, skills_of
 from unknot.transport.address import check_domain_name, domain_of
 from unknot.transport.checks import require_count
@@ -31,13 +32,14 @@ from unknot.transport.errors import (
     CallDenied,
     DomainUnreachable,
     InvalidCall,
-    UnknotError,
 )
 from unknot.transport.link import MAX_MESSAGE_BYTES
 
 T = TypeVar("T")
 Caller = str | Callable[[Request], str | None]
-Method = Callable[..., Awaitable[Any]]
+Method = Callable[..., Any]
+Delegated = Callable[[Method], Method] | None
+"""What turns a method into a delegation, if the call is one."""
 
 MAX_DOMAINS = 256
 MAX_STREAM_ITEMS = 100_000
@@ -46,6 +48,14 @@ _END_SECONDS = 0.005
 
 _starting: WeakKeyDictionary[Federation, asyncio.Lock] = WeakKeyDictionary()
 """One lock for all of a federation's bridges, since two may want the same domain."""
+
+
+class Origin(NamedTuple):
+    """Where a call comes from."""
+
+    domain: str
+    headers: Sequence[tuple[str, object]]
+    """The entries of its metadata, and its HTTP headers. A token may be in either."""
 
 
 class Gateway:
@@ -57,6 +67,7 @@ class Gateway:
         self._max_domains = max_domains
         self._names: set[str] = set()
         self.address = self._ref.address
+        self._actors = addresses_behind(self._ref)
         self.description = inspect.cleandoc(handlers_behind(self._ref).cls.__doc__ or "") or None
         require_count("max_domains", max_domains)
         if isinstance(caller, str):
@@ -96,22 +107,21 @@ class Gateway:
 
     async def call(
         self,
-        caller: str,
+        origin: Origin,
         skill: Skill,
         arguments: Arguments,
-        delegated: Callable[[Method], Method] | None = None,
+        delegated: Delegated = None,
     ) -> bytes:
         """The reply, as JSON."""
 
         async def ask() -> bytes:
-            method = await self._method(caller, skill)
-            method = method if delegated is None else delegated(method)
+            method = await self._method(origin.domain, skill, delegated)
             return skill.write(await method(*arguments[0], **arguments[1]))
 
-        return await _afresh(ask())
+        return await _start(ask, origin)
 
     async def stream(
-        self, caller: str, skill: Skill, arguments: Arguments
+        self, origin: Origin, skill: Skill, arguments: Arguments, delegated: Delegated = None
     ) -> AsyncGenerator[tuple[list[bytes], bool]]:
         """Batches of items as JSON, each with whether it is known to complete the stream.
 
@@ -121,7 +131,7 @@ class Gateway:
         news = asyncio.Event()
 
         async def read() -> None:
-            method = await self._method(caller, skill)
+            method = await self._method(origin.domain, skill, delegated)
             count = size = 0
             async with aclosing(method(*arguments[0], **arguments[1])) as source:
                 async for value in source:
@@ -132,7 +142,7 @@ class Gateway:
                     items.append(item)
                     news.set()
 
-        reading = _afresh(read())
+        reading = _start(read, origin)
         reading.add_done_callback(lambda _: news.set())
         try:
             while items or not reading.done():
@@ -148,22 +158,29 @@ class Gateway:
             if not reading.cancel() and not reading.cancelled():
                 reading.exception()  # the caller has gone, and has no use for it
 
-    async def _method(self, caller: str, skill: Skill) -> Any:
+    async def _method(self, caller: str, skill: Skill, delegated: Delegated) -> Method:
         domain = await _domain(federation_of(self._ref), caller)
-        return getattr(domain.ref(handlers_behind(self._ref).cls, self.address), skill.name)
+        refs = [domain.ref(handlers_behind(self._ref).cls, each) for each in self._actors]
+        method: Method = getattr(refs[0] if len(refs) == 1 else group(refs), skill.name)
+        return method if delegated is None else delegated(method)
 
     def _check_name(self, name: str) -> None:
         check_domain_name(name)
-        if name == domain_of(self.address):
+        if name in map(domain_of, self._actors):
             raise ValueError(
                 f"outside callers cannot enter as {name!r}, since the actor's own domain skips "
                 "the border's checks: give `caller` another name"
             )
 
 
-def _afresh(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """A server's tasks inherit from whoever started it, which may be a turn or have options."""
-    return asyncio.create_task(work, context=contextvars.Context())
+def _start(work: Callable[[], Awaitable[T]], origin: Origin) -> asyncio.Task[T]:
+    """In an empty context, since a server's tasks inherit from whoever started it, maybe a turn."""
+
+    async def run() -> T:
+        with called_back(origin.headers):
+            return await work()
+
+    return asyncio.create_task(run(), context=contextvars.Context())
 
 
 async def _domain(federation: Federation, name: str) -> Domain:
@@ -194,14 +211,3 @@ def _overflow(skill: Skill) -> InvalidCall:
         f"{MAX_STREAM_ITEMS:,} items and 16 MiB: ask for less",
         started=True,
     )
-
-
-def explain(error: BaseException) -> str:
-    """What the caller is told: as at a border, a name and a message, and never a traceback."""
-    if isinstance(error, BaseExceptionGroup):
-        return "\n".join(map(explain, error.exceptions))
-    if isinstance(error, DomainUnreachable):  # its cause can name a server's address
-        error = DomainUnreachable("a domain cannot be reached: try later", started=error.started)
-    if isinstance(error, UnknotError):
-        return advice(error)
-    return f"{type(error).__name__}: {text_of(error)}"

@@ -19,7 +19,14 @@ from pydantic import (
     create_model,
 )
 
-from unknot.bridges.outside.schemas import Json, Schema, holds_bytes, takes_text, with_bytes
+from unknot.bridges.outside.schemas import (
+    Json,
+    Schema,
+    holds_bytes,
+    holds_secret,
+    takes_text,
+    with_bytes,
+)
 from unknot.bridges.outside.shapes import (
     msgspec_schema,
     names_model,
@@ -42,6 +49,7 @@ class JsonParameter:
         self.bare_type = _split(annotation)[0]
         self._definitions = definitions
         self._own_default = parameter.default
+        others = set(definitions)
         self._model, msgspec_part = _model_for(parameter, annotation, definitions)
         self._field = self._model.model_fields[_FIELD]
         self.required = self._field.is_required()
@@ -53,10 +61,13 @@ class JsonParameter:
             with suppress(TypeError, ValueError):  # pydantic cannot show a Struct
                 self.schema.setdefault("default", msgspec.to_builtins(self._field.default))
         self._takes_text = takes_text(self.schema, definitions)
-        self._holds_bytes = holds_bytes([self.schema, definitions])
+        own = [self.schema, *(definitions[key] for key in definitions.keys() - others)]
+        self._holds_bytes = holds_bytes(own)
         # The border builds such a value with pydantic. It must start from what the caller sent, or
-        # a validator that changes a value would change it twice.
-        self._is_built_at_border = names_model(annotation) and not msgspec_part
+        # a validator that changes a value would change it twice, and a secret would be masked.
+        self._is_built_at_border = holds_secret(own) or (
+            names_model(annotation) and not msgspec_part
+        )
 
     def unquote(self, value: Json) -> Json:
         """Some clients send a list or an object as a string of JSON."""

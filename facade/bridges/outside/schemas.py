@@ -1,7 +1,7 @@
 """Questions to a JSON Schema about the value that it describes."""
 
 import base64
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 Json = Any
@@ -36,9 +36,11 @@ def takes_text(schema: Schema, definitions: Schema) -> bool:
 
 
 def holds_bytes(schema: Json) -> bool:
-    if isinstance(schema, dict):
-        return _is_bytes(schema) or any(map(holds_bytes, schema.values()))
-    return isinstance(schema, list) and any(map(holds_bytes, schema))
+    return _holds(schema, _is_bytes)
+
+
+def holds_secret(schema: Json) -> bool:
+    return _holds(schema, lambda each: each.get("writeOnly") is True)
 
 
 def with_bytes(value: Json, schemas: Iterable[Schema | bool | None], definitions: Schema) -> Any:
@@ -67,6 +69,12 @@ def members(value: Json, options: list[Schema]) -> Iterator[tuple[int | str, Jso
         options = [each for each in options if _tags_match(each, value)]
         for key, item in value.items():
             yield key, item, [_property(each, key) for each in options]
+
+
+def _holds(schema: Json, is_wanted: Callable[[Schema], bool]) -> bool:
+    if isinstance(schema, dict):
+        return is_wanted(schema) or _holds(list(schema.values()), is_wanted)
+    return isinstance(schema, list) and any(_holds(each, is_wanted) for each in schema)
 
 
 def _is_bytes(schema: Schema) -> bool:

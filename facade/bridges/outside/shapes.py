@@ -10,6 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
 from unknot.bridges.outside.schemas import BASE64, Json, Schema, holds_bytes
+from unknot.transport.errors import InvalidCall
 
 Mode = Literal["validation", "serialization"]
 
@@ -64,6 +65,14 @@ def reply_shape(annotation: Any, definitions: Schema) -> tuple[Schema, Callable[
         return schema, _pydantic_writer(annotation)
     schema = msgspec_schema(annotation, "result", "serialization", definitions)
     return schema, msgspec.json.Encoder(enc_hook=_write_model).encode
+
+
+def as_json(value: object, label: str) -> Json:
+    """An argument for an outside party, as JSON data. Raises `InvalidCall`."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value, enc_hook=_write_model))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidCall(f"what is sent to {label} must be JSON: {str(error)[:200]}") from None
 
 
 def names_model(annotation: Any) -> bool:

@@ -406,7 +406,9 @@ class Worker(Actor):
             await self.opened.wait()
         return text.upper()
 
-    async def lines(self):
+    async def lines(self, wait: bool = False):
+        if wait:
+            await self.opened.wait()
         yield "line"
 
 
@@ -466,6 +468,8 @@ async def test_bad_terms_are_rejected():
             ("soon", "Expected `object`"),
         ]:
             assert why in error_of(await send(client, "x", sla=sla))
-        assert "takes no SLA" in error_of(await send(client, skill("lines"), sla={"deadline": 5}))
+        assert "first_item" in error_of(
+            await send(client, "x", sla={"deadline": 5, "first_item": 1})
+        )
     async with open_shop() as (_, ref, _), client_of(ref) as client:
         assert "Admission()" in error_of(await send(client, "x", sla={"deadline": 5}))

@@ -2,7 +2,9 @@
 
 import enum
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime
+from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,7 +12,16 @@ import pytest
 from mcp import Client
 from mcp.server import MCPServer
 from mcp.types import ImageContent, TextContent
-from pydantic import AfterValidator, Base64Bytes, BaseModel, Field, PositiveInt, field_validator
+from pydantic import (
+    AfterValidator,
+    Base64Bytes,
+    BaseModel,
+    Field,
+    HttpUrl,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+)
 
 from tests.facade.bridges.test_a2a import client_of, result_of, send, skill, state_of
 from unknot import Actor, Federation
@@ -26,6 +37,16 @@ class Colour(enum.Enum):
 @dataclass
 class Box:
     side: Annotated[int, Field(gt=0)]
+
+
+@dataclass
+class Bag:
+    litres: int
+
+
+class User(BaseModel):
+    name: str = "ann"
+    password: SecretStr
 
 
 class Tag(BaseModel):
@@ -80,6 +101,23 @@ class Bank(Actor):
     async def label(self, tags: Annotated[list[Tag], Field(max_length=1)]) -> str:
         return repr(tags)
 
+    async def fetch(self, url: HttpUrl, to: Path, price: Decimal = Field(gt=0)) -> str:  # noqa: B008
+        return repr((url, to, price))
+
+    async def secret(self, word: SecretStr) -> str:
+        return word.get_secret_value()
+
+    async def either(self, thing: Box | Bag, when: datetime | None = None) -> str:
+        return f"{thing!r} {when}"
+
+    async def unset(self, n: int | None = Field(None), rate: float = Field(1)) -> str:
+        return repr((n, float(rate)))
+
+    async def login(self, user: User) -> str:
+        return repr(
+            (user.name, user.password.get_secret_value(), user.model_fields_set == {"password"})
+        )
+
     async def schema(self, json: int, copy: tuple[int, str] = (0, "")) -> str:
         return repr((json, copy))
 
@@ -100,6 +138,11 @@ CASES = {
     "anything": [{"value": value} for value in ("[1]", "1", '"a"', {"a": None})],
     "pack": [{"box": box} for box in ({"side": 1}, {"side": 0}, '{"side": 2}')],
     "label": [{"tags": [{"tagName": name}] * n} for name, n in (("ab", 1), ("a", 1), ("ab", 2))],
+    "fetch": [{"url": url, "to": "a/b", "price": 1.5} for url in ("https://example.com", "a")],
+    "secret": [{"word": "hush"}],
+    "either": [{"thing": {"litres": 2}, "when": "2030-01-02T03:04:05+05:30"}, {"thing": {}}],
+    "unset": [{"n": 1}, {}],
+    "login": [{"user": {"password": "hush"}}],
     "schema": [{"json": 1}, {"json": 1, "copy": '[1, "a"]'}],
 }
 
@@ -128,13 +171,15 @@ async def test_both_bridges_take_and_refuse_what_the_sdk_does():
             Client(server(ref)) as ours,
             client_of(ref) as agent,
         ):
+            differences = []
             for name, cases in CASES.items():
                 for arguments in cases:
                     expected = await outcome(sdk, name, arguments)
-                    assert await outcome(ours, name, arguments) == expected, (name, arguments)
                     task = await send(agent, skill(name, **arguments))
                     got = "refused" if state_of(task) == "rejected" else result_of(task)[0]
-                    assert got == expected, (name, arguments)
+                    if {got, await outcome(ours, name, arguments)} != {expected}:
+                        differences.append((name, arguments, expected, got, str(task.status)))
+            assert differences == []
 
 
 async def test_schemas_are_the_sdks():
@@ -197,6 +242,8 @@ async def test_bytes_in_models_are_base64_and_structs_follow_the_same_rules():
         assert await outcome(ours, "file", {"papers": papers}) == "[b'abc', 'YWJj']"
         assert await outcome(ours, "open", {"sealed": {"data": "YWJj"}}) == "b'abc'"
         assert (await ours.call_tool("copy", {"scan": scan})).structured_content == scan
+        binary = scan | {"data": "AP+A"}
+        assert (await ours.call_tool("copy", {"scan": binary})).structured_content == binary
         refusal = await ours.call_tool("copy", {"scan": scan | {"data": "not base64"}})
         assert "bytes must be sent as base64" in refusal.content[0].text
 

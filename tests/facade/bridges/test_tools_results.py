@@ -1,5 +1,7 @@
 """A handler offered through `tools` behaves like the same function given to the library."""
 
+import asyncio
+from collections.abc import AsyncIterator
 from typing import Annotated
 
 import msgspec
@@ -11,7 +13,7 @@ from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
 from tests.facade.bridges.agent_libraries import calling, on_langgraph, on_pydantic_ai
-from unknot import Actor, Federation
+from unknot import SLA, Actor, Admission, Federation
 from unknot.bridges import tools
 
 pytestmark = pytest.mark.one_loop
@@ -81,3 +83,23 @@ async def test_field_defaults_and_constraints_apply(library):
         assert await offered[0]([]) == "drew 0 [] 3"
         for wrong in ({"lines": [line] * 2}, {"lines": [], "width": 0}):
             assert "drew" not in await library(offered, calling(("sketch", wrong)))
+
+
+class Writer(Actor):
+    async def words(self, pause: float) -> AsyncIterator[str]:
+        await asyncio.sleep(pause)
+        yield "word"
+
+    async def title(self) -> str:
+        await asyncio.sleep(5)
+        return "title"
+
+
+@pytest.mark.virtual
+async def test_a_stream_takes_an_sla_and_first_item_binds_only_streams():
+    async with Federation() as federation:
+        writer = await (await federation.domain("a")).spawn(Writer, "w", admission=Admission())
+        words, title = tools(writer, only=["words", "title"], sla=SLA(60, first_item=2))
+        assert await words(1) == ["word"]
+        assert await title() == "title"
+        assert (await words(3)).startswith("DeadlineExceeded")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, get_type_hi
 import msgspec
 import pytest
 
-from unknot import SLA, Actor, Federation
+from unknot import Actor, Federation
 from unknot.bridges import tools
 
 if TYPE_CHECKING:
@@ -167,7 +167,6 @@ async def test_a_result_is_json_data(open_domain):
         ({"only": [Reviewer.review]}, TypeError, "a list of handlers' names"),
         ({"prefix": "beta/"}, ValueError, "must begin a Python name"),
         ({"sla": 5.0}, TypeError, "sla"),
-        ({"sla": SLA(5.0)}, TypeError, "notes is a stream, which takes no SLA"),
         ({"accept": bool}, TypeError, "give sla= too"),
     ],
 )

@@ -1,0 +1,335 @@
+"""A client of a foreign MCP server, whose calls keep their chain."""
+
+import asyncio
+import base64
+import contextvars
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import PurePath
+from typing import Any, cast
+
+import anyio
+import httpx2
+from mcp import Client, StdioServerParameters, types
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import (
+    ConnectionClosedError,
+    MCPError,
+    RequestTimeoutError,
+    SessionNotFoundError,
+)
+
+from unknot.actors.api.support import text_of
+from unknot.bridges.mcp.serving import ERROR_KEY
+from unknot.bridges.outside.exchanges import (
+    HTTP_TIMEOUTS,
+    MAX_BYTES,
+    OPEN_SECONDS,
+    Exchange,
+    ObservedHttp,
+    Party,
+    host_of,
+    read_pages,
+    streamed,
+)
+from unknot.bridges.outside.failures import error_from, remote_error
+from unknot.bridges.outside.foreign_tools import ForeignTool, as_tools, for_model
+from unknot.bridges.outside.replies import File, Progress, Reply
+from unknot.bridges.outside.shapes import as_json
+from unknot.bridges.tool_calls import Tool
+from unknot.transport.checks import require_type
+from unknot.transport.errors import DeadlineExceeded, DomainUnreachable, InvalidCall, UnknotError
+
+_CLOSE_SECONDS = 5.0
+_REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+_NEVER_RAN = re.compile(
+    r"Unknown tool: \S+$|Error executing tool (\S+): \d+ validation errors? for \w+Arguments\n"
+)
+"""MCP has no field for it, but the Python SDK's words for a call that it refused are known."""
+
+
+class Toolbox:
+    """A foreign MCP server. `client` makes one. Any number of calls may be open at once.
+
+    Attributes:
+        name: What errors, events and the dashboard call the server.
+    """
+
+    def __init__(self, party: Party, sdk: Client, *, over_http: bool) -> None:
+        self.name = party.name
+        self._party = party
+        self._sdk = sdk
+        self._over_http = over_http
+        self._is_lost = False
+        self._listed: dict[str, types.Tool] = {}
+
+    async def call(self, tool: str, arguments: Mapping[str, Any] | None = None) -> Reply:
+        """Call a tool, as a wait on an outside party. If this is cancelled, so is the tool.
+
+        Args:
+            tool: The tool's name.
+            arguments: JSON data, or records such as dataclasses and pydantic models.
+
+        Raises:
+            InvalidCall: The server refused the name or the arguments, or sent over `max_bytes`.
+            RemoteError: The tool failed, or its answer was not valid.
+            CallDenied: The server refused the credentials.
+            DomainUnreachable: The server cannot be reached, or the connection was lost.
+            DeadlineExceeded: The chain's time ran out.
+            HopLimitExceeded: The chain has no hop left.
+            UnknotError: Any other, from a server that unknot runs.
+
+        Example:
+            total = (await toolbox.call("add", {"a": 1, "b": 2})).data
+        """
+        return await self._call(tool, arguments, lambda _: None)
+
+    def stream(
+        self, tool: str, arguments: Mapping[str, Any] | None = None
+    ) -> AsyncGenerator[Progress | Reply]:
+        """Like `call`, but gives each `Progress` that the tool reports, and then its `Reply`.
+
+        Closing the stream early cancels the tool, so read it inside `contextlib.aclosing`.
+        """
+
+        async def work(emit: Callable[[Progress | Reply], None]) -> None:
+            emit(await self._call(tool, arguments, emit))
+
+        return streamed(work)
+
+    async def list_tools(self) -> list[types.Tool]:
+        """Read every page of the server's tools anew. Raises what `call` does."""
+        async with self._party.exchange(only_reads=True) as exchange:
+
+            async def fetch(cursor: str | None) -> tuple[list[types.Tool], str | None]:
+                page = await self._sdk.list_tools(cursor=cursor, cache_mode="refresh")
+                self._measure(page, exchange)
+                return page.tools, page.next_cursor
+
+            try:
+                self._listed = {tool.name: tool for tool in await read_pages(exchange, fetch)}
+            except UnknotError:
+                raise
+            except Exception as error:
+                raise self._error_for(error, exchange) from error
+        return list(self._listed.values())
+
+    def tools(self, *, only: Iterable[str] | None = None, prefix: str = "") -> list[Tool]:
+        """The tools as they were last listed, as functions for pydantic-ai and LangGraph.
+
+        An error that a model can work around, and a tool's own failure, come back as text. A name
+        that Python or the libraries cannot take is changed, such as `get-price` to `get_price`.
+
+        Args:
+            only: The names, as the server gives them, of the tools to offer. All by default.
+            prefix: Goes before each function's name.
+
+        Raises:
+            ValueError: `only` names a tool that is not listed, or `prefix` begins no Python name.
+        """
+
+        async def call(name: str, arguments: dict[str, Any]) -> Any:
+            return for_model(await self.call(name, arguments))
+
+        offered = (
+            ForeignTool(name, tool.description or "", tool.input_schema, partial(call, name))
+            for name, tool in self._listed.items()
+        )
+        return as_tools(self.name, offered, only, prefix)
+
+    async def _call(
+        self, tool: str, arguments: Mapping[str, Any] | None, emit: Callable[[Progress], None]
+    ) -> Reply:
+        require_type("tool", tool, str)
+        data = as_json(dict(arguments or {}), f"{self.name}.{tool}")
+        async with self._party.exchange(tool) as exchange:
+            if self._is_lost:
+                raise DomainUnreachable(f"{self.name} has ended: open a new client")
+
+            async def report(progress: float, total: float | None, message: str | None) -> None:
+                exchange.note_started()
+                if self._over_http or exchange.count(len(message or "") + 100):
+                    emit(Progress(progress, total, message))
+
+            if not self._over_http:
+                exchange.note_sent()
+            meta = cast(Any, exchange.headers)
+            try:
+                result = await self._sdk.call_tool(tool, data, None, report, meta=meta)
+            except Exception as error:
+                raise self._error_for(error, exchange) from error
+            self._measure(result, exchange)
+        return self._reply_from(result, tool, exchange.label)
+
+    def _measure(self, result: types.Result, exchange: Exchange) -> None:
+        """What comes over HTTP is counted as it is read. Over stdio, the SDK reads it first."""
+        if not self._over_http and not exchange.count(len(result.model_dump_json())):
+            raise cast(UnknotError, exchange.failure())
+
+    def _error_for(self, error: Exception, exchange: Exchange) -> UnknotError:
+        if self._party.closed:
+            return self._party.closed_error(exchange.started)
+        self._is_lost |= isinstance(error, ConnectionClosedError) and not self._over_http
+        return _protocol_error(error, exchange)
+
+    def _reply_from(self, result: types.CallToolResult, tool: str, label: str) -> Reply:
+        try:
+            parts = tuple(map(_value_of, result.content))
+        except ValueError:
+            raise remote_error(label, "ValueError", "it sent bad base64", started=True) from None
+        text = "\n".join(part for part in parts if isinstance(part, str))
+        if not result.is_error:
+            return Reply(text=text, data=self._unwrapped(result, tool), parts=parts)
+        if (error := error_from((result.meta or {}).get(ERROR_KEY), text, label)) is not None:
+            raise error
+        if _NEVER_RAN.match(text):
+            raise InvalidCall(f"{label} refused the call: {text_of(text)}")
+        raise remote_error(label, "ToolError", text, started=True)
+
+    def _unwrapped(self, result: types.CallToolResult, tool: str) -> Any:
+        """By the SDKs' custom, a result that is no object is sent under `result`."""
+        data, listed = result.structured_content, self._listed.get(tool)
+        properties = ((listed and listed.output_schema) or {}).get("properties")
+        is_wrapped = isinstance(properties, dict) and properties.keys() == {"result"}
+        return data.get("result") if is_wrapped and isinstance(data, dict) else data
+
+
+def client(
+    server: Any,
+    *,
+    http_client: httpx2.AsyncClient | None = None,
+    name: str | None = None,
+    grace: float = 1.0,
+    max_bytes: int = MAX_BYTES,
+    **settings: Any,
+) -> AbstractAsyncContextManager[Toolbox]:
+    """Connect to a foreign MCP server, and list its tools. Each call is a `calling_out` block.
+
+    Args:
+        server: The URL of its streamable HTTP endpoint, the `StdioServerParameters` to start it
+            with, or anything else that the SDK's `Client` takes.
+        http_client: Your own `httpx2.AsyncClient`, for logins, proxies and timeouts. It is neither
+            changed nor closed.
+        name: What errors, events and the dashboard call the server. Its host or command by default.
+        grace: How long a knot through a call to it stands before it is broken.
+        max_bytes: The most that one call or list may bring back.
+        **settings: Passed to the SDK's `Client`, such as `elicitation_callback` and `mode`.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong.
+        UnknotError: On entry, what `Toolbox.call` raises. `started` is False.
+
+    Example:
+        async with unknot.bridges.mcp.client("https://example.com/mcp") as toolbox:
+            agent = pydantic_ai.Agent(model, tools=toolbox.tools())
+    """
+    if isinstance(server, str):
+        usual = host_of(server)
+    elif http_client is not None:
+        raise TypeError("http_client is for a server that is given by its URL")
+    else:
+        usual = (
+            PurePath(server.command).name if isinstance(server, StdioServerParameters) else "mcp"
+        )
+    if not isinstance(http_client, httpx2.AsyncClient | None):
+        raise TypeError("http_client must be an httpx2.AsyncClient, which is what the MCP SDK uses")
+    party = Party(usual if name is None else name, grace, max_bytes)
+    return _connected(party, server, http_client, settings)
+
+
+@asynccontextmanager
+async def _connected(
+    party: Party, server: Any, http: httpx2.AsyncClient | None, settings: dict[str, Any]
+) -> AsyncIterator[Toolbox]:
+    over_http = isinstance(server, str)
+    async with AsyncExitStack() as stack:
+        if over_http:
+            if http is None:
+                http = httpx2.AsyncClient(timeout=httpx2.Timeout(**HTTP_TIMEOUTS))
+                await stack.enter_async_context(http)
+            server = streamable_http_client(
+                server,
+                http_client=cast(Any, ObservedHttp(http, httpx2.DecodingError)),
+                max_sse_event_size=party.max_bytes,
+                keep_open_on_network_error=True,
+            )
+        sdk = Client(server, **settings)
+        opened, closing = asyncio.Event(), asyncio.Event()
+        async with party.exchange(only_reads=True) as exchange:
+            hosting = _host(sdk, exchange, opened, closing)
+            host = asyncio.create_task(hosting, context=contextvars.Context())
+            host.add_done_callback(lambda _: opened.set())
+            stack.push_async_callback(_close, party, host, opened, closing)
+            await opened.wait()
+            if host.done():
+                host.result()
+        toolbox = Toolbox(party, sdk, over_http=over_http)
+        if sdk.server_capabilities.tools is not None:
+            await toolbox.list_tools()
+        yield toolbox
+
+
+async def _host(
+    sdk: Client, opening: Exchange, opened: asyncio.Event, closing: asyncio.Event
+) -> None:
+    """Holds the SDK's task groups, which would cancel the user's block and wrap its errors."""
+    try:
+        async with AsyncExitStack() as stack:
+            with opening.current():
+                async with asyncio.timeout(OPEN_SECONDS):
+                    await stack.enter_async_context(sdk)
+            opened.set()
+            await closing.wait()
+    except Exception as error:
+        raise _protocol_error(error, opening) from error
+
+
+async def _close(
+    party: Party, host: asyncio.Task[None], opened: asyncio.Event, closing: asyncio.Event
+) -> None:
+    party.closed = True
+    closing.set()
+    with anyio.CancelScope(shield=True):
+        try:
+            if opened.is_set():
+                await asyncio.wait([host], timeout=_CLOSE_SECONDS)
+        finally:
+            host.cancel()
+            await asyncio.gather(host, return_exceptions=True)
+
+
+def _protocol_error(error: BaseException, exchange: Exchange) -> UnknotError:
+    """Our error for one that the SDK raised."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    label, started = exchange.label, exchange.started
+    if isinstance(error, SessionNotFoundError):
+        return DomainUnreachable(f"{label} has ended the session: open a new client")
+    failure = exchange.failure()
+    if isinstance(error, MCPError) and error.code in _REFUSALS and error.message != "Not Found":
+        return InvalidCall(
+            f"{label} refused the call: {text_of(error)}", started=exchange.refused()
+        )
+    if failure is not None:
+        return failure
+    if isinstance(error, RequestTimeoutError | TimeoutError):
+        return DeadlineExceeded(f"{label} gave no answer in time", started=started)
+    if isinstance(error, OSError) or getattr(error, "code", None) == types.CONNECTION_CLOSED:
+        return DomainUnreachable(f"{label} cannot be reached: {text_of(error)}", started=started)
+    return remote_error(label, type(error).__name__, text_of(error), started)
+
+
+def _value_of(block: types.ContentBlock) -> str | File:
+    match block:
+        case types.TextContent():
+            return block.text
+        case types.ResourceLink():
+            return File(url=str(block.uri), media_type=block.mime_type or "", name=block.name)
+        case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
+            data = base64.b64decode(blob.blob)
+            return File(data=data, media_type=blob.mime_type or "", name=str(blob.uri))
+        case types.EmbeddedResource(resource=resource):
+            return cast(types.TextResourceContents, resource).text
+    return File(data=base64.b64decode(block.data), media_type=block.mime_type)

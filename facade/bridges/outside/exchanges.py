@@ -1,0 +1,275 @@
+"""What the A2A and MCP clients share: one exchange with an outside party, and its HTTP requests.
+
+An `Exchange` owns what is known of one call: whether it may have started, and how much has come
+back. The SDKs hide those facts, so `ObservedHttp` notes them as the requests pass.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from typing import Any, Final, TypeVar
+from urllib.parse import urlsplit
+
+from unknot.bridges.outside.chains import calling_out, check_party
+from unknot.transport.checks import require_count
+from unknot.transport.errors import (
+    ActorNotFound,
+    ActorStopped,
+    CallDenied,
+    DeadlineExceeded,
+    DomainUnreachable,
+    InvalidCall,
+    UnknotError,
+)
+
+T = TypeVar("T")
+
+MAX_BYTES: Final = 16 * 1024**2
+MAX_PAGES: Final = 10_000
+OPEN_SECONDS: Final = 30.0
+CANCEL_SECONDS: Final = 2.0
+"""How long a client goes on trying to tell the other side of a cancellation."""
+HTTP_TIMEOUTS: Final = {"timeout": 30.0, "read": 300.0}
+
+_REFUSALS: Final[dict[int, tuple[type[UnknotError], str]]] = {
+    400: (InvalidCall, "it cannot read the request"),
+    401: (CallDenied, "give the client an http_client that logs in"),
+    403: (CallDenied, "check the credentials of the http_client"),
+    404: (ActorNotFound, "check the URL"),
+    405: (ActorNotFound, "check the URL"),
+    413: (InvalidCall, "send less"),
+    415: (InvalidCall, "it does not take JSON"),
+    429: (DomainUnreachable, "try again later"),
+}
+"""The statuses which say that a request was not acted on. A gateway's 502 or 503 does not."""
+_NEVER_SENT: Final = ("ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol")
+"""By name, since httpx and httpx2 each have their own classes."""
+
+_current: ContextVar["Exchange | None"] = ContextVar("unknot.exchange", default=None)
+
+
+class Exchange:
+    def __init__(self, label: str, max_bytes: int, *, only_reads: bool) -> None:
+        self.label = label
+        self.headers: dict[str, str] = {}
+        self._max_bytes = max_bytes
+        self._only_reads = only_reads
+        self._started: bool | None = False
+        self._received = 0
+        self._status: int | None = None
+        self._network_error: Exception | None = None
+
+    @property
+    def started(self) -> bool | None:
+        return False if self._only_reads else self._started
+
+    def note_sent(self) -> None:
+        self._started = self._started or None
+
+    def note_started(self) -> None:
+        self._started = True
+
+    def refused(self) -> bool:
+        """`started`, given that the other side has refused the last request."""
+        return bool(self.started)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """The requests made in the block, and in the tasks that it starts, belong to this."""
+        outer = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(outer)
+
+    def follow_up(self) -> "Exchange":
+        """For the request that cancels this one. It sends no token, and has the same bound."""
+        return Exchange(self.label, self._max_bytes, only_reads=True)
+
+    def count(self, size: int) -> bool:
+        """False once more has come back than the limit."""
+        self._received += size
+        return self._received <= self._max_bytes
+
+    def count_anew(self) -> None:
+        """The next answer takes the place of those before it."""
+        self._received = 0
+
+    async def request(self, send: Callable[[], Awaitable[Any]]) -> Any:
+        before, self._status, self._network_error = self._started, None, None
+        self.note_sent()
+        try:
+            response = await send()
+        except Exception as error:
+            self.note_network_error(error)
+            if type(error).__name__ in _NEVER_SENT:
+                self._started = before
+            raise
+        self._status = response.status_code
+        if self._status in _REFUSALS or response.is_redirect:
+            self._started = before
+        return response
+
+    def note_network_error(self, error: Exception) -> None:
+        self._network_error = error
+
+    def failure(self) -> UnknotError | None:
+        """The error for what went wrong beneath the protocol, if anything did."""
+        label, started = self.label, self.started
+        if self._received > self._max_bytes:
+            return InvalidCall(
+                f"{label} sent more than {self._max_bytes:,} bytes: ask for less, or raise the "
+                "client's max_bytes",
+                started=started,
+            )
+        if self._network_error is not None:
+            # Only its name, since its text may hold a URL with a secret.
+            cause = type(self._network_error).__name__
+            if cause in ("ReadTimeout", "WriteTimeout"):
+                return DeadlineExceeded(
+                    f"{label} was silent for longer than its HTTP client allows ({cause})",
+                    started=started,
+                )
+            return DomainUnreachable(f"{label} cannot be reached ({cause})", started=started)
+        if self._status is None or self._status < 300:
+            return None
+        usual: tuple[type[UnknotError], str] = (ActorNotFound, "give the URL that it redirects to")
+        if self._status >= 400:
+            usual = (DomainUnreachable, "try again later")
+        cls, remedy = _REFUSALS.get(self._status, usual)
+        return cls(f"{label} answered with HTTP status {self._status}: {remedy}", started=started)
+
+
+class Party:
+    """An outside party, as one client knows it."""
+
+    def __init__(self, name: str, grace: float, max_bytes: int) -> None:
+        check_party(name, grace)
+        require_count("max_bytes", max_bytes)
+        self.name = name
+        self.max_bytes = max_bytes
+        self.closed = False
+        self._grace = grace
+
+    @asynccontextmanager
+    async def exchange(
+        self, what: str = "", *, only_reads: bool = False
+    ) -> AsyncIterator[Exchange]:
+        """A wait on the party, to which the requests made in the block belong."""
+        if self.closed:
+            raise self.closed_error(started=False)
+        label = f"{self.name}.{what[:200]}" if what else self.name
+        exchange = Exchange(label, self.max_bytes, only_reads=only_reads)
+        try:
+            async with calling_out(self.name, grace=self._grace) as exchange.headers:
+                with exchange.current():
+                    yield exchange
+        except UnknotError as error:
+            if error.started is None and exchange.started is not None:
+                error.started = exchange.started  # `calling_out` cannot know, but the exchange may
+            raise
+
+    def closed_error(self, started: bool | None) -> UnknotError:
+        return ActorStopped(
+            f"the client of {self.name} is closed: use it inside its `async with` block",
+            started=started,
+        )
+
+
+class ObservedHttp:
+    """Stands in for an httpx or httpx2 client before an SDK. The user's client is not changed."""
+
+    def __init__(self, http: Any, overflow: type[Exception]) -> None:
+        """`overflow` is raised in place of an answer's excess. The SDK must survive it."""
+        self._http = http
+        self._overflow = overflow
+        self.headers: dict[str, str] = {}
+        """The SDK's own defaults."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._http, name)
+
+    async def get(self, url: str) -> Any:
+        return await self.send(self._http.build_request("GET", url))
+
+    async def send(self, request: Any, *, stream: bool = False, **settings: Any) -> Any:
+        for name, value in self.headers.items():
+            request.headers.setdefault(name, value)
+        # An MCP server may keep a stream of notices open for as long as the client lives.
+        is_lasting = stream and request.method == "GET"
+        if (exchange := _current.get()) is None or is_lasting:
+            return await self._http.send(request, stream=stream, **settings)
+        request.headers.update(exchange.headers)
+        response = await exchange.request(lambda: self._http.send(request, stream=True, **settings))
+        # Every way to read a response leads here, after decompression.
+        response.aiter_bytes = self._counting(response.aiter_bytes, exchange)
+        if not stream:
+            try:
+                await response.aread()
+            finally:
+                await response.aclose()
+        return response
+
+    def _counting(self, read: Callable[..., Any], exchange: Exchange) -> Callable[..., Any]:
+        async def counted(*args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
+            async with aclosing(read(*args, **kwargs)) as chunks:
+                try:
+                    async for chunk in chunks:
+                        if not exchange.count(len(chunk)):
+                            raise self._overflow("the answer is too large")
+                        yield chunk
+                except Exception as error:
+                    exchange.note_network_error(error)
+                    raise
+
+        return counted
+
+
+async def streamed(
+    work: Callable[[Callable[[T], None]], Coroutine[Any, Any, object]],
+) -> AsyncGenerator[T]:
+    """What `work` emits. It runs in a task, so that no block of its own stays open at a `yield`.
+
+    The queue needs no bound of its own, since an exchange is bounded in bytes.
+    """
+    items: asyncio.Queue[tuple[T] | None] = asyncio.Queue()
+    task = asyncio.create_task(work(lambda item: items.put_nowait((item,))))
+    task.add_done_callback(lambda _: items.put_nowait(None))
+    try:
+        while (entry := await items.get()) is not None:
+            yield entry[0]
+        task.result()
+    finally:
+        if task.cancel():
+            await asyncio.wait([task])
+        if not task.cancelled():
+            task.exception()  # a reader that has left has no use for it
+
+
+async def read_pages(
+    exchange: Exchange, fetch: Callable[[str | None], Awaitable[tuple[list[T], str | None]]]
+) -> list[T]:
+    """`fetch(cursor)` gives a page, and the cursor of the next one if there is one."""
+    found: list[T] = []
+    seen: set[str] = set()
+    cursor = None
+    while True:
+        page, cursor = await fetch(cursor)
+        found += page
+        if cursor is None:
+            return found
+        if cursor in seen or len(seen) + 1 == MAX_PAGES:
+            raise InvalidCall(
+                f"the list of {exchange.label} has no end: it repeats a page, or has more than "
+                f"{MAX_PAGES:,}"
+            )
+        seen.add(cursor)
+
+
+def host_of(url: str) -> str:
+    """The host and port, with no credentials. Raises `ValueError` if the URL is not whole."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("the URL must be whole, such as 'https://example.com/agent'")
+    return parts.netloc.rpartition("@")[2].lower()
