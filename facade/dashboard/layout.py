@@ -1,12 +1,12 @@
 """Places domains on a ring, and each domain's nodes on a grid in its box.
 
 Moments that follow each other share a scene. In a scene a box only grows, a node that stays never
-changes its cell, and a newcomer takes a cell that is free, near those that it waits with.
+changes its cell, and a newcomer takes a cell that is free, on the side of those that it waits with.
 """
 
 import math
 from collections.abc import Container
-from itertools import combinations, product
+from itertools import combinations, permutations, product
 
 import networkx as nx
 
@@ -47,11 +47,13 @@ class Scene:
         """An aside, such as a ticket's moment, may borrow a cell but puts nobody out for good."""
         present = {node.id: node.domain for node in graph.nodes if node.kind != "recovery"}
         seats, homes = self._seats.copy(), self._homes | present
-        for name in present:
-            if name not in seats:
-                cell = self._choose_cell(name, graph, seats, homes, present)
-                seats = {n: at for n, at in seats.items() if (homes[n], at) != (homes[name], cell)}
-                seats[name] = cell
+        leanings = self._leanings(graph) if present.keys() - seats.keys() else {}
+        # Those whose arrows go furthest sideways choose first, since theirs would cross a row.
+        for name in sorted(present.keys() - seats.keys(), key=lambda n: (-abs(leanings[n][0]), n)):
+            own = {other: cell for other, cell in seats.items() if homes[other] == homes[name]}
+            cell = _choose_cell(self._grids[homes[name]], own, present, leanings[name])
+            seats = {other: at for other, at in seats.items() if own.get(other) != cell}
+            seats[name] = cell
         taken = {name: seats[name] for name in present}
         if not is_aside or seats.keys() >= self._seats.keys():
             self._seats = {name: at for name, at in seats.items() if name not in taken} | taken
@@ -101,28 +103,16 @@ class Scene:
         between.add_edges_from(sorted((home[it.source], home[it.target]) for it in graph.links))
         self._ring = list(dict.fromkeys([*self._ring, *nx.dfs_preorder_nodes(between)]))
 
-    def _choose_cell(
-        self, name: str, graph: Graph, seats: Seats, homes: dict[str, str], present: Container[str]
-    ) -> Cell:
-        """One that nobody has had, or else that of the node that has been absent for longest."""
-        columns, rows = self._grids[homes[name]]
-        own = {other: cell for other, cell in seats.items() if homes[other] == homes[name]}
-        unused = set(product(range(columns), range(rows))).difference(own.values())
-        if not unused:
-            return next(cell for other, cell in own.items() if other not in present)
+    def _leanings(self, graph: Graph) -> dict[str, Point]:
+        """For each node, the way to the domains of those that it waits with."""
         bearings = _bearings(self._ring)
-        (x, y), reach = bearings[homes[name]], 2 * max(columns, rows)
-        ends = ((link.source, link.target) for link in graph.links)
-        pulls: list[Point] = []
-        for other in (one if two == name else two for one, two in ends if name in (one, two)):
-            if other in own:
-                pulls.append(own[other])
-            elif homes[other] != homes[name]:
-                to_x, to_y = bearings[homes[other]]
-                pulls.append(
-                    ((columns - 1) / 2 + reach * (to_x - x), (rows - 1) / 2 + reach * (to_y - y))
-                )
-        return min(unused, key=lambda cell: (sum(math.dist(cell, to) for to in pulls), cell))
+        place = {node.id: bearings[node.domain] for node in graph.nodes}
+        leanings = dict.fromkeys(place, (0.0, 0.0))
+        for link in graph.links:
+            for one, other in permutations((link.source, link.target)):
+                (x, y), here, there = leanings[one], place[one], place[other]
+                leanings[one] = x + there[0] - here[0], y + there[1] - here[1]
+        return leanings
 
     def _measure(self) -> dict[str, Box]:
         bearings = _bearings(self._ring)
@@ -142,6 +132,13 @@ class Scene:
             )
             for domain, (x, y) in _centres(bearings, sizes).items()
         }
+
+
+def _choose_cell(grid: Cell, taken: Seats, present: Container[str], leaning: Point) -> Cell:
+    """One that nobody has had, or else that of the node that has been absent for longest."""
+    if unused := set(product(*map(range, grid))).difference(taken.values()):
+        return min(unused, key=lambda at: (-at[0] * leaning[0] - at[1] * leaning[1], at))
+    return next(cell for name, cell in taken.items() if name not in present)
 
 
 def _bearings(ring: list[str]) -> dict[str, Point]:
