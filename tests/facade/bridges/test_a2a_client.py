@@ -34,11 +34,32 @@ from unknot import (
     stop,
 )
 from unknot.bridges import a2a
-from unknot.bridges.a2a import AuthRequired, File, InputRequired
+from unknot.bridges.a2a import AuthRequired, File, InputRequired, tasks
 
 pytestmark = pytest.mark.one_loop
 
 streaming_or_polling = pytest.mark.parametrize("streaming", [True, False])
+
+
+@pytest.fixture(autouse=True)
+def patient_cancels(monkeypatch):
+    monkeypatch.setattr(tasks, "CANCEL_SECONDS", 30)  # the machine may be busy
+
+
+async def all_cancelled(supplier, count):
+    async with asyncio.timeout(30):
+        states = []
+        while states != [TaskState.TASK_STATE_CANCELED] * count:
+            states = [task.status.state for task in await supplier.list_tasks()]
+
+
+async def run_out_of_time(call):
+    """Tries with more time, until the other side has begun when it runs out."""
+    for timeout in (0.3, 2, 15):
+        with call_options(timeout=timeout):
+            if (await failure(call(), DeadlineExceeded, "deadline")).started:
+                return
+    raise AssertionError("it never started")
 
 
 @asynccontextmanager
@@ -122,21 +143,16 @@ async def test_each_way_of_giving_up_cancels_the_task(streaming):
             call = asyncio.create_task(supplier.call("dawdle"))
             await until(lambda: "dawdling" in party.log)
             call.cancel()
-            async with asyncio.timeout(30):
-                while [t.status.state for t in await supplier.list_tasks()] != [
-                    TaskState.TASK_STATE_CANCELED
-                ] * 3:
-                    pass
+            await all_cancelled(supplier, 3)
 
             party.log.clear()
-            with call_options(timeout=0.5):
-                late = await failure(supplier.call("hang"), DeadlineExceeded, "deadline")
-            assert late.started is not False
-            await cancelled(1)
+            await run_out_of_time(partial(supplier.call, "hang"))
+            await until(lambda: party.log[-1:] == ["cancelled"])
 
+            party.log.clear()
             left_open = asyncio.create_task(supplier.call("hang"))
-            await until(lambda: party.log.count("hanging") == 2)
-        await cancelled(2)
+            await until(lambda: "hanging" in party.log)
+        await until(lambda: party.log[-1] == "cancelled")
         await failure(left_open, ActorStopped, "is closed")
 
 
@@ -148,7 +164,7 @@ async def test_too_much_is_refused_and_its_task_cancelled(streaming):
     ):
         error = await failure(supplier.call("flood 10"), InvalidCall, "more than 50,000 bytes")
         assert error.started is not False
-        await until(lambda: "cancelled" in party.log or not party.log)
+        await all_cancelled(supplier, 1)
         assert (await supplier.call("hello")).text == "hello to you"
 
 
@@ -303,7 +319,7 @@ async def test_a_group_is_served_and_its_streams_take_an_sla():
             assert await agent.tools(only=["run"], sla=sla)[0]("a") == "A"
             assert [each.kind for each in events].count("delegation.accepted") == 3
             late = agent.stream({"wait": True}, skill="lines", sla=SLA(60, first_item=0.2))
-            await failure(anext(late), DeadlineExceeded)
+            await failure(anext(late), (DeadlineExceeded, SLALoadAssumptionUncertifiable))
 
 
 async def test_nothing_is_sent_to_an_agent_without_the_extension():

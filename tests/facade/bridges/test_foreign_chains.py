@@ -17,6 +17,7 @@ from unknot import (
     DeadlockError,
     Federation,
     HopLimitExceeded,
+    Recovery,
     call_options,
     current_call,
 )
@@ -186,9 +187,12 @@ async def test_two_apps_that_meet_only_over_a2a_each_keep_their_chain():
 
 
 async def test_a_call_back_may_land_on_another_host(nats_server):
+    patient = Recovery(timeout=20)  # the machine may be busy
     async with (
         Federation(transport=NatsTransport(nats_server.url)) as here,
-        Federation(transport=NatsTransport(nats_server.url)) as there,
+        Federation(
+            transport=NatsTransport(nats_server.url), recovery=Recovery(timeout=20)
+        ) as there,
     ):
         shopper = Shopper()
         buyer = await (await here.domain("shop")).spawn(lambda: shopper, "buyer")

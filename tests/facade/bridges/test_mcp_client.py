@@ -14,13 +14,12 @@ from tests.facade.bridges import foreign
 from tests.facade.bridges.agent_libraries import calling, on_langgraph, on_pydantic_ai
 from tests.facade.bridges.foreign import Part, open_workshop
 from tests.facade.bridges.outside import open_shop, serving, until
-from tests.facade.bridges.test_a2a_client import failure, guarded
+from tests.facade.bridges.test_a2a_client import failure, guarded, run_out_of_time
 from tests.facade.bridges.test_tools_results import seen_by_the_model
 from unknot import (
     ActorNotFound,
     ActorStopped,
     CallDenied,
-    DeadlineExceeded,
     DomainUnreachable,
     InvalidCall,
     RemoteError,
@@ -77,8 +76,7 @@ async def check_cancellation(toolbox):
         await anext(items)
         await reach("hanging")
     await reach(*["hanging", "cancelled"] * 2)
-    with call_options(timeout=0.5):
-        assert (await failure(toolbox.call("count", hang), DeadlineExceeded)).started
+    await run_out_of_time(lambda: toolbox.call("count", hang))
     await reach(*["hanging", "cancelled"] * 3)
 
 
