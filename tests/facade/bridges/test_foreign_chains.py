@@ -190,9 +190,7 @@ async def test_a_call_back_may_land_on_another_host(nats_server):
     patient = Recovery(timeout=20)  # the machine may be busy
     async with (
         Federation(transport=NatsTransport(nats_server.url)) as here,
-        Federation(
-            transport=NatsTransport(nats_server.url), recovery=Recovery(timeout=20)
-        ) as there,
+        Federation(transport=NatsTransport(nats_server.url), recovery=patient) as there,
     ):
         shopper = Shopper()
         buyer = await (await here.domain("shop")).spawn(lambda: shopper, "buyer")
