@@ -76,9 +76,11 @@ def test_probes_do_not_spend_more_than_the_budget_on_a_heavy_tail():
 
 
 def test_a_heavy_tail_that_the_budget_can_bear_is_let_in():
-    trace = figures.pareto(8000)
+    trace = figures.pareto()
     cap = measure("", trace, baselines.queue_cap(trace, 8, 24)).total
-    assert totals(trace).goodput >= cap.goodput - 0.01
+    ours = totals(trace)
+    assert max(ours.missed_share, cap.missed_share) <= figures.BUDGET
+    assert ours.goodput >= cap.goodput - 0.01
 
 
 def test_a_group_of_four_does_nearly_as_well_as_one_executor():
