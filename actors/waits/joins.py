@@ -10,12 +10,14 @@ import gc
 import sys
 from collections.abc import Iterator
 from math import inf
-from types import MethodType
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType, MethodType
 from typing import Any, Literal
 
 from msgspec import Struct
 
 _MAX_FUTURES = 10_000
+_MAX_DEPTH = 1000
+_SUSPENDED = (CoroutineType, GeneratorType, AsyncGeneratorType, asyncio.Task)
 _SHIELD_CALLBACK = "shield.<locals>._inner_done_callback"
 _ANYIO = "anyio._backends._asyncio"
 
@@ -106,16 +108,40 @@ def timeout_of(task: Any) -> float:
     while scope is not None:
         times.append(scope.deadline)
         scope = scope._parent_scope
-    coroutine = task.get_coro()
-    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+    for coroutine, frame in suspended_in(task):
         if frame.f_code is asyncio.wait_for.__code__:  # in 3.11 it sets a timer of its own
             times.append(_time_of(frame.f_locals.get("timeout_handle")))
         # An open `async with asyncio.timeout(...)` is in no variable, but its coroutine holds it.
         for held in gc.get_referents(coroutine):
             if type(held) is MethodType and type(held.__self__) is asyncio.Timeout:
                 times.append(_time_of(held.__self__))
-        coroutine = coroutine.cr_await
     return min(times)
+
+
+def suspended_in(awaited: object) -> Iterator[tuple[object, FrameType]]:
+    """The coroutines and generators that a task is suspended in, from the outermost inwards."""
+    for _ in range(_MAX_DEPTH):
+        current, frame = awaited, None
+        match current:
+            case None:
+                return
+            case asyncio.Task():
+                awaited = current.get_coro()
+            case CoroutineType():
+                frame, awaited = current.cr_frame, current.cr_await
+            case GeneratorType():
+                frame, awaited = current.gi_frame, current.gi_yieldfrom
+            case AsyncGeneratorType():
+                frame, awaited = current.ag_frame, current.ag_await
+            case _:
+                # What awaits a task or a generator's next item has no attribute that leads to it.
+                awaited = next(filter(_is_suspended, gc.get_referents(current)), None)
+        if frame is not None:
+            yield current, frame
+
+
+def _is_suspended(thing: object) -> bool:
+    return isinstance(thing, _SUSPENDED) or type(thing).__name__ == "async_generator_asend"
 
 
 def is_plainly_awaited(task: Any, by: Any) -> bool:

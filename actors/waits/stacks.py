@@ -1,10 +1,8 @@
 """Where a suspended turn awaits, as files, lines and function names. It never reads a value."""
 
-import asyncio
-import gc
 import sysconfig
-from collections.abc import Iterable, Iterator
-from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+from collections.abc import Iterable
+from types import FrameType
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,15 +10,14 @@ from msgspec.structs import replace
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Activity, Task, Vertex
+from unknot.actors.waits.joins import suspended_in
 from unknot.actors.waits.parts import Part
 from unknot.actors.waits.view import View
 from unknot.policies.events import TurnStalled
 
 MAX_FRAMES = 40
-_MAX_STEPS = 1000
 _RUNTIME = ("asyncio.", "unknot.actors.", "unknot.otel.")
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_SUSPENDED = (CoroutineType, GeneratorType, AsyncGeneratorType, asyncio.Task)
 
 
 class Trace(Struct, frozen=True):
@@ -52,7 +49,7 @@ def with_stack(event: TurnStalled, views: Iterable[View]) -> TurnStalled:
 
 
 def trace(task: Task | None) -> Trace:
-    frames = [frame for frame in _frames(task) if not _module(frame).startswith(_RUNTIME)]
+    frames = [frame for _, frame in suspended_in(task) if not _module(frame).startswith(_RUNTIME)]
     if not frames:
         return Trace("", ())
     # An app that is installed among the libraries is known by its handler's package.
@@ -75,26 +72,3 @@ def place(frame: FrameType) -> str:
 
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
-
-
-def _frames(awaited: object) -> Iterator[FrameType]:
-    """`Task.get_stack` gives only the outermost frame of a suspended task."""
-    for _ in range(_MAX_STEPS):
-        frame: FrameType | None = None
-        match awaited:
-            case None:
-                return
-            case asyncio.Task():
-                awaited = awaited.get_coro()
-            case CoroutineType():
-                frame, awaited = awaited.cr_frame, awaited.cr_await
-            case GeneratorType():
-                frame, awaited = awaited.gi_frame, awaited.gi_yieldfrom
-            case AsyncGeneratorType():
-                frame, awaited = awaited.ag_frame, awaited.ag_await
-            case _:
-                # What awaits a task or a generator's next item has no attribute that leads to it.
-                inner = (each for each in gc.get_referents(awaited) if isinstance(each, _SUSPENDED))
-                awaited = next(inner, None)
-        if frame is not None:
-            yield frame

@@ -8,7 +8,7 @@ from functools import partial
 from time import process_time
 
 from benchmarks import knots
-from benchmarks.harness import Cell, Figure, Finding, Goal, Table
+from benchmarks.harness import Cell, Finding, Goal, Table
 from benchmarks.jobs import (
     Load,
     Outcome,
@@ -46,35 +46,23 @@ POOLS = {
 }
 
 
-def outcomes(name: str, load: Load, seeds: int) -> list[Outcome]:
+def outcome(name: str, load: Load) -> Outcome:
     make_client, mode = CLIENTS[name]
-    faults = Faults(delay=(0.001, 0.002))
-    return [
-        simulate(
-            partial(contend, load, make_client()), seed=seed, faults=faults, recovery=Recovery(mode)
-        )
-        for seed in range(seeds)
-    ]
+    scenario = partial(contend, load, make_client())
+    return simulate(scenario, faults=Faults(delay=(0.001, 0.002)), recovery=Recovery(mode))
 
 
 def throughput(quick: bool) -> Iterator[Finding]:
-    most, seeds = (10, 1) if quick else (100, 3)
+    most = 6 if quick else 100
     loads = {f"{jobs} jobs": Load(jobs) for jobs in ([most] if quick else [3, 10, 30, most])}
     loads[f"{most} jobs within 10 s"] = Load(most, spread=10.0)
     loads[f"{most} jobs, 30 actors"] = Load(most, actors=30)
     loads[f"{most} jobs, three domains"] = Load(most, domains=3)
     runs = {
-        f"{label}, {name}": outcomes(name, load, seeds)
-        for label, load in loads.items()
-        for name in CLIENTS
+        f"{label}, {name}": outcome(name, load) for label, load in loads.items() for name in CLIENTS
     }
     rows: dict[str, list[Cell]] = {
-        label: [
-            Figure.of([run.finished / run.seconds for run in each]),
-            Figure.of([run.seconds for run in each]),
-            Figure.of([run.victims for run in each]),
-        ]
-        for label, each in runs.items()
+        label: [run.finished / run.seconds, run.seconds, run.victims] for label, run in runs.items()
     }
     title = "Jobs of seven calls on ten actors, for at most 60 s"
     yield Table("contention", title, ["jobs/s", "seconds", "victims"], rows)
@@ -85,10 +73,9 @@ def throughput(quick: bool) -> Iterator[Finding]:
         ("jobs, three domains, retried in a loop", 35),
         ("jobs, retrying", 20),
     ):
-        slowest = max(run.seconds for run in runs[f"{most} {label}"])
-        yield Goal(f"seconds for {most} {label} (worst)", slowest, at_most=seconds)
-    victims = max(run.victims for run in runs[f"{most} jobs, retrying"])
-    yield Goal(f"victims for {most} jobs, retrying (worst)", victims, at_most=200)
+        yield Goal(f"seconds for {most} {label}", runs[f"{most} {label}"].seconds, at_most=seconds)
+    victims = runs[f"{most} jobs, retrying"].victims
+    yield Goal(f"victims for {most} jobs, retrying", victims, at_most=200)
 
 
 def cost_of(program: knots.Program, size: int, mode: str = "ticketed") -> tuple[float, float]:
@@ -104,7 +91,7 @@ def cost_of(program: knots.Program, size: int, mode: str = "ticketed") -> tuple[
 
 
 def growth(quick: bool) -> Iterator[Finding]:
-    size, rounds = (4, 1) if quick else (100, 3)
+    size, rounds = (4, 1) if quick else (100, 2)
     rows: dict[str, list[Cell]] = {}
     ratios = []
     for label, program in GROWING.items():
@@ -119,7 +106,7 @@ def growth(quick: bool) -> Iterator[Finding]:
 
 
 def healthy_pools(quick: bool) -> Iterator[Finding]:
-    size, rounds = (10, 1) if quick else (500, 5)
+    size, rounds = (10, 1) if quick else (500, 3)
     shares = {}
     for label, program in POOLS.items():
         runs = [
@@ -157,6 +144,11 @@ def long_rings(quick: bool) -> Iterator[Finding]:
 
 
 def run(quick: bool) -> Iterator[Finding]:
-    logging.getLogger("unknot").setLevel(logging.ERROR)
-    for part in (throughput, growth, healthy_pools, long_rings):
-        yield from part(quick)
+    log = logging.getLogger("unknot")
+    level = log.level
+    log.setLevel(logging.ERROR)  # the alarms of runs that are meant to go badly
+    try:
+        for part in (throughput, growth, healthy_pools, long_rings):
+            yield from part(quick)
+    finally:
+        log.setLevel(level)

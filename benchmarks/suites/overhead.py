@@ -205,7 +205,7 @@ def healthy_traffic(quick: bool) -> Iterator[Finding]:
         messages.append(by_mode["ticketed"][-1])
     chart = Chart(["against off"], omit=", off")
     yield Table("overhead", "Healthy traffic in each recovery mode", COLUMNS, rows, chart)
-    yield Goal("healthy throughput, ticketed against off (worst)", min(shares), at_least=0.95)
+    yield Goal("healthy throughput, ticketed against off (worst)", min(shares), at_least=0.97)
     yield Goal("control messages per 100 healthy calls (worst)", max(messages), at_most=2)
 
 

@@ -175,11 +175,11 @@ class Detector:
             unseen = case.last_seen < search.began and search.is_complete()
             if not case.phase and (unseen or not self._cases.still_stands(case)):
                 self._cases.close(case)
-        wasted = search.round > 0 and not search.found_knot
+        wasted = (search.round > 0 or search.sampled) and not search.found_knot
         for suspect in search.roots:
             if search.handed_over:
                 suspect.quiet_until = env.now + env.settings.timeout
-            self._trigger.probed(suspect, env.now - search.began, wasted_messages=wasted)
+            self._trigger.probed(suspect, env.now - search.began, wasted=wasted)
 
     def _request_probe(self, suspect: Suspect) -> None:
         self._prober.request(suspect)

@@ -244,7 +244,7 @@ class Prober:
 
     def _free_roots(self, search: Search) -> None:
         for suspect in search.roots:
-            self._trigger.probed(suspect, self._env.now - search.began, wasted_messages=False)
+            self._trigger.probed(suspect, self._env.now - search.began, wasted=False)
 
     def _abandon(self, search: Search) -> None:
         self.stop(search)

@@ -9,9 +9,9 @@ count, or any healthy traffic would hide the trouble.
 from collections.abc import Iterable
 from math import inf
 
-RATIO = 10
+RATIO = 20
 ALARM_AT = 50
-SETTLING = 2.0
+SETTLING = 5.0
 """A burst of jobs has many victims before the first finishes, so the alarm needs twice as many
 for this long."""
 REPEAT_AFTER = 10.0

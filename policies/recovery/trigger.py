@@ -12,9 +12,9 @@ from unknot.policies.recovery.effects import Contended, Looked
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.timers import TimerEntry
 
-# A busy, healthy actor would cost a probe for every call. So probes that send messages and find
-# nothing draw on an allowance, refilled by one each `scan_interval`. Repeats for the same wait
-# leave a reserve, so that the call that closes a knot is still probed at once.
+# A busy, healthy actor would cost a probe for every call. So probes that send messages or enter a
+# large pool, and find nothing, draw on an allowance that is refilled by one each `scan_interval`.
+# Repeats for the same wait leave a reserve, so that the call that closes a knot is probed at once.
 _ALLOWANCE = 12
 _RESERVE = 4
 _MAX_REMEMBERED_ACTORS = 4096
@@ -26,6 +26,10 @@ _MEMORY = 0.98
 # broken, its actors' probes need no allowance.
 _RECURRENCE = 60.0
 _HAND_OVER_FOR_LEASES = 2
+# A queue that has moved on or emptied at every look is looked at less often: one more `probe_after`
+# apart for every few such looks in a row, up to a limit.
+_LOOKS_PER_STEP = 4
+_LONGEST_STEP = 8
 
 
 class Suspect:
@@ -41,6 +45,8 @@ class Suspect:
         self.from_turn = False
         """Only a waiter that holds a slot or a lock can be on a cycle."""
         self.gap = 0.0
+        self.brisk_looks = 0
+        """How many looks in a row have found that the queue had moved on or emptied."""
         self.wasted_probes = 0
         self.longest_stand = 0.0
         self.probing = False
@@ -72,6 +78,8 @@ class Trigger:
         self.suspects: dict[str, Suspect] = {}
         self._refilled_at: dict[str, float] = {}
         self._knotted_at: dict[str, float] = {}
+        self._emptied: dict[str, tuple[float, int]] = {}
+        """When a look last found each queue empty, and its `brisk_looks` then."""
 
     def notice(self, key: str, *, from_turn: bool) -> None:
         """Something has begun to wait at `key`."""
@@ -81,12 +89,15 @@ class Trigger:
         if suspect is None:
             suspect = Suspect(key, progress, env.now, env.now + env.stall_after)
             self.suspects[key] = suspect
+            emptied_at, brisk_looks = self._emptied.pop(key, (-math.inf, 0))
+            if env.now - emptied_at <= _LONGEST_STEP * env.settings.probe_after:
+                suspect.brisk_looks = brisk_looks
         elif progress != suspect.progress:
             self._start_over(suspect, progress)
         suspect.from_turn |= from_turn
         suspect.changed_at = env.now
         suspect.fresh = True
-        self._look_soon(suspect)
+        self._look_soon(suspect, self._steps(suspect))
 
     def forget(self, key: str) -> None:
         if (suspect := self.suspects.pop(key, None)) is not None:
@@ -133,9 +144,9 @@ class Trigger:
                 self._look_soon(suspect)
         return True
 
-    def probed(self, suspect: Suspect, took: float, *, wasted_messages: bool) -> None:
+    def probed(self, suspect: Suspect, took: float, *, wasted: bool) -> None:
         suspect.probing = False
-        if wasted_messages and not self._is_scanning(suspect):
+        if wasted and not self._is_scanning(suspect):
             self._charge(suspect.key)
             suspect.wasted_probes += 1
         if self.suspects.get(suspect.key) is suspect:
@@ -149,22 +160,26 @@ class Trigger:
             suspect.probed_at = self._env.now
             return True
         suspect.fresh = True
-        self.probed(suspect, 0.0, wasted_messages=False)
+        self.probed(suspect, 0.0, wasted=False)
         return False
 
     def _look(self, suspect: Suspect) -> None:
         env = self._env
         suspect.next_look = None
         progress = env.view.progress(suspect.key)
+        moved = progress != suspect.progress
+        suspect.brisk_looks = suspect.brisk_looks + 1 if moved else 0
         if progress is None:
+            if len(self._emptied) >= _MAX_REMEMBERED_ACTORS:
+                self._emptied.clear()
+            self._emptied[suspect.key] = (env.now, suspect.brisk_looks)
             self.forget(suspect.key)
             return
-        moved = progress != suspect.progress
         if moved:
             self._start_over(suspect, progress)
         if moved and suspect.from_turn:
             # That look covers any arrival until then, which saves a busy actor half its notices.
-            self._look_soon(suspect)
+            self._look_soon(suspect, self._steps(suspect))
             return
         env.effects.append(Looked(suspect.key, watched=True))
         if moved:
@@ -189,9 +204,15 @@ class Trigger:
         suspect.overdue_at = self._env.now + self._env.stall_after
         suspect.recovering_since = None
 
-    def _look_soon(self, suspect: Suspect) -> None:
-        suspect.gap = self._env.settings.probe_after
-        self._look_by(suspect, self._env.now + suspect.gap)
+    def _steps(self, suspect: Suspect) -> int:
+        if suspect.brisk_looks < _LOOKS_PER_STEP or self.is_recurring(suspect.key):
+            return 1
+        return min(1 + suspect.brisk_looks // _LOOKS_PER_STEP, _LONGEST_STEP)
+
+    def _look_soon(self, suspect: Suspect, steps: int = 1) -> None:
+        settings = self._env.settings
+        suspect.gap = settings.probe_after
+        self._look_by(suspect, self._env.now + min(steps * suspect.gap, settings.scan_interval))
 
     def _back_off(self, suspect: Suspect) -> None:
         now, scan = self._env.now, self._env.settings.scan_interval

@@ -2,9 +2,11 @@
 
 import asyncio
 import math
+from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
+from tests.campaign import liar
 from unknot.actors.waits.lock import LockWait
 from unknot.actors.waits.watcher import Watcher
 
@@ -20,6 +22,7 @@ class Victim:
     wait: object
     moment: int
     time: float
+    by: str
 
 
 class Checker:
@@ -38,7 +41,7 @@ class Checker:
                 wait = self.run.lock_wait_of[victim.task]
             else:
                 wait = self.run.invocations[victim.args[0]].wait
-            self.victims.append(Victim(wait, self.oracle.moment, event.time))
+            self.victims.append(Victim(wait, self.oracle.moment, event.time, event.by))
 
     def check_safety(self):
         if self.interlock:
@@ -48,6 +51,8 @@ class Checker:
                 raise Violation("at most once", f"a call to {invocation.target} ran twice")
         for index, victim in enumerate(self.victims):
             self._check_victim(victim, self.victims[:index])
+        if self.run.made_up_errors:
+            raise Violation("no stranger", "a caller took the liar's word that its call gave way")
         for wait, moment in self.run.gave_way:  # a call to oneself fails with no recovery
             if not self.oracle.was_ever_knotted(wait, moment):
                 raise Violation("no phantom", f"a bystander's {wait.kind} wait was failed")
@@ -59,6 +64,8 @@ class Checker:
         wait, oracle = victim.wait, self.oracle
         if wait.kind != "lock" and wait.on.runs:
             raise Violation("the victim never ran", f"the call to {wait.on.target} ran")
+        if victim.by == liar.NAME:
+            raise Violation("no stranger", f"the liar had a call failed at {victim.time:.4f}")
         if not oracle.was_ever_knotted(wait, victim.moment):
             raise Violation("no phantom", f"the victim at {victim.time:.4f} was never in a knot")
         gone = {other.wait for other in earlier}
@@ -71,6 +78,20 @@ class Checker:
             }
         if not oracle.was_ever_knotted(wait, victim.moment, without=gone):
             raise Violation("no second victim", f"the knot at {victim.time:.4f} had had its victim")
+        self._check_seniority(victim, earlier)
+
+    def _check_seniority(self, victim, earlier):
+        """The victim must be in a knot that no younger chain's wait could have broken."""
+        born, oracle = victim.wait.activity.turn.born, self.oracle
+        losses = Counter(other.wait.activity.turn for other in earlier)
+        if born is None or max(losses.values(), default=0) >= 3:  # that turn may be passed over
+            return
+        younger = dict(oracle.unstarted_and_younger(born))
+        for moment in range(min(victim.moment, victim.wait.end - 1), victim.wait.begin - 1, -1):
+            unstarted = {wait for wait, started in younger.items() if moment < started}
+            if oracle.on_deadlocked_cycle(victim.wait, moment, unstarted):
+                return
+        raise Violation("no starvation", f"an older chain gave way at {victim.time:.4f}")
 
     def watch_recoveries(self):
         """After every step of every detector, look for recoveries that wait in a circle."""

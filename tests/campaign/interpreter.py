@@ -55,10 +55,12 @@ class Run:
         self.invocations = []
         self.lock_wait_of = {}
         self.gave_way = []
+        self.made_up_errors = 0
         self.never_started = []
         self.sleep = sleep
         self._locks = defaultdict(RWLock)
         self._visitors = 0
+        self._clients = {Activity(None): request for request in program.requests}
 
     async def start(self, federation):
         names = dict.fromkeys(spec.address.partition("/")[0] for spec in self.program.actors)
@@ -77,8 +79,8 @@ class Run:
     def requests(self):
         return asyncio.gather(
             *(
-                self.quietly(script, Activity(None), self.domains[domain])
-                for domain, script in self.program.requests
+                self.quietly(script, client, self.domains[domain])
+                for client, (domain, script) in self._clients.items()
             )
         )
 
@@ -118,6 +120,8 @@ class Run:
     def _invoke(self, kind, step, activity, domain):
         invocation = Invocation(kind, step.target, activity)
         invocation.script, invocation.count = step.script, step.detail
+        is_job = activity in self._clients
+        invocation.activity.born = self.oracle.time() if is_job else activity.turn.born
         self.invocations.append(invocation)
         return invocation, len(self.invocations) - 1, domain.ref(Performer, step.target)
 
@@ -132,6 +136,7 @@ class Run:
                     self.never_started.append(invocation)
                 if error.started is False and isinstance(error, DeadlockError):
                     self.gave_way.append((wait, self.oracle.moment))
+                    self.made_up_errors += "made/up" in str(error)
                 raise
 
     async def _sleep(self, step, activity, domain):

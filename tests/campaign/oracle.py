@@ -26,6 +26,8 @@ class Activity:
         self.address = address
         self.turn = turn or self
         self.waits = []
+        self.born = None
+        """For a turn, when its chain began. The oracle does not know that of a hook's chain."""
 
 
 class Invocation:
@@ -141,6 +143,13 @@ class Oracle:
     def was_ever_knotted(self, wait, until, without=()):
         moments = range(min(until, wait.end - 1), wait.begin - 1, -1)
         return any(self.on_deadlocked_cycle(wait, moment, without) for moment in moments)
+
+    def unstarted_and_younger(self, than):
+        """The waits of chains that began after `than`, each with the moment at which it started."""
+        for wait in self.waits:
+            born = wait.activity.turn.born
+            if born is not None and born > than + 1e-5 and wait.kind in ("call", "item", "lock"):
+                yield wait, math.inf if wait.kind == "lock" else wait.on.run.begin
 
     def knotted_now(self):
         return {wait for wait in self.waits if self.on_deadlocked_cycle(wait, self.moment)}

@@ -2,13 +2,17 @@
 
 import asyncio
 import random
+from unittest import mock
 
 from tests.campaign.checker import Checker, Violation
 from tests.campaign.interpreter import Run
+from tests.campaign.liar import Liar
 from tests.campaign.programs import random_program
 from unknot import Recovery
+from unknot.actors.kernel import scheduler
 from unknot.testing import Crash, Faults, Partition, SimulationFailed
 from unknot.testing.simulation import Simulation
+from unknot.transport.inprocess import InProcessTransport
 
 DOMAINS = ["alpha", "beta", "gamma", "delta"]
 
@@ -46,15 +50,22 @@ def run_trial(seed, mode=None):
             return run_trial(seed, "ticketed")  # with it gone for good, knots rightly stay
     lease = 2.5 * recovery.timeout
     bound = lease + recovery.timeout + recovery.scan_interval
+    in_process = kind == "none" and mode == "ticketed" and rng.random() < 0.5
+    reuses_tasks, is_lied_to = rng.random() < 0.8, rng.random() < 0.2 and mode != "autonomous"
 
     async def scenario(federation):
+        if in_process:
+            federation.__unknot__.transport = InProcessTransport()
+        liar = Liar(rng, federation, in_band=mode == "coordinated")
+        if is_lied_to:
+            await liar.start()
         run = Run(program)
         checker = Checker(run, federation, lease)
         await run.start(federation)
         tasks_before = asyncio.all_tasks()
         with checker.watch_recoveries():
             progress = asyncio.ensure_future(checker.watch_progress(faults.last_change(), bound))
-            requests = run.requests()
+            requests = asyncio.gather(run.requests(), *[liar.lie(pace) for _ in range(is_lied_to)])
             try:
                 await asyncio.wait([requests, progress], return_when=asyncio.FIRST_COMPLETED)
                 await _until_quiet(run, progress, faults.last_change(), bound)
@@ -73,12 +84,16 @@ def run_trial(seed, mode=None):
             "calls": len(run.invocations),
             "victims": len(checker.victims),
             "escalations": escalations,
+            "lies": liar.lies,
+            "in process": int(in_process),
+            "without task reuse": int(not reuses_tasks),
         }
 
     simulation = Simulation(scenario, seed, faults, recovery, limit=300)
     simulation.allow_lost_calls = True  # a told script may fail like any other
     try:
-        return simulation.run()
+        with mock.patch.object(scheduler, "REUSE_TASKS", reuses_tasks):
+            return simulation.run()
     except SimulationFailed as failure:
         raise Violation("every run ends", failure) from None
 
