@@ -162,7 +162,7 @@ class History:
         if isinstance(event, KnotEvent) and event.cycle:
             self._logbook.add_knot(event, next(self._ids), self._situation, mode)
             return
-        self._logbook.add(event, self._situation.now)
+        shown_by = None
         if isinstance(event, _ALARMS):
             self._keep_moment()
         elif isinstance(event, events.OperatorAborted | events.OperatorDrained):
@@ -172,6 +172,8 @@ class History:
             if not last or last.label != label or self._situation.now > last.entry.time + 0.1:
                 text = f"Here an operator ends it with `{label}`."
                 self._mark(label, Entry(0, event.kind, "", text, "warning"))
+            shown_by = self._marks[-1][1].id
+        self._logbook.add(event, self._situation.now, shown_by)
 
     def _mark(self, label: str, entry: Entry) -> None:
         self._is_quiet = False

@@ -60,14 +60,15 @@ class Logbook:
         self.dropped = 0
         self._knots: dict[str, _Sightings] = {}
         self._thinned: dict[str, Thinned[Entry]] = defaultdict(lambda: Thinned(_OTHERS_OF_A_KIND))
-        self._latest: dict[str, deque[tuple[Event, float]]] = defaultdict(
+        self._latest: dict[str, deque[tuple[Event, float, int | None]]] = defaultdict(
             lambda: deque(maxlen=_LATEST_OF_A_KIND)
         )
 
-    def add(self, event: Event, time: float) -> None:
+    def add(self, event: Event, time: float, moment: int | None = None) -> None:
+        """`moment` is the one that a click should show, for as long as it is kept."""
         self.totals[event.kind] += 1
-        self._thinned[event.kind].offer(time, (), lambda: wording.entry(event, time))
-        self._latest[event.kind].append((event, time))
+        self._thinned[event.kind].offer(time, (), lambda: wording.entry(event, time, moment))
+        self._latest[event.kind].append((event, time, moment))
 
     def add_knot(self, event: KnotEvent, number: int, situation: Situation, mode: str) -> None:
         """`number` becomes the id of the moment that shows it."""

@@ -27,7 +27,7 @@ TOP_ACTORS = 25
 
 # A snapshot visits every actor and wait. These pauses keep it near 2% of the loop's time. They go
 # by size and not by a stopwatch, so that a simulation samples the same on any machine.
-_PAUSE_PER_ACTOR = 5e-6
+_PAUSE_PER_ACTOR = 3e-5
 _PAUSE_PER_WAIT = 3e-4
 _MAX_EXTRA_SAMPLES = 4
 """In one interval, for knots and alarms. Most knots are gone before the next regular sample."""

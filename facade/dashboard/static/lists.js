@@ -65,8 +65,9 @@ function eventsPanel(goToTime, goToMoment) {
     drawKinds([...new Set([...Object.keys(run.totals), ...marks.map((entry) => entry.kind)])].sort());
     const chosen = ({ kind }) => !filter.value || kind === filter.value;
     const all = [...run.events, ...marks].filter(chosen).sort((one, other) => one.time - other.time);
+    const ids = new Set(run.moments.map((each) => each.id));
     const events = inReadingOrder(run, all).map(stamper(run))
-      .map((event) => ({ ...event, isForgotten: event.moment === null && event.time < run.start }));
+      .map((event) => (ids.has(event.moment) ? event : { ...event, moment: null, isForgotten: event.time < run.start }));
     const total = Object.entries(run.totals).reduce((sum, [kind, number]) => sum + chosen({ kind }) * number, 0);
     drawRows(events);
     count.textContent = kept(run.events.filter(chosen).length, total);

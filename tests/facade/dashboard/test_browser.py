@@ -23,6 +23,8 @@ from unknot.actors.api.snapshot import RecoveryInfo, WaitInfo
 from unknot.cli import main
 from unknot.events import DeadlockDetected, DelegationMissed, RecoveryThrashing
 
+pytestmark = pytest.mark.timeout(600)  # a loaded machine can take a minute to open a page
+
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):

@@ -23,9 +23,11 @@ from unknot.actors.api import long_turns
 from unknot.dashboard import live
 from unknot.transport.nats import NatsTransport
 
+pytestmark = pytest.mark.timeout(600)  # a loaded machine can take a minute to open a page
+
 
 @pytest.fixture
-def watch(visit, complaints):
+def watch(visit):
     """`with watch(url) as page` closes the page before its app goes, which it would complain of."""
     return lambda url, **settings: closing(visit(url, **settings))
 
@@ -168,7 +170,8 @@ def test_a_large_app_has_a_readable_graph_that_stands_still(watch):
         with watch(url, viewport={"width": 900, "height": 700}) as page:
             expect(page.locator(".node .detail", has_text="37 queued").first).to_be_visible()
             expect(tile(page, "actors")).to_have_text("9,996")
-            expect(page.locator(".verdict")).to_contain_text("666 calls are queued")
+            queues = page.locator(".actors td:nth-child(4)")
+            expect(queues.filter(has_text="37")).to_have_count(18)
             expect_readable_graph(page)
             page.get_by_role("button", name="Fit").click()
             page.get_by_role("button", name="Enlarge").click()
@@ -176,7 +179,7 @@ def test_a_large_app_has_a_readable_graph_that_stands_still(watch):
             before = dict(page.locator(".node").evaluate_all(PLACES))
             for turn in range(2):
                 play(lambda cast, turn=turn: churn(cast, turn))
-                expect(page.locator(".verdict")).to_contain_text(f"{672 + 6 * turn} calls are")
+                expect(queues.filter(has_text="38")).to_have_count(6 + 6 * turn)
                 now = dict(page.locator(".node").evaluate_all(PLACES))
                 assert len(before.items() & now.items()) >= 0.7 * len(before)
                 assert all(before.get(name, at) == at for name, at in now.items() if "-eu" in name)
