@@ -130,7 +130,7 @@ class _Web:
         for name, node_id in ids.items():
             home = box[domain_of(name)]
             is_knotted = self._roles.get(name) == "knot"
-            has_room = len(groups) < MAX_NODES and (is_knotted or used[home] < share)
+            has_room = len(groups) < MAX_NODES and (name in self._roles or used[home] < share)
             fits = node_id in groups or has_room
             used[home] += fits and node_id not in groups
             if is_knotted and (home == _OTHER_DOMAINS or not fits or name not in self._in_full):
