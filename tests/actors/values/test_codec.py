@@ -447,12 +447,13 @@ def test_nothing_is_imported_and_no_other_class_is_made():
         (list[tuple[int, str]], encode([(1, "a"), (2, 3)]), r"at `\$\[1\]\[1\]`"),
         (Left, encode(linked(60)), r"Expected `Left \| Right`"),
         (Page[BaseModel], encode(Page(items=[REFUND])), r"too general.*`\$.items\[0\]`"),
-        (dt.date, encode(dt.datetime.now(dt.UTC)), "Expected `date`, got `datetime`"),
+        (dt.date, encode(dt.datetime(2026, 1, 1)), "Expected `date`, got `datetime`"),
         (Any, b"\xc1\x02", "later release"),
         (Any, b"\x91" * 150 + b"\x90", "100 levels"),
         (Any, b"\xc1\x01\x92" + b"\x92\xa4list\x91" * 150 + b"\x01\x90", "100 levels"),
         (Any, b"\xc1\x01\x92\x92\xa9bytearray\xcf\x00\x00\x10\x00\x00\x00\x00\x00\x90", "bytes"),
     ],
+    ids=lambda argument: "data" if isinstance(argument, bytes) else None,
 )
 def test_a_refusal_names_its_cause(annotation, data, cause):
     with pytest.raises(Unfit, match=cause):
