@@ -136,7 +136,7 @@ class Scene:
 
 def _choose_cell(grid: Cell, taken: Seats, present: Container[str], leaning: Point) -> Cell:
     """One that nobody has had, or else that of the node that has been absent for longest."""
-    if unused := set(product(*map(range, grid))).difference(taken.values()):
+    if unused := set(product(range(grid[0]), range(grid[1]))).difference(taken.values()):
         return min(unused, key=lambda at: (-at[0] * leaning[0] - at[1] * leaning[1], at))
     return next(cell for name, cell in taken.items() if name not in present)
 
