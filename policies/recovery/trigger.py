@@ -188,7 +188,12 @@ class Trigger:
         if suspect.probing and not suspect.fresh:
             return
         suspect.overdue = env.now >= suspect.overdue_at
-        if suspect.overdue or (suspect.from_turn and self._may_probe(suspect)):
+        may_probe = suspect.from_turn and self._may_probe(suspect)
+        # The view is asked last, since it may have to look at every holder of a large pool.
+        if may_probe and not env.view.is_blocked(suspect.key):
+            # Back off faster: a call that would close a knot from here gets a look of its own.
+            may_probe, suspect.gap = False, 4 * suspect.gap
+        if suspect.overdue or may_probe:
             suspect.fresh = False
             suspect.probing = True
             self._probe(suspect)
@@ -233,7 +238,7 @@ class Trigger:
         return max(0.0, self._refilled_at.get(key, now) - now) / self._env.settings.scan_interval
 
     def _may_probe(self, suspect: Suspect) -> bool:
-        if not self._env.view.is_blocked(suspect.key) or self._is_being_recovered(suspect):
+        if self._is_being_recovered(suspect):
             return False
         if not suspect.fresh and self._env.now < suspect.quiet_until:
             return False
