@@ -25,11 +25,15 @@ def _believing(self, sender, abort, done):
 
 
 @contextmanager
-def _unchecked(patch):
+def _unchecked(patch, delay=0.0):
     """The check of an abort would mask most of what these safeguards prevent, so it goes too."""
 
     def believing_members(self, sender, abort, done):
-        done(None if sender == liar.NAME else abort.verdict)
+        verdict = None if sender == liar.NAME else abort.verdict
+        if delay:
+            self._env.after(delay, lambda: done(verdict))
+        else:
+            done(verdict)
 
     with patch, mock.patch.object(AbortChecker, "check", believing_members):
         yield
@@ -54,7 +58,8 @@ MUTATIONS = {
     "pins": _without_pins,
     "epochs": lambda: _unchecked(mock.patch.object(Edges, "_epoch", return_value=FIXED)),
     "still-queued": lambda: _unchecked(
-        mock.patch.object(pins, "is_unstarted", lambda node: node is not None)
+        mock.patch.object(pins, "is_unstarted", lambda node: node is not None),
+        delay=0.02,  # as over a slow link, so that a timeout often lets the victim start meanwhile
     ),
     "recovery-resends": lambda: mock.patch.object(
         Resender, "__init__", _never_resending(Resender.__init__)

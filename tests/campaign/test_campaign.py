@@ -30,7 +30,7 @@ def first_violation(mode=None, first=0, among=None):
     return None
 
 
-RARE = {"epochs": 340, "still-queued": 2000}
+RARE = {"epochs": 340}
 """Where to start looking for what takes many seeds to find."""
 
 
