@@ -26,7 +26,6 @@ from unknot.actors.domain.restarts import Restart
 from unknot.actors.domain.runtime import DomainRuntime
 from unknot.actors.domain.shutdown import halt
 from unknot.actors.durable.scheduled import is_too_old, payload_of, resent
-from unknot.actors.durable.storage import DomainStorage
 from unknot.actors.kernel.call import Body, Call
 from unknot.actors.kernel.chain import Chain, changed_options, current_options
 from unknot.actors.kernel.deadlines import Timer
@@ -119,11 +118,6 @@ def federation_of(ref: Ref) -> Federation:
 def domains_of(federation: Federation) -> dict[str, Domain]:
     domains = federation.__unknot__.domains
     return {name: cast(Domain, runtime.home.domain) for name, runtime in domains.items()}
-
-
-def storage_of(domain: Domain) -> DomainStorage:
-    """Its `backlog` and `away_since` can be read with no I/O."""
-    return cast(DomainStorage, domain.__unknot__.spawner.durability)
 
 
 def standby_app(federation: Federation) -> AbstractContextManager[None]:

@@ -10,9 +10,7 @@ import pytest
 
 from tests.actors.durable.bank import Account, Book
 from unknot import Actor, DurableActor, Federation, InvalidCall, call_options, current_call, stop
-from unknot.actors.api.support import storage_of
 from unknot.actors.durable import window
-from unknot.storage.rows import Backlog
 from unknot.storage.simulated import SimulatedStore
 from unknot.storage.store import StoreUnavailable
 from unknot.testing import Crash, Faults, simulate
@@ -209,7 +207,9 @@ async def test_a_scheduled_call_has_the_baggage_of_the_turn_that_made_it(where):
     assert seen == [("shop", {"user": "ann", "step": "2"}, "request 7")]
 
 
-async def test_a_handlers_exception_is_retried_five_times(store, shop, ann, log, events, caplog):
+async def test_a_handlers_exception_is_retried_five_times(
+    store, federation, ann, log, events, caplog
+):
     def work(self):
         self.schedule(log.note)("hopeless", fail=99)
         self.schedule(log.note)("behind it")
@@ -223,7 +223,8 @@ async def test_a_handlers_exception_is_retried_five_times(store, shop, ann, log,
     assert (event.method, event.attempts, event.error[:8]) == ("note", 6, "KeyError")
     (logged,) = [each for each in caplog.records if "has failed 6 times" in each.getMessage()]
     assert logged.exc_info[0] is KeyError
-    assert storage_of(shop).backlog == {"ann": Backlog(0, 1)}
+    (stored,) = federation.snapshot().stores
+    assert (stored.domain, stored.pending, stored.dead) == ("shop", 0, 1)
 
 
 async def test_an_error_that_may_pass_is_retried_for_seven_days(federation, ann, events):
