@@ -5,7 +5,7 @@ from unittest import mock
 
 from tests.campaign import liar
 from unknot.actors.waits.edges import Edges
-from unknot.policies.recovery import pins, victim
+from unknot.policies.recovery import mode, pins, victim
 from unknot.policies.recovery.evidence import AbortChecker
 from unknot.policies.recovery.resend import Resender
 from unknot.policies.recovery.ticketed import Ticketed
@@ -25,15 +25,11 @@ def _believing(self, sender, abort, done):
 
 
 @contextmanager
-def _unchecked(patch, delay=0.0):
+def _unchecked(patch):
     """The check of an abort would mask most of what these safeguards prevent, so it goes too."""
 
     def believing_members(self, sender, abort, done):
-        verdict = None if sender == liar.NAME else abort.verdict
-        if delay:
-            self._env.after(delay, lambda: done(verdict))
-        else:
-            done(verdict)
+        done(None if sender == liar.NAME else abort.verdict)
 
     with patch, mock.patch.object(AbortChecker, "check", believing_members):
         yield
@@ -51,16 +47,30 @@ def _without_pins():
             yield
 
 
+@contextmanager
+def _without_the_last_look():
+    """A victim starts after it was chosen once in 2,000 seeds, so a started one is chosen here."""
+
+    def choosing_a_turn(knot):
+        for name, node in knot.nodes.items():
+            if (node.kind, node.method) == ("turn", "perform"):
+                return victim.Choice(victim.verdict_on(knot, name), futile=False)
+        return victim.choose_victim(knot)
+
+    with (
+        mock.patch.object(pins, "is_unstarted", lambda node: node is not None),
+        mock.patch.object(mode, "choose_victim", choosing_a_turn),
+    ):
+        yield
+
+
 MUTATIONS = {
     "evidence": lambda: mock.patch.object(AbortChecker, "check", _believing),
     "patience": lambda: mock.patch.object(Ticketed, "patience", return_value=1e6),
     "seniority": lambda: mock.patch.object(victim, "_ranks", _ignoring_age(victim._ranks)),
     "pins": _without_pins,
     "epochs": lambda: _unchecked(mock.patch.object(Edges, "_epoch", return_value=FIXED)),
-    "still-queued": lambda: _unchecked(
-        mock.patch.object(pins, "is_unstarted", lambda node: node is not None),
-        delay=0.02,  # as over a slow link, so that a timeout often lets the victim start meanwhile
-    ),
+    "still-queued": _without_the_last_look,
     "recovery-resends": lambda: mock.patch.object(
         Resender, "__init__", _never_resending(Resender.__init__)
     ),
