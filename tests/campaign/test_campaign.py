@@ -20,18 +20,14 @@ def test_the_promises_hold_under_random_faults():
         assert sum(result[variant] for result in results) > 10
 
 
-def first_violation(mode=None, first=0, among=None):
-    for seed in range(first, first + 5000):
+def first_violation(mode=None, among=None, only_pollers=False):
+    for seed in range(5000):
         try:
-            run_trial(seed, mode)
+            run_trial(seed, mode, only_pollers=only_pollers)
         except Violation as violation:
             if among is None or violation.promise in among:
                 return violation.promise
     return None
-
-
-RARE = {"epochs": 340}
-"""Where to start looking for what takes many seeds to find."""
 
 
 @pytest.mark.parametrize(
@@ -49,7 +45,7 @@ RARE = {"epochs": 340}
 )
 def test_the_campaign_finds_a_missing_safeguard(safeguard, broken):
     with MUTATIONS[safeguard]():
-        assert first_violation(first=RARE.get(safeguard, 0), among=broken) is not None
+        assert first_violation(among=broken, only_pollers=safeguard == "epochs") is not None
 
 
 def test_the_campaign_finds_fault_with_unguarded_recovery():

@@ -7,7 +7,7 @@ from unittest import mock
 from tests.campaign.checker import Checker, Violation
 from tests.campaign.interpreter import Run
 from tests.campaign.liar import Liar
-from tests.campaign.programs import random_program
+from tests.campaign.programs import Generator, Program, random_program
 from unknot import Recovery
 from unknot.actors.kernel import scheduler
 from unknot.testing import Crash, Faults, Partition, SimulationFailed
@@ -35,12 +35,15 @@ def random_faults(rng, domains, pace, timeout):
     return kind, Faults(**faults)
 
 
-def run_trial(seed, mode=None):
-    """Returns what happened, or raises `Violation`."""
+def run_trial(seed, mode=None, *, only_pollers=False):
+    """Returns what happened, or raises `Violation`. `only_pollers` replaces the random calls."""
     rng = random.Random(seed)
     pace = 0.005
     domains = DOMAINS[: rng.choice((2, 2, 3, 3, 4))]
     program = random_program(rng, domains, pace)
+    if only_pollers:
+        generator = Generator(rng, domains, pace)
+        program = Program(generator.actors, generator.pollers_in_turn(), {"poll"})
     mode = mode or rng.choice(("ticketed", "ticketed", "ticketed", "coordinated"))
     recovery = Recovery(mode, grace=None, unsafe=mode == "autonomous")
     endpoints = [*domains, "coordinator"] if mode == "coordinated" else domains
