@@ -12,7 +12,7 @@ MISSING = "Chromium is not on PATH: install it, as with `apt-get install chromiu
 LAPTOP = {"width": 1400, "height": 900}
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def visit(browser, complaints):
     def visit(url, **settings):
         contexts.append(browser.new_context(**{"viewport": LAPTOP} | settings))
         page = contexts[-1].new_page()
-        page.set_default_timeout(180_000)
+        page.set_default_timeout(60_000)
         page.on("console", lambda message: complaints.append(message.text))
         page.on("pageerror", lambda error: complaints.append(error.stack))
         page.on("dialog", lambda dialog: (complaints.append("a dialog"), dialog.dismiss()))
