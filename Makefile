@@ -18,10 +18,14 @@ test: released
 
 released: $(VENV)/.dev $(VENV)/released/lib
 
-# The last release's examples, and the programs in its docs, on this code.
+# The last release's examples, and the programs in its docs, on this code. Its test of the travel
+# agency allows no log, and a failure at a border is logged, so that example is run by itself.
 compat: released
 	cd $(VENV)/released/source && $(abspath $(BIN))/pytest --numprocesses $(JOBS) \
-		tests/examples tests/test_docs.py::test_block_runs
+		tests/examples tests/test_docs.py::test_block_runs -k "not test_travel_agency"
+	$(BIN)/python $(VENV)/released/source/examples/travel_agency.py > $(VENV)/released/trips
+	grep "not booked, no rooms left in Venice" $(VENV)/released/trips
+	grep "deadlock broken" $(VENV)/released/trips
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -55,6 +55,10 @@ class Seats(Actor):
 # The hotel
 
 
+class NoRooms(Exception):
+    """Named in `errors`, so that it crosses the border as itself and is not logged as a fault."""
+
+
 class Preferences(Protocol):
     """All that the hotel knows of the agency's code."""
 
@@ -65,7 +69,7 @@ class FrontDesk(Actor):
     async def reserve(self, traveller: str, city: str) -> str:
         await think()
         if city == "Venice":
-            raise LookupError(f"no rooms left in {city}")
+            raise NoRooms(f"no rooms left in {city}")
         return f"a room in {city}"
 
     async def suggest_tour(self, city: str) -> str:
@@ -112,7 +116,7 @@ async def book_trip(booker: Booker, traveller: str, city: str) -> None:
     try:
         with call_options(timeout=10):  # binds the airline's and the hotel's agents too
             print(f"{traveller}: booked {await booker.book(traveller, city)}")
-    except LookupError as error:
+    except NoRooms as error:
         print(f"{traveller}: not booked, {error}")
 
 
@@ -127,7 +131,7 @@ def report(event: unknot.Event) -> None:
 
 
 async def main() -> None:
-    async with Federation() as federation:
+    async with Federation(errors=[NoRooms]) as federation:
         federation.subscribe(report)
         agency = await federation.domain("agency", allow=["hotel"])
         airline = await federation.domain("airline", allow=["agency"])

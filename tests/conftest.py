@@ -1,6 +1,7 @@
 """Async tests run on asyncio and on uvloop. Those marked `virtual` run in virtual time instead."""
 
 import asyncio
+import signal
 import sys
 
 import pytest
@@ -12,6 +13,8 @@ from unknot.testing.loop import VirtualLoop
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the processes that tests stop with it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "virtual: runs on the virtual-time loop")
     config.addinivalue_line("markers", "one_loop: runs on asyncio only, since it is slow")
 

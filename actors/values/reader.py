@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from unknot.actors.values import models, standard
 from unknot.actors.values.context import Place, Reading, Refs, Trim, Unfit, attempt
-from unknot.actors.values.expected import ANYTHING, KEY, Entries, Expected, Row
+from unknot.actors.values.expected import ANYTHING, KEY, Entries, Expected, Row, Scalar
 from unknot.actors.values.format import (
     ATOMS,
     MAX_DEPTH,
@@ -152,6 +152,9 @@ class Reader:
         base = match[1] if match is not None else None
         record = base or _stand_in(expected, content, at, self._reading.refs)
         if record is None:
+            asked_for = (each.cls for each in expected.options if isinstance(each, Scalar))
+            if type(content) in asked_for:  # such as a subclass of `str`, where `str` is annotated
+                return content
             if type(content) is dict and (root := _bare_root(expected)):
                 raise Unfit(f"`{root}` is too general to build a {sent}: name its class", at)
             reason = f"the annotation does not allow {sent}, so it arrived as plain data"

@@ -120,14 +120,16 @@ class Run:
     def _invoke(self, kind, step, activity, domain):
         invocation = Invocation(kind, step.target, activity)
         invocation.script, invocation.count = step.script, step.detail
-        is_job = activity in self._clients
-        invocation.activity.born = self.oracle.time() if is_job else activity.turn.born
+        invocation.activity.born = activity.turn.born
         self.invocations.append(invocation)
         return invocation, len(self.invocations) - 1, domain.ref(Performer, step.target)
 
     async def _await(self, wait_context, awaitable, invocation=None):
         with wait_context as wait:
             if invocation is not None:
+                if invocation.wait is None and invocation.caller in self._clients:
+                    # Only now, since uvloop's clock moves on when the step's timeout is set.
+                    invocation.activity.born = self.oracle.time()
                 invocation.wait = wait
             try:
                 return await awaitable

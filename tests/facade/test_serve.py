@@ -242,8 +242,8 @@ def test_bad_options_get_one_line_with_no_secret(arguments, cause, capsys, monke
 def test_the_app_in_the_docs_is_served(tmp_path):
     page = (APP.parents[2] / "docs/deployment.md").read_text(encoding="utf-8")
     (tmp_path / "app.py").write_text(page.split("```python")[1].partition("```")[0])
-    with serving("setup", app=tmp_path / "app.py") as host:
-        host.wait_for("unknot: ready, hosting beta")
+    with serving("setup", "--store", tmp_path / "shop.db", app=tmp_path / "app.py") as host:
+        host.wait_for("unknot: ready, hosting shop")
 
 
 def test_a_missing_extra_is_named():

@@ -11,6 +11,7 @@ import pytest
 from msgspec import msgpack
 
 from tests.actors.puppet import Puppet, Stage
+from tests.deploys.test_accounts import CONFIG as ACCOUNTS_CONFIG
 from tests.transport.rogue import Rogue, request, until, verdict
 from tests.transport.secured import CONFIG, LOGINS, documented_server, url_of
 from unknot import (
@@ -341,6 +342,7 @@ async def test_the_server_can_keep_a_domain_away_from_another():
 
 def test_the_page_quotes_the_configuration_that_is_tested():
     page = (Path(__file__).parents[2] / "docs/deployment.md").read_text(encoding="utf-8")
-    (quoted,) = re.findall(r"```conf\n(.*?)```", page, flags=re.DOTALL)
-    assert " ".join(quoted.split()) in " ".join(CONFIG.split())
+    accounts, users = re.findall(r"```conf\n(.*?)```", page, flags=re.DOTALL)
+    assert " ".join(users.split()) in " ".join(CONFIG.split())
+    assert " ".join(accounts.split()) in " ".join(ACCOUNTS_CONFIG.split())
     assert APART in page

@@ -307,6 +307,8 @@ def test_a_value_comes_back_the_same(annotation, value):
         (dt.date | None, "2026-01-02", dt.date(2026, 1, 2)),
         (str, UUID(int=0), str(UUID(int=0))),
         (Colour, "red", Colour.RED),
+        (str, Email("a"), "a"),
+        (list[str | None], [Colour.RED], ["red"]),
     ],
 )
 def test_a_value_of_another_type_is_converted_to_the_annotated_one(annotation, sent, arrives):
@@ -369,7 +371,7 @@ def test_plain_data_is_bare_msgpack():
         (Patch, encode({"tool": SEARCH, "new": 1}), {"tool": SEARCH}, [("$.new", "field")]),
         (Any, encode([Tool("a")]), [{"name": "a"}], [("$[]", "class")]),
         (object, encode(REFUND), {"name": "r", "cents": 5}, [("$", "class")]),
-        (str, encode(Email("a")), "a", [("$", "class")]),
+        (Any, encode(Email("a")), "a", [("$", "class")]),
         (Approve | Reject, encode({"order": 1}), Approve(order=1), [("$", "class")]),
     ],
 )
