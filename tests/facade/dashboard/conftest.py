@@ -11,7 +11,7 @@ from unknot.cli import main
 MISSING = "Chromium is not on PATH: install it, as with `apt-get install chromium`"
 LAPTOP = {"width": 1400, "height": 900}
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
-PLAIN = ["--disable-gpu", "--disable-software-rasterizer"]  # an emulated GPU is far slower than none
+PLAIN = ["--disable-gpu", "--disable-software-rasterizer"]  # an emulated GPU is slower than none
 
 expect.set_options(timeout=30_000)
 
