@@ -37,6 +37,8 @@ from unknot.transport.recovery import (
 class Attempt:
     resender: Resender
     patience: TimerEntry
+    asked_at: float
+    """When the domains that it now waits for were first sent their claims."""
 
     def __init__(self, attempt_id: int, case: Case, ticket: Ticket, verdict: Verdict) -> None:
         self.id = attempt_id
@@ -121,7 +123,7 @@ class Ticketed(Mode):
         attempt.patience = env.after(
             max(patience, env.settings.timeout / 4), partial(self._lose_patience, attempt)
         )
-        case.phase = Phase.CLAIMING
+        case.phase, attempt.asked_at = Phase.CLAIMING, env.now
         attempt.resender = Resender(
             env,
             domains,
@@ -202,6 +204,7 @@ class Ticketed(Mode):
             self.cases.report(attempt.case)
             self.abort(attempt)
         elif domain == self.env.domain:
+            attempt.asked_at = self.env.now
             self._send_claims(attempt)
 
     def _declined(self, attempt: Attempt, domain: str, reason: str) -> None:
@@ -224,7 +227,10 @@ class Ticketed(Mode):
 
     def _claims_timed_out(self, attempt: Attempt) -> None:
         answered = attempt.queued_at | attempt.pins.keys() | {self.env.domain}
-        if silent := [domain for domain in attempt.case.waiting_for if domain not in answered]:
+        silent = [domain for domain in attempt.case.waiting_for if domain not in answered]
+        # If our own claim waited behind another, the rest may have been asked a moment ago.
+        had_time = self.env.now - attempt.asked_at >= self.env.timeout(attempt.claims) / 2
+        if silent and had_time:
             self.cases.escalate(attempt.case, f"no answer from {', '.join(silent)}")
         self.release(attempt, None)
 

@@ -20,6 +20,12 @@ def test_the_promises_hold_under_random_faults():
         assert sum(result[variant] for result in results) > 10
 
 
+@pytest.mark.parametrize("seed", [3074, 3554])
+def test_a_domain_that_is_asked_late_is_not_called_silent(seed):
+    """In these runs a claim waits behind the liar's until its time is nearly up."""
+    assert run_trial(seed)["victims"] > 0
+
+
 def first_violation(mode=None, among=None, only_pollers=False):
     for seed in range(5000):
         try:
