@@ -8,6 +8,7 @@ the event loop has gone round, so that timers and I/O are never kept waiting by 
 import asyncio
 import contextvars
 import itertools
+import math
 import time
 import types
 from collections import deque
@@ -26,10 +27,10 @@ REUSE_TASKS = True
 """Tests turn this off, to show that it changes nothing but speed."""
 
 _SLICE_SECONDS = 0.001
-_LEAST_TURN_SECONDS = _SLICE_SECONDS / 128
-"""Charged for each turn on top of its time, since no time passes in a simulation."""
+_MAX_TURNS_IN_A_ROW = 128
+"""A slice also ends after this many turns, since no time passes in a simulation."""
 _MAX_SPARE_WORKERS = 128
-_PASSES_TO_LINGER = range(4)
+_PASSES_TO_LINGER = 4
 """The last worker waits this long for another call, which saves making a new task."""
 
 
@@ -62,8 +63,10 @@ class Scheduler:
         self._workers: set[OwnedTask] = set()
         self._spare = 0
         """Workers that run no turn, and will look at `_ready` by the next pass of the loop."""
-        self._spent = 0.0
-        self._yielding = False
+        self._slice_ends = -math.inf
+        self._turns_left = _MAX_TURNS_IN_A_ROW
+        self._owes_pass = False
+        """True until the loop has gone round. No new slice begins meanwhile."""
 
     def open(self) -> None:
         """Take the running loop and the current context, less unknot's own variables."""
@@ -132,15 +135,13 @@ class Scheduler:
                     break
                 began = stopwatch()
             elif task.is_unused():
-                if self._yielding or not ready:
-                    for _ in _PASSES_TO_LINGER:
-                        if not ready and self._spare > 1:
-                            break
-                        await _next_pass()
-                        if ready and not self._yielding:
-                            break
-                    if self._yielding or not ready:
-                        break
+                passes = 0
+                while not ready or (began >= self._slice_ends and not self._begin_slice(began)):
+                    if passes == _PASSES_TO_LINGER or (not ready and self._spare > 1):
+                        self._retire(task)
+                        return
+                    passes += 1
+                    await _next_pass()
                     began = stopwatch()
                 call = ready.popleft()
                 if self._kept_for:
@@ -180,10 +181,10 @@ class Scheduler:
                     call.home.history.job_finished(call)
                 mailbox.release(call, None)
             now = stopwatch()
-            self._spent += now - began + _LEAST_TURN_SECONDS
-            if self._spent >= _SLICE_SECONDS:
-                self._end_slice()
+            self._turns_left -= 1
+            if now - began >= _SLICE_SECONDS or not self._turns_left:
                 call.home.history.turn_took(call, now - began)  # all long turns, and a few short
+                self._end_slice_if_spent(now)
             began = now
         self._retire(task)
 
@@ -222,13 +223,27 @@ class Scheduler:
         self._clock_offset = max(self._clock_offset, loop_time - elapsed)
         return elapsed + self._clock_offset
 
-    def _end_slice(self) -> None:
-        if not self._yielding:
-            self._yielding = True
-            self._loop.call_soon(self._begin_slice, context=self._context.copy())
+    def _begin_slice(self, now: float) -> bool:
+        """False if the loop has yet to go round."""
+        if self._owes_pass:
+            return False
+        self._slice_ends = now + _SLICE_SECONDS
+        self._owe_pass()
+        return True
 
-    def _begin_slice(self) -> None:
-        self._spent, self._yielding = 0.0, False
+    def _end_slice_if_spent(self, now: float) -> None:
+        if not self._turns_left:
+            self._turns_left, self._slice_ends = _MAX_TURNS_IN_A_ROW, now
+        if now >= self._slice_ends:
+            self._owe_pass()
+
+    def _owe_pass(self) -> None:
+        if not self._owes_pass:
+            self._owes_pass = True
+            self._loop.call_soon(self._pass_made, context=self._context.copy())
+
+    def _pass_made(self) -> None:
+        self._owes_pass = False
 
     def _add_workers(self) -> None:
         """One for each ready call, since the turn of any of them may suspend its worker."""

@@ -210,6 +210,8 @@ class Trigger:
         suspect.recovering_since = None
 
     def _steps(self, suspect: Suspect) -> int:
+        if not suspect.from_turn:  # no waiter could be on a cycle, so there is no hurry
+            return _LONGEST_STEP
         if suspect.brisk_looks < _LOOKS_PER_STEP or self.is_recurring(suspect.key):
             return 1
         return min(1 + suspect.brisk_looks // _LOOKS_PER_STEP, _LONGEST_STEP)

@@ -135,6 +135,10 @@ class Blocker(Actor):
         self.log.append("turn")
         time.sleep(0.003)  # noqa: ASYNC251 - stands for work that never awaits
 
+    async def block_then_wait(self, gate: asyncio.Event) -> None:
+        await self.block()
+        await gate.wait()
+
 
 @pytest.mark.parametrize("actors", [1, 10])
 async def test_the_loop_goes_round_between_turns_that_never_await(open_world, actors):
@@ -147,6 +151,19 @@ async def test_the_loop_goes_round_between_turns_that_never_await(open_world, ac
             log.append("pass")
             await asyncio.sleep(0)
         assert "turn turn" not in " ".join(log)
+
+
+async def test_the_loop_goes_round_between_turns_that_block_before_they_await():
+    async with World(across=False) as world:
+        log, gate = [], asyncio.Event()
+        refs = [await world.spawn(lambda: Blocker(log), f"a{index}") for index in range(10)]
+        for ref in refs:
+            await tell(ref.block_then_wait, gate)
+        while log.count("turn") < 10:
+            log.append("pass")
+            await asyncio.sleep(0)
+        gate.set()
+        assert "turn turn turn" not in " ".join(log)  # the first may begin as a slice ends
 
 
 async def test_a_call_that_expires_behind_blocking_turns_never_starts(open_world):

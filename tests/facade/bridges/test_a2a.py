@@ -271,7 +271,7 @@ async def test_cancel_reaches_the_turn(name):
 
 def server_tasks():
     """The SSE library keeps one watcher for as long as the loop runs."""
-    return [task for task in asyncio.all_tasks() if "_shutdown_watcher" not in repr(task)]
+    return [task for task in asyncio.all_tasks() if "sse_starlette" not in repr(task)]
 
 
 async def test_a_dropped_client_leaves_its_task_running():
