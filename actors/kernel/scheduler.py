@@ -71,7 +71,7 @@ class Scheduler:
     def open(self) -> None:
         """Take the running loop and the current context, less unknot's own variables."""
         loop = self._loop = asyncio.get_running_loop()
-        # uvloop's clock stands still within a pass. Any other loop's may be a virtual one.
+        # uvloop's clock counts whole milliseconds. Any other loop's may be a virtual one.
         is_standard = isinstance(loop, asyncio.BaseEventLoop)
         self._stopwatch = loop.time if is_standard else time.perf_counter
         self._clock_offset = loop.time() - self._stopwatch()

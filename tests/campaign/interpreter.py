@@ -6,7 +6,7 @@ from contextlib import aclosing, nullcontext
 
 import anyio
 
-from tests.campaign.oracle import Activity, Invocation, Oracle, Span
+from tests.campaign.oracle import Activity, Birth, Invocation, Oracle, Span
 from unknot import Actor, DeadlockError, Restart, RWLock, UnknotError, call_options, stop, tell
 
 EXPECTED = (UnknotError, TimeoutError, ValueError, ExceptionGroup)
@@ -128,8 +128,7 @@ class Run:
         with wait_context as wait:
             if invocation is not None:
                 if invocation.wait is None and invocation.caller in self._clients:
-                    # Only now, since uvloop's clock moves on when the step's timeout is set.
-                    invocation.activity.born = self.oracle.time()
+                    invocation.activity.born = Birth(asyncio.get_running_loop())
                 invocation.wait = wait
             try:
                 return await awaitable

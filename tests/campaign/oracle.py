@@ -19,6 +19,14 @@ class Span:
         return self.begin <= moment < self.end
 
 
+class Birth:
+    """When a chain began. A real clock may move on while its first call is being sent."""
+
+    def __init__(self, loop):
+        self.earliest, self.latest = loop.time(), math.inf
+        loop.call_soon(lambda: setattr(self, "latest", loop.time()))
+
+
 class Activity:
     """A task of the program. `turn` is the activity that holds the slot."""
 
@@ -27,7 +35,7 @@ class Activity:
         self.turn = turn or self
         self.waits = []
         self.born = None
-        """For a turn, when its chain began. The oracle does not know that of a hook's chain."""
+        """For a turn, its chain's `Birth`. The oracle does not know that of a hook's chain."""
 
 
 class Invocation:
@@ -148,7 +156,11 @@ class Oracle:
         """The waits of chains that began after `than`, each with the moment at which it started."""
         for wait in self.waits:
             born = wait.activity.turn.born
-            if born is not None and born > than + 1e-5 and wait.kind in ("call", "item", "lock"):
+            if (
+                born is not None
+                and wait.kind in ("call", "item", "lock")
+                and born.earliest > than.latest + 1e-5
+            ):
                 yield wait, math.inf if wait.kind == "lock" else wait.on.run.begin
 
     def knotted_now(self):
