@@ -51,8 +51,8 @@ class DurableActor(Actor, DurableInstance[S]):
         Raises:
             RuntimeError: No turn of this actor is running here, as in `__init__` or `start_soon`.
         """
-        transactions = _transactions(self, "self.state")
-        return cast(S, transactions.state_in(transactions.current("self.state")[1]))
+        state: S = _transactions(self, "self.state").state()
+        return state
 
     @state.setter
     def state(self, state: S) -> None:

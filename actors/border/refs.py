@@ -1,5 +1,6 @@
 """The hooks through which `values` writes and reads refs."""
 
+from functools import lru_cache
 from typing import Any
 
 from unknot.actors.kernel.handlers import is_protocol
@@ -21,7 +22,9 @@ class DomainRefs:
             raise ValueError(f"{ref.address} is no address: pass its refs, and group them there")
         return None if ref is None else (ref.address, stream_names(ref))
 
-    def is_actor_type(self, cls: type, /) -> bool:
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def is_actor_type(cls: type, /) -> bool:
         return is_protocol(cls) or issubclass(cls, Instance | Ref)
 
     def make(self, address: str, streams: list[str], cls: type | None, /) -> Any:

@@ -183,7 +183,9 @@ class ActorTransactions:
             raise self._rolled_back(call, transaction.failure)
         return call, transaction
 
-    def state_in(self, transaction: Transaction) -> Any:
+    def state(self) -> Any:
+        """The running turn's copy."""
+        _, transaction = self.current("self.state")
         if transaction.state is _UNREAD:
             state, self._copy = self._copy, _UNREAD
             if state is _UNREAD:

@@ -31,7 +31,7 @@ _MAX_TURNS_IN_A_ROW = 128
 """A slice also ends after this many turns, since no time passes in a simulation."""
 _MAX_SPARE_WORKERS = 128
 _PASSES_TO_LINGER = 4
-"""The last worker waits this long for another call, which saves making a new task."""
+"""An idle worker waits this long for another call, which saves making a new task."""
 
 
 class KeptTask:
@@ -135,12 +135,12 @@ class Scheduler:
                     break
                 began = stopwatch()
             elif task.is_unused():
-                passes = 0
+                idle_passes = 0
                 while not ready or (began >= self._slice_ends and not self._begin_slice(began)):
-                    if passes == _PASSES_TO_LINGER or (not ready and self._spare > 1):
+                    if idle_passes == _PASSES_TO_LINGER or self._spare > _MAX_SPARE_WORKERS:
                         self._retire(task)
                         return
-                    passes += 1
+                    idle_passes = 0 if ready else idle_passes + 1
                     await _next_pass()
                     began = stopwatch()
                 call = ready.popleft()

@@ -41,14 +41,12 @@ _UNKNOWN: Final[Match] = (object, None, False)
 
 
 class Reader:
-    __slots__ = ("_cleared", "_document", "_matches", "_parts", "_reading")
+    __slots__ = ("_document", "_matches", "_parts", "_reading")
 
     def __init__(self, document: Document, reading: Reading) -> None:
         self._document = document
         self._reading = reading
         self._matches: dict[tuple[Expected, int], Match | None] = {}
-        self._cleared: set[type] = set()
-        """Classes that are known not to be actors, which a peer may never make."""
         self._parts: dict[tuple[Expected, object], Expected] = {}
 
     def read(self, expected: Expected) -> Any:
@@ -57,16 +55,16 @@ class Reader:
         return self.node(self._document.root, expected, None, 0)
 
     def node(self, node: Any, expected: Expected, at: Place, depth: int) -> Any:
-        if type(node) in ATOMS:
-            return node
+        if type(node) is not list or len(node) < 2:
+            if type(node) in ATOMS:
+                return node
+            raise Unfit(_MALFORMED, at)
         if depth > MAX_DEPTH:
             raise Unfit(TOO_DEEP)
-        if type(node) is not list or len(node) < 2 or type(kind := node[0]) not in (int, str):
+        if type(kind := node[0]) is int:
+            return self._instance(node, expected, at, depth)
+        if type(kind) is not str:
             raise Unfit(_MALFORMED, at)
-        if type(kind) is int and 0 <= kind < len(self._document.classes):
-            if len(node) > 2 and not {str}.issuperset(map(type, node[2:])):
-                raise Unfit(_MALFORMED, at)
-            return self.instance(kind, node[1], node[2:], expected, at, depth)
         if kind == "plain" and all_plain(node[1:2], depth):
             return node[1]
         if kind == "rows" and type(node[1]) is list and are_rows(node[1], list):
@@ -130,26 +128,39 @@ class Reader:
             self._parts[expected, step] = part_of(expected, step)
         return self._parts[expected, step]
 
-    def instance(
-        self, number: int, content: Any, unset: list[str], expected: Expected, at: Place, depth: int
-    ) -> Any:
-        lineage = self._document.classes[number]
+    def _instance(self, node: list[Any], expected: Expected, at: Place, depth: int) -> Any:
+        number, content, *unset = node
+        classes = self._document.classes
+        if not 0 <= number < len(classes) or (unset and not {str}.issuperset(map(type, unset))):
+            raise Unfit(_MALFORMED, at)
+        lineage = classes[number]
         if type(expected) is Instance and expected.full_name == lineage[0]:
             match: Match | None = expected.cls, expected.record, True
         elif (match := self._matches.get((expected, number), _UNKNOWN)) is _UNKNOWN:
             match = attempt(at, _match, lineage, expected, content)
             self._matches[expected, number] = match
-        if match is not None and match[0] not in self._cleared:
-            if self._reading.refs.is_actor_type(match[0]):
-                raise Unfit(f"Expected a ref to a `{match[0].__name__}`, got a record", at)
-            self._cleared.add(match[0])
-        if match is not None and match[2]:
-            cls, record, _ = match
-            if record is not None:
+        record = None
+        if match is not None:
+            cls, record, is_as_sent = match
+            if self._reading.refs.is_actor_type(cls):  # a peer may never make an actor
+                raise Unfit(f"Expected a ref to a `{cls.__name__}`, got a record", at)
+            if is_as_sent:
+                if record is None:
+                    return self._wrap(cls, content, at, depth)
                 return self._record(record, content, unset, at, depth)
-            return self._wrap(cls, content, at, depth)
-        sent = short_name(lineage[0])
-        base = match[1] if match is not None else None
+        return self._substitute(short_name(lineage[0]), record, node, expected, at, depth)
+
+    def _substitute(
+        self,
+        sent: str,
+        base: Record | None,
+        node: list[Any],
+        expected: Expected,
+        at: Place,
+        depth: int,
+    ) -> Any:
+        """For a class that cannot be made here: its base, a record like it, or plain data."""
+        _, content, *unset = node
         record = base or _stand_in(expected, content, at, self._reading.refs)
         if record is None:
             asked_for = (each.cls for each in expected.options if isinstance(each, Scalar))
@@ -160,7 +171,7 @@ class Reader:
             reason = f"the annotation does not allow {sent}, so it arrived as plain data"
             self._reading.trim(at, "class", reason)
             if type(content) is dict:
-                return self.fields(content, lambda key: self._part(expected, (key,)), at, depth)
+                return self._fields(content, lambda key: self._part(expected, (key,)), at, depth)
             return self.node(content, expected, at, depth + 1)
         keys = record.layout.keys
         extra = [key for key in content if key not in keys] if type(content) is dict else []
@@ -173,7 +184,7 @@ class Reader:
             self._reading.trim(at, "name" if base is None else "class", reason)
         return self._record(record, content, unset, at, depth)
 
-    def fields(
+    def _fields(
         self,
         content: dict[Any, Any],
         field: Callable[[str], Expected | None],
@@ -199,7 +210,7 @@ class Reader:
         else:
             if layout.unknown == "drop" and not layout.validates:  # what is dropped is not read
                 content = {k: item if k in layout.keys else None for k, item in content.items()}
-            values = self.fields(content, record.fields.get, at, depth)
+            values = self._fields(content, record.fields.get, at, depth)
         return record.build(values, at, self._reading, unset)
 
     def _wrap(self, cls: type, content: Any, at: Place, depth: int) -> Any:

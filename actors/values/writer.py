@@ -95,6 +95,13 @@ class Writer:
             return value
         if depth > MAX_DEPTH:
             raise Unfit(TOO_DEEP)
+        try:
+            layout = layout_of(cls)
+        except Exception as error:  # a model that is not fully defined
+            raise Unfit(error, at) from None
+        # An actor may be a dataclass too, and it goes as a ref.
+        if layout is not None and not self._refs.is_actor_type(cls):
+            return self._record(layout, value, at, depth)
         if (cls is list or cls is dict) and (data := pack_if_plain(value, depth)) is not None:
             return ["plain", Raw(data)]
         if cls is list and self._trusted and are_rows(value, tuple):
@@ -103,13 +110,6 @@ class Writer:
             return self._collection(collection, value, at, depth)
         if (scalar := standard.SCALAR_BY_CLASS.get(cls)) is not None:
             return self._scalar(scalar, value, at)
-        try:
-            layout = layout_of(cls)
-        except Exception as error:  # a model that is not fully defined
-            raise Unfit(error, at) from None
-        # An actor may be a dataclass too, and it goes as a ref.
-        if layout and (layout.lineage in self._classes or not self._refs.is_actor_type(cls)):
-            return self._record(layout, value, at, depth)
         if (ref := self._refs.describe(value)) is not None:
             return ["ref", *ref]
         if cls is Fields:
