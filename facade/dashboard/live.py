@@ -32,6 +32,7 @@ from unknot.journal.phrases import duration
 from unknot.journal.records import Dropped, Record
 from unknot.journal.status import Status, Verdict
 from unknot.transport.checks import require_type
+from unknot.transport.gil import GilSharing
 
 KEEPS_SECONDS = 15 * 60.0
 MAX_PENDING = 20_000
@@ -83,14 +84,15 @@ async def serve(
     page = cache(partial(render, None))
     routes = [*feed.routes(), *Controls(federation, operator_token).routes()]
     server = Server(page, routes, host=host, port=port, allowed_hosts=allowed_hosts)
-    try:
-        feed.start()
-        server.start()
-        yield server.url
-    finally:
-        feed.detach()
-        with anyio.CancelScope(shield=True):
-            await asyncio.gather(asyncio.to_thread(server.stop), asyncio.to_thread(feed.join))
+    with GilSharing(_DIGEST_SECONDS):
+        try:
+            feed.start()
+            server.start()
+            yield server.url
+        finally:
+            feed.detach()
+            with anyio.CancelScope(shield=True):
+                await asyncio.gather(asyncio.to_thread(server.stop), asyncio.to_thread(feed.join))
 
 
 class _Feed:

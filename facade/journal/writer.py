@@ -14,6 +14,7 @@ from unknot.actors.api.support import log
 from unknot.journal.observer import DEFAULT_INTERVAL, Observer, check_settings
 from unknot.journal.records import MAX_LINE_BYTES, Dropped, Record, Start
 from unknot.transport.checks import require_count
+from unknot.transport.gil import GilSharing
 
 _SECONDS_BETWEEN_WRITES = 0.1
 """Waking the thread for each event would slow the loop."""
@@ -44,6 +45,7 @@ class Journal:
         self._now = 0.0
         self._entered = False
         self._closing = threading.Event()
+        self._sharing = GilSharing(_SECONDS_BETWEEN_WRITES)
 
     @property
     def dropped(self) -> int:
@@ -53,7 +55,9 @@ class Journal:
         if self._entered:
             raise RuntimeError("a Journal can be entered only once: make a new one")
         self._entered = True
-        file = await asyncio.to_thread(_open_for_append, self._path)
+        with self._sharing:
+            file = await asyncio.to_thread(_open_for_append, self._path)
+        self._sharing.start()
         self._thread = threading.Thread(target=self._write, args=(file,), daemon=True)
         self._observer = Observer(self._federation, self._put, self._interval)
         self._thread.start()
@@ -62,7 +66,7 @@ class Journal:
     async def __aexit__(self, *exception: object) -> None:
         self._observer.close()
         self._closing.set()
-        with anyio.CancelScope(shield=True):
+        with anyio.CancelScope(shield=True), self._sharing:
             await asyncio.to_thread(self._thread.join)
 
     def _put(self, record: Record) -> None:

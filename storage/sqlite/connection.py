@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 
 from unknot.storage.store import OutcomeUnknown, StoreUnavailable
 from unknot.transport.errors import StoreError
+from unknot.transport.gil import GilSharing
 
 T = TypeVar("T")
 
 LOCK_SECONDS = 5.0
+_HELP_AFTER_SECONDS = 0.003
 
 
 class DiskFull(StoreError):
@@ -33,22 +35,38 @@ class Connection:
         self._jobs: queue.SimpleQueue[tuple[Callable[..., Any] | None, Any, asyncio.Future[Any]]]
         self._jobs = queue.SimpleQueue()
         self._closed = False
+        self._open_jobs = 0
+        self._sharing = GilSharing(_HELP_AFTER_SECONDS)
         threading.Thread(target=self._serve, name="unknot-sqlite", daemon=True).start()
 
     def run(self, job: Callable[..., T], *args: object) -> asyncio.Future[T]:
         """Call `job(db, *args)` on the thread."""
         if self._closed:
             raise StoreUnavailable(f"{self._name} is closed")
-        result: asyncio.Future[T] = self._loop.create_future()
-        self._jobs.put((job, args, result))
-        return result
+        return self._submit(job, args)
 
     async def aclose(self) -> None:
         if not self._closed:
             self._closed = True
-            done = self._loop.create_future()
-            self._jobs.put((None, (), done))
-            await done
+            await self._submit(None, ())
+
+    def _submit(self, job: Callable[..., T] | None, args: tuple[object, ...]) -> asyncio.Future[T]:
+        result: asyncio.Future[T] = self._loop.create_future()
+        self._open_jobs += 1
+        self._sharing.start()
+        self._jobs.put((job, args, result))
+        return result
+
+    def _settle(self, result: asyncio.Future[T], value: T, failure: StoreError | None) -> None:
+        self._open_jobs -= 1
+        if not self._open_jobs:
+            self._sharing.stop()
+        if result.done():
+            return
+        if failure is None:
+            result.set_result(value)
+        else:
+            result.set_exception(failure)
 
     def _serve(self) -> None:
         db = None
@@ -69,7 +87,7 @@ class Connection:
             except Exception as error:
                 failure = StoreError(f"{self._name} cannot take this value: {error}")
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(_settle, result, value, failure)
+                self._loop.call_soon_threadsafe(self._settle, result, value, failure)
             if job is None:
                 return
             del args, result, value, failure  # an idle thread should not keep the last rows alive
@@ -138,12 +156,3 @@ class Connection:
         if not os.access(folder, os.W_OK):
             return f"the folder {folder} is read-only, and SQLite keeps its log beside the file"
         return str(error)
-
-
-def _settle(result: asyncio.Future[T], value: T, failure: StoreError | None) -> None:
-    if result.done():
-        return
-    if failure is None:
-        result.set_result(value)
-    else:
-        result.set_exception(failure)
