@@ -58,6 +58,7 @@ class StateType:
         self.new: Callable[[], Any] = _state_class(cls)
         self._name = getattr(self.new, "__name__", str(self.new))
         self._codec = Codec(self.new)
+        self.decode = self._codec.decode
         self._blank: bytes | None = None
 
     def blank(self, refs: Refs) -> bytes:
@@ -72,9 +73,6 @@ class StateType:
                     "Use a record that can cross a border, with a default for every field"
                 ) from error
         return self._blank
-
-    def decode(self, data: bytes, refs: Refs) -> Any:
-        return self._codec.decode(data, refs)
 
     def load(self, stored: State, refs: Refs) -> tuple[Any, bytes]:
         """The state, and the bytes that it has in today's class. Raises `StoreError`."""

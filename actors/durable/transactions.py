@@ -22,7 +22,7 @@ from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity
 from unknot.actors.values import Refs, Unfit, encode
-from unknot.storage.ownership import Ownership
+from unknot.storage.ownership import Outcome, Ownership
 from unknot.storage.rows import Change, Receipt, ScheduledCall, State
 from unknot.storage.store import Conflict, OutcomeUnknown
 from unknot.transport.errors import InvalidCall, StoreError, UnknotError
@@ -204,7 +204,7 @@ class ActorTransactions:
             try:
                 change, copy = self._take_change(transaction)
                 if change is not None:
-                    await self._send(change, copy)
+                    self._take_outcome(await self._send(change), change, copy)
                 elif not ownership.is_certain():
                     await ownership.confirm()
             except StoreError as error:
@@ -217,6 +217,8 @@ class ActorTransactions:
                     raise call.own_error(StoreError(unknown, started=None)) from None
                 raise self._rolled_back(call, transaction.failure) from None
             except asyncio.CancelledError:
+                if change is not None:
+                    self._data = None  # the commit goes on, and the next load waits for it
                 transaction.failure = "it was cancelled during a commit"
                 raise
 
@@ -307,18 +309,18 @@ class ActorTransactions:
             return change, copy
         return (None if state is None else Change(address, self._revision, False, state)), copy
 
-    async def _send(self, change: Change, copy: Any) -> None:
+    def _send(self, change: Change) -> Outcome:
         outcome = self.storage.ownership.commit(change)
-        try:
-            if change.schedule or change.unschedule or change.forget:
-                # The outbox must hear of the commit even if this turn is cancelled first.
-                due = min((each.due for each in change.schedule), default=math.inf)
-                outcome.add_done_callback(lambda _: self.storage.on_calls_changed(due))
-                outcome = asyncio.shield(outcome)
-            failure = await outcome
-        except asyncio.CancelledError:
-            self._data = None  # the commit goes on, and the next load waits for it
-            raise
+        if not (change.schedule or change.unschedule or change.forget):
+            return outcome
+        # The outbox must hear of the commit even if this turn is cancelled first.
+        outcome.add_done_callback(partial(self._tell_outbox, change))
+        return asyncio.shield(outcome)
+
+    def _tell_outbox(self, change: Change, _: Outcome) -> None:
+        self.storage.on_calls_changed(min((each.due for each in change.schedule), default=math.inf))
+
+    def _take_outcome(self, failure: StoreError | None, change: Change, copy: Any) -> None:
         if failure is not None:
             if isinstance(failure, OutcomeUnknown | Conflict):
                 self._data, self._in_doubt = None, True

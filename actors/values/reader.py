@@ -62,7 +62,11 @@ class Reader:
         if depth > MAX_DEPTH:
             raise Unfit(TOO_DEEP)
         if type(kind := node[0]) is int:
-            return self._instance(node, expected, at, depth)
+            unset = node[2:]
+            known = 0 <= kind < len(self._document.classes)
+            if not known or (unset and not {str}.issuperset(map(type, unset))):
+                raise Unfit(_MALFORMED, at)
+            return self.instance(kind, node[1], unset, expected, at, depth)
         if type(kind) is not str:
             raise Unfit(_MALFORMED, at)
         if kind == "plain" and all_plain(node[1:2], depth):
@@ -128,12 +132,10 @@ class Reader:
             self._parts[expected, step] = part_of(expected, step)
         return self._parts[expected, step]
 
-    def _instance(self, node: list[Any], expected: Expected, at: Place, depth: int) -> Any:
-        number, content, *unset = node
-        classes = self._document.classes
-        if not 0 <= number < len(classes) or (unset and not {str}.issuperset(map(type, unset))):
-            raise Unfit(_MALFORMED, at)
-        lineage = classes[number]
+    def instance(
+        self, number: int, content: Any, unset: list[str], expected: Expected, at: Place, depth: int
+    ) -> Any:
+        lineage = self._document.classes[number]
         if type(expected) is Instance and expected.full_name == lineage[0]:
             match: Match | None = expected.cls, expected.record, True
         elif (match := self._matches.get((expected, number), _UNKNOWN)) is _UNKNOWN:
@@ -148,19 +150,19 @@ class Reader:
                 if record is None:
                     return self._wrap(cls, content, at, depth)
                 return self._record(record, content, unset, at, depth)
-        return self._substitute(short_name(lineage[0]), record, node, expected, at, depth)
+        return self._substitute(short_name(lineage[0]), record, content, unset, expected, at, depth)
 
     def _substitute(
         self,
         sent: str,
         base: Record | None,
-        node: list[Any],
+        content: Any,
+        unset: list[str],
         expected: Expected,
         at: Place,
         depth: int,
     ) -> Any:
         """For a class that cannot be made here: its base, a record like it, or plain data."""
-        _, content, *unset = node
         record = base or _stand_in(expected, content, at, self._reading.refs)
         if record is None:
             asked_for = (each.cls for each in expected.options if isinstance(each, Scalar))
@@ -171,7 +173,7 @@ class Reader:
             reason = f"the annotation does not allow {sent}, so it arrived as plain data"
             self._reading.trim(at, "class", reason)
             if type(content) is dict:
-                return self._fields(content, lambda key: self._part(expected, (key,)), at, depth)
+                return self.fields(content, lambda key: self._part(expected, (key,)), at, depth)
             return self.node(content, expected, at, depth + 1)
         keys = record.layout.keys
         extra = [key for key in content if key not in keys] if type(content) is dict else []
@@ -184,7 +186,7 @@ class Reader:
             self._reading.trim(at, "name" if base is None else "class", reason)
         return self._record(record, content, unset, at, depth)
 
-    def _fields(
+    def fields(
         self,
         content: dict[Any, Any],
         field: Callable[[str], Expected | None],
@@ -210,7 +212,7 @@ class Reader:
         else:
             if layout.unknown == "drop" and not layout.validates:  # what is dropped is not read
                 content = {k: item if k in layout.keys else None for k, item in content.items()}
-            values = self._fields(content, record.fields.get, at, depth)
+            values = self.fields(content, record.fields.get, at, depth)
         return record.build(values, at, self._reading, unset)
 
     def _wrap(self, cls: type, content: Any, at: Place, depth: int) -> Any:

@@ -35,7 +35,11 @@ class Gate(Actor):
 
 
 class Waiter(Actor):
+    def __init__(self, begun: list[int]) -> None:
+        self._begun = begun
+
     async def wait(self, value: int) -> int:
+        self._begun.append(value)
         return await self.ref(Gate, "beta/gate").enter(value)
 
 
@@ -50,9 +54,13 @@ async def waiters(federation: Federation, count: int) -> None:
     alpha, beta = await federation.domain("alpha"), await federation.domain("beta")
     opened = asyncio.Event()
     await beta.spawn(partial(Gate, opened), "gate", mailbox=count)
-    refs = [await alpha.spawn(Waiter, f"waiter-{number}") for number in range(count)]
+    begun: list[int] = []
+    waiter = partial(Waiter, begun)
+    refs = [await alpha.spawn(waiter, f"waiter-{number}") for number in range(count)]
     replies = asyncio.gather(*(ref.wait(number) for number, ref in enumerate(refs)))
     gap = 2 * Recovery().probe_after
+    # Not by snapshots: each visits every actor, and a larger job would take more of them.
+    await until(lambda: len(begun) == count, "all have begun", gap)
     await asyncio.sleep(gap)
     await asyncio.sleep(gap)
     await until(lambda: federation.snapshot().counters.queued == count - 1, "all are queued", gap)

@@ -45,7 +45,7 @@ class Journal:
         self._now = 0.0
         self._entered = False
         self._closing = threading.Event()
-        self._sharing = GilSharing(_SECONDS_BETWEEN_WRITES)
+        self._sharing = GilSharing(DEFAULT_INTERVAL)
 
     @property
     def dropped(self) -> int:

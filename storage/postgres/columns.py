@@ -24,8 +24,6 @@ def encode_text(text: str) -> bytes:
 
 
 def to_columns(row: Row) -> Sequence[Any]:
-    if isinstance(row, State):
-        return astuple(row)
     columns = list(astuple(row))
     for index in _TEXT_AS_BYTES.get(type(row), ()):
         if columns[index] is not None:
@@ -51,7 +49,7 @@ def commit_arguments(changes: Sequence[Change]) -> tuple[list[Any], ...]:
         [change.address for change in checked],
         [change.revision for change in checked],
         [change.address for change in changes if change.forget],
-        [to_columns(change.state) for change in changes if change.state],
+        [astuple(change.state) for change in changes if change.state],
         [to_columns(receipt) for change in changes for receipt in change.receipts],
         [address for address, _ in names],
         [encode_text(name) for _, name in names],
