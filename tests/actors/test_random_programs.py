@@ -30,6 +30,10 @@ async def test_every_run_ends_and_only_knotted_calls_that_never_ran_are_failed(d
             while asyncio.all_tasks() != tasks_before:  # told work goes on after the requests
                 await passes()
             await passes()
+            # A pin whose victim's caller stopped waiting goes at its next look, which is a timer.
+            async with asyncio.timeout(recovery.timeout):  # far short of a lease
+                while federation.snapshot().counters.pins:  # noqa: ASYNC110
+                    await asyncio.sleep(PACE)
             checker.check_safety()
             checker.check_no_residue()
         victims += len(checker.victims)
