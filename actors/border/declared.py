@@ -8,6 +8,7 @@ not be the exception's `args`.
 import inspect
 from collections.abc import Iterable
 from contextlib import suppress
+from enum import Enum
 from types import MemberDescriptorType
 from typing import Any, Final
 
@@ -47,12 +48,12 @@ class DeclaredErrors:
         def plain(value: object) -> bytes | None:
             nonlocal max_bytes
             with suppress(Unfit):
-                if len(data := _PLAIN.encode(value)) <= max_bytes:
+                if len(data := _PLAIN.encode(_bare(value))) <= max_bytes:
                     max_bytes -= len(data)
                     return data
             return None
 
-        args, found = plain(error.args), {}
+        args, found = plain(tuple(map(_bare, error.args))), {}
         names = [name for name in (*vars(error), *_slots(type(error))) if _may_set(error, name)]
         for name in names[:_MAX_ATTRIBUTES]:
             if hasattr(error, name) and (data := plain(getattr(error, name))) is not None:
@@ -75,6 +76,11 @@ class DeclaredErrors:
                 str(error)
                 return error
         return None
+
+
+def _bare(value: object) -> object:
+    """A member of a `StrEnum` or `IntEnum`, such as an error's code, goes as its equal value."""
+    return value.value if isinstance(value, Enum) and value == value.value else value
 
 
 def _allocate(cls: Any) -> Any:

@@ -63,10 +63,11 @@ def _is_unexpected_leaf(error: BaseException, declared: DeclaredErrors) -> bool:
 
 def note_origin(error: Exception, label: str, call_id: str, declared: DeclaredErrors) -> None:
     """Tell the caller where to look. Our own refusals and expiries say that themselves."""
+    note = f"raised by {label} in call {call_id}"
     if is_unexpected(error, declared):
-        error.add_note(f"raised by {label} in call {call_id}; its domain's log may have more")
+        error.add_note(f"{note}; its domain's log may have more")
     elif declared.includes(error):
-        error.add_note(f"raised by {label} in call {call_id}")
+        vars(error)["__notes__"] = [note]  # a frozen dataclass would refuse `add_note`
 
 
 def describe(

@@ -2,7 +2,9 @@
 
 import asyncio
 import re
+from dataclasses import dataclass
 from decimal import Decimal
+from http import HTTPStatus
 
 import pytest
 from pydantic_ai import ModelRetry
@@ -30,6 +32,11 @@ class DiskFull(OSError):
 
 class Declined(UnknotError):
     __slots__ = ("code",)
+
+
+@dataclass(frozen=True)
+class Rejected(Exception):
+    status: HTTPStatus
 
 
 class Unlisted(Exception):
@@ -151,6 +158,12 @@ async def test_a_declared_error_crosses_as_itself(caplog, error, attributes):
     assert (type(caught), caught.args, str(caught)) == (type(error), error.args, str(error))
     assert [getattr(caught, name) for name in attributes] == [getattr(error, n) for n in attributes]
     assert (hasattr(caught, "connection"), caplog.records) == (False, [])
+
+
+async def test_a_declared_error_may_be_frozen_and_hold_a_code_from_an_enum():
+    caught = await cross(Rejected(HTTPStatus.GONE), caller=[Rejected], callee=[Rejected])
+    assert (caught, caught.args) == (Rejected(HTTPStatus.GONE), (410,))
+    assert "shop/till.buy" in caught.__notes__[0]
 
 
 async def test_a_declared_error_crosses_inside_a_group(caplog):
