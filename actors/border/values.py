@@ -4,8 +4,6 @@
 """
 
 import inspect
-import types
-import typing
 from collections.abc import Sequence
 from typing import Any, Final, get_args
 
@@ -164,14 +162,11 @@ def annotation_of(handler: Handler, name: str) -> Any:
     )
     if written is signature.empty:
         return Any
-    holder = types.SimpleNamespace(__annotations__={name: written})
     namespace = getattr(inspect.unwrap(handler.function), "__globals__", {})
-    local = {**vars(handler.cls), handler.cls.__name__: handler.cls}
-    local = {key: value for key, value in local.items() if isinstance(value, type)}
-    annotation = typing.get_type_hints(holder, namespace, local, include_extras=True)[name]
+    annotation = values.hint_in_method(handler.cls, handler.name, written, namespace)
     if name == "return" and handler.streams:
         return next(iter(get_args(annotation)), Any)
-    return handler.cls if annotation is typing.Self else annotation
+    return annotation
 
 
 def _variadic(handler: Handler, kind: str) -> str:

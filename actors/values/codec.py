@@ -1,16 +1,16 @@
 """Encoding a value, and decoding one by its annotation."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from enum import Enum
 from functools import cached_property, partial
 from typing import Any, Final
 
 from msgspec import DecodeError, msgpack
 
 from unknot.actors.values import hints, models
-from unknot.actors.values.context import NO_REFS, Loss, Place, Reading, Refs, Trim, Unfit
-from unknot.actors.values.expected import ANYTHING, Expected, Unsupported
+from unknot.actors.values.context import NO_REFS, Loss, Reading, Refs, Trim, Unfit
+from unknot.actors.values.expected import ANYTHING, Unsupported
+from unknot.actors.values.families import is_root
 from unknot.actors.values.format import (
     ATOMS,
     MARK,
@@ -19,17 +19,16 @@ from unknot.actors.values.format import (
     check_depth,
     open_document,
 )
-from unknot.actors.values.layouts import family_of, is_root, layout_of
 from unknot.actors.values.legacy import read_extension
 from unknot.actors.values.reader import Reader
-from unknot.actors.values.records import Instance, expect, report_dropped, takes_dict
+from unknot.actors.values.records import Instance, expect, report_dropped
+from unknot.actors.values.verify import verify
 from unknot.actors.values.writer import pack, pack_if_plain, write
 
 _HARMLESS: Final[Collection[Loss]] = ("name", "private")
 """What strict reading lets pass: a class may be renamed, and private attributes are transient."""
 
 _MARK: Final = MARK[0]
-_BUILT_FROM_ONE: Final = (Enum, str, int, float, bytes, list, tuple, set, frozenset, dict)
 
 
 def encode(value: object, refs: Refs = NO_REFS) -> bytes:
@@ -47,10 +46,6 @@ def encode(value: object, refs: Refs = NO_REFS) -> bytes:
         raise
     except Exception as error:  # a user's `__eq__` or `__iter__` may raise anything
         raise Unfit(error) from None
-
-
-def uncheckable(cause: object) -> Unfit:
-    return Unfit(Unsupported(cause).problem)
 
 
 class _HoldsRef(Exception):
@@ -111,16 +106,7 @@ class Codec:
 
     def verify(self, refs: Refs = NO_REFS) -> None:
         """Raise `Unfit` if the annotation names something that could never be decoded."""
-        try:
-            if self._validate_with_pydantic(refs) is None:
-                _verify(self._expected, refs, None, set())
-            for option in self._expected.options:
-                if isinstance(option, Instance) and models.is_model(option.cls):
-                    _verify(option, refs, None, set())
-        except Unfit:
-            raise
-        except Exception as error:
-            raise uncheckable(error) from None
+        verify(self._expected, refs)
 
     def _decode(
         self,
@@ -163,16 +149,18 @@ class Codec:
             return given
         if (validate := self._validate_with_pydantic(reading.refs)) is None:
             return self._expected.check(given, None, reading)
-        if self._takes_dicts and not legacy:  # for `Order | dict`, pydantic would make an Order
+        # pydantic goes second, since it changes values that fit: an `Iterable` becomes an iterator.
+        if not (legacy or self._has_validators):
             with suppress(Unfit):
-                if self._expected.check(given, None, reading.trial()) is given:
-                    return given
+                value = self._expected.check(given, None, trial := reading.trial())
+                if not trial.trims:
+                    return value
         value = validate(given)
         report_dropped(given, value, self._expected, None, reading)
         return value
 
     def _validate_with_pydantic(self, refs: Refs) -> Callable[[Any], Any] | None:
-        """An annotation that names a model is pydantic's to check, if pydantic knows all of it."""
+        """pydantic can check an annotation that names a model, if it knows all of it."""
         usable = self._validator is not None and not any(map(refs.is_actor_type, self._classes))
         return self._validator if usable else None
 
@@ -183,13 +171,8 @@ class Codec:
         return []
 
     @cached_property
-    def _takes_dicts(self) -> bool:
-        """Whether a union in it has a member that a dict fits as it is."""
-        parts = _within(self._expected, set())
-        unions = [self._expected, *(child for part in parts for child in part.children())]
-        return any(
-            len(union.options) > 1 and any(map(takes_dict, union.options)) for union in unions
-        )
+    def _has_validators(self) -> bool:
+        return models.has_validators(self._annotation)
 
     @cached_property
     def _validator(self) -> Callable[[Any], Any] | None:
@@ -201,7 +184,7 @@ class Codec:
 
     def _use_msgspec_if_enough(self) -> None:
         """It is, where there is no record whose unknown fields it would drop in silence."""
-        parts = list(_within(self._expected, set()))
+        parts = list(self._expected.within(set()))
         if any(isinstance(part, Instance | Unsupported) for part in parts):
             return
         if any(models.checks_in(hints.parts_of(self._annotation))):
@@ -209,39 +192,3 @@ class Codec:
         recurs = any(map(hints.is_alias, hints.parts_of(self._annotation)))
         self._unbounded = recurs or ANYTHING in parts
         self._decode_plain = msgpack.Decoder(self._annotation, ext_hook=_stop_at_ref).decode
-
-
-def _within(expected: Expected, seen: set[Expected]) -> Iterator[Expected]:
-    for option in expected.options:
-        if option not in seen:
-            seen.add(option)
-            yield option
-            for child in option.children():
-                yield from _within(child, seen)
-
-
-def _verify(expected: Expected, refs: Refs, at: Place, seen: set[Any]) -> None:
-    for part in _within(expected, seen):
-        if isinstance(part, Unsupported):
-            raise Unfit(part.problem, at)
-        if not isinstance(part, Instance) or refs.is_actor_type(part.cls):
-            continue
-        if (record := part.record) is None:
-            if not any(map(_can_be_built, family_of(part.cls))):
-                cause = "is too general" if is_root(part.cls) else "is not a kind of record"
-                raise Unfit(Unsupported(f"{part.name} {cause}").problem, at)
-        elif record not in seen and not record.layout.validates:
-            seen.add(record)
-            for key, field in record.fields.items():
-                # An optional field, such as a callback that stays None, may never be needed.
-                optional = key not in record.layout.required and len(field.options) > 1
-                if not optional:
-                    _verify(field, refs, (at, key), seen)
-
-
-def _can_be_built(cls: type) -> bool:
-    if models.is_model(cls):
-        return layout_of(cls) is not None
-    return cls is not Enum and (
-        issubclass(cls, _BUILT_FROM_ONE) or models.has_own_schema(cls) or bool(layout_of(cls))
-    )

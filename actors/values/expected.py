@@ -5,7 +5,7 @@ it, such as a list to a tuple or text to a date, and is otherwise refused.
 """
 
 from collections import Counter, OrderedDict, abc, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from operator import is_
 from typing import Annotated, Any, Final
@@ -57,6 +57,15 @@ class Expected:
     def children(self) -> Iterable["Expected"]:
         """What a value's parts are checked against."""
         return ()
+
+    def within(self, seen: set[Any]) -> Iterator["Expected"]:
+        """Its options and all that they hold, down to the records, apart from those `seen`."""
+        for option in self.options:
+            if option not in seen:
+                seen.add(option)
+                yield option
+                for child in option.children():
+                    yield from child.within(seen)
 
     def part(self, step: object) -> "Expected | None":
         """What may stand at an index, at `KEY`, or at the 1-tuple of a key. None if nothing."""
@@ -140,9 +149,8 @@ class Choice(Expected):
         if self.holds(value):
             return value
         for each in self.values:
-            if type(value) is type(getattr(each, "value", each)) and value == getattr(
-                each, "value", each
-            ):
+            plain = getattr(each, "value", each)  # an enum's member may be given by its value
+            if type(value) is type(plain) and value == plain:
                 return each
         raise Unfit(f"Expected {self.name[:300]}, got {value!r:.80}", at)
 

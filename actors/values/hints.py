@@ -4,7 +4,7 @@ import operator
 import sys
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -37,8 +37,11 @@ def parts_of(annotation: Any, aliases: tuple[Any, ...] = ()) -> Iterator[Any]:
 
 def resolve(written: Any, module: str, local: Mapping[str, Any]) -> Any:
     """Evaluate the quoted parts of one of this process's own annotations."""
+    return _evaluate(written, getattr(sys.modules.get(module), "__dict__", {}), local)
+
+
+def _evaluate(written: Any, namespace: dict[str, Any], local: Mapping[str, Any]) -> Any:
     holder = types.SimpleNamespace(__annotations__={"it": written})
-    namespace = getattr(sys.modules.get(module), "__dict__", {})
     return typing.get_type_hints(holder, namespace, dict(local), include_extras=True)["it"]
 
 
@@ -57,6 +60,27 @@ def substitute(annotation: Any, bindings: Bindings) -> Any:
     if get_origin(annotation) is None and not hasattr(annotation, "__pydantic_generic_metadata__"):
         return annotation  # a generic class that is named without arguments
     return annotation[tuple(bindings.get(variable, variable) for variable in variables)]
+
+
+def with_self(annotation: Any, cls: type) -> Any:
+    """The annotation with `cls` wherever it says `Self`."""
+    if annotation is typing.Self:
+        return cls
+    written = get_args(annotation)
+    arguments = tuple(with_self(argument, cls) for argument in written)
+    if all(map(operator.is_, arguments, written)):
+        return annotation
+    origin: Any = typing.Union if is_union(annotation) else get_origin(annotation)
+    return origin[arguments if len(arguments) > 1 else arguments[0]]
+
+
+def either_of(annotations: Sequence[Any]) -> Any:
+    """`Box[A | B]` for `Box[A]` and `Box[B]`. The first, if they differ in any other way."""
+    columns = [list(column) for column in zip(*map(get_args, annotations), strict=False)]
+    if sum(column.count(column[0]) < len(column) for column in columns) != 1:
+        return annotations[0]
+    union: Any = typing.Union
+    return get_origin(annotations[0])[tuple(union[tuple(column)] for column in columns)]
 
 
 def meaning_of(variable: Any) -> Any:
@@ -98,6 +122,17 @@ def hint_of(cls: type, name: str, bindings: Mapping[type, Bindings]) -> Any:
                 return substitute(hint, {k: v for b in bindings.values() for k, v in b.items()})
             return substitute(hint, bindings.get(owner, {}))
     return Any
+
+
+def hint_in_method(cls: type, method: str, written: Any, namespace: dict[str, Any]) -> Any:
+    """An annotation of a method, as it holds for `cls`. `namespace` is the method's globals."""
+    owner = next((base for base in cls.__mro__ if method in vars(base)), cls)
+    local = {**vars(owner), **vars(cls), owner.__name__: owner, cls.__name__: cls}
+    local = {key: value for key, value in local.items() if isinstance(value, type)}
+    for generic in (owner, getattr(owner, method, None)):
+        local |= {each.__name__: each for each in getattr(generic, "__type_params__", ())}
+    hint = _evaluate(written, namespace, local)
+    return with_self(substitute(hint, bindings_by_class(cls, cls).get(owner, {})), cls)
 
 
 def _own_annotations(cls: type) -> Mapping[str, Any]:

@@ -5,23 +5,19 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum
-from functools import lru_cache
-from typing import Annotated, Any, Final, NamedTuple, TypeVar
+from functools import cached_property
+from itertools import repeat
+from typing import Annotated, Any, Final, NamedTuple
 
 import msgspec
 from msgspec import UNSET, Struct
 
 from unknot.actors.values import models
-from unknot.actors.values.format import MAX_LINEAGE, full_name, short_name
-from unknot.actors.values.hints import Bindings, hint_of
+from unknot.actors.values.families import cached_by_class, is_root, lineage_of
+from unknot.actors.values.hints import Bindings, hint_of, is_typed_dict, parts_of
 
-_LIBRARIES: Final = sys.stdlib_module_names | {"msgspec", "pydantic", "typing_extensions"}
-
-T = TypeVar("T")
-
-
-def cached_by_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    return lru_cache(maxsize=4096)(function)
+_ATTRS_HASH: Final = "_attrs_cached_hash"
+"""Where the `__init__` of an attrs class with `cache_hash` makes room for it."""
 
 
 class Field(NamedTuple):
@@ -40,6 +36,8 @@ class Layout:
     """What becomes of a field that it lacks: "drop", "keep" or "refuse"."""
     tag: tuple[str, object] | None = None
     """The key and value by which a tagged Struct names itself."""
+    has_post_init = False
+    """Whether `make` runs code of the class's that may set attributes beside the fields."""
 
     def __init__(self, cls: Any, fields: Mapping[str, Field]) -> None:
         self.cls = cls
@@ -47,24 +45,59 @@ class Layout:
         self.fields = fields
         self.keys = frozenset(fields)
         self.required = frozenset(key for key, field in fields.items() if field.required)
+        self._names = [field.name for field in fields.values()]
 
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
         return hint_of(self.cls, name, bindings)
 
     def take_apart(self, value: Any) -> dict[str, Any]:
-        held = {}
-        for key, (name, _) in self.fields.items():
-            if (item := getattr(value, name, UNSET)) is not UNSET:
-                held[key] = item
-        return held
+        """A field that has no value is given as `UNSET`."""
+        held = map(getattr, repeat(value), self._names, repeat(UNSET))
+        return dict(zip(self.fields, held))  # noqa: B905 - `strict` doubles the cost
+
+    def other_attributes(self, value: object) -> list[str]:
+        """Those that are not fields, and that the receiver would not get back by itself."""
+        held = getattr(value, "__dict__", ())
+        if self.has_post_init or len(held) <= len(self._names):
+            return []
+        return [name for name in attributes_of(value) if name not in self._names]
+
+    def has_default(self, key: str) -> bool:
+        """Whether the field gets a value other than `UNSET` if it is not sent."""
+        return False
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
         return self.cls(**{self.fields[key].name: value for key, value in values.items()})
 
 
-class DataclassLayout(Layout):
-    """Made as msgspec makes one: `__init__` is skipped, and `__post_init__` runs."""
+def attributes_of(value: object) -> list[str]:
+    """The names in its `__dict__`, apart from caches and what Python keeps there."""
+    return [
+        name
+        for name in getattr(value, "__dict__", ())
+        if not name.startswith(("__", _ATTRS_HASH))
+        and not isinstance(inspect.getattr_static(type(value), name, None), cached_property)
+    ]
 
+
+class _AssignedLayout(Layout):
+    """Made as msgspec makes one: `__init__` is skipped, and the hook that follows it runs."""
+
+    def __init__(self, cls: Any, fields: Mapping[str, Field], derived: list[str]) -> None:
+        super().__init__(cls, fields)
+        self._derived = derived
+        self._allocate: Any = (
+            BaseException.__new__ if issubclass(cls, Exception) else object.__new__
+        )
+
+    def _restore_derived(self, made: object, values: Mapping[str, Any]) -> None:
+        """A field with `init=False`, such as a count or an id, keeps the value that it had."""
+        for name in self._derived:
+            if name in values:
+                object.__setattr__(made, name, values[name])
+
+
+class DataclassLayout(_AssignedLayout):
     def __init__(self, cls: Any) -> None:
         self._declared = {field.name: field for field in dataclasses.fields(cls)}
         missing = dataclasses.MISSING
@@ -72,37 +105,40 @@ class DataclassLayout(Layout):
             name: Field(name, each.init and each.default is each.default_factory is missing)
             for name, each in self._declared.items()
         }
-        super().__init__(cls, fields)
+        super().__init__(cls, fields, [n for n, each in self._declared.items() if not each.init])
         # The built-in is twice as quick, but would run a frozen class's refusal.
         self._assign: Any = setattr if cls.__setattr__ is object.__setattr__ else object.__setattr__
-        self._derived = [name for name, field in self._declared.items() if not field.init]
         # The arguments for an `InitVar` are gone, so such a class cannot be checked again.
-        self._finishes = hasattr(cls, "__post_init__") and not _needs_arguments(cls.__post_init__)
+        hook = getattr(cls, "__post_init__", None)
+        self.has_post_init = hook is not None and not _needs_arguments(hook)
 
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
         hint = super().hint(name, bindings)
         checks = list(models.checks_in([self._declared[name].default]))
         return Annotated[(hint, *checks)] if checks else hint
 
+    def has_default(self, key: str) -> bool:
+        default = self._declared[key].default
+        return default is not UNSET and default is not dataclasses.MISSING
+
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
-        made, assign = object.__new__(self.cls), self._assign
-        for name, field in self._declared.items():
-            if name in values:
-                assign(made, name, values[name])
-            elif field.default_factory is not dataclasses.MISSING:
-                assign(made, name, field.default_factory())
-            elif field.default is not dataclasses.MISSING:
-                assign(made, name, field.default)
-        if self._finishes:
+        made, assign = self._allocate(self.cls), self._assign
+        complete = values if len(values) == len(self.fields) else self._defaults(values) | values
+        for name, value in complete.items():
+            assign(made, name, value)
+        if self.has_post_init:
             made.__post_init__()
             self._restore_derived(made, values)
         return made
 
-    def _restore_derived(self, made: object, values: Mapping[str, Any]) -> None:
-        """A count or an id that `__post_init__` starts must keep the value that it had."""
-        for name in self._derived:
-            if name in values:
-                object.__setattr__(made, name, values[name])
+    def _defaults(self, given: Collection[str]) -> dict[str, Any]:
+        defaults = {}
+        for name, field in self._declared.items():
+            if field.default_factory is not dataclasses.MISSING and name not in given:
+                defaults[name] = field.default_factory()
+            elif field.default is not dataclasses.MISSING:
+                defaults[name] = field.default
+        return defaults
 
 
 def _needs_arguments(method: Callable[..., object]) -> bool:
@@ -112,12 +148,25 @@ def _needs_arguments(method: Callable[..., object]) -> bool:
 
 class PydanticDataclassLayout(DataclassLayout):
     validates = True
+    is_root = writes_itself = False
 
     def __init__(self, cls: Any) -> None:
         super().__init__(cls)
-        infos = cls.__pydantic_fields__
+        infos = self.infos = cls.__pydantic_fields__
+        self.serialized = serialized_fields(cls, infos)
+        self.unknown = unknown_fields_of(getattr(cls, "__pydantic_config__", {}))
         self.keys |= {alias for info in infos.values() for alias in models.aliases_of(info)}
         self.required = frozenset(key for key in self.required if infos[key].is_required())
+
+    def take_apart(self, value: Any) -> dict[str, Any]:
+        extra = attributes_of(value) if self.unknown == "keep" else []
+        return super().take_apart(value) | {name: getattr(value, name) for name in extra}
+
+    def other_attributes(self, value: object) -> list[str]:
+        return [] if self.unknown == "keep" else super().other_attributes(value)
+
+    def dump(self, value: Any, **options: Any) -> Any:
+        return models.adapter_of(self.cls).dump_python(value, **options)
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
         given = {key: value for key, value in values.items() if key not in self._derived}
@@ -131,23 +180,36 @@ class PydanticDataclassLayout(DataclassLayout):
         return made
 
 
-class AttrsLayout(Layout):
+class AttrsLayout(_AssignedLayout):
     def __init__(self, cls: Any) -> None:
         self._attr = sys.modules["attr"]
-        nothing = self._attr.NOTHING
-        fields = {a.name: Field(a.name, a.default is nothing) for a in cls.__attrs_attrs__}
-        super().__init__(cls, fields)
+        declared, nothing = cls.__attrs_attrs__, self._attr.NOTHING
+        fields = {a.name: Field(a.name, a.init and a.default is nothing) for a in declared}
+        super().__init__(cls, fields, [each.name for each in declared if not each.init])
+        self._types = {each.name: each.type for each in declared if each.type is not None}
+        code = getattr(cls.__hash__, "__code__", None)
+        self._caches_hash = _ATTRS_HASH in getattr(code, "co_names", ())
+        self.has_post_init = hasattr(cls, "__attrs_post_init__")
+
+    def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
+        hint = super().hint(name, bindings)
+        return self._types.get(name, Any) if hint is Any else hint  # as in `attr.ib(type=int)`
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
-        made = object.__new__(self.cls)
+        made = self._allocate(self.cls)
         getattr(made, "__attrs_pre_init__", lambda: None)()
         for each in self.cls.__attrs_attrs__:
             value = values.get(each.name, each.default)
             if isinstance(value, self._attr.Factory):
                 value = value.factory(made) if value.takes_self else value.factory()
-            object.__setattr__(made, each.name, value)
+            if value is not self._attr.NOTHING:
+                object.__setattr__(made, each.name, value)
+        if self._caches_hash:
+            object.__setattr__(made, _ATTRS_HASH, None)
         self._attr.validate(made)
-        getattr(made, "__attrs_post_init__", lambda: None)()
+        if self.has_post_init:
+            made.__attrs_post_init__()
+            self._restore_derived(made, values)
         return made
 
 
@@ -160,6 +222,7 @@ class StructLayout(Layout):
             for key, name in zip(cls.__struct_encode_fields__, names, strict=True)
         }
         super().__init__(cls, fields)
+        self._defaults = defaults
         self.positional = config.array_like
         self.unknown = "refuse" if config.forbid_unknown_fields else "drop"
         if config.tag is not None:
@@ -168,6 +231,10 @@ class StructLayout(Layout):
 
     def take_apart(self, value: Any) -> dict[str, Any]:
         return dict([self.tag] if self.tag else []) | super().take_apart(value)
+
+    def has_default(self, key: str) -> bool:
+        field = self.fields[key]
+        return not field.required and self._defaults[field.name] is not UNSET
 
 
 class NamedTupleLayout(Layout):
@@ -185,20 +252,22 @@ class ModelLayout(Layout):
         self.infos = cls.model_fields
         super().__init__(cls, {n: Field(n, info.is_required()) for n, info in self.infos.items()})
         self.keys |= {alias for info in self.infos.values() for alias in models.aliases_of(info)}
-        self.unknown = {"allow": "keep", "forbid": "refuse"}.get(
-            cls.model_config.get("extra"), "drop"
-        )
+        self.unknown = unknown_fields_of(cls.model_config)
         self.is_root: bool = cls.__pydantic_root_model__
         self.writes_itself = bool(cls.__pydantic_decorators__.model_serializers)
-        self._serialized = models.serialized_fields(cls)
+        self.serialized = serialized_fields(cls, self.infos)
+        self.excluding = {n: info for n, info in self.infos.items() if models.may_exclude(info)}
         self._aliases = models.needed_aliases(cls)
         self._overrides_dump = cls.model_dump is not models.base_dump()
+        self.may_write_any_class = bool(
+            self.writes_itself or self._overrides_dump or cls.model_config.get("json_encoders")
+        )
 
     def own_form(self, model: Any, held: dict[str, Any]) -> set[str]:
         """Those of the fields in `held` that the model writes in a form of its own."""
         if self.writes_itself:
             return set(held)
-        own = held.keys() & self._serialized
+        own = held.keys() & self.serialized
         if self._overrides_dump:
             usual, its = models.base_dump()(model), model.model_dump()
             own |= {name for name in held if its.get(name, UNSET) != usual.get(name, UNSET)}
@@ -209,7 +278,17 @@ class ModelLayout(Layout):
 
     def take_apart(self, value: Any) -> dict[str, Any]:
         held = vars(value)
-        return {name: held[name] for name in self.infos if name in held} | (value.model_extra or {})
+        fields = {name: held[name] for name in self.infos if name in held}
+        if extra := value.model_extra:
+            fields |= {name: item for name, item in extra.items() if name not in fields}
+        return fields
+
+    def other_attributes(self, value: Any) -> list[str]:
+        shadowed = [name for name in value.model_extra or () if name in self.infos]
+        return super().other_attributes(value) + shadowed
+
+    def dump(self, value: Any, **options: Any) -> Any:
+        return value.model_dump(**options)
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
         if unset and not self.is_root:
@@ -229,6 +308,66 @@ class ModelLayout(Layout):
         return models.holds_default(self.infos[name], value)
 
 
+PydanticLayout = ModelLayout | PydanticDataclassLayout
+
+
+class TypedDictLayout(Layout):
+    def __init__(self, cls: Any) -> None:
+        super().__init__(cls, {n: Field(n, _is_required(cls, n)) for n in cls.__annotations__})
+        self.unknown = unknown_fields_of(getattr(cls, "__pydantic_config__", {}))
+
+    def make(self, values: Any, unset: Collection[str] | None) -> Any:
+        return values
+
+
+def _is_required(typed_dict: Any, key: str) -> bool:
+    """`__required_keys__` misses a qualifier that is written in quotes."""
+    for part in _parts_of_field(typed_dict, key):
+        if (name := getattr(part, "__name__", None)) in ("Required", "NotRequired"):
+            return bool(name == "Required")
+    # It may name something that is imported only for type checkers.
+    written = getattr(typed_dict.__annotations__[key], "__forward_arg__", "")
+    return key in typed_dict.__required_keys__ and "NotRequired[" not in written
+
+
+def _parts_of_field(cls: type, name: str) -> list[Any]:
+    try:
+        return list(parts_of(hint_of(cls, name, {})))
+    except Exception:  # it is reported if a value needs the field
+        return []
+
+
+def unknown_fields_of(config: Mapping[str, Any]) -> str:
+    return {"allow": "keep", "forbid": "refuse"}.get(config.get("extra", ""), "drop")
+
+
+def serialized_fields(cls: Any, infos: Mapping[str, Any]) -> frozenset[str]:
+    """The fields that pydantic writes in a form of their own, which their validators expect."""
+    named = models.fields_with_serializers(cls)
+    return frozenset(
+        name
+        for name, info in infos.items()
+        if named & {name, "*"} or _changes_form([*info.metadata, *parts_of(info.annotation)], set())
+    )
+
+
+def _changes_form(parts: list[Any], seen: set[type]) -> bool:
+    """pydantic validates a TypedDict or named tuple again, with the model that holds it."""
+    for part in parts:
+        if models.changes_form(part):
+            return True
+        if (is_typed_dict(part) or _is_named_tuple(part)) and part not in seen:
+            seen.add(part)
+            names = getattr(part, "__annotations__", ())
+            if any(_changes_form(_parts_of_field(part, name), seen) for name in names):
+                return True
+    return False
+
+
+def _is_named_tuple(cls: object) -> bool:
+    return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
 @cached_by_class
 def layout_of(cls: type) -> Layout | None:
     """None if `cls` is not a record's class."""
@@ -244,45 +383,6 @@ def layout_of(cls: type) -> Layout | None:
         )
     if hasattr(cls, "__attrs_attrs__"):
         return AttrsLayout(cls)
-    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return NamedTupleLayout(cls)
-    return None
-
-
-def is_root(cls: type) -> bool:
-    """Whether naming `cls` is too general to allow its subclasses, as is `object` or `Struct`."""
-    if getattr(cls, "__pydantic_root_model__", False) and models.origin_of(cls) is not cls:
-        return False  # `RootModel[int]`
-    module = sys.modules.get(cls.__module__)
-    # A class that is made by a call may claim the module of the function that made it.
-    declared = getattr(module, cls.__name__, None) is cls
-    return declared and cls.__module__.partition(".")[0] in _LIBRARIES
-
-
-@cached_by_class
-def lineage_of(cls: type) -> tuple[str, ...]:
-    bases = [base for base in cls.__mro__[1:] if not is_root(base)]
-    return tuple(map(full_name, [cls, *bases]))[:MAX_LINEAGE]
-
-
-def family_of(cls: type) -> list[type]:
-    """`cls` and those of its subclasses, loaded already, that an annotation with it allows."""
-    family = {cls: None}
-    waiting = [] if is_root(cls) else [cls]
-    while waiting:
-        subclass: type
-        for subclass in type.__subclasses__(waiting.pop()):
-            if subclass not in family:
-                family[subclass] = None
-                waiting.append(subclass)
-    return list(family)
-
-
-def find_class(lineage: Iterable[str], allowed: Iterable[type]) -> type | None:
-    """The nearest class of `lineage` that is one of `allowed` or a loaded subclass of one."""
-    family = {full_name(cls): cls for each in allowed for cls in family_of(each)}
-    for name in lineage:
-        namesakes = [cls for full, cls in family.items() if short_name(full) == short_name(name)]
-        if name in family or len(namesakes) == 1:
-            return family.get(name, namesakes[0])
-    return None
+    if is_typed_dict(cls):
+        return TypedDictLayout(cls)
+    return NamedTupleLayout(cls) if _is_named_tuple(cls) else None

@@ -14,7 +14,14 @@ _CONSTRAINTS: Final = {
     "AllowInfNan",
     "_PydanticGeneralMetadata",
 }
-_KEEP_FORM: Final = {"Tag", "Discriminator", "Strict", "SerializeAsAny", "SkipValidation"}
+_KEEP_FORM: Final = {
+    "Discriminator",
+    "InstanceOf",
+    "SerializeAsAny",
+    "SkipValidation",
+    "Strict",
+    "Tag",
+}
 
 
 def is_model(cls: object) -> bool:
@@ -33,8 +40,17 @@ def has_own_schema(cls: type) -> bool:
     return "pydantic" in sys.modules and hasattr(cls, "__get_pydantic_core_schema__")
 
 
-def is_secret(value: object) -> bool:
-    return hasattr(type(value), "get_secret_value")
+def is_secret(cls: type) -> bool:
+    return hasattr(cls, "get_secret_value")
+
+
+def knows(annotation: Any) -> bool:
+    """Whether pydantic can check it without `arbitrary_types_allowed`."""
+    try:
+        validator_of(annotation)
+    except Exception:
+        return False
+    return True
 
 
 def _new_adapter(cls: type) -> Any:
@@ -77,31 +93,28 @@ def with_checks(annotation: Any, checks: Iterable[Any]) -> Callable[[Any], Any]:
     return validator_of(Annotated[(annotation, *checks)], any_class=True)
 
 
-def serialized_fields(cls: Any) -> frozenset[str]:
-    """The model's fields that it writes in a form of its own, which its validators then expect."""
-    named = {
-        name
-        for serializer in cls.__pydantic_decorators__.field_serializers.values()
-        for name in serializer.info.fields
-    }
-    return frozenset(
-        name
-        for name, field in cls.model_fields.items()
-        if name in named
-        or "*" in named
-        or any(map(_changes_form, [*field.metadata, *parts_of(field.annotation)]))
+def has_validators(annotation: Any) -> bool:
+    """Whether it has metadata through which pydantic runs code that may change a value."""
+    return any(
+        changes_form(part) or type(part).__name__ in _VALIDATORS for part in parts_of(annotation)
     )
+
+
+def fields_with_serializers(cls: Any) -> set[str]:
+    serializers = cls.__pydantic_decorators__.field_serializers.values()
+    return {name for serializer in serializers for name in serializer.info.fields}
 
 
 def dump_alike(annotation: Any, one: object, other: object) -> bool:
     """Whether two values are the same in all that pydantic writes for `annotation` by itself."""
-    if any(map(_changes_form, parts_of(annotation))):
+    if any(map(changes_form, parts_of(annotation))):
         return False
     dump = _new_adapter(annotation).dump_python
     return bool(dump(one) == dump(other))
 
 
-def _changes_form(part: object) -> bool:
+def changes_form(part: object) -> bool:
+    """Whether this part of an annotation has a form of its own, as `Base64Bytes` has."""
     name = part.__name__ if isinstance(part, type) else type(part).__name__
     if isinstance(part, type):
         return name == "Json" and part.__module__.startswith("pydantic")
@@ -136,9 +149,12 @@ def needed_aliases(cls: Any) -> dict[str, str]:
     return aliases if cls.__pydantic_custom_init__ or fields.keys() & aliases.values() else {}
 
 
+def may_exclude(field: Any) -> bool:
+    return bool(field.exclude or getattr(field, "exclude_if", None))  # since pydantic 2.12
+
+
 def excludes(field: Any, value: object) -> bool:
-    condition = getattr(field, "exclude_if", None)  # since pydantic 2.12
-    return bool(field.exclude or (condition is not None and condition(value)))
+    return bool(field.exclude or field.exclude_if(value))
 
 
 def holds_default(field: Any, value: object) -> bool:

@@ -6,11 +6,12 @@ one of its bases, and it is loaded already: a name in the bytes is compared, and
 
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any, Final
+from typing import Any, Final, get_origin
 
-from unknot.actors.values import models, standard
+from unknot.actors.values import hints, models, standard
 from unknot.actors.values.context import Place, Reading, Refs, Trim, Unfit, attempt
 from unknot.actors.values.expected import ANYTHING, KEY, Entries, Expected, Row, Scalar
+from unknot.actors.values.families import cached_by_class, family_of, is_root
 from unknot.actors.values.format import (
     ATOMS,
     MAX_DEPTH,
@@ -21,11 +22,11 @@ from unknot.actors.values.format import (
     full_name,
     short_name,
 )
-from unknot.actors.values.layouts import family_of, is_root
 from unknot.actors.values.records import (
     Instance,
     Record,
     ambiguous,
+    expect,
     likeliest,
     part_of,
     record_of,
@@ -33,7 +34,7 @@ from unknot.actors.values.records import (
 )
 
 _MALFORMED: Final = "its bytes are malformed"
-_WRAPPERS: Final = (str, int, float, bytes, list, tuple, set, frozenset, dict, Enum)
+_WRAPPERS: Final = (str, int, float, bytes, list, tuple, set, frozenset, dict)
 
 Match = tuple[type, Record | None, bool]
 """A class to make, its record if it has one, and whether it is the class that was sent."""
@@ -216,13 +217,27 @@ class Reader:
         return record.build(values, at, self._reading, unset)
 
     def _wrap(self, cls: type, content: Any, at: Place, depth: int) -> Any:
-        value = self.node(content, ANYTHING, at, depth + 1)
-        base = next((base for base in _WRAPPERS if issubclass(cls, base)), None)
-        if issubclass(cls, Enum) or (base is not None and isinstance(value, base)):
-            return attempt(at, cls, value)
+        if issubclass(cls, Enum):
+            return attempt(at, cls, self.node(content, ANYTHING, at, depth + 1))
+        inner = _items_of(cls)
+        value = self.node(content, inner, at, depth + 1)
+        base: Any = next((base for base in _WRAPPERS if issubclass(cls, base)), None)
+        if base is not None and isinstance(value, base):
+            value = inner.check(value, at, self._reading)
+            made = attempt(at, cls, value)
+            if base.__ne__(made, value) and value == value:  # NaN differs from itself
+                raise Unfit(f"`{cls.__name__}(value)` changes the value: make it a dataclass", at)
+            return made
         if models.has_own_schema(cls):
             return attempt(at, lambda: models.adapter_of(cls).validate_python(value))
         raise Unfit(f"a {cls.__name__} cannot be built: make it a dataclass, Struct or model", at)
+
+
+@cached_by_class
+def _items_of(cls: type) -> Expected:
+    """What `class Steps(list[Step])` says of its content."""
+    bases = getattr(cls, "__orig_bases__", ())
+    return next((expect(base) for base in bases if get_origin(base) in _WRAPPERS), ANYTHING)
 
 
 def _is_uneven(expected: Expected) -> bool:
@@ -233,8 +248,10 @@ def _is_uneven(expected: Expected) -> bool:
 def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match | None:
     """The class that was sent, or else the nearest of its bases that the annotation allows."""
     named = [option for option in expected.options if isinstance(option, Instance)]
-    if len(direct := [option for option in named if option.full_name == lineage[0]]) == 1:
-        return direct[0].cls, direct[0].record, True
+    direct = [option for option in named if option.full_name == lineage[0]]
+    if len({option.cls for option in direct}) == 1:
+        annotation = hints.either_of([option.annotation for option in direct])
+        return direct[0].cls, record_of(direct[0].cls, annotation), True
     allowed = {cls: option for option in reversed(named) for cls in family_of(option.cls)}
     for name in lineage:
         # Programs that share no package, or that run a file as `__main__`, differ in the module.

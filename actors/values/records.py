@@ -6,6 +6,7 @@ These refer to each other, since a record's fields are annotations in turn.
 import typing
 from collections import Counter, deque
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from contextlib import suppress
 from enum import Enum
 from functools import cached_property, lru_cache
 from operator import is_
@@ -32,7 +33,7 @@ from unknot.actors.values.expected import (
     convert,
 )
 from unknot.actors.values.format import ATOMS, full_name
-from unknot.actors.values.layouts import Field, Layout, ModelLayout, layout_of
+from unknot.actors.values.layouts import Layout, ModelLayout, layout_of
 from unknot.actors.values.standard import SCALAR_BY_CLASS
 
 _CONTAINERS: Final = (dict, list, tuple, set, frozenset, deque)
@@ -51,14 +52,20 @@ class Record:
 
     @cached_property
     def fields(self) -> dict[str, Expected]:
-        bindings = hints.bindings_by_class(self.layout.cls, self._annotated)
+        cls = self.layout.cls
+        bindings = hints.bindings_by_class(cls, self._annotated)
         fields = {}
         for key, field in self.layout.fields.items():
             try:
-                fields[key] = expect(self.layout.hint(field.name, bindings))
+                fields[key] = expect(hints.with_self(self.layout.hint(field.name, bindings), cls))
             except Exception as error:
                 fields[key] = Unsupported(error)
         return fields
+
+    @cached_property
+    def _exact(self) -> frozenset[tuple[str, type]]:
+        """Each field, with each class whose instances fit it with no further check."""
+        return frozenset((key, cls) for key, field in self.fields.items() for cls in field.exact)
 
     def by_name(self, content: Any) -> Any:
         """The content as a dict of fields, if it can be one."""
@@ -89,14 +96,30 @@ class Record:
             content = self.by_name(content)
         if layout.validates:
             made = attempt(at, layout.make, content, unset)
+            if self._all_fit(content):
+                return made
             report_dropped(content, made, self, at, reading)
+            if unset is not None and type(content) is dict:
+                self._keep_classes(content, made, reading)
             return made
         if not isinstance(content, dict):
             raise mismatch(self.name, content, at)
         if not content.keys() >= layout.required:
             missing = next(k for k in layout.fields if k in layout.required and k not in content)
             raise Unfit(f"Object missing required field `{missing}`", at)
-        values, fields = {}, self.fields
+        values = content if self._all_fit(content) else self._checked(content, at, reading, unset)
+        return attempt(at, layout.make, values, ())
+
+    def _all_fit(self, content: Any) -> bool:
+        """True if that can be seen from the classes alone, as in `Expected.all_fit`."""
+        return type(content) is dict and self._exact.issuperset(
+            zip(content, map(type, content.values()))  # noqa: B905 - `strict` doubles the cost
+        )
+
+    def _checked(
+        self, content: dict[Any, Any], at: Place, reading: Reading, unset: Collection[str] | None
+    ) -> dict[Any, Any]:
+        layout, fields, values = self.layout, self.fields, {}
         for key, item in content.items():
             if (field := fields.get(key)) is not None:
                 # A record stays as it was, with the int in `seconds: float = 0`.
@@ -113,11 +136,20 @@ class Record:
                 raise Unfit(f"Object contains unknown field `{key!s:.80}`", at)
             else:
                 self.drop(key, at, reading)
-        if (made := attempt(at, layout.make, values, ())) is not values:
-            return made
         # An unchanged TypedDict stays the same object, which tells a union that it fits exactly.
         whole = len(values) == len(content)
-        return content if whole and all(map(is_, values.values(), content.values())) else made
+        return content if whole and all(map(is_, values.values(), content.values())) else values
+
+    def _keep_classes(self, sent: dict[Any, Any], made: Any, reading: Reading) -> None:
+        """Undo pydantic's copying of a value that fitted, such as a `defaultdict` into a dict."""
+        for key, field in self.fields.items():
+            old, new = sent.get(key), getattr(made, key, None)
+            if type(old) is type(new) or not isinstance(old, int | dict) or old != new:
+                continue
+            with suppress(Unfit):
+                is_number = type(old) is int and type(new) is float
+                if is_number or field.check(old, None, reading.trial()) is old:
+                    object.__setattr__(made, key, old)
 
     def drop(self, key: object, at: Place, reading: Reading) -> None:
         reading.trim((at, str(key)), "field", f"{self.name} has no field {key!r:.80}")
@@ -133,26 +165,8 @@ def record_of(cls: type, annotated: Any = None) -> Record | None:
 
 @lru_cache(maxsize=4096)
 def _record_of(cls: type, annotated: Any) -> Record | None:
-    layout = _TypedDictLayout(cls) if hints.is_typed_dict(cls) else layout_of(cls)
+    layout = layout_of(cls)
     return None if layout is None else Record(layout, annotated)
-
-
-class _TypedDictLayout(Layout):
-    def __init__(self, cls: Any) -> None:
-        keys = cls.__annotations__
-        super().__init__(cls, {key: Field(key, self._is_required(cls, key)) for key in keys})
-        extra = getattr(cls, "__pydantic_config__", {}).get("extra", "")
-        self.unknown = {"allow": "keep", "forbid": "refuse"}.get(extra, "drop")
-
-    @staticmethod
-    def _is_required(cls: Any, key: str) -> bool:
-        # `__required_keys__` misses a qualifier that is written in quotes.
-        written = getattr(cls.__annotations__[key], "__forward_arg__", "")
-        qualifier = written.partition("[")[0].rpartition(".")[2]
-        return {"Required": True, "NotRequired": False}.get(qualifier, key in cls.__required_keys__)
-
-    def make(self, values: Any, unset: Collection[str] | None) -> Any:
-        return values
 
 
 class Instance(Expected):
@@ -250,7 +264,9 @@ class Either(Expected):
         if len(records) < 2 or not isinstance(value, dict | list | tuple):
             return members
         likely = likeliest(records, value)
-        if len(likely) > 1 and not all(hints.is_typed_dict(each.layout.cls) for each in likely):
+        if typed_dicts := [each for each in likely if hints.is_typed_dict(each.layout.cls)]:
+            likely = typed_dicts  # a dict is one of these already
+        elif len(likely) > 1:
             raise ambiguous(likely, at)
         return [
             member
@@ -277,11 +293,6 @@ def _best_of(
         if not isinstance(value, _CONTAINERS):
             break
     return converted
-
-
-def takes_dict(option: Expected) -> bool:
-    is_typed_dict = isinstance(option, Instance) and option.is_dict
-    return option is ANYTHING or isinstance(option, Entries) or is_typed_dict
 
 
 def records_in(expected: Expected) -> list[Record]:

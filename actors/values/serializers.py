@@ -1,4 +1,4 @@
-"""The fields that a pydantic model writes in a form of its own.
+"""The fields that a pydantic model or dataclass writes in a form of its own.
 
 Its validators may expect that form, and its serializers may hide something on purpose. So these
 fields go as the model writes them, and a field goes as it is only if that shows nothing more.
@@ -11,7 +11,7 @@ from typing import Any
 
 from unknot.actors.values import models
 from unknot.actors.values.context import Place, Unfit, UnknownType, attempt
-from unknot.actors.values.layouts import ModelLayout
+from unknot.actors.values.layouts import PydanticLayout
 
 
 class OwnForm:
@@ -19,7 +19,7 @@ class OwnForm:
 
     def __init__(
         self,
-        layout: ModelLayout,
+        layout: PydanticLayout,
         model: Any,
         held: dict[str, Any],
         names: set[str],
@@ -41,7 +41,9 @@ class OwnForm:
         forms, failures = [], []
         for mode in ("json", "python"):
             try:
-                dumped = attempt(where, partial(self._model.model_dump, mode=mode, **options))
+                dumped = attempt(
+                    where, partial(self._layout.dump, mode=mode, **options), self._model
+                )
                 self._write(dumped, at)
             except Unfit as error:
                 failures.append(error)

@@ -7,10 +7,11 @@ from datetime import datetime, time
 from enum import Enum
 from typing import Any, Final
 
-from msgspec import Raw, msgpack
+from msgspec import UNSET, Raw, msgpack
 
 from unknot.actors.values import models, standard
 from unknot.actors.values.context import Loss, Place, Refs, Trim, Unfit, UnknownType, attempt, spell
+from unknot.actors.values.families import lineage_of
 from unknot.actors.values.format import (
     ATOMS,
     MAX_CLASSES,
@@ -24,7 +25,14 @@ from unknot.actors.values.format import (
     are_rows,
     inside,
 )
-from unknot.actors.values.layouts import Layout, ModelLayout, layout_of, lineage_of
+from unknot.actors.values.layouts import (
+    Layout,
+    ModelLayout,
+    PydanticDataclassLayout,
+    PydanticLayout,
+    attributes_of,
+    layout_of,
+)
 from unknot.actors.values.legacy import cannot_encode
 from unknot.actors.values.serializers import OwnForm
 
@@ -38,6 +46,8 @@ _UNWRAP: Final[dict[type, Callable[[Any], object]]] = {
     bytes: bytes.__bytes__,
 }
 """These ignore what a subclass has overridden."""
+_BUILT_IN: Final = (*_UNWRAP, *standard.COLLECTION_BY_CLASS)
+_NOT_A_FIELD: Final = "an attribute that is not a field is not sent"
 
 
 class Fields(dict[str, Any]):
@@ -142,6 +152,8 @@ class Writer:
         return [collection.name, items, *collection.options(value)]
 
     def _record(self, layout: Layout, value: object, at: Place, depth: int) -> Any:
+        for name in layout.other_attributes(value):
+            self._withhold((at, name), _NOT_A_FIELD, "private")
         if type(layout) is ModelLayout:
             outer, self._in_model = self._in_model, True
             try:
@@ -149,10 +161,18 @@ class Writer:
             finally:
                 self._in_model = outer
         fields = layout.take_apart(value)
+        if type(layout) is PydanticDataclassLayout and layout.serialized:
+            fields |= self._own_form(layout, value, fields, set(layout.serialized), at)
+        in_order = layout.positional
         if not self._trusted.issuperset(map(type, fields.values())):
+            for key in [key for key, item in fields.items() if item is UNSET]:
+                del fields[key]
+                in_order = False  # or the fields after it would each move up one place
+                if layout.has_default(key):
+                    self._withhold((at, key), "it is UNSET, and arrives as its default")
             fields = self._fields(fields, at, depth)
         number = self._number(layout.lineage)
-        if layout.positional:
+        if in_order:
             return [number, ["tuple" if isinstance(value, tuple) else "list", [*fields.values()]]]
         return [number, fields]
 
@@ -167,6 +187,9 @@ class Writer:
         """The one node in an enum's member, or in an instance of some other class."""
         if isinstance(value, Enum):
             return self._node(value.value, at, depth + 1)
+        if isinstance(value, _BUILT_IN):
+            for name in attributes_of(value):
+                self._withhold((at, name), _NOT_A_FIELD, "private")
         for base in type(value).__mro__:
             if base in _UNWRAP:
                 return self._node(_UNWRAP[base](value), at, depth)
@@ -174,40 +197,52 @@ class Writer:
                 return self._collection(standard.COLLECTION_BY_CLASS[base], value, at, depth)
             if base in standard.SCALAR_BY_CLASS:
                 return self._scalar(standard.SCALAR_BY_CLASS[base], value, at)
-        if models.is_secret(value) and not self._in_model:
+        if models.is_secret(type(value)) and not self._in_model:
             raise Unfit("a secret would arrive masked: pass its get_secret_value()", at)
         if models.has_own_schema(type(value)):
             with suppress(Exception):  # its schema may need the arguments in a model's field
                 dumped = models.adapter_of(type(value)).dump_python(value, mode="json")
-                if models.is_secret(value):
+                if models.is_secret(type(value)):
                     self._withhold(at, "a secret is masked: use a str to pass it on")
                 return self._node(dumped, at, depth + 1)
         raise UnknownType(cannot_encode(value), at)
 
     def _model(self, layout: ModelLayout, model: Any, at: Place, depth: int) -> list[Any]:
         held = layout.take_apart(model)
-        unset = [name for name in held if name not in model.model_fields_set]
+        given = model.model_fields_set
+        unset = [name for name in held if name not in given]
         head = self._number(layout.lineage)
         self._note_private(model, at)
-        for name, info in layout.infos.items():
+        for name, info in layout.excluding.items():
             excluded = name in held and models.excludes(info, held[name])
             if excluded and not models.holds_default(info, held.pop(name)):
                 self._withhold((at, name), "its model excludes it")
         nodes, own = {}, attempt(at, layout.own_form, model, held)
         for name, item in held.items():
-            if name not in own:
-                try:
-                    nodes[name] = self._node(item, at if layout.is_root else (at, name), depth + 1)
-                except UnknownType:
-                    own.add(name)
+            if name in own:
+                continue
+            try:
+                nodes[name] = (
+                    item
+                    if type(item) in self._trusted
+                    else self._node(item, at if layout.is_root else (at, name), depth + 1)
+                )
+            except UnknownType:
+                own.add(name)
         if own or layout.writes_itself:
-            dumped, changed = OwnForm(layout, model, held, own, self._rehearse).dump(at)
-            for name in changed:
-                self._withhold((at, name), "its model's serializer changes it")
+            dumped = self._own_form(layout, model, held, own, at)
             if layout.is_root or type(dumped) is not dict:
                 return [head, self._node(dumped, at, depth + 1)]
             nodes |= self._fields(dumped, at, depth)
         return [head, nodes["root"] if layout.is_root else nodes, *unset]
+
+    def _own_form(
+        self, layout: PydanticLayout, value: Any, held: dict[str, Any], names: set[str], at: Place
+    ) -> Any:
+        dumped, changed = OwnForm(layout, value, held, names, self._rehearse).dump(at)
+        for name in changed:
+            self._withhold((at, name), "its model's serializer changes it")
+        return dumped
 
     def _rehearse(self, value: object, at: Place) -> bytes:
         return Writer(self._refs, test_scalars=True, in_model=True).document(value, at)

@@ -3,7 +3,7 @@
 import random
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, make_dataclass
-from typing import Protocol
+from typing import Generic, Protocol, Self, TypeVar
 
 import pydantic
 import pytest
@@ -121,7 +121,7 @@ async def test_a_reply_that_could_not_be_read_is_refused_before_the_handler_runs
         far = world.ref(Bank, "bank")
         for call, cause in [
             (far.unresolved, "'Missing' is not defined"),
-            (far.nested, r"Socket is not a kind of record.*\$.line"),
+            (far.nested, r"Socket is .* not a kind of record.*\$.line"),
             (lambda: anext(far.streamed()), "Socket"),
         ]:
             with pytest.raises(InvalidCall, match=cause) as caught:
@@ -130,6 +130,28 @@ async def test_a_reply_that_could_not_be_read_is_refused_before_the_handler_runs
         await tell(far.unresolved)  # nobody reads these two replies across a border
         await near.nested()
         assert bank.charges == 2
+
+
+T = TypeVar("T")
+
+
+class Shelf(Actor, Generic[T]):
+    async def echo(self, items: list[T]) -> list[T]:
+        return items
+
+    async def neighbours(self) -> list[Self]:
+        return [self]
+
+
+class OrderShelf(Shelf[OldOrder]):
+    pass
+
+
+async def test_an_inherited_handler_takes_the_type_that_the_subclass_gave():
+    async with World(across=True) as world:
+        await world.spawn(OrderShelf, "shelf")
+        [shelf] = await world.ref(OrderShelf, "shelf").neighbours()
+        assert await shelf.echo([OldOrder(sku="tea")]) == [OldOrder(sku="tea")]
 
 
 class Upload(pydantic.BaseModel):
