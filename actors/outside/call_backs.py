@@ -158,13 +158,14 @@ class CallBacks:
     def take_answer(self, sender: str, message: Joined | NotJoined) -> None:
         self._remember(sender, has_answered=True)
         call_back = self._open.get(message.id)
-        if call_back is None or call_back.unanswered.pop(sender, None) is None:
+        if call_back is None or not call_back.is_open():
             if isinstance(message, Joined):
                 self._send(sender, Leave(message.id))
             return
+        call_back.unanswered.pop(sender, None)
         if isinstance(message, Joined):
             self._consider(call_back, sender, message)
-        elif message.is_full:
+        elif message.is_full and call_back.call is None:
             call_back.fail(
                 CallDenied(
                     f"the chain that {call_back.label} would join has {MAX_CALL_BACKS:,} "
@@ -216,8 +217,12 @@ class CallBacks:
             return
         self._leave(call_back)
         call_back.joined_at, call_back.token, call_back.party = sender, offer.token, offer.party
-        call_back.hops, call_back.trail = offer.hops, offer.trail
         self._peers[sender] += 1
+        if call_back.call is not None:
+            # The call has gone on a new chain, but a knot through it can still be broken, and it
+            # can still be cancelled with the wait.
+            return
+        call_back.hops, call_back.trail = offer.hops, offer.trail
         try:
             call_back.chain = read_chain(offer.chain, self._home, self._budgets)
         except UnknotError as error:

@@ -5,6 +5,7 @@ import contextvars
 import random
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 import pytest
 
@@ -16,6 +17,7 @@ from unknot import (
     CallDenied,
     DeadlineExceeded,
     DeadlockError,
+    DurableActor,
     Federation,
     HopLimitExceeded,
     Recovery,
@@ -25,6 +27,7 @@ from unknot import (
     tell,
 )
 from unknot.bridges import called_back, calling_out, tools
+from unknot.storage.simulated import SimulatedStore
 from unknot.testing import Faults, Partition
 from unknot.testing.network import SimulatedNetwork
 
@@ -523,6 +526,47 @@ async def test_another_apps_domain_is_waited_for_only_once():
         await outside(theirs, app.clerk.describe)
         await asyncio.sleep(1)
         assert (await app.round_trip(app.clerk.describe))["hops"] == 3
+
+
+async def test_a_knot_is_broken_though_the_call_back_did_not_wait_for_its_chain():
+    faults = Faults(partitions=[Partition(["shop"], 0, 30)])
+    async with open_app("hosts", faults=faults) as app:
+        await outside(await app.owner.headers(), app.clerk.describe)  # shop seems another app's
+        await asyncio.sleep(60)
+        with call_options(timeout=20):
+            error = await app.round_trip(app.buyer.describe)
+        assert (type(error), error.started) == (DeadlockError, False)
+
+
+@dataclass
+class Tally:
+    total: int = 0
+
+
+class Ledger(DurableActor[Tally]):
+    async def add(self, amount: int) -> int:
+        self.state.total += amount
+        return self.state.total
+
+    async def settle(self, fail: bool) -> int:
+        self.state.total += 1
+        async with calling_out("bank") as headers:
+            await outside(headers, lambda: self.ref(Ledger, self.address).add(10))
+        if fail:
+            raise KeyError
+        return self.state.total
+
+
+async def test_a_call_back_into_a_durable_actor_is_part_of_its_transaction():
+    async with Federation(store=SimulatedStore()) as federation:
+        shop = await federation.domain("shop")
+        await shop.host(Ledger, "open", reentrant=True)
+        await shop.host(Ledger, "closed")
+        reentrant, plain = (shop.ref(Ledger, f"shop/{kind}/ann") for kind in ("open", "closed"))
+        assert await reentrant.settle(False) == 11
+        assert type(await outcome(reentrant.settle(True))) is KeyError
+        assert type(await outcome(plain.settle(False))) is DeadlockError
+        assert [await reentrant.add(0), await plain.add(0)] == [11, 0]
 
 
 async def test_a_shutdown_lets_a_call_back_finish_its_chain():
