@@ -1,7 +1,6 @@
 """Values between a model, which reads and writes JSON, and a handler."""
 
 import dataclasses
-import itertools
 import sys
 import types
 import typing
@@ -11,12 +10,9 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import msgspec
 
 from unknot.actors.api.support import Actor, as_plain_data, as_ref, is_model, is_protocol
+from unknot.bridges.outside.schemas import Schema, inlined
 from unknot.transport.errors import InvalidCall
 
-Schema = dict[str, Any]
-
-_MAX_SCHEMA_NODES = 20_000
-_MAX_SCHEMA_DEPTH = 100
 _JSON_TYPES = (str, int, float, bool, type(None), list, dict, Any, Literal)
 _COMBINERS = (typing.Union, types.UnionType)
 
@@ -124,47 +120,6 @@ def _model_schema(cls: Any) -> Schema:
     if not is_model(cls):
         raise NotImplementedError  # how a hook declines a type; msgspec then names it in its error
     return inlined(cls.model_json_schema())
-
-
-def inlined(schema: Schema) -> Schema:
-    """The schema with no `$ref`, since pydantic refuses one that it did not make.
-
-    A type inside itself is shown by name. So is any once the schema has grown too large, which a
-    foreign one could otherwise do exponentially.
-    """
-    nodes = itertools.count()
-
-    def expand(node: Any, within: tuple[str, ...], depth: int) -> Any:
-        is_full = next(nodes) > _MAX_SCHEMA_NODES
-        if not isinstance(node, list | dict):
-            return node
-        if depth > _MAX_SCHEMA_DEPTH:
-            return type(node)()
-        if isinstance(node, list):
-            return [expand(each, within, depth + 1) for each in node]
-        node = {key: expand(value, within, depth + 1) for key, value in node.items()}
-        if "anyOf" in node or "oneOf" in node:
-            node.pop("discriminator", None)  # it maps tags to references
-        if not isinstance(node.get("$ref"), str):
-            return node
-        reference = node.pop("$ref")
-        target = _pointed_at(schema, reference)
-        if reference in within or is_full or not isinstance(target, dict):
-            name = reference.rpartition("/")[2]
-            return {"title": name, "description": f"another {name}", **node}
-        return {**expand(target, (*within, reference), depth + 1), **node}
-
-    root = {key: schema[key] for key in schema if key not in ("$defs", "definitions")}
-    return dict(expand(root, ("#",), 0))
-
-
-def _pointed_at(schema: Any, reference: str) -> Any:
-    """None if it leads nowhere, or to another document."""
-    document, *steps = reference.split("/")
-    for step in steps:
-        key = step.replace("~1", "/").replace("~0", "~")
-        schema = schema.get(key) if isinstance(schema, dict) else None
-    return schema if document == "#" else None
 
 
 def _parts(annotation: Any) -> list[Any]:

@@ -1,1 +1,1 @@
-"""What the MCP and A2A bridges share: callers from outside the federation, who speak JSON."""
+"""What the MCP and A2A bridges share: parties outside the federation, who speak JSON."""

@@ -12,9 +12,8 @@ import msgspec
 from msgspec import Struct
 
 from unknot.bridges.outside.replies import File, Reply
-from unknot.bridges.outside.schemas import Json, Schema
+from unknot.bridges.outside.schemas import Json, Schema, inlined
 from unknot.bridges.tool_calls import Tool, call_for_model, check_prefix, chosen_names
-from unknot.bridges.tool_values import inlined
 from unknot.transport.errors import InvalidCall
 
 _MAX_NAME: Final = 64
@@ -50,7 +49,7 @@ def for_model(reply: Reply) -> Any:
     if any(isinstance(part, File) for part in reply.parts):
         return _with_files(reply.parts)
     if all(isinstance(part, str) for part in reply.parts):
-        return reply.text or reply.data or ""
+        return reply.text if reply.text or reply.data is None else reply.data
     return reply.parts[0] if len(reply.parts) == 1 else list(reply.parts)
 
 

@@ -88,8 +88,8 @@ class JsonParameter:
         return value if self._is_built_at_border else getattr(checked, _FIELD)
 
     def handler_has_default(self) -> bool:
-        """False if the default is inside a `Field`, which Python would pass as it is."""
-        return self._field.default is self._own_default
+        """False if Python would pass something else: a `Field`, or a default yet to be checked."""
+        return self._field.default is self._own_default and not self._field.validate_default
 
     def default(self) -> Any:
         return getattr(self._model(), _FIELD)

@@ -1,6 +1,7 @@
-"""Questions to a JSON Schema about the value that it describes."""
+"""Reading a JSON Schema: following its references, and asking it about a value."""
 
 import base64
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ Schema = dict[str, Any]
 
 BASE64: Schema = {"type": "string", "contentEncoding": "base64"}
 
+_MAX_SCHEMA_NODES = 20_000
+_MAX_SCHEMA_DEPTH = 100
 _SCALARS = ("string", "integer", "number", "boolean", "null")
 
 
@@ -69,6 +72,47 @@ def members(value: Json, options: list[Schema]) -> Iterator[tuple[int | str, Jso
         options = [each for each in options if _tags_match(each, value)]
         for key, item in value.items():
             yield key, item, [_property(each, key) for each in options]
+
+
+def inlined(schema: Schema) -> Schema:
+    """The schema with no `$ref`, since pydantic refuses one that it did not make.
+
+    A type inside itself is shown by name. So is any once the schema has grown too large, which a
+    foreign one could otherwise do exponentially.
+    """
+    nodes = itertools.count()
+
+    def expand(node: Any, within: tuple[str, ...], depth: int) -> Any:
+        is_full = next(nodes) > _MAX_SCHEMA_NODES
+        if not isinstance(node, list | dict):
+            return node
+        if depth > _MAX_SCHEMA_DEPTH:
+            return type(node)()
+        if isinstance(node, list):
+            return [expand(each, within, depth + 1) for each in node]
+        node = {key: expand(value, within, depth + 1) for key, value in node.items()}
+        if "anyOf" in node or "oneOf" in node:
+            node.pop("discriminator", None)  # it maps tags to references
+        if not isinstance(node.get("$ref"), str):
+            return node
+        reference = node.pop("$ref")
+        target = _pointed_at(schema, reference)
+        if reference in within or is_full or not isinstance(target, dict):
+            name = reference.rpartition("/")[2]
+            return {"title": name, "description": f"another {name}", **node}
+        return {**expand(target, (*within, reference), depth + 1), **node}
+
+    root = {key: schema[key] for key in schema if key not in ("$defs", "definitions")}
+    return dict(expand(root, ("#",), 0))
+
+
+def _pointed_at(schema: Any, reference: str) -> Any:
+    """None if it leads nowhere, or to another document."""
+    document, *steps = reference.split("/")
+    for step in steps:
+        key = step.replace("~1", "/").replace("~0", "~")
+        schema = schema.get(key) if isinstance(schema, dict) else None
+    return schema if document == "#" else None
 
 
 def _holds(schema: Json, is_wanted: Callable[[Schema], bool]) -> bool:

@@ -74,6 +74,9 @@ class Bank(Actor):
     async def inner(self, n: Annotated[int, Field(default=7)]) -> str:
         return repr(n)
 
+    async def checked(self, n: Annotated[int, Field(validate_default=True)] = "5") -> str:
+        return repr(n)
+
     async def move(self, source: Annotated[str, Field(alias="from", pattern="^[a-z]+$")]) -> str:
         return repr(source)
 
@@ -129,6 +132,7 @@ CASES = {
     "need": [{}, {"n": 1}],
     "fresh": [{}, {"names": '["a"]'}, {"names": "a"}, {"names": "[1]"}, {"names": "["}],
     "inner": [{}, {"n": 1}],
+    "checked": [{}],
     "move": [{"from": "here"}, {"from": "HERE"}, {"source": "here"}],
     "each": [{}, *({"counts": c} for c in ("null", {"a": [1, 0]}, '{"a": [1.0, "2"]}'))],
     "exact": [{"n": 1}, {"n": "1"}],
