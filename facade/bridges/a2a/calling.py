@@ -26,7 +26,7 @@ from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH, TransportProtocol
 from a2a.utils.errors import TaskNotCancelableError
 
 from unknot.actors.api.support import Accept
-from unknot.bridges.a2a.card import SKILLS_EXTENSION, extension_of
+from unknot.bridges.a2a.card import SKILLS_EXTENSION, extensions_of
 from unknot.bridges.a2a.card_tools import offered_tools
 from unknot.bridges.a2a.parts import MAX_DEPTH, part_from
 from unknot.bridges.a2a.sla import SLA_EXTENSION, Negotiation
@@ -69,6 +69,7 @@ class ForeignAgent:
         self.card = card
         self._party = party
         self._tasks = tasks
+        self._extensions = set(extensions_of(card))
         config = partial(ClientConfig, httpx_client=http, supported_protocol_bindings=_BINDINGS)
         self._streaming = ClientFactory(config(streaming=True)).create(card)
         self._plain = ClientFactory(config(streaming=False)).create(card)
@@ -201,7 +202,7 @@ class ForeignAgent:
         return negotiation
 
     def _require(self, uri: str, remedy: str) -> None:
-        if extension_of(self.card, uri) is None:
+        if uri not in self._extensions:
             raise InvalidCall(
                 f"nothing was sent: the card of {self.name} lacks the extension {uri}, so {remedy}"
             )
@@ -355,7 +356,11 @@ async def _connected(party: Party, url: str | AgentCard, own: Any) -> AsyncItera
             raise InvalidCall(f"the card of {party.name} offers neither of {', '.join(_BINDINGS)}")
         tasks = _OpenTasks()
         try:
-            yield ForeignAgent(party, card, tasks, http)
+            agent = ForeignAgent(party, card, tasks, http)
+        except ValueError as error:  # such as a version of A2A that the SDK does not speak
+            raise InvalidCall(f"the card of {party.name} cannot be used: {error}") from error
+        try:
+            yield agent
         finally:
             party.closed = True
             await tasks.close()

@@ -50,10 +50,10 @@ def describe(
     return card
 
 
-def extension_of(card: AgentCard, uri: str) -> dict[str, Any] | None:
-    """The parameters of one of the card's extensions, or None if it lacks that."""
-    found = (each for each in card.capabilities.extensions if each.uri == uri)
-    return next((with_integers(MessageToDict(each.params)) for each in found), None)
+def extensions_of(card: AgentCard) -> dict[str, dict[str, Any]]:
+    """The parameters of each extension, by its URI. Raises `ValueError` if they are not JSON."""
+    extensions = card.capabilities.extensions
+    return {each.uri: with_integers(MessageToDict(each.params)) for each in extensions}
 
 
 def _merge(made: Any, own: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from a2a.types import AgentCard
 from msgspec.structs import replace
 
-from unknot.bridges.a2a.card import SKILLS_EXTENSION, extension_of
+from unknot.bridges.a2a.card import SKILLS_EXTENSION, extensions_of
 from unknot.bridges.a2a.tasks import InputRequired
 from unknot.bridges.outside.foreign_tools import ForeignTool, for_model
 from unknot.bridges.outside.replies import Reply
@@ -32,7 +32,7 @@ def offered_tools(card: AgentCard, call: Call, sla: SLA | None) -> Iterator[Fore
     """In A2A itself a skill is only a description. It takes our extension to call one by name."""
     call_stream = partial(call, sla=sla)
     call = partial(call, sla=sla and replace(sla, first_item=None))
-    schemas = extension_of(card, SKILLS_EXTENSION)
+    schemas = extensions_of(card).get(SKILLS_EXTENSION)
     if schemas is None:
         skills = [f"- {each.name}: {each.description}" for each in card.skills]
         description = "\n".join([f"Ask the agent {card.name}. {card.description}", *skills])

@@ -40,6 +40,7 @@ _REFUSALS = (
     errors.UnsupportedOperationError,
     errors.VersionNotSupportedError,
 )
+_NOT_RUNNING = (errors.TaskNotCancelableError, errors.TaskNotFoundError)
 
 
 class InputRequired(UnknotError):
@@ -87,13 +88,13 @@ class TaskFollower:
             if request.message.parts:
                 await self._send(request, context)
             await self._poll(context)
+            return self._outcome()
         except UnknotError:
             raise
         except Exception as error:
-            raise protocol_error(error, self._exchange) from error
+            raise protocol_error(error, self._exchange, is_taken=self._is_taken()) from error
         finally:
             self._named.set()  # if no id has come, none will
-        return self._outcome()
 
     async def stop(self, running: asyncio.Task[Reply]) -> None:
         """End `run`, and cancel the task unless it has ended or paused by itself."""
@@ -103,8 +104,7 @@ class TaskFollower:
                     await self._named.wait()  # the cancel needs the id, which may be on its way
                 running.cancel()
                 if self._task_id and not self._is_over() and self._exchange.started is not False:
-                    has_just_ended = errors.TaskNotCancelableError
-                    with suppress(has_just_ended), self._exchange.follow_up().current():
+                    with suppress(*_NOT_RUNNING), self._exchange.follow_up().current():
                         await self._sdk.cancel_task(CancelTaskRequest(id=self._task_id))
         except Exception as error:
             log.warning(
@@ -184,6 +184,9 @@ class TaskFollower:
 
     def _add(self, artifact_id: str, parts: list[Part]) -> None:
         self._exchange.note_started()
+        if artifact_id not in self._artifacts:
+            self._exchange.keep(len(artifact_id))
+        self._exchange.keep(sum(part.ByteSize() + 1 for part in parts))
         self._artifacts.setdefault(artifact_id, []).extend(parts)
         for part in parts:
             self._emit(value_of(part))
@@ -192,6 +195,9 @@ class TaskFollower:
         self._task_id, self._context_id = self._task_id or task_id, self._context_id or context_id
         if self._task_id:
             self._named.set()
+
+    def _is_taken(self) -> bool:
+        return bool(self._status.state or self._artifacts)
 
     def _is_paused(self) -> bool:
         return self._status.state in INTERRUPTED_TASK_STATES
@@ -223,13 +229,22 @@ class TaskFollower:
         raise remote_error(label, "TaskFailed", text, started=True)
 
 
-def protocol_error(error: Exception, exchange: Exchange) -> UnknotError:
-    """Our error for one that the SDK raised."""
+def protocol_error(error: Exception, exchange: Exchange, *, is_taken: bool = False) -> UnknotError:
+    """Our error for one that the SDK raised.
+
+    `is_taken` says that the agent has shown a task. A later refusal then does not mean that the
+    task never ran.
+    """
     kind = type(error).__name__
+    if is_taken and isinstance(error, errors.TaskNotFoundError):
+        return DomainUnreachable(
+            f"{exchange.label} no longer knows the task, as after a restart. It may have run",
+            started=exchange.started,
+        )
     if isinstance(error, _REFUSALS):
         return InvalidCall(
             f"{exchange.label} refused the request ({kind}): {text_of(error)}",
-            started=exchange.refused(),
+            started=is_taken and exchange.started,
         )
     return exchange.failure() or remote_error(
         exchange.label, kind, text_of(error), exchange.started

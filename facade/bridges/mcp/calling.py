@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextvars
-import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -14,15 +13,9 @@ import anyio
 import httpx2
 from mcp import Client, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import (
-    ConnectionClosedError,
-    MCPError,
-    RequestTimeoutError,
-    SessionNotFoundError,
-)
+from mcp.shared.exceptions import ConnectionClosedError
 
-from unknot.actors.api.support import text_of
-from unknot.bridges.mcp.serving import ERROR_KEY
+from unknot.bridges.mcp.failures import ToolCall, protocol_error, tool_error
 from unknot.bridges.outside.exchanges import (
     HTTP_TIMEOUTS,
     MAX_BYTES,
@@ -34,20 +27,17 @@ from unknot.bridges.outside.exchanges import (
     read_pages,
     streamed,
 )
-from unknot.bridges.outside.failures import error_from, remote_error
+from unknot.bridges.outside.failures import remote_error
 from unknot.bridges.outside.foreign_tools import ForeignTool, as_tools, for_model
 from unknot.bridges.outside.replies import File, Progress, Reply
 from unknot.bridges.outside.shapes import as_json
 from unknot.bridges.tool_calls import Tool
 from unknot.transport.checks import require_type
-from unknot.transport.errors import DeadlineExceeded, DomainUnreachable, InvalidCall, UnknotError
+from unknot.transport.errors import DomainUnreachable, InvalidCall, UnknotError
 
 _CLOSE_SECONDS = 5.0
-_REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
-_NEVER_RAN = re.compile(
-    r"Unknown tool: \S+$|Error executing tool (\S+): \d+ validation errors? for \w+Arguments\n"
-)
-"""MCP has no field for it, but the Python SDK's words for a call that it refused are known."""
+_PROGRESS_BYTES = 100
+"""About the size of a progress report with no message."""
 
 
 class Toolbox:
@@ -74,7 +64,8 @@ class Toolbox:
 
         Raises:
             InvalidCall: The server refused the name or the arguments, or sent over `max_bytes`.
-            RemoteError: The tool failed, or its answer was not valid.
+            RemoteError: The tool failed, or its answer was not valid. `started` is None if the
+                failure may instead be a refusal in words that are not known.
             CallDenied: The server refused the credentials.
             DomainUnreachable: The server cannot be reached, or the connection was lost.
             DeadlineExceeded: The chain's time ran out.
@@ -105,7 +96,7 @@ class Toolbox:
 
             async def fetch(cursor: str | None) -> tuple[list[types.Tool], str | None]:
                 page = await self._sdk.list_tools(cursor=cursor, cache_mode="refresh")
-                self._measure(page, exchange)
+                _keep(page, exchange)
                 return page.tools, page.next_cursor
 
             try:
@@ -144,56 +135,43 @@ class Toolbox:
     ) -> Reply:
         require_type("tool", tool, str)
         data = as_json(dict(arguments or {}), f"{self.name}.{tool}")
+        call = ToolCall(tool, data, self._listed.get(tool))
         async with self._party.exchange(tool) as exchange:
             if self._is_lost:
                 raise DomainUnreachable(f"{self.name} has ended: open a new client")
+            result = await self._send(call, exchange, emit)
+            _keep(result, exchange)
+        return _reply_from(result, call, exchange)
 
-            async def report(progress: float, total: float | None, message: str | None) -> None:
-                exchange.note_started()
-                if self._over_http or exchange.count(len(message or "") + 100):
-                    emit(Progress(progress, total, message))
-
-            if not self._over_http:
-                exchange.note_sent()
-            meta = cast(Any, exchange.headers)
+    async def _send(
+        self, call: ToolCall, exchange: Exchange, emit: Callable[[Progress], None]
+    ) -> types.CallToolResult:
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            exchange.note_started()
             try:
-                result = await self._sdk.call_tool(tool, data, None, report, meta=meta)
+                exchange.keep(_PROGRESS_BYTES + len(message or ""))
+            except InvalidCall:  # the SDK would only log it
+                sending.cancel()
+            else:
+                emit(Progress(progress, total, message))
+
+        if not self._over_http:
+            exchange.note_sent()
+        meta = cast(Any, exchange.headers)
+        with anyio.CancelScope() as sending:
+            try:
+                return await self._sdk.call_tool(call.tool, call.arguments, None, report, meta=meta)
             except Exception as error:
-                raise self._error_for(error, exchange) from error
-            self._measure(result, exchange)
-        return self._reply_from(result, tool, exchange.label)
+                raise self._error_for(error, exchange, call) from error
+        raise exchange.too_large()
 
-    def _measure(self, result: types.Result, exchange: Exchange) -> None:
-        """What comes over HTTP is counted as it is read. Over stdio, the SDK reads it first."""
-        if not self._over_http and not exchange.count(len(result.model_dump_json())):
-            raise cast(UnknotError, exchange.failure())
-
-    def _error_for(self, error: Exception, exchange: Exchange) -> UnknotError:
+    def _error_for(
+        self, error: Exception, exchange: Exchange, call: ToolCall | None = None
+    ) -> UnknotError:
         if self._party.closed:
             return self._party.closed_error(exchange.started)
         self._is_lost |= isinstance(error, ConnectionClosedError) and not self._over_http
-        return _protocol_error(error, exchange)
-
-    def _reply_from(self, result: types.CallToolResult, tool: str, label: str) -> Reply:
-        try:
-            parts = tuple(map(_value_of, result.content))
-        except ValueError:
-            raise remote_error(label, "ValueError", "it sent bad base64", started=True) from None
-        text = "\n".join(part for part in parts if isinstance(part, str))
-        if not result.is_error:
-            return Reply(text=text, data=self._unwrapped(result, tool), parts=parts)
-        if (error := error_from((result.meta or {}).get(ERROR_KEY), text, label)) is not None:
-            raise error
-        if _NEVER_RAN.match(text):
-            raise InvalidCall(f"{label} refused the call: {text_of(text)}")
-        raise remote_error(label, "ToolError", text, started=True)
-
-    def _unwrapped(self, result: types.CallToolResult, tool: str) -> Any:
-        """By the SDKs' custom, a result that is no object is sent under `result`."""
-        data, listed = result.structured_content, self._listed.get(tool)
-        properties = ((listed and listed.output_schema) or {}).get("properties")
-        is_wrapped = isinstance(properties, dict) and properties.keys() == {"result"}
-        return data.get("result") if is_wrapped and isinstance(data, dict) else data
+        return protocol_error(error, exchange, call)
 
 
 def client(
@@ -283,7 +261,7 @@ async def _host(
             opened.set()
             await closing.wait()
     except Exception as error:
-        raise _protocol_error(error, opening) from error
+        raise protocol_error(error, opening) from error
 
 
 async def _close(
@@ -300,25 +278,34 @@ async def _close(
             await asyncio.gather(host, return_exceptions=True)
 
 
-def _protocol_error(error: BaseException, exchange: Exchange) -> UnknotError:
-    """Our error for one that the SDK raised."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    label, started = exchange.label, exchange.started
-    if isinstance(error, SessionNotFoundError):
-        return DomainUnreachable(f"{label} has ended the session: open a new client")
-    failure = exchange.failure()
-    if isinstance(error, MCPError) and error.code in _REFUSALS and error.message != "Not Found":
-        return InvalidCall(
-            f"{label} refused the call: {text_of(error)}", started=exchange.refused()
-        )
-    if failure is not None:
-        return failure
-    if isinstance(error, RequestTimeoutError | TimeoutError):
-        return DeadlineExceeded(f"{label} gave no answer in time", started=started)
-    if isinstance(error, OSError) or getattr(error, "code", None) == types.CONNECTION_CLOSED:
-        return DomainUnreachable(f"{label} cannot be reached: {text_of(error)}", started=started)
-    return remote_error(label, type(error).__name__, text_of(error), started)
+def _keep(result: types.Result, exchange: Exchange) -> None:
+    """What comes over stdio, or on a resumed HTTP stream, has not been counted as it was read."""
+    exchange.keep(len(result.model_dump_json(exclude_unset=True)))
+
+
+def _reply_from(result: types.CallToolResult, call: ToolCall, exchange: Exchange) -> Reply:
+    try:
+        parts = tuple(map(_value_of, result.content))
+    except ValueError:
+        raise remote_error(exchange.label, "ValueError", "it sent bad base64", True) from None
+    text = "\n".join(part for part in parts if isinstance(part, str))
+    if result.is_error:
+        raise tool_error(result, text, call, exchange)
+    data = result.structured_content
+    if isinstance(data, dict) and call.listed is not None and _is_wrapped(call.listed):
+        data = data.get("result")
+    return Reply(text=text, data=data, parts=parts)
+
+
+def _is_wrapped(tool: types.Tool) -> bool:
+    """By the SDKs' custom, a result that is no object is sent under `result`.
+
+    A record with that one field has its class as a title. A wrapper has none, or "...Output".
+    """
+    match tool.output_schema:
+        case {"properties": dict(properties), **rest} if properties.keys() == {"result"}:
+            return str(rest.get("title", "Output")).endswith("Output")
+    return False
 
 
 def _value_of(block: types.ContentBlock) -> str | File:

@@ -11,13 +11,11 @@ from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult, ContentBlock, InputRequiredResult, TextContent, Tool
 from pydantic import TypeAdapter, ValidationError
 
+from unknot.bridges.mcp.failures import ERROR_KEY
 from unknot.bridges.outside.failures import details_of, explain
 from unknot.bridges.outside.gateway import MAX_DOMAINS, Caller, Gateway, Origin
 from unknot.bridges.outside.schemas import Json, Schema
 from unknot.bridges.outside.skills import Arguments, Skill
-
-ERROR_KEY = "unknot/error"
-"""Where a failed result's `_meta` holds the error's name and fields."""
 
 _BLOCK = TypeAdapter[ContentBlock](ContentBlock)
 

@@ -5,6 +5,7 @@ back. The SDKs hide those facts, so `ObservedHttp` notes them as the requests pa
 """
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from contextvars import ContextVar
@@ -45,6 +46,8 @@ _REFUSALS: Final[dict[int, tuple[type[UnknotError], str]]] = {
 """The statuses which say that a request was not acted on. A gateway's 502 or 503 does not."""
 _NEVER_SENT: Final = ("ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol")
 """By name, since httpx and httpx2 each have their own classes."""
+_UNBOUNDED_CODING: Final = re.compile(r",|br|zstd", re.IGNORECASE)
+"""A chunk is counted after it has been unpacked. One layer of gzip grows at most 1,032 times."""
 
 _current: ContextVar["Exchange | None"] = ContextVar("unknot.exchange", default=None)
 
@@ -56,7 +59,7 @@ class Exchange:
         self._max_bytes = max_bytes
         self._only_reads = only_reads
         self._started: bool | None = False
-        self._received = 0
+        self._received = self._kept = 0
         self._status: int | None = None
         self._network_error: Exception | None = None
 
@@ -69,10 +72,6 @@ class Exchange:
 
     def note_started(self) -> None:
         self._started = True
-
-    def refused(self) -> bool:
-        """`started`, given that the other side has refused the last request."""
-        return bool(self.started)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -88,13 +87,26 @@ class Exchange:
         return Exchange(self.label, self._max_bytes, only_reads=True)
 
     def count(self, size: int) -> bool:
-        """False once more has come back than the limit."""
+        """Count bytes as they are read. False once there are more than the limit."""
         self._received += size
         return self._received <= self._max_bytes
 
     def count_anew(self) -> None:
         """The next answer takes the place of those before it."""
         self._received = 0
+
+    def keep(self, size: int) -> None:
+        """Count what is held for the caller, however it came. Raises once that is too much."""
+        self._kept += size
+        if self._kept > self._max_bytes:
+            raise self.too_large()
+
+    def too_large(self) -> InvalidCall:
+        return InvalidCall(
+            f"{self.label} sent more than {self._max_bytes:,} bytes: ask for less, or raise the "
+            "client's max_bytes",
+            started=self.started,
+        )
 
     async def request(self, send: Callable[[], Awaitable[Any]]) -> Any:
         before, self._status, self._network_error = self._started, None, None
@@ -118,11 +130,7 @@ class Exchange:
         """The error for what went wrong beneath the protocol, if anything did."""
         label, started = self.label, self.started
         if self._received > self._max_bytes:
-            return InvalidCall(
-                f"{label} sent more than {self._max_bytes:,} bytes: ask for less, or raise the "
-                "client's max_bytes",
-                started=started,
-            )
+            return self.too_large()
         if self._network_error is not None:
             # Only its name, since its text may hold a URL with a secret.
             cause = type(self._network_error).__name__
@@ -200,10 +208,10 @@ class ObservedHttp:
         is_lasting = stream and request.method == "GET"
         if (exchange := _current.get()) is None or is_lasting:
             return await self._http.send(request, stream=stream, **settings)
-        request.headers.update(exchange.headers)
+        request.headers.update({**exchange.headers, "accept-encoding": "gzip"})
         response = await exchange.request(lambda: self._http.send(request, stream=True, **settings))
         # Every way to read a response leads here, after decompression.
-        response.aiter_bytes = self._counting(response.aiter_bytes, exchange)
+        response.aiter_bytes = self._counting(response, exchange)
         if not stream:
             try:
                 await response.aread()
@@ -211,10 +219,14 @@ class ObservedHttp:
                 await response.aclose()
         return response
 
-    def _counting(self, read: Callable[..., Any], exchange: Exchange) -> Callable[..., Any]:
+    def _counting(self, response: Any, exchange: Exchange) -> Callable[..., Any]:
+        read, coding = response.aiter_bytes, response.headers.get("content-encoding", "")
+
         async def counted(*args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
             async with aclosing(read(*args, **kwargs)) as chunks:
                 try:
+                    if _UNBOUNDED_CODING.search(coding):
+                        raise self._overflow("the answer is in a coding that was not asked for")
                     async for chunk in chunks:
                         if not exchange.count(len(chunk)):
                             raise self._overflow("the answer is too large")

@@ -1,5 +1,6 @@
 import asyncio
 import gzip
+import json
 import socket
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
@@ -196,17 +197,23 @@ async def test_the_users_client_logs_in_and_is_left_as_it_was():
             assert (dict(http.headers), http.is_closed) == (before, False)
 
 
-async def test_a_bad_card_or_answer_is_a_named_error():
-    def card(url, binding="JSONRPC"):
-        interface = {"url": url, "protocolBinding": binding, "protocolVersion": "1.0"}
-        return JSONResponse({"name": "odd", "supportedInterfaces": [interface]})
+def card(url, binding="JSONRPC", version="1.0"):
+    interface = {"url": url, "protocolBinding": binding, "protocolVersion": version}
+    return JSONResponse({"name": "odd", "supportedInterfaces": [interface]})
 
+
+async def test_a_bad_card_or_answer_is_a_named_error():
     async def show(request):
         here = f"{url}/{request.path_params['kind']}"
         return {
             "html": PlainTextResponse("<html>"),
             "bomb": Response(gzip.compress(b" " * 10**6), headers={"content-encoding": "gzip"}),
+            "layers": Response(
+                gzip.compress(gzip.compress(card(here).body)),
+                headers={"content-encoding": "gzip, gzip"},
+            ),
             "grpc": card(here, "GRPC"),
+            "ancient": card(here, version="0.1"),
             "away": card("http://127.0.0.1:1/"),
         }.get(request.path_params["kind"]) or card(here)
 
@@ -226,7 +233,9 @@ async def test_a_bad_card_or_answer_is_a_named_error():
             ("no/such", ActorNotFound, "404", False),
             ("html", RemoteError, "Failed to parse JSON", False),
             ("bomb", InvalidCall, "more than 100,000 bytes", False),
+            ("layers", DomainUnreachable, "DecodingError", False),
             ("grpc", InvalidCall, "offers neither", False),
+            ("ancient", InvalidCall, "cannot be used", False),
             ("away", CallDenied, "login would go there", False),
             ("proxy", DomainUnreachable, "502", None),
             ("garbled", RemoteError, "JSON", None),
@@ -238,6 +247,45 @@ async def test_a_bad_card_or_answer_is_a_named_error():
         assert "secret" not in str(await failure(use(address), DomainUnreachable, "Connect"))
     with pytest.raises(ValueError, match="must be whole"):
         a2a.client("example.com")
+
+
+async def test_what_goes_wrong_while_a_task_is_polled():
+    def task(state, message=None, **more):
+        status = {"state": f"TASK_STATE_{state}", "message": message}
+        return {"id": "t", "contextId": "c", "status": status, **more}
+
+    def big(name):
+        artifact = {"artifactId": name, "parts": [{"text": "x" * 3000}]}
+        return {"result": task("WORKING", artifacts=[artifact])}
+
+    def refusal(code):
+        return {"error": {"code": code, "message": "no"}}
+
+    async def answer(request):
+        call = await request.json()
+        if call["method"] == "GetTask":
+            body = polls.pop(0)
+        elif call["method"] == "CancelTask":
+            body = refusal(-32001)
+        else:
+            body = {"result": {"task": task("SUBMITTED")}}
+        return Response(json.dumps({"jsonrpc": "2.0", "id": call["id"], **body}))
+
+    infinite = {"messageId": "m", "parts": [{"data": float("inf")}]}
+    routes = [
+        Route("/.well-known/agent-card.json", lambda _: card(url)),
+        Route("/", answer, methods=["POST"]),
+    ]
+    polls = []
+    async with serving(Starlette(routes=routes)) as url, connect(url, max_bytes=5000) as agent:
+        for polls[:], cls, match, started in [
+            ([refusal(-32001)], DomainUnreachable, "no longer knows the task", None),
+            ([refusal(-32602)], InvalidCall, "refused", None),
+            ([big("a"), big("a"), big("b")], InvalidCall, "5,000 bytes", True),
+            ([{"result": task("FAILED", infinite)}], RemoteError, "Infinity", None),
+        ]:
+            assert (await failure(agent.call("a"), cls, match)).started is started
+            assert polls == []
 
 
 @pytest.mark.parametrize("library", [on_pydantic_ai, on_langgraph])

@@ -5,9 +5,11 @@ from contextlib import aclosing, asynccontextmanager
 import httpx2
 import pytest
 from langchain_core.tools import tool as langchain_tool
-from mcp import StdioServerParameters, types
-from mcp.server import Server
+from mcp import MCPError, StdioServerParameters, types
+from mcp.server import MCPServer, Server
+from mcp.server.mcpserver import Context
 from opentelemetry import baggage, context
+from pydantic import BaseModel
 from pydantic_ai import BinaryContent, Tool
 
 from tests.facade.bridges import foreign
@@ -170,6 +172,73 @@ async def test_a_schema_that_would_grow_without_bound_still_makes_a_tool():
     async with serving(paged(lambda _: None, schema)) as url, connect(f"{url}/mcp") as toolbox:
         (tool,) = toolbox.tools()
     assert list(Tool(tool).function_schema.json_schema["properties"]) == ["a", "b"]
+
+
+@both_eras
+async def test_started_is_claimed_only_on_good_evidence(mode):
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
+
+    async def list_tools(context, params):
+        return types.ListToolsResult(tools=[types.Tool(name="pay", input_schema=schema)])
+
+    async def call_tool(context, params):
+        if (text := params.arguments["say"]) == "protocol error":
+            raise MCPError(types.INVALID_PARAMS, "no")
+        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
+
+    typescript = "MCP error -32602: "
+    app = Server("other", on_list_tools=list_tools, on_call_tool=call_tool).streamable_http_app()
+    async with serving(app) as url, connect(f"{url}/mcp", mode=mode) as toolbox:
+        for tool, n, say, cls, started in [
+            ("pay", 1, "no funds", RemoteError, True),
+            ("pay", "x", "in words that are not known", RemoteError, None),
+            ("buy", 1, "in words that are not known", RemoteError, None),
+            ("buy", 1, f"{typescript}Tool buy not found", InvalidCall, False),
+            (
+                "pay",
+                1,
+                f"{typescript}Input validation error: Invalid arguments for tool pay: too small",
+                InvalidCall,
+                False,
+            ),
+            ("pay", 1, "Unknown tool: one_that_it_called", RemoteError, True),
+            ("pay", "x", "protocol error", InvalidCall, False),
+            ("buy", 1, "protocol error", InvalidCall, False),
+            ("pay", 1, "protocol error", InvalidCall, None),
+        ]:
+            error = await failure(toolbox.call(tool, {"n": n, "say": say}), cls)
+            assert error.started is started, (tool, n, say)
+
+
+async def test_endless_progress_ends_the_call_and_cancels_the_tool():
+    server, ended = MCPServer("chatty", log_level=None), asyncio.Event()
+
+    @server.tool()
+    async def chat(context: Context) -> None:
+        try:
+            while True:
+                await context.report_progress(1, message="x" * 1000)
+                await asyncio.sleep(0)
+        finally:
+            ended.set()
+
+    async with asyncio.timeout(30), mcp.client(server, max_bytes=5000) as toolbox:
+        assert (await failure(toolbox.call("chat"), InvalidCall, "5,000 bytes")).started is True
+        await ended.wait()
+
+
+async def test_a_record_whose_one_field_is_result_is_not_unwrapped():
+    server = MCPServer("sums", log_level=None)
+
+    class Sum(BaseModel):
+        result: int
+
+    @server.tool()
+    async def total() -> Sum:
+        return Sum(result=1)
+
+    async with mcp.client(server) as toolbox:
+        assert (await toolbox.call("total")).data == {"result": 1}
 
 
 async def test_tools_for_both_libraries():
