@@ -72,12 +72,14 @@ class DurableActor(Actor, DurableInstance[S]):
             RuntimeError: No turn of this actor is running here.
         """
         transactions = _transactions(self, "self.commit()")
-        return transactions.write(*transactions.current("self.commit()"))
+        turn, _ = transactions.current("self.commit()")
+        return transactions.commit_early(turn)
 
     def forget(self) -> None:
         """Have this turn's commit delete the state, and all that the actor has scheduled so far.
 
-        Until then `self.state` can still be read. A call that is scheduled after this is sent.
+        Until then `self.state` can still be read, but no change to it is kept. A call that is
+        scheduled after this is sent.
 
         Raises:
             RuntimeError: No turn of this actor is running here.
@@ -98,9 +100,10 @@ class DurableActor(Actor, DurableInstance[S]):
             self.schedule(other.deposit)(amount)
             self.schedule(self.expire, after=3600, name="expiry")()
 
-        The call is sent until its turn has returned, through restarts too. A durable receiver
-        commits it exactly once, and any other may see it twice. If it keeps failing it becomes a
-        dead letter, with a `schedule.dead` event.
+        Nothing is scheduled until that function is called. The call is then sent, through restarts
+        too, until its handler has returned. A durable receiver commits it exactly once, and any
+        other may see it twice. If it keeps failing it becomes a dead letter, with a `schedule.dead`
+        event.
 
         Args:
             method: A handler of a ref or of `self`, not yet called.
@@ -176,8 +179,8 @@ def once(method: Callable[P, Awaitable[T]], /, *, key: str) -> Callable[P, Corou
     return call
 
 
-def _transactions(actor: DurableActor[Any], user: str) -> ActorTransactions:
+def _transactions(actor: DurableActor[Any], what: str) -> ActorTransactions:
     mailbox = mailbox_of(actor)
     if not isinstance(transactions := mailbox.transactions, ActorTransactions):
-        raise outside_turn(user, mailbox.address)
+        raise outside_turn(what, mailbox.address)
     return transactions

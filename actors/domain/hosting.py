@@ -84,6 +84,8 @@ class Hosting:
 
 
 class HostedKind:
+    """One kind's active actors. It chooses which to passivate, for idleness or to make room."""
+
     def __init__(
         self,
         home: Home,
@@ -111,7 +113,10 @@ class HostedKind:
         self._timer.set(None)
 
     def make_room(self, address: str) -> "OnDemand | None":
-        """The actor whose place a newcomer must wait for, if it needs one."""
+        """Returns the actor that must leave before a newcomer starts, if there is one.
+
+        Raises `CallDenied` if every place is taken by a busy actor.
+        """
         if len(self.active) + len(self._leaving) < self._max_active:
             return None
         leaving = next((each for each in self._leaving if not each.mailbox.has_waiting()), None)
@@ -177,7 +182,7 @@ class OnDemand(Lifecycle):
         return self._to_finish is not None
 
     def is_busy(self) -> bool:
-        """Ticks do not count."""
+        """Whether it has work that keeps it active. Ticks of `every` do not."""
         mailbox = self.mailbox
         if self.work.tasks or self._starting or self._retiring or mailbox.guests:
             return True

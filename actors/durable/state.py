@@ -105,7 +105,7 @@ class StateType:
                 f"has state_version {stored.state_version}, and {migrate} raised "
                 f"{type(error).__name__}: {text_of(error)}"
             )
-            remedy = f"Make the classmethod {migrate}(data, version) return version {self.version}"
+            remedy = f"Make the classmethod {migrate}(data, version) convert it to {self._name}"
             raise _unreadable(stored, problem, remedy) from error
 
 

@@ -20,7 +20,7 @@ from unknot.actors.durable.state import MAX_STATE_BYTES, StateType
 from unknot.actors.kernel.call import RUNNING, Body, Call
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
-from unknot.actors.kernel.wait import current_activity
+from unknot.actors.kernel.wait import current_activity, deadline_error
 from unknot.actors.values import Refs, Unfit, encode
 from unknot.storage.ownership import Outcome, Ownership
 from unknot.storage.rows import Change, Receipt, ScheduledCall, State
@@ -32,7 +32,7 @@ MAX_CALLS_PER_COMMIT: Final = 10_000
 
 _UNREAD: Final = object()
 _RUN_EVEN_WITHOUT_STATE: Final = ("on_stop", "restart")
-"""The first must close what the instance holds. The second begins with its back-off, without which
+"""`on_stop` must close what the instance holds. A restart begins with its back-off, without which
 an actor would restart in a tight loop for as long as the store is away."""
 
 
@@ -55,7 +55,7 @@ class Transaction(Struct, eq=False):
     """In the order in which they began, each with the receipt that it is to leave."""
     state: Any = _UNREAD
     failure: str = ""
-    """Why it has been rolled back, though some of its turns still run."""
+    """Why it has been rolled back, if it has. Turns that still run in it can then only fail."""
     forget: bool = False
     receipts: dict[str, Receipt] = {}
     unscheduled: dict[str, None] = {}
@@ -146,18 +146,21 @@ class ActorTransactions:
             if call.kind == "hook" and call.method in _RUN_EVEN_WITHOUT_STATE:
                 self._join(call).failure = str(error)
                 return body
-            raise call.own_error(
-                StoreError(f"{call.label} was not run: {error}")
-            ) from error.__cause__
+            # Whoever waits for the actor to start hears this, and it may have no `on_start`.
+            is_start = call.kind == "hook" and call.method == "on_start"
+            what = f"{call.address} was not started" if is_start else f"{call.label} was not run"
+            raise call.own_error(StoreError(f"{what}: {error}")) from error.__cause__
         except InvalidCall as error:
             raise call.own_error(error) from None
 
     async def commit(self, call: Call, result: object) -> None:
+        if call.expiry is not None and call.expiry.when <= call.home.time():
+            raise deadline_error(call.label, started=True)  # a busy loop has kept the timer back
         transaction = self._joined[call]
         if (receipt := transaction.turns[call]) is not None:
             transaction.receipts[receipt.key] = self._with_reply(call, receipt, result)
         if transaction.failure or not transaction.has_host_for(call):
-            await self.write(call, transaction)
+            await self._write(call, transaction)
         del self._joined[call], transaction.turns[call]
 
     def rollback(self, call: Call, error: BaseException) -> None:
@@ -173,11 +176,11 @@ class ActorTransactions:
 
     # What the actor asks for.
 
-    def current(self, user: str) -> tuple[Call, Transaction]:
-        """The running turn and its transaction. `user` is what needs them."""
+    def current(self, what: str) -> tuple[Call, Transaction]:
+        """The running turn and its transaction. `what` needs them, and is named in the error."""
         call = current_activity.get()
         if not isinstance(call, Call) or call.state is not RUNNING or call not in self._joined:
-            raise outside_turn(user, self._mailbox.address)
+            raise outside_turn(what, self._mailbox.address)
         transaction = self._joined[call]
         if transaction.failure:
             raise self._rolled_back(call, transaction.failure)
@@ -195,7 +198,12 @@ class ActorTransactions:
             transaction.state = state
         return transaction.state
 
-    async def write(self, call: Call, transaction: Transaction) -> None:
+    async def commit_early(self, call: Call) -> None:
+        if call.state is not RUNNING:  # its copy of the state would overwrite later turns' work
+            raise outside_turn("self.commit()", self._mailbox.address)
+        await self._write(call, self._joined[call])
+
+    async def _write(self, call: Call, transaction: Transaction) -> None:
         """Commit what the transaction holds. If that fails, it is rolled back for good."""
         ownership = self.storage.ownership
         async with self._lock:
@@ -219,7 +227,7 @@ class ActorTransactions:
             except asyncio.CancelledError:
                 if change is not None:
                     self._data = None  # the commit goes on, and the next load waits for it
-                transaction.failure = "it was cancelled during a commit"
+                transaction.failure = "it stopped waiting for a commit, which may yet be kept"
                 raise
 
     def _join(self, call: Call) -> Transaction:
@@ -245,7 +253,7 @@ class ActorTransactions:
             self._revision = stored.revision if stored else 0
 
     async def _begin_once(self, call: Call, once: Once, transaction: Transaction) -> Body | None:
-        """What answers in the handler's place, if it must not run."""
+        """A body that answers in the handler's place, or None if the handler is to run."""
         store, handler = self.storage.ownership.store, self._mailbox.handlers.calls[call.method]
         receipt = receipts.receipt_for(call, once, handler, self.storage.refs, store.now())
         if once.tick is not None and not call.caller and await store.call(once.key) is None:
@@ -334,9 +342,9 @@ class ActorTransactions:
         return call.own_error(StoreError(f"{call.label} was rolled back: {why}", started=True))
 
 
-def outside_turn(user: str, address: str) -> RuntimeError:
+def outside_turn(what: str, address: str) -> RuntimeError:
     return RuntimeError(
-        f"{user} works only inside a turn of {address}: use it in a handler, a hook or a tick, "
+        f"{what} works only inside a turn of {address}: use it in a handler, a hook or a tick, "
         "and from background work call a handler through a ref"
     )
 

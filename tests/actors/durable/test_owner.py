@@ -2,12 +2,22 @@
 
 import asyncio
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.actors.durable.bank import Account, Book
-from unknot import Federation, StoreError, UnknotError, once, stop
+from unknot import (
+    DeadlineExceeded,
+    Federation,
+    StoreError,
+    UnknotError,
+    call_options,
+    current_call,
+    once,
+    stop,
+)
 from unknot.storage.simulated import SimulatedStore
 from unknot.testing import Crash, Faults, simulate
 
@@ -40,6 +50,22 @@ async def test_state_keys_and_calls_outlive_the_process(tmp_path, key):
                 bob = await shop.spawn(Account, "bob")
                 await until(lambda: bob.add(0))  # noqa: B023
                 assert (await account.read(), await bob.read()) == (Book(3, [key]), Book(2))
+
+
+async def test_a_turn_that_blocks_the_loop_past_its_deadline_is_rolled_back(tmp_path):
+    def block():
+        while current_call().remaining > 0:
+            time.sleep(0.001)
+
+    async def work(self):
+        self.state.balance = 1
+        block()
+
+    async with Federation(store=tmp_path / "shop.db") as federation:
+        ann = await (await federation.domain("shop")).spawn(Account, "ann")
+        with call_options(timeout=0.05), pytest.raises(DeadlineExceeded):
+            await ann.do(work)
+        assert await ann.read() == Book(0)
 
 
 @pytest.mark.one_loop
@@ -145,7 +171,7 @@ async def test_a_key_whose_state_does_not_fit_fails_alone(shop):
     shop.__unknot__.hosting.clear()  # as a deploy of the earlier code would
     await shop.host(Account, "account")
     for _ in range(2):
-        with pytest.raises(StoreError, match="shop/account/ann has state_version 2") as caught:
+        with pytest.raises(StoreError, match=r"ann was not started.*state_version 2") as caught:
             await ann.add(1)
         assert caught.value.started is False
     assert await bob.add(1) == 1

@@ -141,6 +141,18 @@ async def test_memory_follows_an_early_commit_that_was_cancelled(store, ann):
     assert await stored(store) == 8
 
 
+async def test_a_commit_that_is_awaited_after_its_turn_overwrites_nothing(ann):
+    async def leak(self):
+        self.state.balance = 1
+        return self.commit()
+
+    late = await ann.do(leak)
+    await ann.add(10)
+    with pytest.raises(RuntimeError, match="only inside a turn"):
+        await late
+    assert await ann.read() == Book(11)
+
+
 async def test_forget_deletes_the_state_and_the_schedule(store, shop, ann):
     bob = await shop.spawn(Account, "bob")
 
