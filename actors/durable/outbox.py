@@ -37,7 +37,10 @@ class Closing(Protocol):
 
 
 class Outbox:
-    """`after_look` is awaited after each look at the store, and makes every change cause one."""
+    """A store that nobody polls gives `after_look`, to do its upkeep after each look for due calls.
+
+    Every change to the scheduled calls then causes a look.
+    """
 
     def __init__(
         self,
@@ -67,12 +70,13 @@ class Outbox:
         return self._latest
 
     def new_id(self) -> str:
-        """Ids sort in the order in which they were made. The token tells stores apart."""
+        """Ids sort in the order in which they were made. The token keeps a new or restored store
+        from making an id that a receiver already remembers."""
         ownership = self._ownership
         return f"{ownership.lease.epoch:08x}-{next(self._serials):010x}-{ownership.token}"
 
     def expect(self, due: float) -> None:
-        """A commit has changed the scheduled calls, and the first of its new ones is `due` then."""
+        """A commit has changed the scheduled calls. `due` is the earliest time of its new ones."""
         if due < self._next_look or self._after_look is not None:
             self._woken.set()
 
@@ -150,7 +154,7 @@ class Outbox:
         return scheduled.after_success(call, self.now())
 
     def _log_failure(self, call: ScheduledCall, error: Exception) -> None:
-        """A dead letter keeps no traceback, and a misspelt address would be silent for a week."""
+        """Log now and then, since a dead letter has no traceback and may take a week to come."""
         now = self._home.time()
         if call.attempts > scheduled.HANDLER_RETRIES and now >= self._quiet_until[call.dead]:
             self._quiet_until[call.dead] = now + _LOG_SECONDS[call.dead]

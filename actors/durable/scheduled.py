@@ -4,6 +4,8 @@ The invariant: a call is never sent later than `SENDABLE_SECONDS` after it was f
 durable receiver remembers it for longer than that. So no repeat can find its receipt gone.
 """
 
+import math
+import zlib
 from datetime import datetime
 from typing import Final, Literal
 
@@ -90,17 +92,23 @@ def after_success(call: ScheduledCall, now: float) -> ScheduledCall | None:
     """The next tick, if the call repeats. Those that were missed meanwhile are skipped."""
     if call.every is None:
         return None
-    due = call.due + call.every * (max(0.0, now - call.due) // call.every + 1)
+    now = max(now, call.due)
+    due = now - (now - call.due) % call.every + call.every
+    due = max(due, math.nextafter(now, math.inf))  # the receiver tells ticks apart by their times
     return replace(call, due=due, send_at=due, first_sent=None, attempts=0, failures=0, error="")
 
 
 def after_failure(call: ScheduledCall, error: Exception, text: str, now: float) -> ScheduledCall:
-    """`text` is the error's own."""
-    failures = call.failures + (not _may_pass(error))
+    """The call with its next attempt set, or as a dead letter. `text` is the error's message."""
+    may_pass = _may_pass(error)
+    failures = call.failures + (not may_pass)
+    pause = backoff(call.attempts) * (_jitter(call) if may_pass else 1)
     too_long = call.first_sent is not None and now - call.first_sent >= RETRY_SECONDS
+    # One that was resent, or whose process was down for the week, still gets a few attempts.
+    too_long = too_long and call.attempts >= HANDLER_RETRIES
     return replace(
         call,
-        send_at=now + backoff(call.attempts),
+        send_at=now + pause,
         attempts=call.attempts + 1,
         failures=failures,
         # Postgres keeps no NUL in text.
@@ -113,6 +121,14 @@ def resent(call: ScheduledCall, now: float) -> ScheduledCall:
     """A dead letter made pending again. It keeps its id, so its receiver still knows it."""
     first_sent = None if is_too_old(call, now) else call.first_sent
     return replace(call, dead=False, send_at=now, first_sent=first_sent, attempts=0, failures=0)
+
+
+def _jitter(call: ScheduledCall) -> float:
+    """A factor from 0.5 to 1, so that calls which were refused together do not return together.
+
+    It is a hash and not a random number, so that a seed still gives one simulation.
+    """
+    return 0.5 + zlib.crc32(f"{call.sender} {call.target} {call.attempts}".encode()) / 2**33
 
 
 def _may_pass(error: BaseException) -> bool:

@@ -158,7 +158,7 @@ class DomainStorage:
         now = self._outbox.now()
         due = self.ownership.store.time_of(after) if isinstance(after, datetime) else now + after
         due = max(due, now)  # or it would overtake a call that is already on its way
-        call_id = self._outbox.new_id()
+        call_id, every = self._outbox.new_id(), None if every is None else float(every)
         return ScheduledCall(call_id, sender, name, target, handler.name, payload, due, every, due)
 
     def on_calls_changed(self, earliest_due: float) -> None:

@@ -238,6 +238,30 @@ async def test_an_error_that_may_pass_is_retried_for_seven_days(federation, ann,
     assert [(event.kind, event.address) for event in events] == [("schedule.dead", "bank/never")]
 
 
+async def test_calls_that_were_refused_together_do_not_all_return_together(shop):
+    await shop.host(Account, "account", max_active=2)
+    accounts = [shop.ref(Account, f"shop/account/{number}") for number in range(40)]
+    for account in accounts:
+        await account.pay(account.address, 1, after=60)
+    await asyncio.sleep(62)
+    assert [await account.read() for account in accounts] == [Book(0)] * 40
+
+
+async def test_a_call_still_gets_retries_after_its_process_was_down_for_a_week(store):
+    async with Federation(store=store) as federation:
+        ann = await (await federation.domain("shop")).spawn(Account, "ann")
+        await ann.pay("shop/bob", 1)
+        await asyncio.sleep(0.01)
+    await asyncio.sleep(8 * DAY)
+    async with Federation(store=store) as federation:
+        shop = await federation.domain("shop")
+        await shop.spawn(Account, "ann")
+        await asyncio.sleep(1)
+        bob = await shop.spawn(Account, "bob")
+        await asyncio.sleep(9)
+        assert await bob.read() == Book(1)
+
+
 async def test_a_call_is_not_sent_again_once_its_receiver_may_have_forgotten_it(store):
     async with Federation(store=store) as federation:
         ann = await (await federation.domain("shop")).spawn(Account, "ann")
