@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from unknot.storage.store import Store
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_DAMAGED_URL = re.compile(r"postgres(ql)?:/", re.IGNORECASE)
+"""Taken for a path, it would be shown in an error with its password."""
 
 
 def store_at(location: str | os.PathLike[str] | Store) -> Store:
@@ -23,6 +25,11 @@ def store_at(location: str | os.PathLike[str] | Store) -> Store:
         raise ValueError(
             f"a store cannot be a {url[1]}:// URL: give a SQLite file's path, such as 'shop.db', "
             "or a postgresql:// URL"
+        )
+    if _DAMAGED_URL.search(text):
+        raise ValueError(
+            "a store's URL must begin with postgresql://, and this one does not: take away any "
+            "quotes or spaces, and give it as a str, since a Path drops one of the slashes"
         )
     if text in ("", ":memory:"):
         raise ValueError(f"a store is a file, such as 'shop.db': {text!r} would keep nothing")

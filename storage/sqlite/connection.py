@@ -24,6 +24,14 @@ class DiskFull(StoreError):
     """It is not `StoreUnavailable`, since a smaller write may still fit."""
 
 
+def fold_log(db: sqlite3.Connection) -> None:
+    """Move the log's commits into the file and empty it, as far as readers and the disk allow."""
+    db.execute("PRAGMA busy_timeout = 0")  # or a long scan would hold up every write
+    with contextlib.suppress(sqlite3.OperationalError):
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+    db.execute(f"PRAGMA busy_timeout = {round(LOCK_SECONDS * 1000)}")
+
+
 class Connection:
     """Jobs run in the order given, and each runs to its end even if its caller is cancelled."""
 

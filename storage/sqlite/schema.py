@@ -7,6 +7,7 @@ A file is checked before anything is written to it, its journal mode included.
 import sqlite3
 import time
 
+from unknot.storage.sqlite.connection import fold_log
 from unknot.storage.store import SCHEMA_VERSION
 from unknot.transport.errors import StoreError
 
@@ -73,6 +74,7 @@ def prepare(db: sqlite3.Connection, name: str, create: bool) -> None:
         if not _has_schema(db, name):  # another process may have been first
             for statement in _STATEMENTS:
                 db.execute(statement)
+    fold_log(db)  # on a disk that has filled up, the file could not grow to take the schema
 
 
 def _has_schema(db: sqlite3.Connection, name: str) -> bool:

@@ -5,13 +5,14 @@ scan or a fill has a connection of its own, since it keeps a transaction open.
 """
 
 import contextlib
+import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from unknot.storage.rows import Backlog, Change, Lease, Receipt, Row, ScheduledCall, State, Table
 from unknot.storage.sqlite import queries, schema
-from unknot.storage.sqlite.connection import Connection, DiskFull
+from unknot.storage.sqlite.connection import Connection, DiskFull, fold_log
 from unknot.storage.store import OutcomeUnknown, Store, StoreUnavailable
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ T = TypeVar("T")
 class SqliteStore(Store):
     def __init__(self, path: str | Path) -> None:
         self.name = f"the store {path}"
-        self._path = Path(path).expanduser().absolute()
+        self._path = Path(os.path.expanduser(path)).absolute()
         self._writer: Connection | None = None
         self._reader: Connection | None = None
 
@@ -88,8 +89,14 @@ class SqliteStore(Store):
             await connection.run(queries.end_fill)
 
     async def _write(self, query: Callable[..., T], *args: object) -> T:
+        writer = self._opened(self._writer)
         try:
-            result = await self._opened(self._writer).run(query, *args)
+            try:
+                result = await writer.run(query, *args)
+            except DiskFull:
+                # What has filled the disk may be SQLite's own log, which it folds only past 4 MB.
+                await writer.run(fold_log)
+                result = await writer.run(query, *args)
         except (StoreUnavailable, OutcomeUnknown, DiskFull) as error:
             self.away = str(error)
             raise

@@ -6,17 +6,20 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from unknot.storage.opening import store_at
 from unknot.storage.ownership import Ownership
 from unknot.storage.rows import Change, State
-from unknot.storage.sqlite import connection
+from unknot.storage.sqlite import connection, queries
 from unknot.storage.store import StoreUnavailable
 from unknot.transport.errors import StoreError
 
 pytestmark = pytest.mark.one_loop
+
+URL = "postgresql://ann:secret@host/db"
 
 
 def write(key, data=b"x", revision=0):
@@ -89,7 +92,9 @@ async def test_any_file_name_is_taken_literally(tmp_path, name):
     assert os.listdir(tmp_path) == [name]
 
 
-@pytest.mark.parametrize("location", ["", ":memory:", "mysql://ann:secret@host/db", 5])
+@pytest.mark.parametrize(
+    "location", ["", ":memory:", "mysql://ann:secret@host/db", 5, Path(URL), f" {URL}", f'"{URL}"']
+)
 def test_what_is_no_store_is_refused(location):
     with pytest.raises((TypeError, ValueError), match="a store") as caught:
         store_at(location)
@@ -153,6 +158,24 @@ async def test_a_full_disk_fails_only_what_does_not_fit(tmp_path):
     assert store.away is None
     assert await store.state("shop/large") is None
     running.cancel()
+    await store.close()
+
+
+async def test_a_disk_that_only_the_log_has_filled_is_freed(tmp_path, monkeypatch):
+    def commit_on_a_small_disk(*args, commit=queries.commit):
+        if (tmp_path / "shop.db-wal").stat().st_size > 50_000:
+            full = sqlite3.OperationalError()
+            full.sqlite_errorcode = sqlite3.SQLITE_FULL
+            raise full
+        commit(*args)
+
+    monkeypatch.setattr(queries, "commit", commit_on_a_small_disk)
+    store = store_at(tmp_path / "shop.db")
+    await store.open()
+    lease = await store.acquire("shop", "me", 9)
+    for revision in range(20):
+        await store.commit(lease, [write("ann", bytes([revision]) * 9000, revision)])
+    assert (await store.state("shop/ann")).revision == 20
     await store.close()
 
 
