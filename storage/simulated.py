@@ -1,10 +1,15 @@
 """A store in memory, on the loop's clock, whose delays and failures follow a seed."""
 
 import asyncio
+import heapq
+import itertools
+import math
 import random
 import time
-from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterable, Sequence
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter, defaultdict
+from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -28,8 +33,7 @@ class SimulatedStore(Store):
     """Each operation takes a `delay` from this range, half before it acts and half after.
 
     Until the loop's time `until`, the share `failure` of the commits fails, and the share
-    `lost_ack` is applied but reported as unknown. It is made for small tests: `due` and `backlog`
-    look at every call.
+    `lost_ack` is applied but reported as unknown.
     """
 
     name = "the simulated store"
@@ -54,7 +58,9 @@ class SimulatedStore(Store):
         self._leases: dict[str, Lease] = {}
         self._states: dict[str, State] = {}
         self._receipts: dict[tuple[str, str], Receipt] = {}
-        self._calls: dict[str, ScheduledCall] = {}
+        self._expiries: defaultdict[str, list[tuple[float, str, str]]] = defaultdict(list)
+        """For each domain, a heap of (expires, address, key). It keeps replaced receipts too."""
+        self._calls = _Calls()
 
     def now(self) -> float:
         return asyncio.get_running_loop().time()
@@ -114,7 +120,7 @@ class SimulatedStore(Store):
 
     async def call(self, call_id: str) -> ScheduledCall | None:
         await self._travel()
-        call = self._calls.get(call_id)
+        call = self._calls.by_id.get(call_id)
         await self._travel()
         return call
 
@@ -122,39 +128,31 @@ class SimulatedStore(Store):
         self, domain: str, now: float, limit: int, skip: Collection[tuple[str, str]] = ()
     ) -> tuple[list[ScheduledCall], float | None]:
         await self._travel()
-        heads: dict[tuple[str, str], ScheduledCall] = {}
-        for call in sorted(self._calls_of(domain), key=lambda call: (call.due, call.id)):
-            if not call.dead:
-                heads.setdefault((call.sender, call.target), call)
-        ready = [call for pair, call in heads.items() if call.send_at <= now and pair not in skip]
-        ready.sort(key=lambda call: call.send_at)
-        later = min((call.send_at for call in heads.values() if call.send_at > now), default=None)
+        found = self._calls.due(domain, now, limit, skip)
         await self._travel()
-        return ready[:limit], later
+        return found
 
     async def backlog(self, domain: str) -> dict[str, Backlog]:
-        counts = Counter((kind_of(call.sender), call.dead) for call in self._calls_of(domain))
-        return {kind: Backlog(counts[kind, False], counts[kind, True]) for kind, _ in counts}
+        return self._calls.backlog(domain)
 
     async def purge(self, domain: str, now: float, limit: int) -> int:
-        expired = [
-            key
-            for key, receipt in self._receipts.items()
-            if receipt.expires < now and receipt.address.startswith(f"{domain}/")
-        ][:limit]
-        for key in expired:
-            del self._receipts[key]
-        return len(expired)
+        expiries, purged = self._expiries[domain], 0
+        while expiries and expiries[0][0] < now and purged < limit:
+            expires, address, key = heapq.heappop(expiries)
+            if (receipt := self._receipts.get((address, key))) and receipt.expires == expires:
+                del self._receipts[address, key]
+                purged += 1
+        return purged
 
     async def revive(self, call: ScheduledCall) -> bool:
-        old = self._calls.get(call.id)
+        old = self._calls.by_id.get(call.id)
         if old is None or not old.dead:
             return False
-        self._calls[call.id] = call
+        self._calls.put(call)
         return True
 
     async def scan(self, tables: Sequence[Table], prefix: str = "") -> AsyncGenerator[list[Row]]:
-        calls = [((call.sender, call.id), call) for call in self._calls.values()]
+        calls = [((call.sender, call.id), call) for call in self._calls.by_id.values()]
         keyed: dict[Table, Iterable[tuple[tuple[str, ...], Row]]] = {
             "leases": [((domain,), lease) for domain, lease in self._leases.items()],
             "states": [((address,), state) for address, state in self._states.items()],
@@ -167,7 +165,7 @@ class SimulatedStore(Store):
                 yield page
 
     async def fill(self, pages: AsyncIterable[list[Row]]) -> None:
-        if self._leases or self._states or self._receipts or self._calls:
+        if self._leases or self._states or self._receipts or self._calls.by_id:
             raise StoreError(f"{self.name} is not empty")
         for row in [row async for page in pages for row in page]:
             match row:
@@ -176,9 +174,9 @@ class SimulatedStore(Store):
                 case State():
                     self._states[row.address] = row
                 case Receipt():
-                    self._receipts[row.address, row.key] = row
+                    self._put_receipt(row)
                 case ScheduledCall():
-                    self._calls[row.id] = row
+                    self._calls.put(row)
 
     def _check_epoch(self, lease: Lease) -> None:
         current = self._leases.get(lease.domain)
@@ -197,20 +195,22 @@ class SimulatedStore(Store):
         if change.state is not None:
             self._states[address] = change.state
         for receipt in change.receipts:
-            self._receipts[address, receipt.key] = receipt
+            self._put_receipt(receipt)
         if change.forget or change.unschedule:
-            for call in list(self._calls.values()):
-                if call.sender == address and (change.forget or call.name in change.unschedule):
-                    del self._calls[call.id]
+            for call in self._calls.sent_by(address):
+                if change.forget or call.name in change.unschedule:
+                    self._calls.remove(call.id)
         for call in change.schedule:
-            self._calls[call.id] = call
-        if change.update is not None and change.update.id in self._calls:
-            self._calls[change.update.id] = change.update
+            self._calls.put(call)
+        if change.update is not None and change.update.id in self._calls.by_id:
+            self._calls.put(change.update)
         if change.finish is not None:
-            self._calls.pop(change.finish, None)
+            self._calls.remove(change.finish)
 
-    def _calls_of(self, domain: str) -> list[ScheduledCall]:
-        return [call for call in self._calls.values() if call.sender.startswith(f"{domain}/")]
+    def _put_receipt(self, receipt: Receipt) -> None:
+        self._receipts[receipt.address, receipt.key] = receipt
+        expiry = (receipt.expires, receipt.address, receipt.key)
+        heapq.heappush(self._expiries[_domain_of(receipt.address)], expiry)
 
     def _strikes(self, share: float) -> bool:
         active = self._until is None or self.now() < self._until
@@ -219,3 +219,64 @@ class SimulatedStore(Store):
     async def _travel(self) -> None:
         if self._delay[1]:
             await asyncio.sleep(self._random.uniform(*self._delay) / 2)
+
+
+class _Calls:
+    """The scheduled calls, with the indexes that a real store has."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[str, ScheduledCall] = {}
+        self._by_sender: defaultdict[str, dict[str, ScheduledCall]] = defaultdict(dict)
+        self._queues: defaultdict[tuple[str, str], list[tuple[float, str]]] = defaultdict(list)
+        """For each (sender, target), the (due, id) of its pending calls, in order."""
+        self._heads: defaultdict[str, list[tuple[float, float, str]]] = defaultdict(list)
+        """For each domain, the (send_at, due, id) of the first call of each queue, in order."""
+        self._counts: defaultdict[str, Counter[tuple[str, bool]]] = defaultdict(Counter)
+        """For each domain, by the sender's kind and whether the call is dead."""
+
+    def sent_by(self, sender: str) -> list[ScheduledCall]:
+        return list(self._by_sender[sender].values())
+
+    def put(self, call: ScheduledCall) -> None:
+        self.remove(call.id)
+        self.by_id[call.id] = self._by_sender[call.sender][call.id] = call
+        self._counts[_domain_of(call.sender)][kind_of(call.sender), call.dead] += 1
+        if not call.dead:
+            with self._changing_queue(call) as queue:
+                insort(queue, (call.due, call.id))
+
+    def remove(self, call_id: str) -> None:
+        if (call := self.by_id.get(call_id)) is None:
+            return
+        if not call.dead:
+            with self._changing_queue(call) as queue:
+                del queue[bisect_left(queue, (call.due, call.id))]
+        self._counts[_domain_of(call.sender)][kind_of(call.sender), call.dead] -= 1
+        del self.by_id[call_id], self._by_sender[call.sender][call_id]
+
+    def due(
+        self, domain: str, now: float, limit: int, skip: Collection[tuple[str, str]]
+    ) -> tuple[list[ScheduledCall], float | None]:
+        heads = self._heads[domain]
+        count = bisect_right(heads, (now, math.inf))
+        calls = (self.by_id[call_id] for _, _, call_id in itertools.islice(heads, count))
+        free = (call for call in calls if (call.sender, call.target) not in skip)
+        return list(itertools.islice(free, limit)), heads[count][0] if count < len(heads) else None
+
+    def backlog(self, domain: str) -> dict[str, Backlog]:
+        counts = +self._counts[domain]  # without the zeros
+        return {kind: Backlog(counts[kind, False], counts[kind, True]) for kind, _ in counts}
+
+    @contextmanager
+    def _changing_queue(self, call: ScheduledCall) -> Iterator[list[tuple[float, str]]]:
+        """The call's queue. Whichever call is first in it afterwards becomes its head."""
+        queue, heads = self._queues[call.sender, call.target], self._heads[_domain_of(call.sender)]
+        if queue:
+            del heads[bisect_left(heads, (self.by_id[queue[0][1]].send_at, *queue[0]))]
+        yield queue
+        if queue:
+            insort(heads, (self.by_id[queue[0][1]].send_at, *queue[0]))
+
+
+def _domain_of(address: str) -> str:
+    return address.partition("/")[0]

@@ -1,6 +1,7 @@
 """What every store must do."""
 
 import asyncio
+import random
 
 import pytest
 from msgspec.structs import replace
@@ -187,6 +188,28 @@ async def test_only_the_head_of_each_queue_is_due(store, lease):
     assert await due_ids(store, 5) == ["f"]
     await store.commit(lease, [Change(ANN, finish="f"), Change(ANN, finish="c")])
     assert await due_ids(store, 5) == ["b"]
+
+
+async def test_what_is_due_agrees_with_the_rows_through_random_changes(store, lease):
+    rng, calls = random.Random(0), []
+    for number in range(60):
+        sender, target, due = rng.choice((ANN, BOB)), rng.choice((ANN, BOB)), rng.randrange(9)
+        changes = [schedule(call(f"{number:02}", due, sender, target, rng.choice((None, "n"))))] * 2
+        if calls:
+            old = rng.choice(calls)
+            new = replace(old, send_at=rng.randrange(9), dead=rng.random() < 0.3)
+            changes += [Change(old.sender, update=new), Change(old.sender, finish=old.id)]
+        await store.commit(lease, [rng.choice(changes)])
+
+        calls, heads = await rows(store, ["pending", "dead"]), {}
+        pending = [each for each in calls if not each.dead]
+        for each in sorted(pending, key=lambda each: (each.due, each.id)):
+            heads.setdefault((each.sender, each.target), each)
+        ready, later = await store.due("shop", 4, 9)
+        assert set(ready) == {each for each in heads.values() if each.send_at <= 4}
+        assert later == min((h.send_at for h in heads.values() if h.send_at > 4), default=None)
+        counts = {"chat": Backlog(len(pending), len(calls) - len(pending))} if calls else {}
+        assert await store.backlog("shop") == counts
 
 
 async def test_a_name_replaces_only_that_actors_call(store, lease):
