@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from cyclopts import Parameter
 from msgspec import Struct
@@ -19,6 +19,8 @@ from unknot.storage.opening import store_at
 from unknot.storage.rows import TABLES, Lease, Receipt, Row, ScheduledCall, State, Table
 from unknot.storage.store import Store
 from unknot.transport.errors import StoreError
+
+T = TypeVar("T")
 
 _LAST_DATE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
@@ -130,8 +132,8 @@ async def _act(location: str, action: str, what: str, limit: int, force: bool, j
             case "show":
                 show(await _show(source, what, limit), str, json=True)
             case "dead":
-                rows, more = await _first(_rows(source, ["dead"], what), limit)
-                show(DeadLetters(list(map(_describe, rows)), more), _render_dead, json=json)
+                calls, more = await _first(_rows(source, ["dead"], what), limit, _call_line)
+                show(DeadLetters(calls, more), _render_dead, json=json)
             case "resend":
                 show(await _resend(source, what, force), _render_resent, json=json)
             case "copy":
@@ -154,41 +156,44 @@ def _rows(source: Store, tables: Sequence[Table], prefix: str = "") -> Any:
     return contextlib.aclosing(source.scan(tables, prefix))
 
 
-async def _first(scan: Any, limit: int, sender: str | None = None) -> tuple[list[Any], bool]:
-    """Up to `limit` rows, and whether there are more."""
-    rows: list[Any] = []
+async def _first(scan: Any, limit: int, line: Callable[[Any], T | None]) -> tuple[list[T], bool]:
+    """Up to `limit` lines, and whether there are more. A row whose `line` is None is left out."""
+    lines: list[T] = []
     async with scan as pages:
         async for page in pages:
-            rows += [row for row in page if sender is None or row.sender == sender]
-            if len(rows) > limit:
+            lines += [each for each in map(line, page) if each is not None]
+            if len(lines) > limit:
                 break
-    return rows[:limit], len(rows) > limit
+    return lines[:limit], len(lines) > limit
 
 
 async def _list(source: Store, prefix: str, limit: int) -> Listing:
+    def if_under_prefix(lease: Lease) -> Lease | None:
+        return lease if "/" not in prefix or prefix.startswith(f"{lease.domain}/") else None
+
     domains = []
-    leases, _ = await _first(_rows(source, ["leases"], prefix.partition("/")[0]), limit)
+    leases, _ = await _first(
+        _rows(source, ["leases"], prefix.partition("/")[0]), limit, if_under_prefix
+    )
     for lease in leases:
         counts = (await source.backlog(lease.domain)).values()
         owner = lease.holder if lease.expires > source.now() else None
         pending, dead = sum(each.pending for each in counts), sum(each.dead for each in counts)
         domains.append(DomainLine(lease.domain, owner, pending, dead))
-    actors: list[ActorLine] = []
-    async with _rows(source, ["states"], prefix) as pages:
-        async for page in pages:
-            actors += [
-                ActorLine(row.address, row.state_version, row.revision, len(row.data))
-                for row in page
-            ]
-            if len(actors) > limit:
-                break
-    return Listing(domains, actors[:limit], len(actors) > limit)
+    return Listing(domains, *await _first(_rows(source, ["states"], prefix), limit, _actor_line))
+
+
+def _actor_line(state: State) -> ActorLine:
+    return ActorLine(state.address, state.state_version, state.revision, len(state.data))
 
 
 async def _show(source: Store, address: str, limit: int) -> Shown:
+    def if_its_own(call: ScheduledCall) -> CallLine | None:
+        return _call_line(call) if call.sender == address else None
+
     state = await source.state(address)
-    calls, more = await _first(_rows(source, ["pending", "dead"], address), limit, address)
-    scheduled = [_describe(call) for call in sorted(calls, key=lambda call: call.due)]
+    scheduled, more = await _first(_rows(source, ["pending", "dead"], address), limit, if_its_own)
+    scheduled.sort(key=lambda call: call.due)
     if state is not None:
         data = to_json(state.data)
         return Shown(address, state.state_version, state.revision, data, scheduled, more)
@@ -197,7 +202,7 @@ async def _show(source: Store, address: str, limit: int) -> Shown:
     return Shown(address, None, 0, None, scheduled, more)
 
 
-def _describe(call: ScheduledCall) -> CallLine:
+def _call_line(call: ScheduledCall) -> CallLine:
     payload = payload_of(call)
     return CallLine(
         call.id,

@@ -33,6 +33,8 @@ def test_list(run):
     assert f"shop none 2 1 address state version commits bytes {ANN} 1 3" in run("list")
     assert run() == run("list", "shop/account/a")
     assert run("list", "shop/other", "--json")["actors"] == []
+    assert len(run("list", "sho", "--json")["domains"]) == 1
+    assert run("list", "sho/", "--json")["domains"] == []
 
 
 def test_show(run):
