@@ -7,8 +7,8 @@ It needs `pip install pydantic-ai-slim starlette uvicorn`. Start it, and talk to
     curl localhost:8000/ann/refunds/R1/approve -X POST
     curl localhost:8000/ann/payments
 
-Kill it at any point and start it again: nothing that it has answered is lost, and a refund is paid
-once. It runs offline on a scripted model. To use a real one, add `--model openai:gpt-5-mini`.
+Kill it at any point and start it again: no exchange whose reply has ended is lost, and a refund is
+paid once. It runs offline on a scripted model. To use a real one, add `--model openai:gpt-5-mini`.
 """
 
 import argparse

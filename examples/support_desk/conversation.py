@@ -12,6 +12,7 @@ from pydantic_ai.models import Model
 from unknot import DurableActor
 
 INSTRUCTIONS = "You are a shop's support agent. Be brief. A person must approve each refund."
+MAX_CENTS = 1_000_000
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Conversation(DurableActor[Chat]):
         self._agent.tool_plain(name="request_refund")(self._request_refund)
 
     async def say(self, text: str) -> AsyncIterator[str]:
-        """If the stream is cut short, the turn is rolled back, and so is any refund in it."""
+        """If the customer leaves while the model writes, the turn and its refund are undone."""
         async with self._agent.run_stream(text, message_history=self.state.messages) as run:
             async for words in run.stream_text(delta=True, debounce_by=None):
                 yield words
@@ -64,6 +65,8 @@ class Conversation(DurableActor[Chat]):
 
     async def _request_refund(self, order: str, cents: int) -> str:
         """Ask a person to approve a refund of `cents` for an order."""
+        if not 0 < cents <= MAX_CENTS:  # the model chooses the amount
+            return f"A refund must be above $0, and at most ${MAX_CENTS // 100:,}."
         # Waiting for the person holds no slot and no task: it is only state and a scheduled call.
         refund = f"R{len(self.state.refunds) + 1}"
         self.state.refunds[refund] = Refund(order, cents)
