@@ -17,7 +17,7 @@ from typing import Any
 import aiorwlock
 
 from unknot.actors.kernel.blocks import SingleUse
-from unknot.actors.kernel.wait import Graph, Home, Wait, ensure_activity
+from unknot.actors.kernel.wait import Graph, Home, Task, Wait, ensure_activity
 from unknot.actors.waits.parts import Part
 from unknot.transport.recovery import Edge, Node
 
@@ -26,8 +26,8 @@ class RWLock:
     """A readers-writer lock for state that several actors or turns of one domain share.
 
     It belongs to the task that took it, which may take it again but not upgrade it from reading to
-    writing. Writers go first. Unlike those for an `asyncio.Lock`, its waits are in the wait graph:
-    one that closes a knot may fail with `DeadlockError`.
+    writing. Writers go first. unknot sees who waits for it, which it cannot for an `asyncio.Lock`,
+    so a wait that closes a deadlock may fail with `DeadlockError`.
 
         async with self.lock.read():
             return self.prices[item]
@@ -37,41 +37,57 @@ class RWLock:
         self._state = LockState()
 
     def read(self) -> AbstractAsyncContextManager[None]:
-        """Hold the lock beside other readers. Entering may raise `DeadlockError`."""
+        """Hold the lock beside other readers, for one `async with` block.
+
+        Raises:
+            DeadlockError: On entering, if the wait was failed to break a deadlock.
+        """
         return SingleUse("lock.read()", self._state.held(writes=False))
 
     def write(self) -> AbstractAsyncContextManager[None]:
-        """Hold the lock alone.
+        """Hold the lock alone, for one `async with` block.
 
-        Entering may raise `DeadlockError`, or `RuntimeError` if this task holds it for reading.
+        Raises:
+            DeadlockError: On entering, if the wait was failed to break a deadlock.
+            RuntimeError: On entering, if this task holds the lock for reading.
         """
         return SingleUse("lock.write()", self._state.held(writes=True))
 
 
 class _AskAgain(Exception):
-    pass
+    """Wakes a reader that aiorwlock would leave waiting, so that it asks for the lock again."""
+
+
+class _Lock(aiorwlock.RWLock.core):  # type: ignore[misc,valid-type]
+    """aiorwlock's own lock, which lets a task release only what that very task has taken."""
+
+    def release_for(self, holder: Task | None, *, writes: bool) -> None:
+        """A block may end in another task: asyncio closes an abandoned generator in a new one."""
+        kind = self._WL if writes else self._RL
+        self._owning[self._owning.index((holder, kind))] = (asyncio.current_task(), kind)
+        self._release(kind)
 
 
 class LockState:
     def __init__(self) -> None:
-        self._lock = aiorwlock.RWLock(fast=True)
+        self._lock = _Lock(fast=True)
         self.holders: dict[Part, None] = {}
         self._readers: dict[LockWait, None] = {}
         self._writers: dict[LockWait, None] = {}
 
     def is_written(self) -> bool:
-        return self._lock.writer.locked
+        return bool(self._lock.write_locked)
 
     def waiting_writers(self) -> "Iterator[LockWait]":
         return (writer for writer in self._writers if writer.is_open())
 
     @asynccontextmanager
     async def held(self, *, writes: bool) -> AsyncIterator[None]:
-        side = self._lock.writer if writes else self._lock.reader
+        acquire = self._lock.acquire_write if writes else self._lock.acquire_read
         holder = Part(ensure_activity(), asyncio.current_task())
         while True:
             with suppress(_AskAgain):
-                await self._acquire(side.acquire(), holder, writes)
+                await self._acquire(acquire(), holder, writes)
                 break
         self.holders[holder] = None
         if holder.home is not None:
@@ -80,8 +96,8 @@ class LockState:
             yield
         finally:
             del self.holders[holder]
-            holder.owner = holder.task = None
-            side.release()
+            task, holder.owner, holder.task = holder.task, None, None
+            self._lock.release_for(task, writes=writes)
 
     async def _acquire(self, acquiring: Coroutine[Any, Any, None], who: Part, writes: bool) -> None:
         """Step aiorwlock's coroutine by hand, so that recovery can end the wait with an error."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -53,3 +54,31 @@ async def test_any_party_may_be_cancelled_at_any_step(seed):
                 plan = {step: [first]}
                 plan.setdefault(step + rng.randrange(3), []).append(second)
                 await contend(parties, plan)
+
+
+@pytest.mark.parametrize("side", ["read", "write"])
+async def test_a_generator_that_is_dropped_while_it_holds_the_lock_gives_it_back(side):
+    lock = RWLock()
+
+    async def rows():
+        async with getattr(lock, side)():
+            yield "first"
+            yield "second"
+
+    async for _ in rows():
+        break  # asyncio closes the generator, in a task of its own
+    await passes()
+    async with asyncio.timeout(1), lock.write():
+        pass
+
+
+async def test_a_block_that_ends_in_another_task_releases_only_its_own_hold():
+    lock, stack = RWLock(), AsyncExitStack()
+    await asyncio.create_task(stack.enter_async_context(lock.read()))
+    async with lock.read():
+        await stack.aclose()
+        writing = asyncio.create_task(stack.enter_async_context(lock.write()))
+        await passes()
+        assert not writing.done()
+    await writing
+    await stack.aclose()
