@@ -178,6 +178,12 @@ def has_deadlines(federation: Federation) -> bool:
     return any(each.home.deadlines.pending() for each in federation.__unknot__.domains.values())
 
 
+def is_inside_actor() -> bool:
+    """In a turn or in background work."""
+    activity = current_activity.get()
+    return activity is not None and activity.home is not None
+
+
 def is_up(domain: Domain) -> bool:
     return not domain.__unknot__.home.halted
 

@@ -189,11 +189,11 @@ def _ctrl_c() -> Iterator[list[int]]:
     """The first press lets the present run end cleanly. The second does not wait for it."""
     pressed: list[int] = []
 
-    def note(number: int, _: object) -> None:
+    def on_first_press(number: int, _: object) -> None:
         pressed.append(number)
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    previous = signal.signal(signal.SIGINT, note)
+    previous = signal.signal(signal.SIGINT, on_first_press)
     try:
         with suppress(KeyboardInterrupt):
             yield pressed

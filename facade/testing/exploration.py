@@ -30,23 +30,35 @@ _MAX_CYCLES_PER_RUN = 100
 
 
 class Finding(Struct, frozen=True):
-    """`simulate(scenario, seed=seed, faults=...)`, with the same faults, repeats it."""
+    """A deadlock or a failure that `explore` found in one run.
+
+    Attributes:
+        seed: `simulate` repeats the run, given this seed and the same faults and recovery.
+        message: The cycle with its methods, or what went wrong.
+        cycle: The addresses in the deadlock. For a failure, those of the last deadlock before it.
+        where: For an exception, the innermost `file:line` of the app's own code.
+    """
 
     seed: int
     message: str
     cycle: tuple[str, ...] = ()
-    """For a failure, the last deadlock before it."""
     where: str = ""
-    """For an exception, the innermost `file:line` of the app's own code."""
 
 
 class Exploration(Struct, frozen=True):
+    """What `explore` found.
+
+    Attributes:
+        runs: How many seeds it tried.
+        faults: The faults of each run, which `simulate` needs to repeat one.
+        failures: The runs that hung, lost an error or raised.
+        deadlocks: Each distinct cycle of each run (up to 100), whether or not recovery broke it.
+    """
+
     runs: int
     faults: Faults
     failures: list[Finding]
-    """Runs that hung, lost an error or raised."""
     deadlocks: list[Finding]
-    """Each distinct cycle of each run, whether or not recovery broke it."""
 
 
 def explore(
@@ -60,7 +72,25 @@ def explore(
     errors: Collection[type[Exception]] = (),
     carry: Collection[ContextVar[Any]] = (),
 ) -> Exploration:
-    """Simulate `scenario` for each seed: a count, or the seeds. `progress` is called after each."""
+    """Simulate `scenario` under many seeds, and collect its deadlocks and failures.
+
+        found = explore(scenario, seeds=200)
+        assert not found.deadlocks and not found.failures
+
+    Args:
+        scenario: An async function that starts its domains in the federation that it is given.
+        seeds: How many seeds to try, counting from 0, or the seeds themselves.
+        faults: What goes wrong in each run. By default packets take up to 5 ms.
+        recovery, errors, carry: As for `Federation`.
+        limit: The virtual seconds after which a run fails.
+        progress: Called after each run.
+
+    Raises:
+        TypeError, ValueError: A setting is wrong, the scenario starts no domain, or a fault names
+            a domain that never starts. What the scenario raises is a finding, and is not raised.
+        RecoveryInterlockError: The recovery timeout is too short for the network's delay.
+        RuntimeError: An event loop is already running.
+    """
     if not isinstance(seeds, Iterable):
         require_count("seeds", seeds)
         seeds = range(seeds)
@@ -71,7 +101,7 @@ def explore(
                 scenario, seed, faults, recovery, limit, errors=errors, carry=carry
             )
             cycles = _Cycles(seed)
-            simulation.observers.append(cycles.note)
+            simulation.observers.append(cycles.record)
             try:
                 simulation.run()
             except SimulationFailed as failure:
@@ -105,7 +135,7 @@ class _Cycles:
         self.found: dict[str, Finding] = {}
         self.last: tuple[str, ...] = ()
 
-    def note(self, event: Event) -> None:
+    def record(self, event: Event) -> None:
         if not isinstance(event, DeadlockDetected | DeadlockBroken) or not event.cycle:
             return
         steps = list(zip(event.cycle, event.methods, strict=True))

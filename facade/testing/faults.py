@@ -27,7 +27,16 @@ def _require_range(name: str, value: tuple[float, float]) -> None:
 
 
 class Partition(Struct, frozen=True):
-    """From `start` until `end`, nothing passes between `domains` and the other domains."""
+    """For a time, nothing passes between some domains and all the others.
+
+    Args:
+        domains: The names of the domains on one side.
+        start: When it begins, in virtual seconds.
+        end: When it heals. None means never.
+
+    Raises:
+        TypeError, ValueError: A name is malformed, or a time is out of range.
+    """
 
     domains: Sequence[str]
     start: float = 0.0
@@ -45,14 +54,22 @@ class Partition(Struct, frozen=True):
             require_positive("end - start", self.end - self.start)
 
     def separates(self, one: str, other: str, now: float) -> bool:
+        """Whether it stands between the domains `one` and `other` at the time `now`."""
         active = self.start <= now and (self.end is None or now < self.end)
         return active and (one in self.domains) != (other in self.domains)
 
 
 class Crash(Struct, frozen=True):
-    """`domain` dies `at` this time, with no hook and no goodbye.
+    """A domain dies as if its process were killed: no hook runs, and its peers are not told.
 
-    With `restart_after` it comes back with new instances of the actors that the scenario spawned.
+    Args:
+        domain: Its name. It must have started by then.
+        at: When it dies, in virtual seconds.
+        restart_after: The seconds after which it comes back, with the kinds that the scenario
+            hosted and new instances of the actors that it spawned. None means never.
+
+    Raises:
+        TypeError, ValueError: The name is malformed, or a time is out of range.
     """
 
     domain: str
@@ -67,7 +84,24 @@ class Crash(Struct, frozen=True):
 
 
 class Faults(Struct, frozen=True):
-    """Each packet, on either lane, takes a `delay` from this range, and may be lost or repeated."""
+    """What goes wrong in a simulation. Times are virtual seconds, and shares run from 0 to 1.
+
+        Faults(delay=(0.001, 0.05), loss=0.1, crashes=[Crash("beta", at=90)])
+
+    Args:
+        delay: The least and the most that a packet between domains takes.
+        loss: The share of packets that are lost.
+        duplicate: The share of packets that arrive twice.
+        partitions: The times at which domains are cut off.
+        crashes: The times at which domains die.
+        until: When loss, duplication and the store's failures stop. None means never.
+        store_delay: The least and the most that a read or a commit of the store takes.
+        store_failure: The share of commits that fail.
+        store_lost_ack: The share of commits whose outcome, good or bad, is reported as unknown.
+
+    Raises:
+        TypeError, ValueError: A setting is of the wrong type, or out of range.
+    """
 
     delay: tuple[float, float] = (0.0, 0.0)
     loss: float = 0.0
@@ -75,13 +109,9 @@ class Faults(Struct, frozen=True):
     partitions: Sequence[Partition] = ()
     crashes: Sequence[Crash] = ()
     until: float | None = None
-    """When loss, duplication and the store's failures stop."""
     store_delay: tuple[float, float] = (0.0, 0.0)
-    """Each read or commit of the store takes a time from this range."""
     store_failure: float = 0.0
-    """The share of commits that fail."""
     store_lost_ack: float = 0.0
-    """The share of commits whose outcome, good or bad, is reported as unknown."""
 
     def __post_init__(self) -> None:
         _require_range("delay", self.delay)

@@ -9,9 +9,9 @@ from unknot.actors.api.federation import Federation
 from unknot.actors.api.support import (
     DomainRuntime,
     Instance,
-    current_turn,
     domains_of,
     has_actor,
+    is_inside_actor,
     is_up,
     kill,
     make_keys_repeatable,
@@ -35,12 +35,12 @@ class _RestartableDomain(Domain):
 
     async def host(self, factory: Callable[[], Instance], kind: str, **settings: Any) -> None:
         await super().host(factory, kind, **settings)
-        if current_turn() is None:
+        if not is_inside_actor():
             self.hosted[kind] = (factory, settings)
 
     async def spawn(self, factory: Callable[[], A], name: str, **settings: Any) -> A:
         ref = await super().spawn(factory, name, **settings)
-        if current_turn() is None:
+        if not is_inside_actor():
             self.set_up[name] = (factory, settings)
         return ref
 
@@ -65,6 +65,7 @@ class SimulatedFederation(Federation):
         make_keys_repeatable(self)
 
     async def suffer(self, crash: Crash) -> None:
+        """Kill the domain when the crash is due, and restart it if the crash says so."""
         await asyncio.sleep(crash.at)
         domains = domains_of(self)
         if (domain := domains.get(crash.domain)) is None:

@@ -33,7 +33,13 @@ _MAX_PASSES_AT_ONE_INSTANT = 2_000_000
 
 
 class SimulationFailed(AssertionError):
-    """The scenario hung, or lost an error. `snapshot` shows who waited for whom."""
+    """The scenario hung, spun, ran past its limit or lost an error. The message shows its waits.
+
+    Attributes:
+        problem: What went wrong, in one line.
+        seed: The seed that repeats the run.
+        snapshot: The federation at that moment, with who waited for whom.
+    """
 
     def __init__(self, problem: str, seed: int, snapshot: Snapshot) -> None:
         waits = snapshot.waits
@@ -60,9 +66,22 @@ def simulate(
 ) -> T:
     """Run `await scenario(federation)` in virtual time, and return its result.
 
-    One seed gives one run. Raises `SimulationFailed` if the scenario hangs, is still running after
-    `limit` virtual seconds, or causes a `call.lost` event. `errors` and `carry` are the
-    federation's.
+        def test_checkout():
+            assert simulate(scenario, seed=7, faults=Faults(loss=0.1)) == "paid"
+
+    Args:
+        scenario: An async function that starts its domains in the federation that it is given.
+        seed: Decides the schedule, the faults and the `random` module. One seed gives one run.
+        faults: What goes wrong in the network and the store. By default nothing does.
+        recovery, errors, carry: As for `Federation`.
+        limit: The virtual seconds after which the run fails.
+
+    Raises:
+        SimulationFailed: The scenario hung, spun, ran past `limit` or caused a `call.lost` event.
+        TypeError, ValueError: A setting is wrong, or a fault names a domain that never starts.
+        RecoveryInterlockError: The recovery timeout is too short for the network's delay.
+        RuntimeError: An event loop is already running.
+        Exception: Whatever the scenario raises, with the seed in a note.
     """
     return Simulation(scenario, seed, faults, recovery, limit, errors=errors, carry=carry).run()
 

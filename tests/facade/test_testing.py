@@ -290,3 +290,21 @@ def test_bad_settings_get_named_errors(attempt, error, cause):
 async def test_a_running_loop_is_refused(run):
     with pytest.raises(RuntimeError, match="plain `def` test"):
         run(app.sound)
+
+
+def test_a_restart_leaves_it_to_an_actor_to_spawn_what_its_background_work_spawned():
+    class Helper(Actor):
+        async def ping(self) -> str:
+            return "pong"
+
+    class Starter(Actor):
+        async def on_start(self):
+            self.start_soon(self.domain.spawn, Helper, "helper")
+
+    async def scenario(federation):
+        home = await federation.domain("home")
+        await home.spawn(Starter, "starter")
+        await asyncio.sleep(3)
+        return await home.ref(Helper, "home/helper").ping()
+
+    assert simulate(scenario, faults=Faults(crashes=[Crash("home", 1, 1)])) == "pong"
