@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, cast
 from unknot.actors.admission.groups import group as group
 from unknot.actors.api.context import current_budget, require_amount
 from unknot.actors.api.domain import Domain
+from unknot.actors.domain.lifecycle import Lifecycle
 from unknot.actors.domain.router import STOP
 from unknot.actors.kernel.baggage import RESERVED, problem_with
 from unknot.actors.kernel.call import Call
@@ -59,7 +60,7 @@ async def stop(ref: object) -> None:
     """Stop an actor: it refuses new calls, finishes those that it has taken, and runs `on_stop`.
 
     This returns when the actor has stopped, or at once if it had already. An actor that stops
-    itself does not wait.
+    itself, or a parent of its own, does not wait.
 
     Args:
         ref: A ref, or the actor itself.
@@ -68,12 +69,9 @@ async def stop(ref: object) -> None:
         ActorNotFound: There has been no such actor.
         CallDenied: Its domain does not let the caller's domain stop it.
     """
-    target, activity = one_actor(require_ref(ref, "stop"), "stop"), current_activity.get()
-    if activity is not None and activity.address == target.address and activity.home is not None:
-        domain = cast(Domain, activity.home.domain).__unknot__
-        mailbox = activity.mailbox if isinstance(activity, Call) else None
-        if isinstance(mailbox := mailbox or domain.directory.find(target.address), Mailbox):
-            domain.spawner.lifecycle_of(mailbox).stop()
+    target = one_actor(require_ref(ref, "stop"), "stop")
+    if (own := _self_or_ancestor(target.address)) is not None:
+        own.stop()  # it cannot end before the caller has
         return
     home = target.__unknot_home__
     stopped = home.loop.create_future()
@@ -85,6 +83,18 @@ async def stop(ref: object) -> None:
             wait.leave()
     except ActorStopped:
         return
+
+
+def _self_or_ancestor(address: str) -> Lifecycle | None:
+    """The actor at `address`, if the running code is its own or one of its descendants'."""
+    activity = current_activity.get()
+    if activity is None or activity.home is None:
+        return None
+    domain = cast(Domain, activity.home.domain).__unknot__
+    own = activity.mailbox if isinstance(activity, Call) else None
+    if not isinstance(mailbox := own or domain.directory.find(activity.address), Mailbox):
+        return None
+    return domain.spawner.lifecycle_of(mailbox).ancestor_at(address)
 
 
 class _Keep(enum.Enum):

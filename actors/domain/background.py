@@ -8,12 +8,12 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from unknot.actors.kernel.call import Body, Call
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.scheduler import Scheduler
-from unknot.actors.kernel.tasks import mark_shielded_waits
+from unknot.actors.kernel.tasks import OwnedTask
 from unknot.actors.kernel.wait import Activity, Home, Task
 
 Work = Callable[[], Awaitable[object]]
@@ -43,11 +43,11 @@ class Background:
             self.start(address, "compensate", partial(self._undo, address, calls), awaited=True)
 
     async def _run(self, activity: Activity, work: Work) -> None:
+        task = cast(OwnedTask, asyncio.current_task())
         try:
             await work()
         except (asyncio.CancelledError, Exception) as error:
-            mark_shielded_waits()
-            activity.cancel_waits()
+            task.cancel_waits()
             if isinstance(error, asyncio.CancelledError):
                 raise
             self._home.events.report_lost(activity.address, activity.method, error)

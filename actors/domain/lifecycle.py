@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import anyio
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -90,14 +91,17 @@ class Lifecycle:
         self.work = ActorWork(mailbox)
         self.stopping = False
         self.ended = False
+        self.awaits_children = False
+        """True while a hook waits for the children to stop."""
         self.stops_after: Lifecycle | None = None
         """At shutdown it outlasts this actor: its parent, or one whose `on_start` spawned it."""
-        self._parent: Lifecycle | None = None
+        self.parent: Lifecycle | None = None
         self._children: dict[Lifecycle, None] = {}
         self._factory: Factory | None = None
         self._restarts: RestartHistory | None = None
         self._restart_delay: float | None = None
         """Set from a fault until the next instance begins to start."""
+        self._backing_off = False
         self._renewing = False
         self._starting: Call | None = None
         self._retiring: Call | None = None
@@ -111,13 +115,17 @@ class Lifecycle:
 
     def adopt(self, child: "Lifecycle") -> None:
         self._children[child] = None
-        child.belong_to(self)
-
-    def belong_to(self, parent: "Lifecycle") -> None:
-        self._parent = self.stops_after = parent
+        child.parent = child.stops_after = self
 
     def forget_child(self, child: "Lifecycle") -> None:
         self._children.pop(child, None)
+
+    def ancestor_at(self, address: str) -> "Lifecycle | None":
+        """This actor, its parent, or one further up."""
+        lifecycle: Lifecycle | None = self
+        while lifecycle is not None and lifecycle.mailbox.address != address:
+            lifecycle = lifecycle.parent
+        return lifecycle
 
     def is_starting(self, call: object) -> bool:
         return call is self._starting
@@ -156,6 +164,7 @@ class Lifecycle:
             self.stopping = True
             self.mailbox.close("is stopping")
             self.work.stop_timers()
+            self._drop_needless_restart()
             self.mailbox.dispatch()
 
     def answer_when_stopped(self, call: Call, from_turn: bool) -> None:
@@ -210,8 +219,8 @@ class Lifecycle:
         self.work.cancel()
         self._release_kept_task()
         self._directory.remove(self.mailbox)
-        if self._parent is not None:
-            self._parent.forget_child(self)
+        if self.parent is not None:
+            self.parent.forget_child(self)
         for child in reversed(list(self._children)):
             child.stop()
         self._answer_stops()
@@ -259,6 +268,7 @@ class Lifecycle:
         if error is not None or not has_hook(self.mailbox.actor, "on_stop"):
             self._release_kept_task()
         if error is None:
+            hook.leave_chain()  # what it opened must outlive the spawner's deadline and budget
             self._owes_on_stop, self._renewing = True, False
             if not self._abandoned:
                 self.mailbox.resume()
@@ -299,6 +309,12 @@ class Lifecycle:
             home.events.emit(ActorFailed, address=address, error_type=error_type)
             self.abandon("stopped after failing more often than its Restart allows")
 
+    def _drop_needless_restart(self) -> None:
+        """A stop does not sit out a back-off for the sake of an instance that would get no call."""
+        is_needless = self._backing_off and self.stopping and not self.mailbox.has_waiting()
+        if is_needless and self._starting is not None:
+            self._starting.cancel()
+
     def _on_interrupt(self) -> None:
         """Only `on_stop` can close what `on_start` opened, and so bring its error to light."""
         if self.stopping or not self._owes_on_stop:
@@ -332,7 +348,9 @@ class Lifecycle:
         await self.mailbox.actor.on_start()
 
     async def _run_on_stop(self) -> None:
-        await self.work.finish(self._closing.seconds)
+        # A task group from `on_start` may have failed, and only `on_stop` can leave its scope.
+        with anyio.CancelScope(shield=True):
+            await self.work.finish(self._closing.seconds)
         try:
             await self.mailbox.actor.on_stop()
         except Exception:
@@ -346,13 +364,25 @@ class Lifecycle:
         await self.work.finish(self._closing.seconds)
         await self._stop_children()
         if delay:
-            await asyncio.sleep(delay)
+            await self._back_off(delay)
         construct(self.mailbox, self._factory)
         await self._run_on_start()
 
+    async def _back_off(self, seconds: float) -> None:
+        self._backing_off = True
+        try:
+            self._drop_needless_restart()
+            await asyncio.sleep(seconds)
+        finally:
+            self._backing_off = False
+
     async def _stop_children(self) -> None:
-        while self._children:
-            await next(reversed(self._children)).stop_and_wait()
+        self.awaits_children = True
+        try:
+            while self._children:
+                await next(reversed(self._children)).stop_and_wait()
+        finally:
+            self.awaits_children = False
 
 
 class _Stopping(Struct):

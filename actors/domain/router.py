@@ -36,7 +36,8 @@ from unknot.actors.kernel.tracer import Tracing
 from unknot.actors.kernel.wait import Activity, Home, Reply, Wait, current_activity, deadline_error
 from unknot.actors.outside.call_backs import CallBacks
 from unknot.actors.refs import untyped_handler
-from unknot.actors.waits.joins import is_plainly_awaited, is_shielded_itself
+from unknot.actors.waits.joins import is_plainly_awaited
+from unknot.actors.waits.shields import is_shielded, remember_if_shielded
 from unknot.actors.waits.streams import StreamCall
 from unknot.actors.waits.verdicts import self_call_error
 from unknot.transport.errors import ActorStopped, InvalidCall
@@ -215,10 +216,12 @@ class Router:
         call.enlist()
         if options is not None:
             call.joined = options.joined
-        if not isinstance(owner, Call) or call.task is not owner.runner:
-            call.shielded = is_shielded_itself(call.task)
-            if owner.home is None:  # any domain may come to ask what such a task waits for
-                self._home.watcher.publish(call)
+        if owner.home is None:  # any domain may come to ask what such a task waits for
+            self._home.watcher.publish(call)
+        elif not isinstance(owner, Call) or call.task is not owner.runner:
+            # One walk up from the first call of a `gather` finds the shield for all of them.
+            is_first = len(owner.waits or ()) == 1
+            call.shielded = (is_shielded if is_first else remember_if_shielded)(call.task)
 
     def _send_traced(self, call: tuple[Any, ...], trace: str, trace_state: str) -> Wait:
         with changed_options(trace=trace, trace_state=trace_state):

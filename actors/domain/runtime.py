@@ -31,7 +31,7 @@ from unknot.actors.kernel.tracer import Tracing
 from unknot.actors.kernel.wait import Home
 from unknot.actors.outside.wiring import Outside
 from unknot.actors.waits.history import History
-from unknot.actors.waits.joins import is_shielded
+from unknot.actors.waits.shields import is_shielded
 from unknot.actors.waits.view import View
 from unknot.actors.waits.watcher import Watcher
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery, check_round_trip

@@ -172,9 +172,11 @@ async def _stop_actors(actors: list[tuple[DomainRuntime, Mailbox]], patience: fl
         ):
             domain.directory.remove(mailbox)
             continue
+        lifecycle = domain.spawner.lifecycle_of(mailbox)
         with anyio.move_on_after(patience) as limit, suppress(UnknotError):
-            await domain.spawner.lifecycle_of(mailbox).stop_and_wait()
-        if limit.cancelled_caught:
+            await lifecycle.stop_and_wait()
+        # Its children come next, and each has time of its own.
+        if limit.cancelled_caught and not lifecycle.awaits_children:
             log.warning("%s did not stop in time, and is cancelled", mailbox.address)
             for turn in mailbox.turns():
                 if turn.caller:  # or its domain would take the silence for "never started"

@@ -236,6 +236,10 @@ class Call(Activity):
         self.home.deadlines.watch(self, deadline)
         return deadline
 
+    def leave_chain(self) -> None:
+        """The tasks that its ended turn has left running now call on a chain of their own."""
+        self.chain, self.hops = self.home.new_chain(), 0
+
     def own_error(self, error: UnknotError) -> UnknotError:
         """Mark an error from `Transactions` as being about this call, so its `started` stands."""
         self.store_error = error

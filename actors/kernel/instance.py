@@ -16,7 +16,8 @@ class Instance:
         """Override this to set up. It runs as a turn, before any call.
 
         If it raises, so does `spawn`. It runs in the same task and context as `on_stop`, so a
-        client or task group that it opens can be closed there.
+        client or task group that it opens can be closed there. It is bound by the deadline of the
+        turn that spawns it, but the tasks that it leaves running are not.
         """
 
     async def on_stop(self) -> None:

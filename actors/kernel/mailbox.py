@@ -5,6 +5,9 @@ no slot is free while a call that may start is queued. An idle mailbox has no ta
 
 Three things plug in. An `Order` chooses the next call, a `Supervisor` starts and stops the actor,
 and `Transactions` commit its turns.
+
+In a reentrant actor, a call whose chain already waits inside is a *guest*. It runs at once, in the
+slot of the turn that waits for it, which is its *host*.
 """
 
 import asyncio

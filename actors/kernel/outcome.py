@@ -9,7 +9,6 @@ MAX_ERROR_TEXT = 16_384
 
 
 def fail_turn(call: Call, error: BaseException) -> None:
-    call.cancel_waits()
     expected = call.cancelled and isinstance(error, asyncio.CancelledError | UnknotError)
     if not expected and not call.deliver(_as_reply(call, error)):
         call.home.events.report_lost(call.address, call.method, error)

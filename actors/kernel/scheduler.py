@@ -26,12 +26,17 @@ from unknot.actors.kernel.wait import Activity, Home, Task, current_activity
 REUSE_TASKS = True
 """Tests turn this off, to show that it changes nothing but speed."""
 
-_SLICE_SECONDS = 0.001
+SLICE_SECONDS = 0.001
 _MAX_TURNS_IN_A_ROW = 128
 """A slice also ends after this many turns, since no time passes in a simulation."""
 _MAX_SPARE_WORKERS = 128
 _PASSES_TO_LINGER = 4
-"""An idle worker waits this long for another call, which saves making a new task."""
+"""The passes of the loop for which an idle worker waits for a call, which saves making a task."""
+
+
+def stopwatch_for(loop: asyncio.AbstractEventLoop) -> Callable[[], float]:
+    """uvloop's clock counts whole milliseconds. Any other loop's may be a virtual one."""
+    return loop.time if isinstance(loop, asyncio.BaseEventLoop) else time.perf_counter
 
 
 class KeptTask:
@@ -67,13 +72,13 @@ class Scheduler:
         self._turns_left = _MAX_TURNS_IN_A_ROW
         self._owes_pass = False
         """True until the loop has gone round. No new slice begins meanwhile."""
+        self._one_per_pass = asyncio.Lock()
+        """Spaces out the turns that a store has woken after the slice was spent."""
 
     def open(self) -> None:
         """Take the running loop and the current context, less unknot's own variables."""
         loop = self._loop = asyncio.get_running_loop()
-        # uvloop's clock counts whole milliseconds. Any other loop's may be a virtual one.
-        is_standard = isinstance(loop, asyncio.BaseEventLoop)
-        self._stopwatch = loop.time if is_standard else time.perf_counter
+        self._stopwatch = stopwatch_for(loop)
         self._clock_offset = loop.time() - self._stopwatch()
         outer = contextvars.copy_context().items()
         self._inherited = tuple(item for item in outer if not item[0].name.startswith("unknot."))
@@ -164,6 +169,7 @@ class Scheduler:
                 body = call.body or getattr(mailbox.actor, call.method)
                 if transactions is not None:
                     body = await transactions.begin(call, body)
+                    await self._after_store(call)
                 if tracing.tracer is not None:
                     body = tracing.tracer.turn(call, body)
                 result = await (
@@ -177,16 +183,26 @@ class Scheduler:
             else:
                 self._spare += 1
                 call.answer(result)
+                del result  # or it would live as long as the task's next turn
                 if call.hops == 1 and call.home.history.troubled:
                     call.home.history.job_finished(call)
                 mailbox.release(call, None)
             now = stopwatch()
             self._turns_left -= 1
-            if now - began >= _SLICE_SECONDS or not self._turns_left:
+            if now - began >= SLICE_SECONDS or not self._turns_left:
                 call.home.history.turn_took(call, now - began)  # all long turns, and a few short
                 self._end_slice_if_spent(now)
             began = now
         self._retire(task)
+
+    async def _after_store(self, call: Call) -> None:
+        """A store wakes many turns at once, so the slice and the deadline are checked again."""
+        if (now := self._stopwatch()) >= self._slice_ends and not self._begin_slice(now):
+            async with self._one_per_pass:
+                await _next_pass()
+        if call.expiry is not None and call.expiry.when <= self._exact_time():
+            call.expire()
+            await _next_pass()  # raises its cancellation
 
     def _end_failed_turn(self, call: Call, task: OwnedTask, error: BaseException) -> None:
         if isinstance(error, GeneratorExit):  # the loop has gone, and nobody is left to tell
@@ -194,7 +210,7 @@ class Scheduler:
         self._spare += 1
         if call.mailbox.transactions is not None:
             call.mailbox.transactions.rollback(call, error)
-        task.mark_shielded_waits()
+        task.cancel_waits()
         fail_turn(call, error)
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise error
@@ -227,7 +243,7 @@ class Scheduler:
         """False if the loop has yet to go round."""
         if self._owes_pass:
             return False
-        self._slice_ends = now + _SLICE_SECONDS
+        self._slice_ends = now + SLICE_SECONDS
         self._owe_pass()
         return True
 

@@ -6,7 +6,7 @@ tell: the task is used again only while `is_unused` finds it as good as new.
 
 import asyncio
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from contextvars import Context, ContextVar
 from sys import getrefcount
 from typing import Any
@@ -14,7 +14,7 @@ from weakref import getweakrefcount
 
 from msgspec import Struct
 
-from unknot.actors.kernel.wait import Activity, current_activity
+from unknot.actors.kernel.wait import Activity, Wait, current_activity
 
 
 class TaskRecord(Struct):
@@ -24,6 +24,8 @@ class TaskRecord(Struct):
     is_shielded: Callable[[asyncio.Task[Any]], bool]
     traces_when_new: int = 0
     touched: bool = False
+    open_at_cancel: Collection[Wait] = ()
+    """Its activity's waits when the task was last cancelled."""
 
 
 def _touches(method: Callable[..., Any]) -> Any:
@@ -72,24 +74,30 @@ class OwnedTask(asyncio.Task[Any]):
                     return False
         return traces == record.traces_when_new and not record.touched
 
-    def mark_shielded_waits(self) -> None:
-        if (activity := self.activity) is not None:
-            activity.mark_shielded_waits(self.record.is_shielded)
+    def cancel_waits(self) -> None:
+        """Its activity has failed: cancel the waits that are open, except those under a shield."""
+        for wait in self._unshielded_waits():
+            # Another task that began to wait after the cancellation was shielded from it.
+            if not self.cancelling() or wait in self.record.open_at_cancel or wait.task is self:
+                wait.cancel()
 
     @_touches
     def cancel(self, msg: Any = None) -> bool:
-        self.mark_shielded_waits()  # once cancelled, a shield leaves no sign of itself
+        # Look now, since a shield that has been cancelled leaves no sign of itself.
+        self.record.open_at_cancel = set(self._unshielded_waits())
         return super().cancel(msg)
+
+    def _unshielded_waits(self) -> list[Wait]:
+        waits = (self.activity and self.activity.waits) or ()
+        for wait in waits:
+            if not wait.shielded and wait.task is not None:
+                wait.shielded = self.record.is_shielded(wait.task)
+        return [wait for wait in waits if not wait.shielded]
 
     __setattr__ = _touches(asyncio.Task.__setattr__)
     add_done_callback = _touches(asyncio.Task.add_done_callback)
+    get_coro = _touches(asyncio.Task.get_coro)
     get_name = _touches(asyncio.Task.get_name)
     set_name = _touches(asyncio.Task.set_name)
     if sys.version_info >= (3, 12):
         get_context = _touches(asyncio.Task.get_context)
-
-
-def mark_shielded_waits() -> None:
-    """Mark the waits of the current task's activity that are under `asyncio.shield` right now."""
-    if isinstance(task := asyncio.current_task(), OwnedTask):
-        task.mark_shielded_waits()

@@ -214,16 +214,6 @@ class Activity(_ActivityDefaults):
         if len(rounds) > _MAX_LABELS_COUNTED:
             del rounds[next(iter(rounds))]
 
-    def mark_shielded_waits(self, is_shielded: Callable[[Task], bool]) -> None:
-        for wait in self.waits or ():
-            if not wait.shielded and wait.task is not None:
-                wait.shielded = is_shielded(wait.task)
-
-    def cancel_waits(self) -> None:
-        for wait in list(self.waits or ()):
-            if not wait.shielded:
-                wait.cancel()
-
 
 current_activity: ContextVar[Activity | None] = ContextVar("unknot.activity", default=None)
 

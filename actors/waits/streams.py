@@ -18,8 +18,8 @@ from typing import Any, Protocol, cast
 from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.chain import Options, changed_options, current_options
 from unknot.actors.kernel.handlers import Handler
+from unknot.actors.kernel.scheduler import SLICE_SECONDS, stopwatch_for
 from unknot.actors.kernel.wait import (
-    Activity,
     Graph,
     Home,
     Task,
@@ -29,6 +29,7 @@ from unknot.actors.kernel.wait import (
 )
 from unknot.actors.waits.joins import waiters_of
 from unknot.actors.waits.parts import Part
+from unknot.actors.waits.shields import is_shielded
 from unknot.transport.errors import InvalidCall
 from unknot.transport.recovery import Node, NodeId
 from unknot.transport.workload import STREAM_WINDOW
@@ -42,6 +43,7 @@ class Source(Protocol):
     """A stream's call, in this domain or another."""
 
     joined: bool
+    shielded: bool
 
     @property
     def home(self) -> Home: ...
@@ -80,8 +82,12 @@ class Inlet:
     async def has_more(self) -> bool:
         reader, task = current_activity.get(), asyncio.current_task()
         if reader is not self._reader.owner or task is not self._reader.task:
+            heirs: tuple[Task, ...] = ()
+            if not isinstance(reader, Call) or task is not reader.runner:
+                heirs = _tasks_above(task)
+                self.source.shielded = self.source.shielded or is_shielded(task)
             # A reader that waits for this very stream has its items on the way.
-            self._reader = Part(reader, task, ignoring=self, heirs=_tasks_above(task, reader))
+            self._reader = Part(reader, task, ignoring=self, heirs=heirs)
             if (home := self._reader.home) is not None and home is not self.source.home:
                 home.watcher.publish(self._reader)
         if not self._items and not self._ended:
@@ -151,7 +157,8 @@ class Outlet:
     async def pump(self, /, *args: Any, **kwargs: Any) -> None:
         """The body of the stream's turn."""
         call = cast(StreamCall, current_activity.get())
-        sink = cast(Sink, call.reply)
+        sink, stopwatch = cast(Sink, call.reply), stopwatch_for(call.home.loop)
+        slice_ends = stopwatch() + SLICE_SECONDS
         async with aclosing(getattr(call.mailbox.actor, call.method)(*args, **kwargs)) as items:
             async for item in items:
                 if not call.is_open():  # the generator swallowed its cancellation
@@ -162,6 +169,9 @@ class Outlet:
                     self.observer.wrote_first_item()
                 if self.sent - self.acknowledged >= STREAM_WINDOW:
                     await self._wait_for_room(call)
+                elif stopwatch() >= slice_ends:  # a generator's `yield` does not let the loop run
+                    await asyncio.sleep(0)
+                    slice_ends = stopwatch() + SLICE_SECONDS
 
     async def _wait_for_room(self, call: "StreamCall") -> None:
         self._room = call.home.loop.create_future()
@@ -246,10 +256,8 @@ async def _read(
         wait.leave()
 
 
-def _tasks_above(task: Task | None, reader: Activity | None) -> tuple[Task, ...]:
+def _tasks_above(task: Task | None) -> tuple[Task, ...]:
     """A task that reads one item, as in `gather(anext(one), anext(two))`, reads it for these."""
-    if isinstance(reader, Call) and task is reader.runner:
-        return ()
     return tuple(each for each in waiters_of(task)[1:] if isinstance(each, asyncio.Task))
 
 

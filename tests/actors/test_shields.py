@@ -72,6 +72,75 @@ async def test_a_shielded_call_outlives_its_turn_and_a_bare_one_does_not(
         assert stage.log[-2:] == ["cancelled", "committed"]
 
 
+async def _two_calls(ref):
+    return [await ref.run("slow"), await ref.run("slow")]
+
+
+async def _late_call(ref):
+    await asyncio.sleep(1.5)
+    return [await ref.run("slow")]
+
+
+async def _two_at_once(ref):
+    return await asyncio.gather(ref.run("slow"), ref.run("slow"))
+
+
+async def _read(items):
+    return [item async for item in items]
+
+
+@pytest.mark.parametrize(
+    ("work", "ending", "result"),
+    [
+        (_two_calls, "cancelled", ["slept"] * 2),
+        (_two_calls, "wait_for", ["slept"] * 2),
+        (_late_call, "cancelled", ["slept"]),
+        (_two_at_once, "wait_for", ["slept"] * 2),
+        (lambda ref: _read(ref.count(1, then="slow")), "cancelled", [0]),
+    ],
+)
+async def test_a_shield_holds_while_its_turn_cleans_up(open_world, work, ending, result):
+    async with open_world() as world:
+        stage = Stage(world)
+        a, b = await stage.spawn("a"), await stage.spawn("b")
+        stage.scripts["slow"] = lambda _: asyncio.sleep(2, "slept")
+        shielded = []
+
+        @stage.script
+        async def handle(actor):
+            shielded.append(asyncio.create_task(work(b)))
+            timeout = 0.5 if ending == "wait_for" else None
+            try:
+                await asyncio.wait_for(asyncio.shield(shielded[0]), timeout)
+            finally:
+                await asyncio.sleep(2)
+
+        request = asyncio.create_task(a.run("handle"))
+        await asyncio.sleep(1)
+        if ending == "cancelled":
+            request.cancel()
+        await asyncio.gather(request, return_exceptions=True)
+        assert await shielded[0] == result
+
+
+async def test_a_stream_that_a_shielded_task_reads_on_outlives_the_turn_that_opened_it(open_world):
+    async with open_world() as world:
+        stage = Stage(world)
+        a, b = await stage.spawn("a"), await stage.spawn("b")
+        stage.scripts["slow"] = lambda _: asyncio.sleep(2)
+        shielded = []
+
+        @stage.script
+        async def handle(actor):
+            items = b.count(2, then="slow")
+            await anext(items)
+            shielded.append(asyncio.create_task(_read(items)))
+            await asyncio.wait_for(asyncio.shield(shielded[0]), 1)
+
+        await asyncio.gather(a.run("handle"), return_exceptions=True)
+        assert await shielded[0] == [1]
+
+
 async def test_a_shielded_call_is_still_bound_by_its_deadline(open_world):
     async with open_world() as world:
         stage = Stage(world)

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from tests.world import World, passes
-from unknot import Actor, ActorStopped, Federation, Restart, stop
+from unknot import Actor, ActorStopped, Federation, Restart, call_options, stop, tell
 
 pytestmark = pytest.mark.virtual
 
@@ -81,6 +81,42 @@ async def test_a_task_group_that_fails_between_the_hooks_ends_the_instance(libra
             await ref.run(fail=True)
 
 
+async def test_on_stop_runs_after_a_failed_task_group_although_background_work_must_unwind():
+    async def child(seconds):
+        await asyncio.sleep(seconds)
+        raise OSError("the connection dropped")
+
+    class Busy(Opener):
+        async def on_start(self):
+            await super().on_start()
+            self.start_soon(asyncio.sleep, 100)
+
+    async with World(across=False) as world:
+        await world.spawn(lambda: Busy([], "anyio", child), "a")
+        await asyncio.sleep(2)
+        assert [event.error_type for event in world.seen("call.lost")] == ["ExceptionGroup"]
+
+
+async def test_what_on_start_leaves_running_is_not_bound_by_the_spawners_deadline():
+    replies = []
+
+    async with World(across=False) as world:
+        peer = await world.spawn(lambda: Member([]), "peer")
+
+        async def child(seconds):
+            await asyncio.sleep(seconds)
+            replies.append(await peer.run())
+
+        class Spawner(Actor):
+            async def spawn(self) -> None:
+                await self.domain.spawn(lambda: Opener([], "asyncio", child), "opener")
+
+        with call_options(timeout=0.5):
+            await (await world.spawn(Spawner, "spawner")).spawn()
+        await asyncio.sleep(2)
+        assert replies == [None]
+
+
 class Repository(Actor):
     def __init__(self, starts, well_at):
         self.starts, self.well_at = starts, well_at
@@ -112,6 +148,24 @@ async def test_restarts_after_the_first_back_off(restart, well_at, times, outcom
         _, queued = await asyncio.gather(ref.fetch(), ref.fetch(), return_exceptions=True)
         assert starts[1:] == pytest.approx(times)
         assert outcome in (queued, type(queued))
+
+
+@pytest.mark.parametrize("pause", [0, 1])
+@pytest.mark.parametrize("queued", [False, True])
+async def test_a_stop_sits_out_a_back_off_only_for_calls_that_wait(pause, queued):
+    log = []
+    async with World(across=False) as world:
+        ref = await world.spawn(lambda: Member(log), "a", restart=Restart(backoff=20))
+        for _ in range(2):
+            with pytest.raises(ValueError, match="boom"):
+                await ref.run(fail=True)
+        if queued:
+            await tell(ref.run)
+        if pause:
+            await asyncio.sleep(pause)
+        await stop(ref)
+        assert (now(), len(log)) == ((20, 3) if queued else (pause, 2))
+        assert world.seen("call.lost") == []
 
 
 async def test_the_back_off_starts_again_after_a_quiet_window():
@@ -183,6 +237,38 @@ async def test_children_stop_after_their_parents_on_stop(ending):
             assert world.federation.snapshot().counters.actors == 4
     assert log[:5] == ["root", "late", "second", "first", "grandchild"]
     assert world.seen("call.lost") == []
+
+
+async def test_at_shutdown_a_parent_is_not_blamed_for_the_time_that_its_children_take(caplog):
+    log = []
+
+    class Slow(Actor):
+        async def on_stop(self):
+            await asyncio.sleep(3)
+            log.append(self.address[5:])
+
+    async with Federation(shutdown=5) as federation:
+        home = await federation.domain("home")
+        await home.spawn(Slow, "older")
+        parent = await home.spawn(Slow, "parent")
+        for name in "abc":
+            await home.spawn(Slow, name, parent=parent)
+    assert (log, now(), caplog.messages) == (["parent", "c", "b", "a", "older"], 15, [])
+
+
+async def test_a_descendant_that_stops_its_ancestor_does_not_wait_for_it():
+    log = []
+
+    class Quitter(Actor):
+        async def quit(self, ancestor: Member) -> None:
+            await stop(ancestor)
+
+    async with World(across=False) as world, asyncio.timeout(1):
+        root = await world.spawn(lambda: Member(log), "root")
+        child = await world.spawn(lambda: Member(log), "child", parent=root)
+        await (await world.spawn(Quitter, "grandchild", parent=child)).quit(root)
+        await passes()
+        assert (log, world.federation.snapshot().counters.actors) == (["root", "child"], 0)
 
 
 async def test_the_children_of_a_failed_start_stop_and_a_parent_must_be_at_home():

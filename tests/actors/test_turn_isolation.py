@@ -4,13 +4,15 @@ import asyncio
 import contextvars
 import time
 import weakref
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 import anyio
 import pytest
 
 from tests.actors.puppet import Stage
 from tests.world import World, passes
-from unknot import Actor, DeadlineExceeded, Federation, call_options, tell
+from unknot import Actor, DeadlineExceeded, DurableActor, Federation, call_options, once, tell
 from unknot.actors.kernel import scheduler
 from unknot.testing import simulate
 
@@ -35,6 +37,10 @@ TRACES = {
     "strong reference": (
         lambda task, kept: kept.update(task=task),
         lambda task, kept: kept["task"] is task,
+    ),
+    "its coroutine": (
+        lambda task, kept: kept.update(coroutine=task.get_coro()),
+        lambda task, kept: kept["coroutine"] is task.get_coro(),
     ),
     "done-callback": (
         lambda task, kept: task.add_done_callback(lambda _: kept.update(done=True)),
@@ -78,6 +84,21 @@ async def test_what_a_turn_does_to_its_task_reaches_no_other_turn(trace, suspend
     async with Federation() as federation:
         tenant = await (await federation.domain("a")).spawn(Tenant, "tenant")
         assert await asyncio.gather(tenant.first(), tenant.second()) == [None, False]
+
+
+async def test_a_turns_result_is_not_kept_during_the_next_turn():
+    class Maker(Actor):
+        async def make(self) -> object:
+            self.made = weakref.ref(result := asyncio.Event())
+            return result
+
+        async def is_kept(self) -> bool:
+            return self.made() is not None
+
+    async with Federation() as federation:
+        maker = await (await federation.domain("a")).spawn(Maker, "maker")
+        await tell(maker.make)
+        assert not await maker.is_kept()
 
 
 async def test_turns_hooks_ticks_and_background_work_start_from_the_federations_context():
@@ -139,6 +160,11 @@ class Blocker(Actor):
         await self.block()
         await gate.wait()
 
+    async def items(self) -> AsyncIterator[int]:
+        for index in range(100):
+            await self.block()
+            yield index
+
 
 @pytest.mark.parametrize("actors", [1, 10])
 async def test_the_loop_goes_round_between_turns_that_never_await(open_world, actors):
@@ -175,6 +201,44 @@ async def test_a_call_that_expires_behind_blocking_turns_never_starts(open_world
             outcomes = await asyncio.gather(*calls, return_exceptions=True)
         assert len(log) <= 10  # 20 ms of turns, and what a clock in milliseconds may add
         assert isinstance(outcomes[-1], DeadlineExceeded)
+
+
+async def test_a_stream_that_never_awaits_is_held_to_its_deadline(open_world):
+    async with open_world() as world:
+        log = []
+        await world.spawn(lambda: Blocker(log), "a")
+        with call_options(timeout=0.01), pytest.raises(DeadlineExceeded):
+            [item async for item in world.ref(Blocker, "a").items()]
+        assert len(log) <= 8
+
+
+@dataclass
+class Nothing:
+    pass
+
+
+async def test_turns_that_a_store_wakes_together_share_the_loop_and_keep_their_deadlines(tmp_path):
+    log = []
+
+    class DurableBlocker(DurableActor[Nothing]):
+        async def block(self, seconds: float) -> None:
+            log.append("turn")
+            time.sleep(seconds)  # noqa: ASYNC251 - stands for work that never awaits
+
+    async with Federation(store=tmp_path / "app.db") as federation:
+        home = await federation.domain("home")
+        await home.host(DurableBlocker, "blocker")
+        refs = [home.ref(DurableBlocker, f"home/blocker/{index}") for index in range(40)]
+        await asyncio.gather(*(ref.block(0) for ref in refs))
+        log.clear()
+        with call_options(timeout=0.05):  # `once` reads its receipt before the handler runs
+            calls = [once(ref.block, key="key")(0.005) for ref in refs]
+            outcomes = asyncio.gather(*calls, return_exceptions=True)
+        while not outcomes.done():
+            log.append("pass")
+            await asyncio.sleep(0)
+    assert "turn turn turn" not in " ".join(log)
+    assert log.count("turn") <= 12
 
 
 async def test_a_call_that_expires_while_other_code_blocks_the_loop_never_starts():
