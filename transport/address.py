@@ -11,6 +11,8 @@ MAX_KEY = 200
 
 # A domain's name becomes one token of a NATS subject, so it holds no dot or wildcard.
 DOMAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+# `isprintable` refuses these joiners and spaces, which Persian, emoji and Japanese names hold.
+_ALSO_PRINTABLE = dict.fromkeys(map(ord, "\u200c\u200d\u00a0\u3000"))
 
 
 def check_domain_name(name: str) -> None:
@@ -41,7 +43,7 @@ def check_kind(kind: str) -> None:
 
 
 def check_key(key: str) -> None:
-    if not 0 < len(key) <= MAX_KEY or not key.isprintable():
+    if not 0 < len(key) <= MAX_KEY or not key.translate(_ALSO_PRINTABLE).isprintable():
         raise ValueError(
             f"{key[:80]!r} cannot be a key: use 1 to {MAX_KEY} printable characters, "
             "or a hash of the text"

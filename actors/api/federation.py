@@ -17,6 +17,7 @@ from unknot.actors.border.declared import DeclaredErrors
 from unknot.actors.domain import open_calls, startup
 from unknot.actors.domain.runtime import DomainRuntime, FederationRuntime
 from unknot.actors.domain.shutdown import abandon, shut_down
+from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.storage import DomainStorage
 from unknot.actors.kernel.handlers import require_async
 from unknot.actors.kernel.log import log
@@ -221,10 +222,18 @@ class Federation:
         self, access: Access, store: Store | None, on_displaced: Callable[[str], None]
     ) -> DomainRuntime:
         shared = self.__unknot__
-        runtime = DomainRuntime(
-            shared, Home(access.domain, self, self._carry), access, on_displaced
+        home = Home(access.domain, self, self._carry)
+        runtime = DomainRuntime(shared, home, access, on_displaced)
+        runtime.spawner.durability = DomainStorage(
+            store,
+            shared.transport,
+            shared.closing,
+            home,
+            Delivery(home, runtime.router, runtime.decoders),
+            runtime.intake,
+            runtime.spawner,
+            on_displaced,
         )
-        runtime.spawner.durability = DomainStorage(store, shared, runtime, on_displaced)
         self._domain_class(runtime)  # it makes itself the home's `domain`
         return runtime
 

@@ -13,21 +13,25 @@ from functools import lru_cache, partial
 from typing import Any, Final
 
 from unknot.actors.border import values as border
+from unknot.actors.border.intake import Intake
 from unknot.actors.border.refs import DomainRefs
+from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.lifecycle import Factory
-from unknot.actors.domain.runtime import DomainRuntime, FederationRuntime
+from unknot.actors.domain.spawner import Spawner
 from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.outbox import Outbox
 from unknot.actors.durable.state import DurableInstance, state_type_of
 from unknot.actors.durable.transactions import ActorTransactions
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.wait import Home
 from unknot.actors.values import Codec, Refs, Unfit
 from unknot.policies.events import StoreAway, StoreBack
 from unknot.storage.ownership import LEASE_SECONDS, Ownership
 from unknot.storage.rows import Backlog, ScheduledCall
 from unknot.storage.store import Store
 from unknot.transport.errors import StoreError
+from unknot.transport.link import Transport
 from unknot.transport.standby import StandbyTransport
 
 _LOOK_SECONDS: Final = 1.0
@@ -51,24 +55,28 @@ class DomainStorage:
     def __init__(
         self,
         store: Store | None,
-        shared: FederationRuntime,
-        runtime: DomainRuntime,
+        transport: Transport,
+        closing: Closing,
+        home: Home,
+        delivery: Delivery,
+        intake: Intake,
+        spawner: Spawner,
         on_lost: Callable[[str], None],
     ) -> None:
         self.store = store
         self.lease_seconds = LEASE_SECONDS
-        if isinstance(shared.transport, StandbyTransport):  # a failover takes about one lease
-            self.lease_seconds = min(LEASE_SECONDS, shared.transport.dead_after + 1)
-        self.refs: Refs = DomainRefs(runtime.home)
-        self.delivery = Delivery(runtime.home, runtime.router, runtime.decoders)
+        if isinstance(transport, StandbyTransport):  # a failover takes about one lease
+            self.lease_seconds = min(LEASE_SECONDS, transport.dead_after + 1)
+        self.refs: Refs = DomainRefs(home)
+        self.delivery = delivery
         self.backlog: dict[str, Backlog] = {}
         """The scheduled calls by the kind of their sender, as of a second ago."""
         self.away_since: float | None = None
         """By the loop's clock."""
-        self._home = runtime.home
-        self._closing = shared.closing
-        self._intake = runtime.intake
-        self._spawner = runtime.spawner
+        self._home = home
+        self._closing = closing
+        self._intake = intake
+        self._spawner = spawner
         self._on_lost = on_lost
         self._has_had_actors = False
 

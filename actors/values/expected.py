@@ -182,7 +182,10 @@ class Items(Expected):
             if all(map(is_, items, value)):
                 items = value
         if not self.holds(value):
-            return attempt(at, SEQUENCES[self.cls], items)
+            made = attempt(at, SEQUENCES[self.cls], items)
+            if len(made) < len(items):
+                reading.trim(at, "class", f"its repeated items are dropped by a {self.name}")
+            return made
         if items is value:
             return value
         return deque(items, value.maxlen) if isinstance(value, deque) else type(value)(items)

@@ -243,6 +243,11 @@ class NamedTupleLayout(Layout):
     def __init__(self, cls: Any) -> None:
         super().__init__(cls, {n: Field(n, n not in cls._field_defaults) for n in cls._fields})
 
+    def make(self, values: Any, unset: Collection[str] | None) -> Any:
+        """A subclass's `__new__` is skipped, since it has had its effect on the values."""
+        complete = self.cls._field_defaults | values
+        return tuple.__new__(self.cls, (complete[name] for name in self.fields))
+
 
 class ModelLayout(Layout):
     validates = True

@@ -74,7 +74,19 @@ async def test_calls_that_arrive_together_activate_once_and_run_in_order(open_wo
     assert hotel.story()[-1] == "stop"
 
 
-@pytest.mark.parametrize("key", ["ann smith", "a/b/c", "/", 'O\'Neil "x"', "мир 世界", "k" * 200])
+@pytest.mark.parametrize(
+    "key",
+    [
+        "ann smith",
+        "a/b/c",
+        "/",
+        'O\'Neil "x"',
+        "мир 世界",
+        "علی\u200cرضا",
+        "山田\u3000花子",
+        "k" * 200,
+    ],
+)
 async def test_a_key_is_any_printable_text(open_world, key):
     async with open_world() as world:
         assert await (await Hotel(world).open())[key].run("x") == key

@@ -1,8 +1,8 @@
 """Features of dataclasses, attrs, msgspec and pydantic that a plain copy of the fields loses."""
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, namedtuple
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from fractions import Fraction
 from functools import cached_property
 from typing import Generic, Self, TypeVar
@@ -198,6 +198,23 @@ class Point(tuple):
 def test_a_subclass_whose_constructor_would_change_it_is_refused(value):
     with pytest.raises(Unfit, match=r"changes the value.*`\$\[0\]`"):
         Codec(list[type(value)]).decode(encode([value]))
+
+
+class Cents(namedtuple("Cents", "amount currency", defaults=["EUR"])):
+    def __new__(cls, euros):
+        return super().__new__(cls, 100 * euros)
+
+
+def test_a_named_tuple_arrives_as_its_own_constructor_left_it():
+    arrived = Codec(Cents).decode(encode(Cents(2)))
+    assert (type(arrived), arrived) == (Cents, (200, "EUR"))
+
+
+def test_a_list_that_a_set_would_shorten_does_not_fit_stored_state():
+    tagged = make_dataclass("Tagged", [("tags", set[str])])
+    assert Codec(tagged).decode(encode({"tags": ["a", "b"]})).tags == {"a", "b"}
+    with pytest.raises(Unfit, match=r"repeated items.*`\$.tags`"):
+        Codec(tagged).decode(encode({"tags": ["a", "a"]}))
 
 
 class Socket:
