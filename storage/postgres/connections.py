@@ -8,7 +8,7 @@ import asyncio
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import asyncpg
 
@@ -16,6 +16,12 @@ from unknot.storage.store import StoreUnavailable
 from unknot.transport.errors import StoreError
 
 _CONNECT_SECONDS = 5.0
+# asyncpg would send these of libpq's options to the server, which refuses them. None is needed:
+# each connection and statement has a time limit here, and the rest only state a preference.
+_NEEDLESS_OPTION = re.compile(
+    r"(connect_timeout|keepalives\w*|tcp_user_timeout|fallback_application_name)=.*"
+    r"|(channel_binding|gssencmode)=(prefer|disable)"
+)
 _HOST = r"(\[[^\]]*\]|[^:,\[\]]*)(:\d{0,5})?"
 _FORM = (
     "the store's URL is malformed: write postgresql://user:password@host:5432/database, and "
@@ -40,12 +46,19 @@ def without_secrets(url: str) -> str:
     hosts = parts.netloc.rpartition("@")[2]
     if url.count("@") > ("@" in parts.netloc) or not re.fullmatch(f"{_HOST}(,{_HOST})*", hosts):
         raise ValueError(_FORM)
+    if any(int(port) >= 2**16 for port in re.findall(r":(\d+)(?:,|$)", hosts)):
+        raise ValueError("the port in the store's URL must be below 65536")
+    if "password=" in hosts + parts.path:
+        raise ValueError("the options in the store's URL must follow a ?, and be joined with &")
     return f"{parts.scheme}://{hosts}{parts.path}"
 
 
 class Pool:
     def __init__(self, url: str, name: str, size: int) -> None:
-        self._url = url
+        place, _, query = url.partition("?")
+        options = [each for each in query.split("&") if not _NEEDLESS_OPTION.fullmatch(each)]
+        self._url = f"{place}?{'&'.join(options)}"
+        self._application = dict(parse_qsl(query)).get("application_name", "unknot")
         self._name = name
         self._free = asyncio.Semaphore(size)
         self._idle: list[asyncpg.Connection] = []
@@ -94,7 +107,7 @@ class Pool:
             return await asyncpg.connect(
                 self._url,
                 timeout=_CONNECT_SECONDS,
-                server_settings={"application_name": "unknot"},
+                server_settings={"application_name": self._application},
                 max_cached_statement_lifetime=0,
             )
         except ValueError:  # its text may quote the URL

@@ -162,6 +162,17 @@ async def test_no_error_holds_the_password(postgres_server, url):
         mistyped = url.replace(PASSWORD, bad.format(PASSWORD))
         assert "percent-encode" in await refusal(mistyped, ValueError)
     assert "percent-encode" in await refusal(f"postgresql://unknot:{PASSWORD}/shop", ValueError)
+    assert "follow a ?" in await refusal(f"{url}&password={PASSWORD}", ValueError)
+
+
+async def test_a_url_written_for_libpq_is_taken(url):
+    options = "connect_timeout=9&keepalives_idle=30&application_name=shop&channel_binding=prefer"
+    async with opened(f"{url}?{options}"):
+        named = "SELECT FROM pg_stat_activity WHERE application_name = 'shop'"
+        assert await sql(url, named) != "SELECT 0"
+    assert "channel_binding" in await refusal(f"{url}?channel_binding=require")
+    with pytest.raises(ValueError, match="below 65536"):
+        store_at("postgresql://127.0.0.1:70000/shop")
 
 
 async def test_what_is_not_ours_or_is_newer_is_refused_untouched(url):
