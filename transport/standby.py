@@ -18,6 +18,9 @@ class Standby(Protocol):
     def is_connected(self) -> bool:
         """Whether it could serve other domains if it had the name now."""
 
+    def follow_holder(self) -> None:
+        """Keep the callers of the holder's other domains waiting too: this app will start them."""
+
     def suspect_holder(self) -> None:
         """The holder's process is known to have gone, so one unanswered heartbeat is enough."""
 
@@ -76,6 +79,9 @@ class _PollingStandby:
 
     def is_connected(self) -> bool:
         return True
+
+    def follow_holder(self) -> None:
+        pass
 
     def suspect_holder(self) -> None:
         pass

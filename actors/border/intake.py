@@ -117,12 +117,15 @@ class Intake:
                 visited.add(key)
                 stack += [edge.key for edge in node.edges if edge.domain == self._home.name]
                 onward += [(e.domain, e.key) for e in node.edges if e.domain != self._home.name]
-        self._send(needed.search, onward)
         if self._phase == "leaving":
             self._let_in(reached)
         elif needed.search == self._own_search:
             for reply in reached:
                 reply.set_exception(self._setup_deadlock(reply))
+        elif reached:  # they wait for this domain's `setup`, and so for all that it waits for
+            calls = self._outbound.calls.values()
+            onward += [(call.peer, call.key) for call in calls if _may_delay_setup(call)]
+        self._send(needed.search, onward)
 
     def _enter(self, phase: Phase, exempt: Container[str] = ()) -> None:
         self._phase, self._exempt = phase, exempt
@@ -175,8 +178,8 @@ class Intake:
 
     def _look_for_circles(self) -> None:
         self._look = None
-        # Only a caller that holds a slot or a lock can keep anything else waiting.
-        if not (held := [reply for reply in self._held() if reply.request.from_turn]):
+        # A caller outside any turn counts too: its own domain's handover or `setup` waits for it.
+        if not (held := self._held()):
             return
         self._look_later()
         calls = list(self._outbound.calls.values())

@@ -12,6 +12,7 @@ from typing import Final, Self
 
 import anyio
 
+from unknot.policies.recovery.settings import DEFAULT_COORDINATOR
 from unknot.storage.ownership import Ownership
 from unknot.storage.rows import Lease
 from unknot.transport.errors import StoreError
@@ -46,6 +47,8 @@ class Takeover:
 
     async def __aenter__(self) -> Self:
         self._standby = await stand_by(self._transport, self._domain)
+        if self._domain != DEFAULT_COORDINATOR:  # for which processes of any app stand by
+            self._standby.follow_holder()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -57,20 +60,21 @@ class Takeover:
 
     async def attach(self, domain: str, receiver: Receiver) -> Link:
         """It awaits nothing once the link is open, since calls may then arrive at any moment."""
-        announcing = asyncio.ensure_future(self._announce(self._standby))
+        announcing = asyncio.ensure_future(self._announce())
         try:
-            while (link := await self._try(self._standby, receiver)) is None:  # noqa: ASYNC110
+            while (link := await self._try(receiver)) is None:  # noqa: ASYNC110
                 await asyncio.sleep(_ASK_EVERY)
         finally:
             announcing.cancel()
         return link
 
-    async def _announce(self, standby: Standby) -> None:
+    async def _announce(self) -> None:
         with anyio.move_on_after(_ANNOUNCE_AFTER):
-            await standby.wait_for_holder()
+            await self._standby.wait_for_holder()
         self._on_standing_by()
 
-    async def _try(self, standby: Standby, receiver: Receiver) -> Link | None:
+    async def _try(self, receiver: Receiver) -> Link | None:
+        standby = self._standby
         ownership = self.ownership = self._new_ownership()
         if ownership is None:
             await standby.wait_for_vacancy()
@@ -87,43 +91,36 @@ class Takeover:
 
 
 class _LeasePacer:
-    """Says when a standby may next ask for the lease."""
+    """Says when a standby may next ask for the lease.
+
+    A lease also expires while the store is down or stalled. So as long as the holder is heard, the
+    standby only reads the lease, and asks once it has watched it go unrenewed for its whole length.
+    """
 
     def __init__(self, standby: Standby, ownership: Ownership) -> None:
         self._standby = standby
-        self._ownership = ownership
-        self._store = ownership.store
-        self._was_ever_leased = False
+        self._store, self._domain = ownership.store, ownership.domain
+        self._seconds = ownership.seconds
+        self._loop = asyncio.get_running_loop()
         self._quick_asks = _QUICK_ASKS
         self._pause = 0.0
+        self._seen: Lease | None = None
+        self._seen_at = self._lapses_at = math.inf
 
     async def wait(self) -> None:
-        pause, self._pause = self._pause, _ASK_EVERY
+        if self._store.away is not None:
+            await self._ride_out_outage()
+            await asyncio.sleep(self._seconds)  # the owner's time to renew
         while True:
-            if await self._ride_out_outages():
-                # The owner's lease may have lapsed in the same outage, so it gets time to renew.
-                pause = self._ownership.seconds
+            pause, self._pause = self._pause, _ASK_EVERY
             if await self._is_vacant_within(pause):
                 # An owner gives up its name and its lease within moments of each other.
                 self._quick_asks -= 1
                 await asyncio.sleep(_ASK_QUICKLY_EVERY if self._quick_asks > 0 else _ASK_EVERY)
                 return
             self._quick_asks = _QUICK_ASKS
-            if self._standby.is_connected() and await self._holder_uses_the_store():
+            if self._standby.is_connected() and await self._has_lapsed():
                 return
-            pause = _ASK_EVERY
-
-    async def _ride_out_outages(self) -> bool:
-        """Wait for the transport and the store. True if either was away."""
-        was_away = False
-        while not self._standby.is_connected() or self._store.away is not None:
-            was_away = True
-            await asyncio.sleep(_ASK_EVERY)
-            with suppress(StoreError):
-                await self._store.state(self._ownership.domain)
-                if self._standby.is_connected():
-                    break
-        return was_away
 
     async def _is_vacant_within(self, seconds: float) -> bool:
         with anyio.move_on_after(seconds):
@@ -131,17 +128,36 @@ class _LeasePacer:
             return True
         return False
 
-    async def _holder_uses_the_store(self) -> bool:
-        """If it never has, as before an app's first durable release, a free lease means nothing."""
-        if not self._was_ever_leased:
-            domain = self._ownership.domain
+    async def _has_lapsed(self) -> bool:
+        """False if there is no lease, as when the holder is a release of the app with no store."""
+        before, lease = self._seen, await self._read_lease()
+        now = self._loop.time()
+        if lease is None:
+            self._lapses_at = math.inf
+        elif before is not None and lease.expires < before.expires:  # it was given up
+            self._lapses_at = now
+        elif lease != before or now - self._seen_at > self._seconds / 3:
+            self._lapses_at = now + self._seconds
+        self._seen, self._seen_at = lease, now
+        return now >= self._lapses_at
+
+    async def _read_lease(self) -> Lease | None:
+        try:
+            with anyio.move_on_after(self._seconds):
+                async with aclosing(self._store.scan(["leases"], self._domain)) as pages:
+                    leases = [row async for page in pages for row in page if isinstance(row, Lease)]
+                return next((each for each in leases if each.domain == self._domain), None)
+        except StoreError:
+            await self._ride_out_outage()
+        return None
+
+    async def _ride_out_outage(self) -> None:
+        """Unlike a scan, this read makes the store log that it is away, and that it is back."""
+        while True:
             with suppress(StoreError):
-                async with aclosing(self._store.scan(["leases"], domain)) as pages:
-                    rows = [row async for page in pages for row in page]
-                self._was_ever_leased = any(
-                    isinstance(row, Lease) and row.domain == domain for row in rows
-                )
-        return self._was_ever_leased
+                await self._store.state(self._domain)
+                return
+            await asyncio.sleep(_ASK_EVERY)
 
 
 class StepAside:

@@ -18,7 +18,8 @@ class Bus:
         self.rng, self.delay, self.loss = rng, delay, loss
         self.wires = []
         self.cut_off = set()
-        self.frozen = set()
+        self.frozen = {}
+        """What has been sent to each frozen process."""
 
     def transport(self, process, dead_after):
         return NatsTransport(f"nats://{process}", dead_after=dead_after)
@@ -32,7 +33,14 @@ class Bus:
 
     def freeze(self, process):
         """It says and hears nothing more, but the server keeps its subscriptions."""
-        self.frozen.add(process)
+        self.frozen[process] = []
+
+    async def thaw(self, process):
+        """It reads what was sent meanwhile, a little at a time."""
+        while self.frozen[process]:
+            self.frozen[process].pop(0)()
+            await asyncio.sleep(1e-6)
+        del self.frozen[process]
 
     def heal(self, process):
         self.cut_off.discard(process)
@@ -61,6 +69,7 @@ class Bus:
     def _deliver(self, source, wire, lane, arrive):
         """In order from one connection to another, as NATS does, but the lanes race."""
         if wire.process in self.frozen:
+            self.frozen[wire.process].append(arrive)
             return
         when = wire.loop.time() + self.delay * self.rng.uniform(0.1, 1)
         when = wire.latest[source, lane] = max(when, wire.latest.get((source, lane), 0) + 1e-8)

@@ -2,7 +2,9 @@
 
 import asyncio
 import random
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 
@@ -13,13 +15,16 @@ from unknot import (
     DeadlineExceeded,
     DeadlockError,
     DomainUnreachable,
+    DurableActor,
     Federation,
     Recovery,
     call_options,
+    once,
     tell,
 )
 from unknot.actors.api.support import domains_of, standby_app
 from unknot.storage.simulated import SimulatedStore
+from unknot.storage.store import StoreUnavailable
 
 pytestmark = pytest.mark.virtual
 
@@ -43,23 +48,63 @@ class Clerk(Actor):
         self._log.append(("stop", self._process))
 
 
+@dataclass
+class Takings:
+    total: int = 0
+
+
+class Till(DurableActor[Takings]):
+    async def add(self, seconds: float) -> int:
+        await asyncio.sleep(seconds)
+        self.state.total += 1
+        return self.state.total
+
+
+class StallingStore(SimulatedStore):
+    """While `flows` is clear it answers nothing and reports nothing, as a frozen server does."""
+
+    def __init__(self):
+        super().__init__()
+        self.flows = asyncio.Event()
+        self.flows.set()
+
+    async def acquire(self, *arguments):
+        await self.flows.wait()
+        return await super().acquire(*arguments)
+
+    async def scan(self, *arguments):
+        await self.flows.wait()
+        async for page in super().scan(*arguments):
+            yield page
+
+    async def renew(self, *arguments):
+        if not self.flows.is_set():
+            await self.flows.wait()
+            await asyncio.sleep(0.5)  # the standby is answered first
+        await super().renew(*arguments)
+
+
 class Site:
     def __init__(self):
         self.bus = Bus(random.Random(0), 0.001, 0)
         self.log, self.tasks, self.serving, self.federations = [], {}, [], {}
+        self.domains = {}
 
-    async def start(self, process, name="shop", before_spawning=None, **settings):
+    async def start(self, process, names="shop", before_spawning=None, **settings):
         async def setup(domain):
             if before_spawning is not None:
                 await before_spawning(domain)
             for actor in ("clerk", "other"):
                 await domain.spawn(lambda: Clerk(process, self.log), actor)
+            if settings.get("store"):
+                await domain.spawn(Till, "till")
 
         async def run():
             transport = self.bus.transport(process, 4.0)
             async with Federation(transport=transport, shutdown=60, **settings) as federation:
                 self.federations[process] = federation
-                await federation.domain(name, standby=True, setup=setup)
+                for name in names.split():
+                    self.domains[process] = await federation.domain(name, standby=True, setup=setup)
                 self.serving.append(process)
                 await asyncio.Event().wait()
 
@@ -220,12 +265,13 @@ async def test_an_outage_of_the_server_itself_causes_no_takeover(has_store):
         assert (site.serving, await site.call("job")) == (["old"], "old")
 
 
+@pytest.mark.parametrize("served", [False, True])
 @pytest.mark.parametrize("dead_after", [0.5, 4, 60])
-async def test_an_app_of_several_domains_is_taken_over_in_time_from_a_frozen_host(dead_after):
+async def test_an_app_of_many_domains_is_taken_over_in_time_from_a_frozen_host(dead_after, served):
     async def start(federation):
-        with standby_app(federation):
-            for name in ("shop", "bank", "post"):
-                await federation.domain(name)
+        with standby_app(federation) if served else nullcontext():
+            for number in range(8):
+                await federation.domain(f"part-{number}", standby=not served)
 
     bus = Bus(random.Random(0), 0.001, 0)
     with bus.in_place_of_nats():
@@ -240,6 +286,134 @@ async def test_an_app_of_several_domains_is_taken_over_in_time_from_a_frozen_hos
             began = now()
             await taking
             assert dead_after < now() - began < dead_after + 2
+
+
+@pytest.mark.parametrize("has_store", [False, True])
+async def test_calls_to_an_apps_later_domain_wait_through_a_slow_setup_of_its_first(has_store):
+    store = SimulatedStore() if has_store else None
+    async with open_site() as site:
+        await site.start("old", "shop bank", store=store)
+        for process in ("new", "spare"):
+            await site.start(process, "shop bank", lambda _: asyncio.sleep(7), store=store)
+        calls = [site.call(job, 1, address="bank/clerk") for job in ("started", "queued")]
+        await asyncio.sleep(0.5)
+        await site.stop("old")
+        began = now()
+        assert await asyncio.gather(*calls) == ["old", site.serving[1]]
+        assert now() - began == pytest.approx(7 + 7 + 1, abs=0.3)
+
+
+async def test_a_call_with_a_key_outlives_the_loss_of_an_apps_later_domain():
+    store = SimulatedStore()
+    async with open_site() as site:
+        await site.start("old", "shop bank", store=store)
+        await site.start("new", "shop bank", lambda _: asyncio.sleep(7), store=store)
+        adding = asyncio.ensure_future(once(site.client.ref(Till, "bank/till").add, key="a")(9))
+        await asyncio.sleep(0.1)
+        site.bus.cut("old")
+        assert await adding == 1
+
+
+async def test_callers_stop_waiting_for_a_domain_that_the_successor_does_not_start():
+    async with open_site() as site:
+        await site.start("old", "shop bank")
+        await site.start("new", "shop")
+        await site.stop("old")
+        await asyncio.sleep(21)
+        began = now()
+        with pytest.raises(DomainUnreachable):
+            await site.call("job", address="bank/clerk")
+        assert now() - began < 5
+        await site.stop("new")
+        assert {wire.domain for wire in site.bus.wires} == {"client"}
+
+
+async def test_a_call_with_a_key_is_resent_though_its_caller_never_heard_the_standby():
+    """An owner that has lost only its store answers to the last, so nobody greets the standby."""
+    store = SimulatedStore()
+    async with open_site() as site:
+        await site.start("old", store=store)
+        await site.start("new", store=store)
+
+        async def keep_busy():
+            while True:
+                with suppress(DomainUnreachable):
+                    await site.call("busy", 0.1)
+
+        busy = asyncio.ensure_future(keep_busy())
+        await asyncio.sleep(5)
+        adding = asyncio.ensure_future(once(site.client.ref(Till, "shop/till").add, key="a")(9))
+        with mock.patch.object(store, "renew", side_effect=StoreUnavailable("it is cut off")):
+            await asyncio.wait([site.tasks["old"]])
+        busy.cancel()
+        assert (await adding, site.serving) == (1, ["old", "new"])
+
+
+async def test_a_store_that_stalls_for_everyone_causes_no_takeover():
+    store = StallingStore()
+    async with open_site() as site:
+        await site.start("old", store=store)
+        await site.start("new", store=store)
+        for seconds in (2.9, 10):
+            store.flows.clear()
+            await asyncio.sleep(seconds)
+            store.flows.set()
+            await asyncio.sleep(10)
+        assert site.serving == ["old"]
+
+
+async def test_a_setup_that_fails_at_once_passes_the_calls_on_too():
+    async def fail(domain):
+        raise KeyError("config")
+
+    async with open_site() as site:
+        await site.start("old")
+        await site.start("bad", before_spawning=fail)
+        await site.start("good")
+        calls = [site.call("started", 1), site.call("queued")]
+        await asyncio.sleep(0.5)
+        await site.stop("old")
+        assert await asyncio.gather(*calls) == ["old", "good"]
+        assert isinstance(site.tasks["bad"].exception(), KeyError)
+
+
+async def test_a_standby_that_slept_through_its_turn_leaves_the_new_owner_alone():
+    async with open_site() as site:
+        await site.start("old")
+        await site.start("heir")
+        site.bus.freeze("heir")
+        await site.stop("old")
+        async with Federation(transport=site.bus.transport("new", 4.0)) as federation:
+            await federation.domain("shop")
+            await site.bus.thaw("heir")
+            await asyncio.sleep(10)
+            assert site.serving == ["old"]
+
+
+async def test_owners_that_leave_together_do_not_wait_for_each_others_outside_calls():
+    """A web server's call holds no slot, but its process does not leave until it is answered."""
+    async with open_site() as site:
+        for process in ("shop", "bank", "new-shop", "new-bank"):
+            await site.start(process, process.removeprefix("new-"))
+        calls = [site.call("long", 1, address=f"{name}/clerk") for name in ("shop", "bank")]
+        await asyncio.sleep(0.1)
+        for caller, callee in (("shop", "bank"), ("bank", "shop")):
+            clerk = site.domains[caller].ref(Clerk, f"{callee}/clerk")
+            calls.append(asyncio.ensure_future(clerk.work("outside")))
+        await asyncio.sleep(0.1)
+        began = now()
+        await asyncio.gather(*calls, site.stop("shop"), site.stop("bank"))
+        assert now() - began < 2
+
+
+async def test_a_queued_call_between_the_owners_own_domains_is_run():
+    async with open_site() as site:
+        await site.start("old", "shop bank")
+        await site.start("new", "shop bank")
+        clerk = site.domains["old"].ref(Clerk, "shop/clerk")
+        calls = [asyncio.ensure_future(clerk.work(job, 1)) for job in ("started", "queued")]
+        await asyncio.sleep(0.5)
+        assert await asyncio.gather(*calls, site.stop("old")) == ["old", "old", None]
 
 
 async def test_a_standby_with_a_store_waits_for_an_owner_that_has_none():
@@ -278,6 +452,25 @@ async def test_a_setup_that_waits_for_a_call_to_its_own_domain_gets_a_deadlock_e
         await site.start("shop", before_spawning=register)
         with pytest.raises(DeadlockError, match="until its `setup` returns"):
             await site.tasks["shop"]
+
+
+async def test_two_setups_that_wait_for_each_other_get_a_deadlock_error():
+    errors = []
+
+    def greet(peer):
+        async def setup(domain):
+            try:
+                await domain.ref(Clerk, f"{peer}/clerk").work("hello")
+            except DeadlockError as error:
+                errors.append(error)
+
+        return setup
+
+    async with open_site() as site:
+        await site.start("shop", "shop", greet("bank"))
+        await site.start("bank", "bank", greet("shop"))
+        await asyncio.sleep(3)
+        assert (sorted(site.serving), len(errors)) == (["bank", "shop"], 1)
 
 
 async def test_setup_holds_calls_without_a_standby_or_a_network_too():

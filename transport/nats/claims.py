@@ -13,11 +13,13 @@ from msgspec import Meta, Struct, msgpack
 from unknot.transport.port import UNDECODABLE
 
 Incarnation = Annotated[str, Meta(max_length=64)]
-Role = Literal["claim", "standby", "withdrawn", "released"]
+Role = Literal["claim", "standby", "follower", "withdrawn", "released"]
 
 BEATS_TO_ANSWER = 2.5
 """How long a rival has to answer a claim. A holder repeats its claim this often."""
+MAX_BESIDE = 64
 
+_MAX_STANDBYS = 64
 _BEST_RANK, _WORST_RANK = -(2**63), 2**63 - 1
 
 
@@ -32,9 +34,37 @@ class Claim(Struct, array_like=True, order=True):
     role: Role = "claim"
     heir: Incarnation = ""
     """The standby to which a released name goes."""
+    beside: Annotated[list[str], Meta(max_length=MAX_BESIDE)] = []
+    """The other domains of the holder's process."""
 
     def is_takeover(self) -> bool:
         return self.rank < 0
+
+
+class Roster:
+    """The processes that wait for a name, in the order of their arrival."""
+
+    def __init__(self, dead_after: float) -> None:
+        self._dead_after = dead_after
+        self._heard: dict[str, tuple[float, Role]] = {}
+
+    def hear(self, claim: Claim, now: float) -> None:
+        self._heard = self._live(now)
+        if claim.role not in ("standby", "follower"):
+            if claim.role != "claim" or not claim.pending:  # one that asks may lose, and wait on
+                self._heard.pop(claim.incarnation, None)
+        elif claim.incarnation in self._heard or len(self._heard) < _MAX_STANDBYS:
+            self._heard[claim.incarnation] = (now, claim.role)
+
+    def has_any(self, now: float) -> bool:
+        return bool(self._live(now))
+
+    def heir(self, now: float) -> str:
+        return next((name for name, (_, role) in self._live(now).items() if role == "standby"), "")
+
+    def _live(self, now: float) -> dict[str, tuple[float, Role]]:
+        since = now - self._dead_after
+        return {name: last for name, last in self._heard.items() if last[0] > since}
 
 
 def notice(role: Role, incarnation: str, heir: str = "") -> bytes:

@@ -7,13 +7,15 @@ again after a stall or an outage in which a standby may have taken over.
 import asyncio
 import contextvars
 import time
+from typing import Any
 
 from msgspec import msgpack
 
 from unknot.transport.errors import DomainUnreachable
 from unknot.transport.link import Receiver
 from unknot.transport.nats import claims
-from unknot.transport.nats.claims import BEATS_TO_ANSWER, Claim
+from unknot.transport.nats.claims import BEATS_TO_ANSWER, Claim, Roster
+from unknot.transport.nats.household import Household
 from unknot.transport.nats.wire import NatsWire, Settings
 from unknot.transport.reliable import packets
 from unknot.transport.reliable.link import ReliableLink
@@ -21,13 +23,20 @@ from unknot.transport.reliable.packets import Beat, Packet
 from unknot.transport.reliable.wire import BEATS, Lane
 
 _ASKS = 10
-_MAX_STANDBYS = 64
 
 
 class NatsLink(ReliableLink):
     wire: NatsWire
 
-    def __init__(self, settings: Settings, domain: str, receiver: Receiver, claim: Claim) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        domain: str,
+        receiver: Receiver,
+        claim: Claim,
+        household: Household[Any],
+        standbys: Roster,
+    ) -> None:
         """A claim that is not pending takes the name without asking."""
         wire = NatsWire(settings, domain, self)
         super().__init__(wire, claim.incarnation, receiver, settings.heartbeat)
@@ -39,8 +48,8 @@ class NatsLink(ReliableLink):
         self._sure_until = 0.0
         """By `time.monotonic`, since a loop's clock may stand still during a stall."""
         self._doubt: asyncio.TimerHandle | None = None
-        self._standbys: dict[str, float] = {}
-        """When each was last heard, in the order of their arrival."""
+        self._household = household
+        self._standbys = standbys
         self._is_cut_off = self._is_displaced = False
         self._alone = False
         self._refusal: Exception | None = None
@@ -57,14 +66,16 @@ class NatsLink(ReliableLink):
             raise
         self.round_trip = self.wire.round_trip
         self._claim.pending, self._is_open = False, True
+        self._household.join(self._domain)
         self._become_sure()
         self._keep_claiming()
 
     async def close(self) -> None:
-        if self._closing is not None:
-            await self._closing
-        else:
-            await super().close()
+        try:
+            await (super().close() if self._closing is None else self._closing)
+        finally:
+            if self._is_open:  # its standby may have left followers open
+                await self._household.close(self.incarnation)
 
     def sever(self, *, tell_peers: bool, reason: str = "this domain's link is closed") -> None:
         holds_name = self._is_open and not self._closed
@@ -72,8 +83,11 @@ class NatsLink(ReliableLink):
         for timer in (self._next_claim, self._doubt):
             if timer is not None:
                 timer.cancel()
-        if holds_name and not self._is_displaced:
-            heir = next(iter(self._live_standbys()), "")
+        if holds_name:
+            self._household.leave(self._domain)
+        # After a stall the name may be a successor's, whose standby must not be told to take it.
+        if holds_name and not self._is_displaced and self._is_sure():
+            heir = self._standbys.heir(self._listened_until())
             self.wire.send_to_own_name(claims.notice("released", self.incarnation, heir))
 
     def abandon(self, reason: str) -> None:
@@ -84,7 +98,7 @@ class NatsLink(ReliableLink):
         return self.wire.outage is None
 
     def has_standby(self) -> bool:
-        return bool(self._live_standbys())
+        return self._standbys.has_any(self._listened_until())
 
     def explain_silence(self, *, ever_answered: bool) -> str:
         if self.wire.outage is not None:
@@ -94,8 +108,10 @@ class NatsLink(ReliableLink):
     def send(self, peer: str, lane: Lane, packet: Packet) -> None:
         if not self._is_sure():
             return
-        if isinstance(packet, Beat) and self.has_departed(peer):
-            self.wire.send(peer, lane, packets.encode(packet), report_absence=True)
+        if isinstance(packet, Beat):
+            packet.successor = self._claim.is_takeover()
+            absence = self.has_departed(peer)
+            self.wire.send(peer, lane, packets.encode(packet), report_absence=absence)
         else:
             super().send(peer, lane, packet)
 
@@ -111,14 +127,10 @@ class NatsLink(ReliableLink):
             return
         if rival.incarnation == self.incarnation:  # sent before a reconnection, or as a standby
             return
-        if rival.role == "standby":
-            self._standbys = self._live_standbys()
-            if rival.incarnation in self._standbys or len(self._standbys) < _MAX_STANDBYS:
-                self._standbys[rival.incarnation] = self._loop.time()
-            self._send_claim()
-        elif rival.role != "claim":
-            self._standbys.pop(rival.incarnation, None)
-        elif self._claim < rival:
+        self._standbys.hear(rival, self._loop.time())
+        if rival.role in ("withdrawn", "released"):
+            return
+        if rival.role != "claim" or self._claim < rival:
             self._send_claim()
         elif self._claim.pending:
             taken = f"a domain named {self._domain!r} is already running"
@@ -159,10 +171,8 @@ class NatsLink(ReliableLink):
         if self._is_sure():
             self._send_claim()
 
-    def _live_standbys(self) -> dict[str, float]:
-        listened_until = self._loop.time() if self.is_connected() else self.wire.outage_began
-        since = listened_until - self.heartbeat.dead_after
-        return {name: heard for name, heard in self._standbys.items() if heard > since}
+    def _listened_until(self) -> float:
+        return self._loop.time() if self.is_connected() else self.wire.outage_began
 
     def _is_sure(self) -> bool:
         """If not, a standby that has taken over gets one heartbeat to say so."""
@@ -210,7 +220,10 @@ class NatsLink(ReliableLink):
 
     def _send_claim(self) -> None:
         unsure = self._claim.pending or self._doubt is not None
-        self.wire.send_to_own_name(msgpack.encode(self._claim), report_absence=unsure)
+        self._claim.beside = self._household.beside(self._domain)
+        while len(data := msgpack.encode(self._claim)) > self.wire.max_packet:
+            self._claim.beside.pop()
+        self.wire.send_to_own_name(data, report_absence=unsure)
 
     def _give_up(self, error: Exception) -> None:
         self._refusal = error

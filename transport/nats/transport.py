@@ -9,12 +9,14 @@ from collections.abc import Mapping, Sequence
 from unknot.transport.address import check_domain_name
 from unknot.transport.checks import require_positive, require_type
 from unknot.transport.link import Link, Receiver
-from unknot.transport.nats.claims import Claim
+from unknot.transport.nats.claims import Claim, Roster
 from unknot.transport.nats.credentials import Credentials
+from unknot.transport.nats.household import Household
 from unknot.transport.nats.link import NatsLink
 from unknot.transport.nats.servers import Server, parse_servers
 from unknot.transport.nats.standby import NatsStandby
 from unknot.transport.nats.wire import Settings
+from unknot.transport.reliable.session import STANDBY_BEATS
 from unknot.transport.reliable.wire import Heartbeat
 from unknot.transport.standby import Standby
 
@@ -79,9 +81,9 @@ class NatsTransport:
         if tls is None and (tls_first or any(server.url.startswith("tls:") for server in servers)):
             tls = ssl.create_default_context()  # so that no failover goes out in the clear
         self._credentials = dict(credentials) if isinstance(credentials, Mapping) else credentials
-        self._settings = Settings(
-            servers, prefix, tls, Heartbeat(dead_after), connect_timeout, tls_first
-        )
+        heartbeat = Heartbeat(dead_after)
+        self._settings = Settings(servers, prefix, tls, heartbeat, connect_timeout, tls_first)
+        self._household = Household(self._open_standby, STANDBY_BEATS * heartbeat.interval)
 
     def __repr__(self) -> str:
         urls = ", ".join(server.url for server in self._settings.servers)
@@ -94,14 +96,22 @@ class NatsTransport:
 
     async def attach(self, domain: str, receiver: Receiver) -> Link:
         """Connect one domain and take its name. `Federation.domain` calls this."""
+        settings, standbys = self._settings_of(domain), Roster(self.dead_after)
+        if (follower := await self._household.take_follower(domain)) is not None:
+            await follower.close()
         claim = Claim(True, time.time_ns(), secrets.token_hex(8))
-        link = NatsLink(self._settings_of(domain), domain, receiver, claim)
+        link = NatsLink(settings, domain, receiver, claim, self._household, standbys)
         await link.open()
         return link
 
     async def stand_by(self, domain: str) -> Standby:
         """Connect, and wait beside the name's holder. `Federation.domain` calls this."""
-        standby = NatsStandby(self._settings_of(domain), domain)
+        standby = await self._household.take_follower(domain) or await self._open_standby(domain)
+        standby.lead()
+        return standby
+
+    async def _open_standby(self, domain: str) -> NatsStandby:
+        standby = NatsStandby(self._settings_of(domain), domain, self._household)
         await standby.open()
         return standby
 

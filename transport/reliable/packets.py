@@ -47,6 +47,8 @@ class Beat(InSession):
     wants_answer: bool
     standby: bool = False
     """It comes from a process that waits for the sender's name, and belongs to no session."""
+    successor: bool = False
+    """Its sender took the name as a standby, so it expects what its predecessor was sent."""
 
 
 class Poll(InSession):

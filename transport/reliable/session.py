@@ -30,6 +30,8 @@ WINDOW_BYTES = 4 * 1024 * 1024
 WINDOW_PACKETS = 512
 """The most that may be unacknowledged. The rest waits here, so a slow peer is never swamped."""
 MAX_BACKLOG_BYTES = 1024**3
+STANDBY_BEATS = 5 * BEATS
+"""How long a call waits for a standby that does not take over."""
 
 _OVERHEAD = 512
 _FRAME_OVERHEAD = 5
@@ -37,8 +39,8 @@ _BLIND_RESEND_BYTES = 64 * 1024
 _ACK_DELAY = 0.01
 _LEAST_RESEND_GAP = 0.05
 _STUCK_BEATS = 5 * BEATS
-_STANDBY_BEATS = 5 * BEATS
 _MAX_RETIRED = 16
+_TAKEN_OVER = "a standby has taken it over"
 _GAVE_UP = "it lost touch with this domain"
 
 
@@ -83,6 +85,8 @@ class Session:
         that a call to a peer that died or restarted long ago is known not to have started."""
         self._greeted_by: Token | None = None
         self._heard_at = self._standby_heard_at = -math.inf
+        self._successor = ""
+        """The peer's last incarnation that said it had taken over."""
         self._ending: Ending = ""
         self._unsent_ending: Ending = ""
         self._their_ending: Ending = ""
@@ -152,6 +156,7 @@ class Session:
             self._receive_outside(packet)
             return
         if packet.mine != self._theirs:
+            self._note_successor(packet)
             if self._ending:  # it has moved on, so it needs nothing more from this session
                 self.close(tell_peer=False)
                 return
@@ -201,6 +206,7 @@ class Session:
 
     def _receive_outside(self, packet: InSession) -> None:
         """A greeting, a standby's answer, or a packet of another session. No number changes."""
+        self._note_successor(packet)
         if isinstance(packet, Data):
             self._link.receiver.on_repeat(self.peer)
         if isinstance(packet, Beat) and packet.standby:
@@ -208,6 +214,10 @@ class Session:
         elif not (isinstance(packet, Bye) or self._ending):
             self._greeted_by, self._heard_at = packet.mine, self._link.time()
             self._link.send(self.peer, "control", Beat(self.mine, packet.mine, 0, False))
+
+    def _note_successor(self, packet: InSession) -> None:
+        if isinstance(packet, Beat) and packet.successor:
+            self._successor = packet.mine[0]
 
     def _on_bye(self, bye: Bye) -> None:
         if bye.leaving or self._ending:
@@ -251,7 +261,10 @@ class Session:
         self._link.set_departed(self.peer, False)
         if old is not None and self.in_touch:
             self._drop_backlog()
-            self._report_loss("it restarted" if old[0] != token[0] else _GAVE_UP)
+            if old[0] != token[0] == self._successor:
+                self._link.receiver.on_peer_replaced(self.peer, _TAKEN_OVER, reached=True)
+            else:
+                self._report_loss("it restarted" if old[0] != token[0] else _GAVE_UP)
         return True
 
     def _retire_theirs(self) -> None:
@@ -407,7 +420,7 @@ class Session:
 
     def _awaits_standby(self) -> bool:
         """Nothing has been sent yet, and a standby is about to take the peer's name."""
-        may_wait = not self.in_touch and self._silent_beats <= _STANDBY_BEATS
+        may_wait = not self.in_touch and self._silent_beats <= STANDBY_BEATS
         return may_wait and self._is_recent(self._standby_heard_at)
 
     def _on_beat_due(self) -> None:
