@@ -1,6 +1,13 @@
 """What a snapshot says of each actor's work. Times are on the event loop's clock."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
+
+from unknot.transport.outside import OUTSIDE
+
+THE_STORE = "the store"
+"""As `TurnInfo.waits_for` names it."""
 
 
 class ActorInfo(Struct, frozen=True):
@@ -45,11 +52,16 @@ class TurnInfo(Struct, frozen=True):
     behind: tuple[str, ...]
     """The commonest of the queued calls, as in `"3 × method from caller"`."""
     waits_for: tuple[str, ...] = ()
-    """The first few calls, locks and outside parties that it is known to wait for."""
+    """The first few things that it is known to wait for: calls, locks, outside parties, a store."""
     awaits_at: str = ""
-    """The innermost line of the app's own code, as `"file:line in function"`."""
+    """The innermost line of the app's own code, as `"file:line in function"`, if it is in any."""
     stack: tuple[str, ...] = ()
     """Every frame from the handler inwards, in the same form."""
+
+
+def is_held_up(waits_for: Iterable[str]) -> bool:
+    """Whether a turn waits for another turn, and so is probably not the cause of its own delay."""
+    return any(not each.startswith((THE_STORE, OUTSIDE)) for each in waits_for)
 
 
 class StoreInfo(Struct, frozen=True):

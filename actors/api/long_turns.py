@@ -2,16 +2,21 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from itertools import islice
 from typing import cast
 
-from unknot.actors.api.activity import TurnInfo
+from unknot.actors.api.activity import THE_STORE, TurnInfo, is_held_up
+from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.domain.runtime import DomainRuntime
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.wait import Activity
+from unknot.actors.waits.history import History
+from unknot.actors.waits.lock import LockWait
 from unknot.actors.waits.stacks import activity_behind, trace
 from unknot.actors.waits.streams import ItemWait, RoomWait
+from unknot.policies.recovery.stalls import TIMES_USUAL
 
 STUCK_AFTER = 120.0
 """With no queue behind it, or with detection off, no `turn.stalled` reports a turn."""
@@ -24,15 +29,9 @@ _MAX_NAMED = 5
 def long_turns(
     domains: list[DomainRuntime], knotted: Container[str]
 ) -> tuple[list[TurnInfo], int, list[TurnInfo]]:
-    """The stuck, how many more are stuck, and the slow. A turn in a knot is told of as the knot."""
+    """The stuck, how many more are stuck, and the slow. Turns in knots are left out."""
     live = [domain for domain in domains if not domain.home.halted]
-    views = {domain.name: domain.view for domain in live}
-    stalled = {
-        activity_behind(views[name].find(key))[0]
-        for domain in live
-        for name, key in domain.watcher.detector.stalled_turns()
-        if name in views
-    }
+    stalled = set(_stalled(live))
     stuck: list[tuple[Call, DomainRuntime]] = []
     slow: list[tuple[Call, DomainRuntime]] = []
     for domain in live:
@@ -40,17 +39,39 @@ def long_turns(
         busy = (mailbox for mailbox in domain.directory.mailboxes() if mailbox.running)
         for turn in (turn for mailbox in busy for turn in mailbox.turns() if turn.started):
             age = now - turn.started_at
-            # A stream may rightly be open for hours.
-            is_overdue = age >= STUCK_AFTER and turn.kind != "stream"
-            if turn in stalled or (is_overdue and turn.address not in knotted):
+            if turn in stalled or (_is_overdue(turn, age) and turn.address not in knotted):
                 stuck.append((turn, domain))
             elif age >= SLOW_AFTER and turn.address not in knotted:
                 slow.append((turn, domain))
-    worst = heapq.nsmallest(
-        MAX_STUCK, stuck, key=lambda each: (-_mailbox(each[0]).queued, each[0].started_at)
-    )
+    worst = heapq.nsmallest(MAX_STUCK, stuck, key=lambda each: _rank(each[0]))
     oldest = heapq.nsmallest(MAX_SLOW, slow, key=lambda each: each[0].started_at)
     return [_info(*it) for it in worst], len(stuck) - len(worst), [_info(*it) for it in oldest]
+
+
+def _stalled(domains: list[DomainRuntime]) -> Iterator[Activity | None]:
+    """For a stall in another process, the turn here that called it stands in."""
+    views = {domain.name: domain.view for domain in domains}
+    for domain in domains:
+        for name, key in domain.watcher.detector.stalled_turns():
+            vertex = views.get(name, domain.view).find(key)
+            yield vertex.owner if isinstance(vertex, RemoteCall) else activity_behind(vertex)[0]
+
+
+def _is_overdue(turn: Call, age: float) -> bool:
+    if age < STUCK_AFTER or turn.kind == "stream":  # a stream may rightly be open for hours
+        return False
+    return age >= TIMES_USUAL * cast(History, turn.home.history).usual(turn)
+
+
+def _rank(turn: Call) -> tuple[bool, int, float]:
+    """Causes come first, or the pool that waits behind one could crowd it out of the list."""
+    return is_held_up(_waits_for(turn)), -_mailbox(turn).queued, turn.started_at
+
+
+def _waits_for(turn: Call) -> Iterator[str]:
+    for wait in turn.waits or ():
+        if wait.is_open() and not isinstance(wait, ItemWait | RoomWait):
+            yield "a lock" if isinstance(wait, LockWait) else wait.label
 
 
 def _mailbox(turn: Call) -> Mailbox:
@@ -63,8 +84,7 @@ def _info(turn: Call, domain: DomainRuntime) -> TurnInfo:
         f"{call.method} from {(call.owner and call.owner.address) or call.caller_domain}"
         for call in mailbox.waiting()
     )
-    waits = (wait for wait in turn.waits or () if not isinstance(wait, ItemWait | RoomWait))
-    waits_for = dict.fromkeys(wait.label for wait in waits if wait.is_open())
+    waits_for = dict.fromkeys([THE_STORE] if where.is_in_store else _waits_for(turn))
     return TurnInfo(
         call_id=domain.view.key_of(turn),
         address=turn.address,

@@ -75,8 +75,9 @@ class Snapshot(Struct, frozen=True):
         actors: The load of each actor that is at work or lately was, and of up to 50 idle ones.
             The most backed-up come first. A hosted actor is listed only while it has a queue.
         kinds: The totals of each hosted kind.
-        stuck: Up to 20 turns that have stalled, or have run for two minutes and are no stream.
-            Those that hold up the most calls come first. `stuck_omitted` counts the others.
+        stuck: Up to 20 turns that have stalled, or that have run for two minutes and for three
+            times as long as is usual for their method. Those that wait for no other turn come
+            first, and then those that hold up the most calls. `stuck_omitted` counts the others.
         slow: The 10 oldest of the other turns that have run for 5 s.
         stores: The domains that have scheduled calls, or whose store is away.
     """

@@ -1,7 +1,11 @@
 """Where a suspended turn awaits, as files, lines and function names. It never reads a value."""
 
+import asyncio
+import gc
+import heapq
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice, takewhile
 from types import FrameType
 
 from msgspec import Struct
@@ -10,21 +14,26 @@ from msgspec.structs import replace
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Activity, Task, Vertex
-from unknot.actors.waits.joins import suspended_in
+from unknot.actors.waits.joins import groups_around, joins_of, suspended_in, waiters_of
 from unknot.actors.waits.parts import Part
 from unknot.actors.waits.view import View
 from unknot.policies.events import TurnStalled
 
 MAX_FRAMES = 40
-_RUNTIME = ("asyncio.", "unknot.actors.", "unknot.otel.")
+_MAX_TASKS = 64
+"""Of a turn's tasks, only so many are looked into."""
+_MAX_SIBLINGS = 8
+_PLUMBING = ("anyio.", "asyncio.", "unknot.actors.", "unknot.otel.")
+_JOINERS = ("asyncio.tasks", "asyncio.taskgroups")
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class Trace(Struct, frozen=True):
     awaits_at: str
-    """The innermost line of the app's own code."""
+    """The innermost line of the app's own code. Empty if the turn is in none, as in a commit."""
     stack: tuple[str, ...]
-    """From the handler inwards, without the frames of asyncio and of the runtime."""
+    """From the handler inwards, without the frames of asyncio, anyio and the runtime."""
+    is_in_store: bool = False
 
 
 def activity_behind(vertex: Vertex | None) -> tuple[Activity | None, Task | None]:
@@ -49,20 +58,93 @@ def with_stack(event: TurnStalled, views: Iterable[View]) -> TurnStalled:
 
 
 def trace(task: Task | None) -> Trace:
-    frames = [frame for _, frame in suspended_in(task) if not _module(frame).startswith(_RUNTIME)]
-    if not frames:
+    """Of several tasks that a turn waits for, it shows the one that is deepest in the app."""
+    if task is None:
         return Trace("", ())
-    # An app that is installed among the libraries is known by its handler's package.
-    package = _module(frames[0]).partition(".")[0]
-    own = [
-        frame
-        for frame in frames
-        if not frame.f_code.co_filename.startswith(_LIBRARIES)
-        or _module(frame).partition(".")[0] == package
-    ]
+    branches = _branches(task, [], set())
+    frames = max(branches, key=lambda each: (len(_own(each)), len(each)))
+    own = _own(frames)
+    is_in_store = any(_is_in_store(frame) for _, frame in suspended_in(task))
     if len(frames) > MAX_FRAMES:
         del frames[MAX_FRAMES // 2 : -MAX_FRAMES // 2]
-    return Trace(place(own[-1]), tuple(map(place, frames)))
+    return Trace(place(own[-1]) if own else "", tuple(map(place, frames)), is_in_store)
+
+
+def _branches(task: Task, above: list[FrameType], seen: set[Task]) -> Iterator[list[FrameType]]:
+    """The stack of `task`, and that stack continued into each task that it waits for."""
+    seen.add(task)
+    # `suspended_in` runs on into a task that is awaited directly, whose frames may thus be above.
+    frames = list(dict.fromkeys([*above, *_frames(task)]))
+    yield frames
+    children = {*_joined(task), *_in_anyio_groups(task)} - seen
+    for child in heapq.nsmallest(_MAX_SIBLINGS, children, key=_order_of_creation):
+        if len(seen) < _MAX_TASKS and child not in seen and task in waiters_of(child):
+            yield from _branches(child, frames, seen)
+
+
+def _order_of_creation(task: Task) -> tuple[int, str]:
+    """asyncio names its tasks "Task-9", "Task-10" and so on."""
+    return len(task.get_name()), task.get_name()
+
+
+def _joined(task: Task) -> Iterator[Task]:
+    """Unfinished tasks that `task` may be waiting for, in `gather`, `wait` or a task group.
+
+    asyncio has no way to ask for them, so they are sought in what its waiting coroutines hold.
+    """
+    held: list[object] = []
+    for coroutine, frame in suspended_in(task):
+        awaited = getattr(coroutine, "cr_await", None) or getattr(coroutine, "ag_await", None)
+        if _module(frame) in _JOINERS:
+            held += gc.get_referents(coroutine)
+        elif not asyncio.iscoroutine(awaited):  # the iterator of a future, such as a `gather`
+            held += filter(asyncio.isfuture, gc.get_referents(awaited))
+    opened: set[int] = set()
+    for thing in held:  # it grows as the loop goes
+        if id(thing) in opened or (isinstance(thing, asyncio.Future) and thing.done()):
+            continue
+        opened.add(id(thing))
+        if isinstance(thing, asyncio.Task):
+            yield thing
+        elif isinstance(thing, asyncio.Future | asyncio.TaskGroup | dict | list | set):
+            held += gc.get_referents(thing)
+
+
+def _in_anyio_groups(task: Task) -> Iterator[Task]:
+    """Until a group's exit, its tasks may be bystanders, such as a heartbeat.
+
+    But if `task` awaits in a library, a task that a library started is followed even so. That is
+    how agent libraries run tools.
+    """
+    awaits_a_library = any(map(_is_in_a_library, _frames(task)[-1:]))
+    for group in groups_around(task):
+        for child in islice(group.children(), _MAX_TASKS) if group.host is task else ():
+            at_exit = any(join.at_exit for join in joins_of(child))
+            if at_exit or (awaits_a_library and any(map(_is_in_a_library, _frames(child)[:1]))):
+                yield child
+
+
+def _frames(task: Task) -> list[FrameType]:
+    return [frame for _, frame in suspended_in(task) if not _module(frame).startswith(_PLUMBING)]
+
+
+def _own(frames: list[FrameType]) -> list[FrameType]:
+    """An app that is installed among the libraries is known by its handler's package."""
+    frames = list(takewhile(lambda frame: not _is_in_store(frame), frames))
+    packages = [_module(frame).partition(".")[0] for frame in frames]
+    return [
+        frame
+        for frame, package in zip(frames, packages, strict=True)
+        if package == packages[0] or not _is_in_a_library(frame)
+    ]
+
+
+def _is_in_store(frame: FrameType) -> bool:
+    return _module(frame).startswith(("unknot.storage.", "unknot.actors.durable.transactions"))
+
+
+def _is_in_a_library(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_LIBRARIES)
 
 
 def place(frame: FrameType) -> str:

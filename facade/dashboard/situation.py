@@ -10,7 +10,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from unknot import events
-from unknot.actors.api.activity import TurnInfo
+from unknot.actors.api.activity import TurnInfo, is_held_up
 from unknot.actors.api.snapshot import ExecutorInfo, RecoveryInfo, WaitInfo
 from unknot.journal.records import Record, Sample, Start
 from unknot.policies.recovery.thrashing import REPEAT_AFTER
@@ -192,14 +192,16 @@ class Situation:
         )
 
     def stuck(self) -> list[TurnInfo]:
-        """On the common clock. First come those that hold up the most calls, then the oldest."""
+        """On the common clock. In the order of a snapshot, which puts causes first."""
         turns = [
             replace(turn, since=turn.since + process.offset)
             for process in self.processes.values()
             if process.sample is not None
             for turn in (*process.sample.stuck, *process.stalls.values())
         ]
-        return sorted(turns, key=lambda turn: (-turn.queued, turn.since))
+        return sorted(
+            turns, key=lambda turn: (is_held_up(turn.waits_for), -turn.queued, turn.since)
+        )
 
     def stores_away(self) -> dict[str, float]:
         """For how long each domain has been without its store."""

@@ -5,12 +5,14 @@ import inspect
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+import anyio
 import msgspec
 import pytest
 
-from unknot import Actor, DeadlockError, DurableActor, Federation, Recovery, tell
+from unknot import Actor, DeadlockError, DurableActor, Federation, Recovery, RWLock, tell
 from unknot.events import OperatorAborted, OperatorDrained, TurnStalled
 from unknot.testing import simulate
+from unknot.transport.inprocess import InProcessTransport
 
 pytestmark = pytest.mark.virtual
 
@@ -47,8 +49,35 @@ class Worker(Actor):
             pass
 
     async def hang_in_a_stream(self, secret: str):
-        await fetch(secret)
+        await asyncio.gather(fetch(secret))
         yield 1
+
+    async def hang_in_a_gather(self, secret: str) -> None:
+        await asyncio.gather(self.work(), asyncio.gather(self.work(1e6), self.hang(secret)))
+
+    async def hang_in_wait_for(self, secret: str) -> None:
+        await asyncio.wait_for(asyncio.wait([asyncio.create_task(fetch(secret))]), 1e6)
+
+    async def hang_in_a_group(self, secret: str) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fetch(secret))
+
+    async def hang_in_anyios_group(self, secret: str) -> None:
+        async def run() -> None:
+            async with anyio.create_task_group() as group:
+                group.start_soon(fetch, secret)
+
+        await asyncio.create_task(run())
+
+    async def hang_beside_a_heartbeat(self, secret: str) -> None:
+        async with anyio.create_task_group() as one, asyncio.TaskGroup() as other:
+            one.start_soon(self.work, 1e6)
+            other.create_task(self.work(1e6))
+            await fetch(secret)
+
+    async def hold(self, lock: object) -> None:
+        async with lock.write():
+            await fetch("")
 
 
 @asynccontextmanager
@@ -120,9 +149,7 @@ def test_a_hosted_kind_has_its_pending_and_dead_scheduled_calls():
     assert [(each.pending, each.dead) for each in snapshot.kinds + snapshot.stores] == [(3, 3)] * 2
 
 
-@pytest.mark.parametrize(
-    "method", ["hang", "hang_in_a_task", "hang_in_a_block", "hang_in_a_stream"]
-)
+@pytest.mark.parametrize("method", [name for name in vars(Worker) if name.startswith("hang")])
 async def test_a_stalled_turn_has_the_line_at_which_it_awaits_and_no_value(method):
     async with app() as (federation, domain, events):
         worker, other = await domain.spawn(Worker, "worker"), await domain.spawn(Worker, "other")
@@ -184,3 +211,43 @@ async def test_of_many_stuck_turns_those_that_hold_up_calls_are_kept():
         snapshot = federation.snapshot()
         assert (snapshot.stuck[0].address, len(snapshot.stuck)) == ("a/w29", 20)
         assert snapshot.stuck_omitted == 10
+
+
+async def test_the_cause_comes_before_the_turns_that_wait_behind_it():
+    async with app() as (federation, domain, _):
+        lock, cause = RWLock(), await domain.spawn(Worker, "cause")
+        await tell(cause.hold, lock)
+        pool = await domain.spawn(Worker, "pool", concurrency=30)
+        for _ in range(100):
+            await tell(pool.hold, lock)
+        await asyncio.sleep(130)
+        first, *others = federation.snapshot().stuck
+        assert (first.address, first.waits_for) == ("a/cause", ())
+        assert {(turn.address, turn.waits_for) for turn in others} == {("a/pool", ("a lock",))}
+
+
+async def test_a_method_that_always_takes_minutes_is_stuck_only_when_it_takes_far_longer():
+    async with app() as (federation, domain, _):
+        worker = await domain.spawn(Worker, "worker")
+        await worker.work(200)
+        await tell(worker.work, 1e6)
+        await asyncio.sleep(590)
+        assert (federation.snapshot().stuck, len(federation.snapshot().slow)) == ([], 1)
+        await asyncio.sleep(20)
+        assert len(federation.snapshot().stuck) == 1
+
+
+async def test_a_stall_in_another_federation_shows_as_the_turn_that_called_it():
+    transport = InProcessTransport()
+    async with (
+        app(transport=transport) as (federation, domain, events),
+        Federation(transport=transport, shutdown=0) as other,
+    ):
+        await (await other.domain("b")).spawn(Worker, "far")
+        near = await domain.spawn(Worker, "near")
+        await tell(near.ask, "b/far", 1e6)
+        await tell(near.work)
+        await asyncio.sleep(60)
+        assert [each.address for each in events if isinstance(each, TurnStalled)] == ["b/far"]
+        (turn,) = federation.snapshot().stuck
+        assert (turn.address, turn.waits_for) == ("a/near", ("b/far.work",))
