@@ -23,6 +23,8 @@ class Event(Struct, frozen=True, kw_only=True, tag_field="kind"):
 
 
 class DeadlockDetected(Event, frozen=True, tag="deadlock.detected"):
+    """The actors of `cycle` wait in a circle. If not `certain`, one of the waits is presumed."""
+
     cycle: tuple[str, ...]
     methods: tuple[str, ...]
     certain: bool
@@ -45,6 +47,8 @@ class DeadlockBroken(Event, frozen=True, tag="deadlock.broken"):
 
 
 class RecoveryEscalated(Event, frozen=True, tag="recovery.escalated"):
+    """Recovery cannot go on by itself, for `reason`. An operator may have to abort a call."""
+
     cycle: tuple[str, ...]
     reason: str
 
@@ -106,7 +110,7 @@ class TurnStalled(Event, frozen=True, tag="turn.stalled"):
     call_id: str = ""
     queued: int = 0
     awaits_at: str = ""
-    """As in a snapshot's stuck turns. This and `stack` are empty for a turn in another process."""
+    """As in a snapshot's stuck turns. Empty for a turn in another process, or in a commit."""
     stack: tuple[str, ...] = ()
 
     noteworthy = True
@@ -147,6 +151,8 @@ class CallLost(Event, frozen=True, tag="call.lost"):
 
 
 class ActorRestarted(Event, frozen=True, tag="actor.restarted"):
+    """The actor was replaced by a new instance after an error of `error_type`."""
+
     address: str
     error_type: str
 
@@ -177,6 +183,8 @@ class DelegationAccepted(_Delegation, frozen=True, tag="delegation.accepted"):
 
 
 class DelegationRefused(_Delegation, frozen=True, tag="delegation.refused"):
+    """The executor would not promise the SLA. `counters` names the offers that it made instead."""
+
     required: float
     certified: float
     reason: str
@@ -184,12 +192,14 @@ class DelegationRefused(_Delegation, frozen=True, tag="delegation.refused"):
 
 
 class DelegationMissed(_Delegation, frozen=True, tag="delegation.missed"):
+    """An accepted task missed its deadline. If not `started`, it never ran."""
+
     started: bool
     penalty: float
 
 
 class DelegationEvicted(_Delegation, frozen=True, tag="delegation.evicted"):
-    pass
+    """A task that was accepted as evictable was cut, since certified work needed its slot."""
 
 
 class ValueTrimmed(Event, frozen=True, tag="value.trimmed"):
@@ -205,6 +215,8 @@ class ValueTrimmed(Event, frozen=True, tag="value.trimmed"):
 
 
 class MessageRefused(Event, frozen=True, tag="message.refused"):
+    """A message from another domain was turned away at the border."""
+
     sender: str
     reason: str
 
@@ -233,6 +245,8 @@ class StoreAway(Event, frozen=True, tag="store.away"):
 
 
 class StoreBack(Event, frozen=True, tag="store.back"):
+    """The store works again, after `seconds` away."""
+
     seconds: float
 
     noteworthy = True

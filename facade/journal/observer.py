@@ -75,8 +75,8 @@ class Observer:
                 )
 
     def _on_event(self, event: Event) -> None:
-        rested = self._extra < _MAX_EXTRA_SAMPLES and event.time >= self._rested_at
-        if isinstance(event, DeadlockDetected | TurnStalled | StoreAway) and rested:
+        may_sample = self._extra < _MAX_EXTRA_SAMPLES and event.time >= self._rested_at
+        if isinstance(event, DeadlockDetected | TurnStalled | StoreAway) and may_sample:
             self._extra += 1
             self._sample(may_skip=False)
         self._sink(event)

@@ -24,7 +24,7 @@ class Verdict(Struct, frozen=True):
 
 
 class Knot(Struct, frozen=True):
-    """A deadlock that stands. Aborting any of `calls` opens the circle there."""
+    """A deadlock that stands. `calls` are those between its actors, for `unknot abort`."""
 
     cycle: tuple[str, ...]
     age: float

@@ -23,8 +23,20 @@ _SECONDS_BETWEEN_WRITES = 0.1
 class Journal:
     """An async context manager that appends a federation's events and waits to a file.
 
-    The waits are sampled every `interval` seconds. Up to `buffer` bytes wait for the disk. A record
-    that does not fit is counted in `dropped` and in the file.
+    `unknot dashboard` opens the file. It holds no argument or result, and is never rotated.
+
+        async with Federation() as federation, Journal(federation, "app.jsonl"):
+            ...
+
+    Args:
+        federation: The one to record. It need not have been entered yet.
+        path: The file. It is made if it does not exist.
+        interval: Seconds between samples of the waits and the actors.
+        buffer: Bytes that may wait for the disk. A record that does not fit is dropped.
+
+    Raises:
+        OSError: On entry, if the file cannot be opened. A later failure to write is only logged.
+        TypeError, ValueError: A setting is wrong.
     """
 
     def __init__(
@@ -49,6 +61,7 @@ class Journal:
 
     @property
     def dropped(self) -> int:
+        """How many records were lost to a slow or full disk. The file says where."""
         return self._dropped
 
     async def __aenter__(self) -> Self:
