@@ -18,9 +18,9 @@ Cell = tuple[int, int]
 Seats = dict[str, Cell]
 """By node. Those that have been absent for longest come first."""
 
-_CELL_WIDTH, _CELL_HEIGHT = 166, 78
+_CELL_WIDTH, _CELL_HEIGHT = 160, 78
 _LABEL_HEIGHT = 22
-_GAP_ACROSS, _GAP_DOWN = 70, 76
+_GAP_ACROSS, _GAP_DOWN = 56, 76
 _WIDEST = 1400
 """A wider picture would not fit a laptop's screen with its names still readable."""
 _LEAST_CELLS = 16

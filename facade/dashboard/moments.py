@@ -85,14 +85,15 @@ def _standing(situation: Situation, knots: list[Cycle], waits: list[WaitInfo]) -
             return between[caller, callee]
         return [replace(nameless[0], caller=caller)]
 
-    return [
-        Knot(
-            knot,
-            situation.now - began.get(frozenset(knot), situation.now),
-            [wait for pair in pairs(knot) for wait in calls(*pair)][:_MAX_CALLS_OF_A_KNOT],
-        )
-        for knot in knots
-    ]
+    def standing(knot: Cycle) -> Knot:
+        """Each step of the circle gets its share of the list, which one pool's calls could fill."""
+        steps = dict.fromkeys(pairs(knot))
+        share = max(1, _MAX_CALLS_OF_A_KNOT // len(steps))
+        listed = [wait for step in steps for wait in calls(*step)[:share]]
+        age = situation.now - began.get(frozenset(knot), situation.now)
+        return Knot(knot, age, listed[:_MAX_CALLS_OF_A_KNOT])
+
+    return list(map(standing, knots))
 
 
 def _aged(turn: TurnInfo, now: float) -> Turn:

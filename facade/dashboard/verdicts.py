@@ -1,6 +1,7 @@
 """The headline: what is wrong at one moment, the worst first."""
 
 from unknot import events
+from unknot.actors.api.activity import THE_STORE
 from unknot.dashboard import wording
 from unknot.dashboard.situation import Cycle, Situation
 from unknot.dashboard.view import Executor
@@ -17,14 +18,20 @@ def judge(situation: Situation, knots: list[Cycle], open_calls: int) -> list[Ver
 
 
 def troubles(situation: Situation, knots: list[Cycle]) -> list[Verdict]:
-    standing, thrashing = _of_knots(situation, knots), _of_thrashing(situation)
+    recovery, standing = _of_recovery(situation), _of_knots(situation, knots)
+    if recovery and standing and _is_escalated(situation):
+        # Recovery has stalled only because the knot was left to the operator, so the knot leads.
+        headline = f"{standing.headline}, and recovery has stalled"
+        recovery, standing = Verdict("alarm", headline, standing.sentence), None
+    thrashing = _of_thrashing(situation)
+    stuck, store = _of_stuck_turns(situation), _of_stores(situation)
+    is_store_the_cause = any(THE_STORE in turn.waits_for for turn in situation.stuck())
     # Thrashing is an endless run of brief knots, each of which would take the headline from it.
     is_brief = all(each.since > situation.now - _BRIEF for each in situation.recoveries())
     found = (
-        _of_recovery(situation),
+        recovery,
         *((thrashing, standing) if is_brief else (standing, thrashing)),
-        _of_stuck_turns(situation),
-        _of_stores(situation),
+        *((store, stuck) if is_store_the_cause else (stuck, store)),
         _of_promises(situation),
         _of_dead_letters(situation),
     )
@@ -52,16 +59,19 @@ def _of_recovery(situation: Situation) -> Verdict | None:
 def _of_knots(situation: Situation, knots: list[Cycle]) -> Verdict | None:
     if not knots or situation.interlock():  # an interlock's knots go without saying
         return None
-    recoveries = situation.recoveries()
     which = "The actors wait in a circle" if len(knots) == 1 else "In each, actors wait in a circle"
     if situation.modes() == {"detect"}:
         outlook = "the detect mode breaks none"
-    elif recoveries and all(recovery.phase == "escalated" for recovery in recoveries):
+    elif _is_escalated(situation):
         outlook = "recovery has been escalated to you"
     else:
         outlook = "recovery is under way"
     headline = counted(len(knots), "deadlock stands", "deadlocks stand")
     return Verdict("warning", headline, f"{which} ({circle(knots[0])}), and {outlook}.")
+
+
+def _is_escalated(situation: Situation) -> bool:
+    return {recovery.phase for recovery in situation.recoveries()} == {"escalated"}
 
 
 def _of_thrashing(situation: Situation) -> Verdict | None:
@@ -127,6 +137,8 @@ def _of_calm(situation: Situation, open_calls: int) -> Verdict:
     if ending := situation.recovery_count():
         facts.append(f"{counted(ending, 'recovery has', 'recoveries have')} yet to end")
     sentence = f"{', '.join(filter(None, facts[:-1]))}, and {facts[-1]}."
+    if not situation.domains() and not situation.completed:
+        sentence = "No domain runs here. The process may be starting, or standing by."
     if "off" in situation.modes():
         return Verdict("calm", DETECTION_IS_OFF, f"A deadlock would not be found. {sentence}")
     return Verdict("calm", "No deadlock", sentence)

@@ -10,7 +10,7 @@ const COLUMNS = [
   ["running", "slots in use", (row) => whole(row.running) + (isKind(row) ? "" : ` of ${whole(row.slots)}`)],
   ["queued", "queued", (row) => whole(row.queued)],
   ["oldest_turn", "oldest turn", (row) => (row.oldest_turn === null ? "" : age(row.oldest_turn))],
-  ["pending", "scheduled", (row) => ifKind(row.pending)],
+  ["pending", "pending", (row) => ifKind(row.pending)],
   ["dead", "dead", (row) => ifKind(row.dead)],
 ];
 const COLUMNS_OF_AN_ACTOR = 5;

@@ -110,12 +110,16 @@ function stripChart(goToTime) {
         ...marks.map(({ entry: { time } }) => (
           { ...upright(time, time), type: "line", line: { color: colour("accent"), width: 1.5 } })),
       ],
-      annotations: alarms.slice(-1).map(([from, to]) => caption(
-        `<b>alarm for ${duration(to - from)}</b>`, 1 - 8 / height, "alarm", { x: 0.98, xanchor: "right" })),
+      annotations: [],
     };
+    const shareOf = (time) => (time - axis.start) / (axis.end - axis.start);
+    // The latest alarm is labelled at its end, or as near to that as the strip's title allows.
+    const clearOfTitle = Math.min(0.98, 280 / (element.clientWidth - MARGINS.l - MARGINS.r));
+    layout.annotations.push(...alarms.slice(-1).map(([from, to]) => caption(
+      `<b>alarm for ${duration(to - from)}</b>`, 1 - 8 / height, "alarm",
+      { x: Math.max(clearOfTitle, shareOf(to) - 0.02), xanchor: "right" })));
     // An end is labelled before its line and a start after it, unless the edge is in the way.
-    const isLabelledBefore = (label, time) =>
-      (time - axis.start) / (axis.end - axis.start) > (label.endsWith("start") ? 0.85 : 0.15);
+    const isLabelledBefore = (label, time) => shareOf(time) > (label.endsWith("start") ? 0.85 : 0.15);
     layout.annotations.push(...marks.slice(-6).map(({ label, entry: { time } }, index) => caption(
       `<b>${label}</b>`, 1 - (34 + 15 * (index % 3)) / height, "accent",
       { x: time / seconds, xref: "x", xanchor: isLabelledBefore(label, time) ? "right" : "left", bgcolor: colour("card") })));

@@ -3,6 +3,8 @@
 const NODE = { width: 140, height: 44 };
 const MARGIN = 14;
 const SCALE = { least: 0.85, most: 1.1, tallest: 640 }; // below the least, names cannot be read
+const LEAST_OF_A_PAIR = 0.66; // runs side by side are there to be seen whole
+const CROWDED = 16; // with more plain arrows than this, they fade until a node is pointed at
 const BENDS = [14, 34, 66, 98, -50, -82, 130]; // a bend and its opposite would coincide
 const LAYERS = ["plain", "bystander", "knot", "recovery", "interlock", "victim"];
 
@@ -17,17 +19,28 @@ const LEGEND = [
 ];
 
 function waitsPanel() {
-  const stage = html("div", { class: "stage" });
-  const note = html("p", { class: "caveats" });
+  const stage = html("div", {
+    class: "stage",
+    onpointerover: ({ target }) => pointAt(target.closest(".node")?.dataset.id),
+    onpointerleave: ({ pointerType }) => pointerType === "touch" || pointAt(undefined),
+  });
+  const note = html("p", { class: "soft" });
   const zoom = html("button", { class: "control soft", onclick: () => { isOverview = !isOverview; fit(); } });
   const key = legend(LEGEND.map(([kind, name]) => [
     svg("svg", { width: 36, height: 20, viewBox: "0 0 47 26", "aria-hidden": true },
-      arrow(kind, [[0, 13], [23, 13], [46, 13]], "")),
+      arrow(kind, [[0, 13], [23, 13], [46, 13]], {})),
     name,
   ]));
   const element = html("section", { class: "waits" }, heading("Who waits for whom", "", zoom), stage, note, key);
   let isOverview = false;
-  let frame;
+  let frame, pointedAt;
+
+  function pointAt(id) {
+    pointedAt = id;
+    for (const link of stage.querySelectorAll(".link")) {
+      link.classList.toggle("lit", link.dataset.source === id || link.dataset.target === id);
+    }
+  }
 
   /** Names stay readable and the picture scrolls, unless the reader asks to see it whole. */
   function fit() {
@@ -39,10 +52,11 @@ function waitsPanel() {
     article.classList.toggle("wide", SCALE.least * width > article.clientWidth / 2 - 40);
     const across = stage.clientWidth / width;
     const snug = Math.min(SCALE.most, across, SCALE.tallest / height);
-    const scale = isOverview ? snug : Math.max(SCALE.least, snug);
+    const isWhole = snug >= (article.closest(".pair") ? LEAST_OF_A_PAIR : SCALE.least);
+    const scale = isOverview || isWhole ? snug : SCALE.least;
     drawing.setAttribute("width", Math.floor(scale * width));
     drawing.setAttribute("height", Math.floor(scale * height));
-    zoom.hidden = snug >= SCALE.least;
+    zoom.hidden = isWhole;
     zoom.textContent = isOverview ? "Enlarge" : "Fit";
   }
   addEventListener("resize", fit);
@@ -64,7 +78,13 @@ function waitsPanel() {
     if (drawing && old) old.replaceChildren(...drawing.children); // so it keeps its size while it is measured
     else stage.replaceChildren(drawing ?? html("p", { class: "empty" }, "No actor waits for another."));
     if (drawing) reframe(old ?? drawing, plan.boxes);
-    note.textContent = graph.links_omitted ? `${whole(graph.links_omitted)} more arrows are not drawn.` : "";
+    const isCrowded = graph.links.filter((link) => link.role === "plain").length > CROWDED;
+    stage.classList.toggle("crowded", isCrowded);
+    pointAt(pointedAt);
+    note.textContent = [
+      isCrowded && "Point at an actor to pick out its arrows.",
+      graph.links_omitted && `${whole(graph.links_omitted)} more arrows are not drawn.`,
+    ].filter(Boolean).join(" ");
     fit();
     if (old) stage.scrollTo(scrollLeft, scrollTop);
     else centreOnKnot();
@@ -96,8 +116,7 @@ function picture(graph, plan) {
   const names = graph.nodes.map((node) => node.label);
   return svg("svg", { role: "img", "aria-label": "Who waits for whom" },
     Object.entries(plan.boxes).map(([name, box]) => domainBox(name, box, isIdle(name), Object.keys(plan.boxes))),
-    links.map((link) => arrow(
-      `${link.role}${link.presumed ? " presumed" : ""}`, route(link, plan.places, isInside), link.label, link.hint)),
+    links.map((link) => arrow(`${link.role}${link.presumed ? " presumed" : ""}`, route(link, plan.places, isInside), link)),
     graph.nodes.map((node) => nodeBox(node, plan.places[node.id], names)));
 }
 
@@ -139,7 +158,7 @@ function nodeBox(node, [x, y], names) {
   const detail = fits(node.detail, width - 4, "13px") ? node.detail : node.detail.split(" · ").at(-1);
   const rx = node.kind === "recovery" ? height / 2 : 7;
   const card = (shift) => svg("rect", { x: shift - width / 2, y: shift - height / 2, width, height, rx });
-  return svg("g", { class: `node ${node.kind} ${node.role}`, transform: `translate(${x} ${y})` },
+  return svg("g", { class: `node ${node.kind} ${node.role}`, "data-id": node.id, transform: `translate(${x} ${y})` },
     svg("title", {}, node.hint),
     node.kind === "crowd" ? [card(7), card(3.5)] : [],
     card(0),
@@ -176,7 +195,7 @@ function route(link, places, isInside) {
   return curves.reduce((best, curve) => (curve.cost < best.cost ? curve : best)).points;
 }
 
-function arrow(kind, points, label, hint) {
+function arrow(kind, points, { label, hint, source = "", target = "" }) {
   const doubled = kind === "recovery" || kind === "interlock";
   const size = kind === "interlock" ? 17 : doubled ? 12 : 10;
   const tip = points.at(-1);
@@ -191,7 +210,7 @@ function arrow(kind, points, label, hint) {
     ? { x, y: y + (y > (tip[1] + points[0][1]) / 2 ? 21 : -21) }
     : { x: x - 16, y, style: "text-anchor: end" };
   const wing = size * (doubled ? 0.6 : 0.42);
-  return svg("g", { class: `link ${kind}` },
+  return svg("g", { class: `link ${kind}`, "data-source": source, "data-target": target },
     hint && [svg("title", {}, hint), svg("path", { class: "reach", d: shaft })],
     svg("path", { class: "line", d: shaft }),
     doubled && svg("path", { class: "core", d: shaft }),

@@ -22,7 +22,7 @@ function ticketsPanel(goToMoment) {
           html("span", { class: phase, style: `width: ${100 * ticket[phase] / longest}%` }))),
         html("span", {}, duration(took(ticket))));
     }));
-    if (!tickets.length) rows.append(html("p", { class: "empty" }, "None was broken while this was recorded."));
+    if (!tickets.length) rows.append(html("p", { class: "empty" }, "None was broken in the time that this page covers."));
     key.hidden = !tickets.length;
   });
 

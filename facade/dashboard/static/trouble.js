@@ -24,7 +24,7 @@ function knotCard({ cycle, calls }) {
 }
 
 function turnCard(state, { call_id, address, method, waits_for, awaits_at, stack }) {
-  const line = (name, ...content) => html("p", {}, soft(`${name} `), content);
+  const line = (name, ...content) => html("p", { class: "fact" }, soft(`${name} `), html("span", {}, content));
   return html("div", { class: state === "stuck" ? "card stuck-card alarm" : "card slow-card calm" },
     html("div", { class: "call" },
       html("h4", {}, `${address}.${method} `, html("span", { class: "age" })), callId(call_id)),

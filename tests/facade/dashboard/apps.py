@@ -84,12 +84,12 @@ async def tangle(cast):
     await tell(cast.refs["shop/poller"].poll, "bank/slow")
 
 
-def record(path, scene, *, recovery=DETECT, seconds=2.0, interval=0.5):
+def record(path, scene, *, recovery=DETECT, seconds=2.0, interval=0.5, store=None):
     """Writes the journal of `await scene(cast)` in virtual time."""
     records = []
 
     async def main():
-        async with Federation(recovery=recovery, shutdown=0) as federation:
+        async with Federation(recovery=recovery, shutdown=0, store=store) as federation:
             with closing(Observer(federation, records.append, interval)):
                 await scene(Cast(federation))
                 await asyncio.sleep(seconds)

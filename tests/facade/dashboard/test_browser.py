@@ -49,6 +49,7 @@ def test_the_demo_opens_on_the_interlock_beside_its_cure(visit, demo):
     assert "ticket" not in failure.locator(".tickets").inner_text().lower()
     for run in (failure, cure):
         expect_readable_graph(run)
+        assert run.locator(".stage").evaluate("stage => stage.scrollWidth <= stage.clientWidth")
     for scheme in ("dark", "light"):
         page.emulate_media(color_scheme=scheme)
         assert least_contrast(page) >= 4.5
@@ -78,6 +79,32 @@ def test_the_demo_opens_on_the_interlock_beside_its_cure(visit, demo):
     page.set_viewport_size({"width": 380, "height": 800})
     page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
     assert failure.bounding_box()["y"] < cure.bounding_box()["y"]
+
+
+def test_a_healthy_apps_panels_leave_no_hole_and_its_table_fits_a_phone(
+    visit, write_page, tmp_path
+):
+    kinds = [KindInfo("a/customer-conversation", 1200, 3.5, 4, 5, -130.0, pending=7, dead=0)]
+    journal = write(tmp_path / "j", [start(detailed=True), sample(1, kinds=kinds)])
+    page = visit(write_page("dashboard", journal).as_uri())
+    assert page.locator(".waits").bounding_box()["y"] == page.locator(".actors").bounding_box()["y"]
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator(".actors .rows").evaluate("rows => rows.scrollWidth <= rows.clientWidth")
+
+
+def test_in_a_crowded_graph_an_actor_that_is_pointed_at_has_its_arrows_picked_out(
+    visit, write_page, tmp_path
+):
+    ends = [(f"a/caller{one}", f"b/callee{other}") for one in range(6) for other in range(one)]
+    ends += [("b/callee0", "b/callee1"), ("b/callee1", "b/callee2")]
+    waits = [WaitInfo(str(pair), *pair, "answer", "queued", certain=True) for pair in ends]
+    journal = write(tmp_path / "j", [start(), sample(1, "ab", waits)])
+    page = visit(write_page("dashboard", journal).as_uri())
+    page.locator(".node", has_text="a/caller3").hover()
+    clear = page.locator(".stage .link").evaluate_all(
+        "links => links.filter(it => getComputedStyle(it).opacity == 1).map(it => it.textContent)"
+    )
+    assert sorted(clear) == [f"a/caller3 waits for b/callee{n}: answer (queued)" for n in range(3)]
 
 
 def test_only_a_recorded_domain_is_said_to_have_no_waits(visit, write_page, tmp_path):

@@ -167,7 +167,7 @@ async def churn(cast, turn):
 def test_a_large_app_has_a_readable_graph_that_stands_still(watch):
     with live_app(recovery=DETECT) as (url, play):
         play(busy_app)
-        with watch(url, viewport={"width": 900, "height": 450}) as page:
+        with watch(url, viewport={"width": 800, "height": 450}) as page:
             expect(page.locator(".node .detail", has_text="37 queued").first).to_be_visible()
             expect(tile(page, "actors")).to_have_text("9,996")
             queues = page.locator(".actors td:nth-child(4)")

@@ -6,6 +6,7 @@ import os
 import re
 import threading
 from contextlib import AsyncExitStack, closing
+from dataclasses import dataclass
 from itertools import combinations, groupby
 
 import pytest
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from tests.facade.dashboard.apps import DETECT, Cast, record, tangle, write
 from tests.facade.dashboard.records import broken, sample, start
-from unknot import Federation, Recovery, tell
+from unknot import DurableActor, Federation, Recovery, tell
 from unknot.actors.api.snapshot import RecoveryInfo, WaitInfo
 from unknot.dashboard.history import MAX_MOMENTS
 from unknot.dashboard.logbook import DISTINCT_BREAKS
@@ -21,6 +22,7 @@ from unknot.events import DeadlockBroken, RecoveryEscalated, RecoveryStalled, Tu
 from unknot.journal.observer import Observer
 from unknot.journal.reader import read
 from unknot.journal.records import Sample
+from unknot.storage.simulated import SimulatedStore
 from unknot.testing.loop import VirtualLoop
 from unknot.transport.inprocess import InProcessTransport
 
@@ -109,7 +111,10 @@ def test_a_process_that_was_killed_is_named_until_it_is_back(run_of, tmp_path):
     assert [event["text"] for event in run["events"]] == ["no answer from b"]
 
 
-@pytest.mark.parametrize(("after", "headline"), [(1, "1 deadlock stands"), (60, "has stalled")])
+@pytest.mark.parametrize(
+    ("after", "headline"),
+    [(1, "1 deadlock stands"), (60, "1 deadlock stands, and recovery has stalled")],
+)
 def test_a_recording_that_begins_late_has_the_alarm_that_stands(run_of, tmp_path, after, headline):
     records = []
 
@@ -121,6 +126,54 @@ def test_a_recording_that_begins_late_has_the_alarm_that_stands(run_of, tmp_path
 
     record(tmp_path / "whole", scene, seconds=0)
     assert headline in run_of(write(tmp_path / "late", records))["moments"][-1]["headline"]
+
+
+@dataclass
+class Count:
+    value: int = 0
+
+
+class Counter(DurableActor[Count]):
+    async def add(self) -> None:
+        self.state.value += 1
+
+
+class Locked(SimulatedStore):
+    async def commit(self, lease, changes):
+        self.away = "the database is locked"
+        await asyncio.sleep(100)
+        await super().commit(lease, changes)
+
+
+def test_a_store_that_is_away_comes_before_the_turns_that_wait_for_it(run_of, tmp_path):
+    async def scene(cast):
+        domain = await cast.federation.domain("a")
+        counter = await domain.spawn(Counter, "counter")
+        for _ in range(20):
+            await tell(counter.add)
+
+    run = run_of(record(tmp_path / "j", scene, seconds=50, interval=5, store=Locked()))
+    moment = next(each for each in run["moments"] if each["stuck"])
+    headlines = [moment["headline"], *(each["headline"] for each in moment["also"])]
+    assert headlines == ["The store is away", "1 turn is stuck"]
+    assert [(each["waits_for"], each["awaits_at"]) for each in moment["stuck"]] == [
+        (["the store"], "")
+    ]
+
+
+def test_a_process_with_no_domain_is_not_taken_for_an_idle_app(run_of, tmp_path):
+    run = run_of(write(tmp_path / "j", [start(), sample(0, domains=())]))
+    assert opening(run)["sentence"].startswith("No domain runs here.")
+
+
+def test_a_knot_of_pools_lists_calls_of_each_of_its_steps(run_of, tmp_path):
+    async def scene(cast):
+        await cast.spawn("a/x", "a/y", concurrency=30)
+        for _ in range(30):
+            await cast.ring("a/x", "a/y")
+
+    (knot,) = opening(run_of(record(tmp_path / "j", scene)))["standing"]
+    assert sorted(call["callee"] for call in knot["calls"]) == ["a/x"] * 12 + ["a/y"] * 12
 
 
 def test_a_crashed_runs_alarm_does_not_last_until_the_next_run(run_of, tmp_path):
