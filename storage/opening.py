@@ -9,6 +9,8 @@ from unknot.storage.store import Store
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _DAMAGED_URL = re.compile(r"postgres(ql)?:/", re.IGNORECASE)
 """Taken for a path, it would be shown in an error with its password."""
+_KEYWORDS = re.compile(r"(^|\s)(host|dbname|password)\s*=")
+"""libpq's other way to name a database."""
 
 
 def store_at(location: str | os.PathLike[str] | Store) -> Store:
@@ -30,6 +32,10 @@ def store_at(location: str | os.PathLike[str] | Store) -> Store:
         raise ValueError(
             "a store's URL must begin with postgresql://, and this one does not: take away any "
             "quotes or spaces, and give it as a str, since a Path drops one of the slashes"
+        )
+    if _KEYWORDS.search(text):
+        raise ValueError(
+            "a store cannot be given by keywords such as host=: write a postgresql:// URL"
         )
     if text in ("", ":memory:"):
         raise ValueError(f"a store is a file, such as 'shop.db': {text!r} would keep nothing")

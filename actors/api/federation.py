@@ -241,9 +241,10 @@ class Federation:
         """A process that only serves makes no call that could fail, and would never find out."""
         log.error("%s", reason)
         abandon(displaced, reason)
-        if self._host is not None and self._displaced is None:
+        if self._displaced is None:
             self._displaced = reason
-            self._host.cancel()
+            if self._host is not None:  # otherwise the shutdown has begun, and raises at its end
+                self._host.cancel()
 
 
 def _context_variables(carry: Iterable[ContextVar[Any]]) -> tuple[ContextVar[Any], ...]:

@@ -1,5 +1,6 @@
 """Wires one domain's parts together, and attaches them to a transport. It decides nothing."""
 
+import asyncio
 import itertools
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -64,6 +65,9 @@ class FederationRuntime:
         self.is_standby_app = False
         """True while `unknot serve --standby` runs its app's `setup`."""
         self.has_stood_by = False
+        self.app_takeover = asyncio.Lock()
+        """Such an app takes one name at a time. Otherwise two standbys could each win some of its
+        domains, and wait for the rest for ever."""
 
     def is_coordinator(self, domain: str) -> bool:
         """Whether this is the default coordinator, which any process may be hosting."""

@@ -7,7 +7,7 @@ leaves nothing behind, and frees the name.
 import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import anyio
 
@@ -102,13 +102,13 @@ async def _take_over(shared: FederationRuntime, runtime: DomainRuntime) -> None:
             shared.subscribers.publish(event, None)
 
     new_ownership = runtime.spawner.durability.new_ownership
+    in_app = shared.is_standby_app and not shared.is_coordinator(runtime.name)
     with _cancelled_by_shutdown(shared):
-        async with Takeover(shared.transport, runtime.name, new_ownership, announce) as takeover:
-            if (
-                shared.is_standby_app
-                and shared.has_stood_by
-                and not shared.is_coordinator(runtime.name)
-            ):
+        async with (
+            shared.app_takeover if in_app else nullcontext(),
+            Takeover(shared.transport, runtime.name, new_ownership, announce) as takeover,
+        ):
+            if in_app and shared.has_stood_by:
                 takeover.suspect_holder()  # it held the app's earlier domain too
             await runtime.attach(takeover)
 

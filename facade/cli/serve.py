@@ -167,6 +167,8 @@ def serve(
         )
     except (ImportError, OSError, TypeError, ValueError) as problem:
         raise BadInput(str(problem)) from None
+    if store and watching.journal and Path(store).resolve() == watching.journal.resolve():
+        raise BadInput("--journal and --store name the same file: give each its own")
     watching.check()
     probes = Health(health)
     function = _load_setup(setup)

@@ -416,6 +416,32 @@ async def test_a_queued_call_between_the_owners_own_domains_is_run():
         assert await asyncio.gather(*calls, site.stop("old")) == ["old", "old", None]
 
 
+async def test_an_app_that_starts_its_domains_together_is_not_split_between_standbys():
+    async def start(federation, delay, gap):
+        async def one(number):
+            await asyncio.sleep(delay + number * gap)
+            await federation.domain(f"part-{number}")
+
+        with standby_app(federation):
+            await asyncio.gather(*map(one, range(6)))
+
+    bus = Bus(random.Random(0), 0.001, 0)
+    with bus.in_place_of_nats():
+        async with (
+            Federation(transport=bus.transport("one", 4.0)) as one,
+            Federation(transport=bus.transport("two", 4.0)) as two,
+        ):
+            starts = [
+                asyncio.ensure_future(each) for each in (start(one, 0, 2), start(two, 1, 0.1))
+            ]
+            await asyncio.sleep(30)
+            held = sorted(len(domains_of(each)) for each in (one, two))
+            for each in starts:
+                each.cancel()
+            await asyncio.gather(*starts, return_exceptions=True)
+    assert held == [0, 6]
+
+
 async def test_a_standby_with_a_store_waits_for_an_owner_that_has_none():
     async with open_site() as site:
         await site.start("old")

@@ -226,6 +226,8 @@ URL = f"nats://alpha:{SECRET}@127.0.0.1:1"
         (["--mode", "autonomous"], "ticketed"),
         (["--coordinator", "alpha"], "--mode coordinated"),
         (["--shutdown", "nan"], "shutdown must be"),
+        (["--store", f"host=127.0.0.1 password={SECRET}"], "write a postgresql:// URL"),
+        (["--store", "new.db", "--journal", "./new.db"], "name the same file"),
         ([], "must take one argument"),
     ],
 )
