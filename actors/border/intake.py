@@ -12,17 +12,18 @@ import asyncio
 import contextvars
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Final, Literal, cast
+from typing import Final, Literal, Protocol, cast
 
 from unknot.actors.border import failures
 from unknot.actors.border.inbound import Inbound, RemoteReply
-from unknot.actors.border.outbound import Outbound, RemoteCall
+from unknot.actors.border.outbound import Outbound
 from unknot.actors.border.peers import Peers
 from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
+from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.mailbox import Mailbox
-from unknot.actors.kernel.wait import Home
+from unknot.actors.kernel.wait import Home, Wait
 from unknot.transport.errors import ActorStopped, DeadlockError, DomainUnreachable
-from unknot.transport.recovery import Node
+from unknot.transport.recovery import Node, NodeId
 from unknot.transport.standby import HandoverLink
 from unknot.transport.workload import MAX_NEEDED_KEYS, Failure, Needed
 
@@ -32,20 +33,33 @@ _LOOK_SECONDS: Final[dict[Phase, float]] = {"leaving": 0.02, "setup": 1.0}
 _MAX_SEARCHES: Final = 64
 
 
+class Outside(Protocol):
+    """A domain's waits on outside parties, and its call-backs that have joined such waits."""
+
+    def chains(self) -> Iterable[Chain]: ...
+
+    def awaited(self) -> Iterable[tuple[NodeId, Wait]]: ...
+
+    def is_awaited_by(self, peer: str, key: str) -> bool: ...
+
+
 class Intake:
     node: Callable[[str], Node | None]
     """Reads this domain's wait graph."""
 
-    def __init__(self, home: Home, peers: Peers, inbound: Inbound, outbound: Outbound) -> None:
+    def __init__(
+        self, home: Home, peers: Peers, inbound: Inbound, outbound: Outbound, outside: Outside
+    ) -> None:
         self._home = home
         self._peers = peers
         self._inbound = inbound
         self._outbound = outbound
+        self._outside = outside
         self._phase: Phase = "open"
         self._exempt: Container[str] = ()
-        self._leaving_with: Sequence[Outbound] = ()
+        self._leaving_with: Sequence[Intake] = ()
         self._look: asyncio.TimerHandle | None = None
-        self._open_at_last_look: set[str] = set()
+        self._open_at_last_look: set[NodeId] = set()
         self._own_search = ""
         self._visited: OrderedDict[str, set[str]] = OrderedDict()
         self._opened = asyncio.Event()
@@ -72,7 +86,7 @@ class Intake:
         link = self._peers.port.link
         return isinstance(link, HandoverLink) and link.has_standby()
 
-    def hold_for_successor(self, leaving_with: Sequence[Outbound]) -> None:
+    def hold_for_successor(self, leaving_with: Sequence["Intake"]) -> None:
         """Hold new calls, and those that are queued. `leaving_with` has this domain's own too."""
         if self._phase != "open":  # it never served, so it has nothing to finish
             return
@@ -80,6 +94,12 @@ class Intake:
         self._enter("leaving")
         self._inbound.hold_again(self._can_be_handed_back())
         self._look_later()
+
+    def chains_away(self) -> set[tuple[str, int]]:
+        """The chains that this domain waits for, in other domains or outside the federation."""
+        requests = (call.request for call in self._outbound.calls.values())
+        outside = {(chain.origin, chain.id) for chain in self._outside.chains()}
+        return outside | {(request.origin, request.chain) for request in requests}
 
     def leave(self, *, to_standby: bool) -> None:
         """Answer all that is open, and tell the peers that whatever else they sent never ran."""
@@ -123,8 +143,7 @@ class Intake:
             for reply in reached:
                 reply.set_exception(self._setup_deadlock(reply))
         elif reached:  # they wait for this domain's `setup`, and so for all that it waits for
-            calls = self._outbound.calls.values()
-            onward += [(call.peer, call.key) for call in calls if _may_delay_setup(call)]
+            onward += [place for place, wait in self._awaited() if _may_delay_setup(wait)]
         self._send(needed.search, onward)
 
     def _enter(self, phase: Phase, exempt: Container[str] = ()) -> None:
@@ -182,17 +201,21 @@ class Intake:
         if not (held := self._held()):
             return
         self._look_later()
-        calls = list(self._outbound.calls.values())
+        awaited = self._awaited()
+        places = [place for place, _ in awaited]
         if self._phase == "leaving":
             # A call-back needs no search, so it also works through a domain of the first release.
-            requests = (call.request for each in self._leaving_with for call in each.calls.values())
-            chains = {(request.origin, request.chain) for request in requests}
+            chains = {chain for each in self._leaving_with for chain in each.chains_away()}
             self._let_in({r for r in held if (r.request.origin, r.request.chain) in chains})
         else:
-            slow, self._open_at_last_look = self._open_at_last_look, {call.key for call in calls}
-            calls = [call for call in calls if call.key in slow and _may_delay_setup(call)]
+            slow, self._open_at_last_look = self._open_at_last_look, set(places)
+            places = [at for at, wait in awaited if at in slow and _may_delay_setup(wait)]
         self._own_search = self._home.new_key()
-        self._send(self._own_search, [(call.peer, call.key) for call in calls])
+        self._send(self._own_search, places)
+
+    def _awaited(self) -> list[tuple[NodeId, Wait]]:
+        calls = self._outbound.calls.values()
+        return [*(((call.peer, call.key), call) for call in calls), *self._outside.awaited()]
 
     def _send(self, search: str, places: Iterable[tuple[str, str]]) -> None:
         keys_at = defaultdict(list)
@@ -205,7 +228,9 @@ class Intake:
                 )
 
     def _is_shared_with(self, peer: str, key: str) -> bool:
-        """A peer may only speak of calls that it made, or of a stream that it writes."""
+        """A peer may only speak of its calls, its streams, and the call-backs that it awaits."""
+        if self._outside.is_awaited_by(peer, key):
+            return True
         stream = self._outbound.calls.get(key[: max(map(key.rfind, "#@!"))])
         return key.startswith(f"{peer}:") or (stream is not None and stream.peer == peer)
 
@@ -219,9 +244,9 @@ class Intake:
         )
 
 
-def _may_delay_setup(call: RemoteCall) -> bool:
+def _may_delay_setup(wait: Wait) -> bool:
     """`setup` does not wait for a timer's tick or for a background task."""
-    owner = call.owner
+    owner = wait.owner
     if isinstance(owner, Call):
         return owner.kind != "hook" or owner.method == "on_start"
     return owner is None or owner.home is None

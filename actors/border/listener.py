@@ -118,6 +118,7 @@ class Listener:
     def on_peer_replaced(self, peer: str, reason: str, *, reached: bool) -> None:
         self._end_what_came_from(peer, reason)
         self._outbound.peer_replaced(peer, reason, reached=reached)
+        self._outside.peer_lost(peer)
 
     def _end_what_came_from(self, peer: str, reason: str) -> None:
         self._mailbox.peer_lost(peer)

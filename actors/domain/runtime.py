@@ -126,7 +126,7 @@ class DomainRuntime:
         )
         self.inbound = Inbound(home, self.peers, router, decoders, self.budgets, access)
         self.mailbox = DomainMailbox(home.name, self.inbound, self.peers)
-        self.intake = Intake(home, self.peers, self.inbound, self.outbound)
+        self.intake = Intake(home, self.peers, self.inbound, self.outbound, self.outside)
         self.listener = Listener(
             home,
             self.mailbox,

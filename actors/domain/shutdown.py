@@ -42,7 +42,7 @@ async def shut_down(federation: FederationRuntime) -> None:
     for waiting in federation.standbys:
         waiting.cancel()
     for domain in domains if hands_over else ():
-        domain.intake.hold_for_successor([each.outbound for each in domains])
+        domain.intake.hold_for_successor([each.intake for each in domains])
     # The shield is against a cancelled scope around the federation. Cancelling the task again
     # still cuts the shutdown short.
     with anyio.CancelScope(shield=True):

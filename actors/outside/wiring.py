@@ -6,10 +6,11 @@ from collections.abc import Callable
 from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.peers import Peers
 from unknot.actors.kernel.chain import Chain
-from unknot.actors.kernel.wait import Home
+from unknot.actors.kernel.wait import Home, Wait
 from unknot.actors.outside.call_backs import CallBacks
 from unknot.actors.outside.waits import OutsideWaits
 from unknot.transport.errors import UnknotError
+from unknot.transport.recovery import NodeId
 from unknot.transport.workload import Dismiss, Join, Joined, Joining, Leave, NotJoined
 
 
@@ -41,6 +42,15 @@ class Outside:
 
     def is_engaged(self, peer: str) -> bool:
         return self.waits.has_call_backs_from(peer) or self.call_backs.has_joined(peer)
+
+    def chains(self) -> list[Chain]:
+        return [wait.chain for wait in self.waits]
+
+    def awaited(self) -> list[tuple[NodeId, Wait]]:
+        return [(call_back, wait) for wait in self.waits for call_back in wait.call_backs]
+
+    def is_awaited_by(self, peer: str, key: str) -> bool:
+        return self.call_backs.is_joined_at(peer, key)
 
     def peer_lost(self, peer: str) -> None:
         self.waits.peer_lost(peer)
