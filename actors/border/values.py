@@ -20,6 +20,7 @@ _MAX_HANDLERS: Final = 4096
 _MAX_REPORTED: Final = 256
 """Trimmed fields, for each parameter. A caller can make up any number."""
 _BY_KEYWORD: Final = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_SIMPLE: Final = (type(None), bool, int, float, str)
 _REFS: Final = DomainRefs()
 _encode: Final = values.encode
 
@@ -128,7 +129,14 @@ class Decoders:
         except KeyError:
             parameter = self._add(handler, name)
         parameter.address = address
-        return parameter.codec.decode(data, self._refs, parameter.report, legacy)
+        try:
+            return parameter.codec.decode(data, self._refs, parameter.report, legacy)
+        except ValueError:
+            # A bridge or an agent library fills in defaults, and a default need not fit.
+            for default in _defaults(handler, name):
+                if type(default) in _SIMPLE and data == encode(default):
+                    return default
+            raise
 
     def verify_return(self, handler: Handler, address: str) -> None:
         """Raise `InvalidCall` now if no reply could be read, and not after the handler has run."""
@@ -167,6 +175,14 @@ def annotation_of(handler: Handler, name: str) -> Any:
     if name == "return" and handler.streams:
         return next(iter(get_args(annotation)), Any)
     return annotation
+
+
+def _defaults(handler: Handler, name: str) -> list[Any]:
+    """A parameter's own default, and those in pydantic's `Field`s."""
+    if (parameter := handler.signature.parameters.get(name)) is None:
+        return []
+    given = [parameter.default, *getattr(annotation_of(handler, name), "__metadata__", ())]
+    return [given[0], *(each.default for each in given if type(each).__name__ == "FieldInfo")]
 
 
 def _variadic(handler: Handler, kind: str) -> str:

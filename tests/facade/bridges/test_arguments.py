@@ -77,6 +77,14 @@ class Bank(Actor):
     async def checked(self, n: Annotated[int, Field(validate_default=True)] = "5") -> str:
         return repr(n)
 
+    async def loose(
+        self,
+        k: Annotated[str, Field(default=None)],
+        n: int = Field(None),
+        m: PositiveInt = Field(0),  # noqa: B008
+    ) -> str:
+        return repr((k, n, m))
+
     async def move(self, source: Annotated[str, Field(alias="from", pattern="^[a-z]+$")]) -> str:
         return repr(source)
 
@@ -133,6 +141,7 @@ CASES = {
     "fresh": [{}, {"names": '["a"]'}, {"names": "a"}, {"names": "[1]"}, {"names": "["}],
     "inner": [{}, {"n": 1}],
     "checked": [{}],
+    "loose": [{}, {"n": 1}, {"n": None}, {"m": 0}],
     "move": [{"from": "here"}, {"from": "HERE"}, {"source": "here"}],
     "each": [{}, *({"counts": c} for c in ("null", {"a": [1, 0]}, '{"a": [1.0, "2"]}'))],
     "exact": [{"n": 1}, {"n": "1"}],

@@ -85,6 +85,19 @@ async def test_field_defaults_and_constraints_apply(library):
             assert "drew" not in await library(offered, calling(("sketch", wrong)))
 
 
+class Pager(Actor):
+    async def page(self, size: int = None, after: str = Field(None)) -> str:  # noqa: RUF013
+        return f"{size} {after}"
+
+
+@pytest.mark.parametrize("library", [on_pydantic_ai, on_langgraph])
+async def test_a_default_that_does_not_fit_its_annotation_crosses_a_border(library):
+    async with Federation() as federation:
+        await (await federation.domain("a")).spawn(Pager, "pager")
+        offered = tools((await federation.domain("b")).ref(Pager, "a/pager"))
+        assert await library(offered, calling(("page", {}))) == "None None"
+
+
 class Writer(Actor):
     async def words(self, pause: float) -> AsyncIterator[str]:
         await asyncio.sleep(pause)
