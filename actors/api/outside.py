@@ -19,7 +19,7 @@ from unknot.actors.kernel.chain import (
 )
 from unknot.actors.kernel.wait import Activity, Home, current_activity, deadline_error
 from unknot.actors.outside.waits import OutsideWait
-from unknot.actors.waits.joins import is_shielded_itself
+from unknot.actors.waits.shields import is_shielded
 from unknot.transport.outside import MAX_TOKENS, OUTSIDE, Ending
 
 _TIMER_SLACK = 0.002
@@ -62,7 +62,7 @@ async def waiting_outside(party: str, grace: float) -> AsyncIterator[Outgoing]:
             yield Outgoing(chain.tokens, timeout, hops_left)
             return
         wait = OutsideWait(interruption, owner, home, party, grace, chain, hops, trail)
-        wait.joined, wait.shielded = options.joined, is_shielded_itself(asyncio.current_task())
+        wait.joined, wait.shielded = options.joined, is_shielded(asyncio.current_task())
         waits = cast(Domain, home.domain).__unknot__.outside.waits
         waits.open(wait)
         ending: Ending = "returned"
