@@ -5,7 +5,7 @@ from heapq import nlargest
 
 from msgspec.structs import replace
 
-from unknot.policies.admission.caution import Cautions, planned_time
+from unknot.policies.admission.caution import Cautions, planned_budget, planned_time
 from unknot.policies.admission.counters import largest_bound
 from unknot.policies.admission.crowding import room_for_contracts
 from unknot.policies.admission.decisions import Refused
@@ -36,6 +36,13 @@ class Contracts:
             new.lapses_at = outlook.now + term
             self.signed[contract_id := next(self._ids)] = new
             return Lease(contract_id, term)
+        if (laxity := self.reserve(new, bound, 0.0, outlook.drift).laxity) < 0:
+            allowed = planned_time(new.sla)
+            reason = (
+                f"such a task can take {allowed - laxity:.3g} s, and has {allowed:.3g} s. If it "
+                "has become quicker, delegate some tasks to show that"
+            )
+            return Refused(reason, 0.0, 0.0, 0.0, ())
         if spare_rate < 0:
             reason = "the rate does not fit beside its other contracts"
             required = term * outlook.drift * bound.rate * pool.mean
@@ -46,7 +53,9 @@ class Contracts:
             certified = required + slack
         smaller = largest_bound(bound, lambda it: min(self.headroom(new, it, ledger, outlook)) >= 0)
         counters = (ReducedConcurrency(smaller.burst, smaller),) if smaller else ()
-        return Refused(reason, required, max(0.0, certified), term, counters)
+        # With nothing else in the way, only new runs can change the answer.
+        retry_after = term if self.signed or ledger.held(outlook) else 0.0
+        return Refused(reason, required, max(0.0, certified), retry_after, counters)
 
     def find(self, contract_id: int | None, proposer: str, now: float) -> Contract | None:
         contract = self.signed.get(contract_id) if contract_id is not None else None
@@ -64,6 +73,9 @@ class Contracts:
     def release_all(self, proposer: str) -> None:
         for key in self.of(proposer):
             del self.signed[key]
+
+    def strictest_budget(self) -> float:
+        return min(planned_budget(contract.sla) for contract in self.signed.values())
 
     def has_room_for(self, proposer: str) -> bool:
         return len(self.signed) < MAX_CONTRACTS and len(self.of(proposer)) < MAX_CONTRACTS_EACH

@@ -6,8 +6,9 @@ The ledger cannot see to that: a task with a distant deadline harms nothing that
 import math
 from heapq import nlargest
 
-from unknot.policies.admission.jobs import Promise
+from unknot.policies.admission.jobs import Job, Promise
 from unknot.policies.admission.ledger import USABLE_SHARE, Ledger, Outlook, Reserve, Slots
+from unknot.policies.admission.probes import LONGEST_PAUSE, SHARE_OF_BUDGET
 
 
 def room_for_contracts(
@@ -31,6 +32,22 @@ def crowds_out_a_contract(work: float, ledger: Ledger, outlook: Outlook) -> bool
         return False
     held = [*ledger.held(outlook), work]
     return room_for_contracts(ledger.slots, held, outlook.reserves, outlook.pace) < 0
+
+
+def next_try_beside_contracts(
+    job: Job, promise: Promise, budget: float, ledger: Ledger, outlook: Outlook
+) -> float:
+    """When a task that seems to crowd out a contract may run all the same, to show if it does.
+
+    Otherwise one slow spell would bar its method for good. While the executor is in use, such tries
+    hold a slot for no more of the time than the contracts' error `budget` can bear.
+    """
+    pool = job.pool
+    if not crowds_out_a_contract(pool.latest, ledger, outlook):
+        return -math.inf
+    holds = min(promise.work, promise.sla.deadline)
+    paid_for = pool.latest_ended_at + max(LONGEST_PAUSE, holds / (SHARE_OF_BUDGET * budget))
+    return paid_for if ledger.running else min(paid_for, ledger.last_run_ended + LONGEST_PAUSE)
 
 
 class LongTaskLimit:

@@ -14,7 +14,11 @@ from msgspec.structs import replace
 from unknot.policies.admission.caution import Cautions, planned_budget, planned_time
 from unknot.policies.admission.contracts import LEAST_TERM, Contracts
 from unknot.policies.admission.counters import relaxed_deadline
-from unknot.policies.admission.crowding import LongTaskLimit, crowds_out_a_contract
+from unknot.policies.admission.crowding import (
+    LongTaskLimit,
+    crowds_out_a_contract,
+    next_try_beside_contracts,
+)
 from unknot.policies.admission.decisions import Accepted, Refused
 from unknot.policies.admission.envelope import Envelope
 from unknot.policies.admission.forecast import Forecast, Milestone
@@ -56,6 +60,16 @@ __all__ = ["Accepted", "Executor", "Refused"]
 
 _TIMER_ERROR = 0.002
 """Added to a pause, so that a caller who sleeps for `retry_after` does not wake just before it."""
+_OTHER_SIZES_WAIT = 30.0
+"""The longest that a probe holds up those of other sizes."""
+
+
+class _Bar(Struct, frozen=True):
+    """Why a task cannot be had now, whatever its deadline."""
+
+    reason: str
+    until: float = -math.inf
+    """When it lifts, if time alone will do that."""
 
 
 class _Proposal(Struct, frozen=True):
@@ -68,8 +82,7 @@ class _Proposal(Struct, frozen=True):
     outlook: Outlook
     certifier: Certifier
     certified: float
-    barred: str | None
-    """Why the task cannot be had now, whatever its deadline."""
+    barred: _Bar | None
 
     @property
     def is_cold(self) -> bool:
@@ -222,6 +235,7 @@ class Executor:
         self, name: str, holder: int, method: str, sla: SLA, bound: ArrivalBound, now: float
     ) -> Lease | Refused:
         self.contracts.release(name, holder)  # the answer to its last request may have been lost
+        self._age(self._ends, method, None, now)
         contract = Contract(name, holder, method, self.model.pool(method), sla, bound, now)
         return self.contracts.sign(contract, self._term(name, now), self.ledger, self._outlook(now))
 
@@ -276,6 +290,9 @@ class Executor:
         self, proposer: Proposer, method: str, terms: Terms, now: float, latest: float | None
     ) -> _Proposal:
         sla, size = terms.sla, size_class(terms.size)
+        self._age(self._ends, method, size, now)
+        if sla.first_item is not None:
+            self._age(self._first_items, method, size, now)
         job = Job(method, size, self.model.pool(method), self.model.kind(method, size))
         caution, outlook = self._cautions.of(sla), self._outlook(now)
         allowed = planned_time(sla) if latest is None else min(latest - now, planned_time(sla))
@@ -294,19 +311,28 @@ class Executor:
         promise.room_for_plain = self._owed_to_plain(now)
         certifier = self.ledger.certifier(promise, outlook)
         certified = max(0.0, certifier(USABLE_SHARE, 0.0))
-        barred = self._bar(method, work, outlook)
+        barred = self._bar(job, promise, outlook)
         return _Proposal(job, promise, forecast, outlook, certifier, certified, barred)
 
-    def _bar(self, method: str, work: float, outlook: Outlook) -> str | None:
-        if (queued := len(self.ledger.queue)) >= self._max_queued:
-            return f"its mailbox is full, with {queued} tasks"
-        limit = self._nested.get(method)
-        if limit is not None and not limit.allows(self._open_tasks[method], outlook.now):
-            return "such tasks have been failing because an executor that they call is full"
-        if outlook.reserves and crowds_out_a_contract(work, self.ledger, outlook):
-            return "so long a task would take a slot that its contracts need"
-        if self._long_tasks.bars(work, self.ledger, outlook):
-            return "long tasks hold half its slots or more, and short ones are being turned away"
+    def _bar(self, job: Job, promise: Promise, outlook: Outlook) -> _Bar | None:
+        ledger, open_tasks = self.ledger, self._open_tasks[job.method]
+        if (queued := len(ledger.queue)) >= self._max_queued:
+            return _Bar(f"its mailbox is full, with {queued} tasks")
+        limit = self._nested.get(job.method)
+        if limit is not None and not limit.allows(open_tasks, outlook.now):
+            reason = "such tasks have been failing because an executor that they call is full"
+            return _Bar(reason, limit.paused_until)
+        if outlook.reserves and crowds_out_a_contract(promise.work, ledger, outlook):
+            reason = "so long a task would take a slot that its contracts need"
+            if open_tasks or not ledger.free_slots():
+                return _Bar(reason)
+            budget = self.contracts.strictest_budget()
+            next_try = next_try_beside_contracts(job, promise, budget, ledger, outlook)
+            if outlook.now < next_try:
+                return _Bar(reason, next_try)
+        if self._long_tasks.bars(promise.work, ledger, outlook):
+            reason = "long tasks hold half its slots or more, and short ones are being turned away"
+            return _Bar(reason)
         return None
 
     def _basis(self, proposal: _Proposal, terms: Terms) -> Basis | None:
@@ -346,6 +372,9 @@ class Executor:
             if other.kind is job.kind and other.worked(now) <= _longest(other) + forecast.allowed:
                 has_failed = other.promise is not None and now >= other.promise.ends_by
                 waits.append(LONGEST_PAUSE if has_failed else other.remaining(now) + _TIMER_ERROR)
+            elif other.pool is job.pool and other.promise and other.promise.basis == "probe":
+                left = min(other.promise.ends_by - now, _OTHER_SIZES_WAIT - other.worked(now))
+                waits.append(left + _TIMER_ERROR)
         return max(waits)
 
     def _refuse(self, proposal: _Proposal) -> Refused:
@@ -357,9 +386,8 @@ class Executor:
         too_long = forecast.laxity < 0 and not cold
         certified = 0.0
         if proposal.barred:
-            reason = proposal.barred
-            if (limit := self._nested.get(job.method)) is not None:
-                retry_after = max(retry_after, limit.paused_until - outlook.now + _TIMER_ERROR)
+            reason = proposal.barred.reason
+            retry_after = max(retry_after, proposal.barred.until - outlook.now + _TIMER_ERROR)
         elif cold:
             reason = "it is still learning how long this takes, and is busy"
         elif too_long:
@@ -388,7 +416,7 @@ class Executor:
 
     def _release(self, job: Job, now: float) -> None:
         promise = job.promise
-        self.ledger.running.pop(job, None)
+        self.ledger.end_run(job, now)
         if job.charged is not None and job.started_at is not None:
             self._share.charge(now - job.started_at - job.charged, self.model.mean, now)
         if promise is None or promise.basis == "evictable":
@@ -409,6 +437,10 @@ class Executor:
                 account.missed += 1
                 account.penalty += penalty
         return penalty
+
+    def _age(self, milestone: Milestone, method: str, size: int | None, now: float) -> None:
+        if runs := milestone.model.age(method, size, now):
+            self._cautions.forgive(runs)
 
     def _learn(
         self, milestone: Milestone, job: Job, now: float, *, cut_short: bool, missed: bool

@@ -122,6 +122,7 @@ class Ledger:
         self.slots = slots
         self.running: dict[Job, None] = {}
         """Evictable jobs are not here: their slots count as free."""
+        self.last_run_ended = -math.inf
         self.queue: list[Job] = []
         """Earliest due first. The lists below mirror it, so that a scan is quick."""
         self._dues: list[float] = []
@@ -165,6 +166,11 @@ class Ledger:
         proposer = promise.proposer
         proposer.queued_tasks -= 1
         proposer.queued_work = proposer.queued_work - promise.work if proposer.queued_tasks else 0.0
+
+    def end_run(self, job: Job, now: float) -> None:
+        if job in self.running:
+            del self.running[job]
+            self.last_run_ended = now
 
     def certifier(self, promise: Promise, outlook: Outlook) -> Certifier:
         """One scan of the queue mostly serves the decision and every counter tried after it."""

@@ -11,11 +11,15 @@ from msgspec import Struct
 
 LONGEST_PAUSE = 240.0
 """From the start of the run that failed, which leaves a minute of the five that are promised."""
+SHARE_OF_BUDGET = 0.5
+"""How much of an error budget may be spent on probes."""
 
 _LEAST_PAUSE = 30.0
-_SHARE_OF_BUDGET = 0.5
 _FAILURES_KEPT = 16
 _NEARLY = 0.99
+_MANY_FAILURES = 2
+_FAR_MORE_TIME = 2.0
+_FAR_SMALLER_IN_CLASSES = 3
 _FRESH_RUNS, _FRESH_FOR = 5, 180.0
 
 
@@ -27,6 +31,12 @@ class _Run(Struct, frozen=True):
     def speaks_against(self, size: int, allowed: float) -> bool:
         """A run says nothing of a smaller task, or of one that has more time than the run took."""
         return self.size <= size and self.seconds >= _NEARLY * allowed
+
+    def is_like(self, size: int, allowed: float) -> bool:
+        """Whether a task is neither far smaller than this run, nor has far more time."""
+        return (
+            size > self.size - _FAR_SMALLER_IN_CLASSES and allowed < _FAR_MORE_TIME * self.seconds
+        )
 
 
 class Probes:
@@ -50,10 +60,10 @@ class Probes:
                 self._others_ended.setdefault(key, deque(maxlen=_FRESH_RUNS)).append(now)
         elif missed:
             self._failed.append(run)
-            self._misses_earned = 0.0
+            self._misses_earned = max(min(self._misses_earned, 1.0) - 1, -_FAILURES_KEPT)
 
     def note_refusal(self, budget: float) -> None:
-        self._misses_earned += _SHARE_OF_BUDGET * budget
+        self._misses_earned += SHARE_OF_BUDGET * budget
         if self._misses_earned >= 1:
             self._misses_earned = 0.0
             self._latest.clear()
@@ -68,4 +78,6 @@ class Probes:
         """Where a mean run does not fit either, the latest run counts like a failed probe."""
         runs = self._failed if usually_fits else [*self._failed, *self._latest.values()]
         against = (run.counts_until for run in runs if run.speaks_against(size or 0, allowed))
-        return max(against, default=-math.inf)
+        # Or else each task that is a little easier than the last would be tried in its turn.
+        alike = sorted(run.counts_until for run in self._failed if run.is_like(size or 0, allowed))
+        return max([*against, *alike[: 1 - _MANY_FAILURES]], default=-math.inf)

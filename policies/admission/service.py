@@ -41,6 +41,8 @@ class Durations:
     def __init__(self) -> None:
         self.count = 0
         self.mean = 0.0
+        self.latest = 0.0
+        self.latest_ended_at = -math.inf
         self._recent: deque[float] = deque(maxlen=HISTORY)
         self._lasted: deque[float] = deque(maxlen=HISTORY)
         """Without what is added to runs that were cut short, which would look like a spell."""
@@ -52,6 +54,7 @@ class Durations:
         self._quiet_runs_needed = _QUIET_RUNS
 
     def add(self, seconds: float, lasted: float, now: float) -> None:
+        self.latest, self.latest_ended_at = seconds, now
         self._recent.append(seconds)
         self._lasted.append(lasted)
         self._ended_at.append(now)
@@ -184,10 +187,13 @@ class ServiceModel:
         pool.add(seconds, lasted, now)
         if kind is not pool:
             kind.add(seconds, lasted, now)
-            kind.forget_spell(now)
-        if forgotten := pool.forget_spell(now):
-            self._slowness = 1.0
-        return forgotten
+        return self._forget_spell(pool, kind, now)
+
+    def age(self, method: str, size: int | None, now: float) -> int:
+        """Forget a spell that has grown old since the last run. Returns how many runs it had."""
+        if now - (pool := self.pool(method)).latest_ended_at < _LOOK_FOR_SPELLS_EVERY:
+            return 0
+        return self._forget_spell(pool, self.kind(method, size), now)
 
     def trust_quiet_time(self, method: str, size: int | None, allowed: float, now: float) -> bool:
         """Forget the slow runs that hold a task back, if the method has long been far quicker.
@@ -204,6 +210,13 @@ class ServiceModel:
         pool.note_trusted(now)
         self._slowness = 1.0
         return True
+
+    def _forget_spell(self, pool: Durations, kind: Durations, now: float) -> int:
+        if kind is not pool:
+            kind.forget_spell(now)
+        if forgotten := pool.forget_spell(now):
+            self._slowness = 1.0
+        return forgotten
 
     def _fading(self, now: float) -> float:
         return math.exp((self._updated - now) / (_DRIFT_FADES_IN_MEANS * self.mean))

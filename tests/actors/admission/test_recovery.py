@@ -11,8 +11,10 @@ from tests.actors.admission.bench import Worker, account, now, outcome
 from unknot import (
     SLA,
     Admission,
+    ArrivalBound,
     DeadlineExceeded,
     SLALoadAssumptionUncertifiable,
+    contract,
     delegate,
 )
 from unknot.testing import simulate
@@ -69,6 +71,69 @@ def test_the_tries_of_an_executor_that_stays_ill_are_within_the_budget(gap):
 
     fates = simulate(scenario)
     assert 0 < fates[DeadlineExceeded] <= 0.01 * fates.total()
+
+
+def test_tasks_of_many_sizes_and_deadlines_do_not_each_get_a_try():
+    async def scenario(federation):
+        worker, draw = await spawn(federation, slots=4), random.Random(1)
+        for _ in range(20):
+            await worker.run(100.0)
+
+        def task():
+            sla, size = SLA(draw.uniform(1, 10)), 2 ** draw.uniform(3, 14)
+            return delegate(worker.run, sla, size=size)(100.0)
+
+        return await offer(480, lambda: 0.23, task)
+
+    fates = simulate(scenario)
+    assert 0 < fates[DeadlineExceeded] <= 0.01 * fates.total()
+
+
+@pytest.mark.parametrize("under_contract", [False, True])
+def test_a_warm_up_is_forgotten_while_nothing_runs(under_contract):
+    async def scenario(federation):
+        worker = await spawn(federation, slots=4)
+        for seconds in [60.0] + [0.5] * 25:
+            await worker.run(seconds)
+        await asyncio.sleep(300)
+        if under_contract:
+            async with contract(worker.run, SLA(2.0), ArrivalBound(0.5, 4)) as run:
+                return await asyncio.gather(*(run(0.5) for _ in range(4)))
+        return await asyncio.gather(*(delegate(worker.run, SLA(2.0))(0.5) for _ in range(4)))
+
+    assert simulate(scenario) == [""] * 4
+
+
+def test_a_contract_that_only_new_runs_can_make_fit_does_not_say_to_wait():
+    async def scenario(federation):
+        worker = await spawn(federation, slots=4)
+        for _ in range(20):
+            await worker.run(10.0)
+        return await outcome(contract(worker.run, SLA(2.0), ArrivalBound(0.5, 1)).__aenter__())
+
+    refusal = simulate(scenario)
+    assert refusal.retry_after == 0
+    assert "can take 10 s" in str(refusal)
+
+
+@pytest.mark.parametrize(("contract_in_use", "within"), [(False, 300), (True, 1100)])
+def test_a_warm_up_does_not_bar_a_method_for_as_long_as_a_contract_lasts(contract_in_use, within):
+    async def scenario(federation):
+        worker = await spawn(federation, slots=1)
+        for _ in range(20):
+            await worker.run(0.5)
+        await worker.spare(60.0)
+        spare = delegate(worker.spare, SLA(5.0))
+        async with contract(worker.run, SLA(5.0), ArrivalBound(0.1, 1)) as run:
+            assert 200 < (await outcome(spare(0.1))).retry_after < 241
+            _, before = await asyncio.gather(
+                offer(within * contract_in_use, lambda: 53.0, lambda: run(0.5)),
+                offer(within, lambda: 20.0, lambda: spare(0.1)),
+            )
+            assert before[Refusal] >= 0.75 * before.total()
+            return await offer(50, lambda: 5.0, lambda: spare(0.1))
+
+    assert set(simulate(scenario)) == {str}
 
 
 def test_an_idle_executor_accepts_when_it_said_it_would():
