@@ -1,7 +1,7 @@
 """Owns what one domain knows of the actors in its groups, and chooses among them.
 
 It knows only what the domain's own calls have shown: how many are open at each actor, which actors
-are away, and where each idempotency key went. Both of its tables are bounded.
+are away or unreachable, and where each idempotency key went. Both of its tables are bounded.
 """
 
 import itertools
@@ -29,72 +29,84 @@ class Member:
         """Its place in the order of choices, so that equals take turns."""
         self.pause = 0.0
         self.away_until = -math.inf
+        self.is_unreachable = False
+        """It is away until its domain answers, since a try could use up a call's time."""
+        self.is_being_checked = False
 
-    def note_away(self, now: float) -> None:
+    def is_away(self, now: float) -> bool:
+        return self.is_unreachable or now < self.away_until
+
+    def note_away(self, now: float, *, unreachable: bool) -> None:
         self.pause = self.pause or FIRST_PAUSE
-        self.away_until = now + self.pause
+        self.away_until, self.is_unreachable = now + self.pause, unreachable
+
+    def note_tried(self, now: float) -> None:
+        """One try finds out whether it is back, and other calls stay away meanwhile."""
+        if self.pause and now >= self.away_until:
+            self.pause = min(2 * self.pause, LONGEST_PAUSE)
+            self.away_until = now + self.pause
 
     def note_present(self) -> None:
-        self.pause, self.away_until = 0.0, -math.inf
+        self.pause, self.away_until, self.is_unreachable = 0.0, -math.inf, False
 
 
 class _PlacedKey(Struct):
-    address: str
-    until: float
-    attempts: int
-    """Those that are open, or may have run."""
+    open_attempts: int = 0
+    until: float = -math.inf
+    """It is kept for this long after an attempt that may have run."""
 
 
 class Balancer:
     def __init__(self) -> None:
         self._members: dict[str, Member] = {}
         self._choices = itertools.count(1)
-        self._keys: OrderedDict[Key, _PlacedKey] = OrderedDict()
+        self._keys: OrderedDict[tuple[str, Key], _PlacedKey] = OrderedDict()
 
-    def is_away(self, address: str, now: float) -> bool:
-        return now < self._member(address).away_until
-
-    def choose(self, addresses: Iterable[str], key: Key | None) -> str:
-        """The least loaded. A key has an order of its own, which is the same after a restart."""
-        if key is not None:
-            return min(addresses, key=lambda each: blake2b(repr((each, key)).encode()).digest())
-        return min(addresses, key=self._load)
-
-    def open(self, address: str, now: float) -> Member:
-        member = self._member(address)
-        member.open_calls += 1
-        member.chosen_as = next(self._choices)
-        if member.pause and now >= member.away_until:  # one call finds out, and the rest stay away
-            member.pause = min(2 * member.pause, LONGEST_PAUSE)
-            member.note_away(now)
-        return member
-
-    def holder_of(self, key: Key, now: float) -> str | None:
-        """The actor at which a task with this key may run, or may have run."""
-        placed = self._keys.get(key)
-        return placed.address if placed is not None and now < placed.until else None
-
-    def place_key(self, key: Key, address: str, now: float) -> None:
-        attempts = self._keys[key].attempts if self.holder_of(key, now) == address else 0
-        self._keys[key] = _PlacedKey(address, now + KEY_SECONDS, attempts + 1)
-        self._keys.move_to_end(key)
-        if len(self._keys) > MAX_KEYS:
-            self._keys.popitem(last=False)
-
-    def take_key_back(self, key: Key) -> None:
-        """An attempt with this key never started."""
-        if (placed := self._keys.get(key)) is not None:
-            placed.attempts -= 1
-            if not placed.attempts:
-                del self._keys[key]
-
-    def _load(self, address: str) -> tuple[int, int]:
-        member = self._member(address)
-        return member.open_calls, member.chosen_as
-
-    def _member(self, address: str) -> Member:
+    def member(self, address: str) -> Member:
         if (member := self._members.get(address)) is None:
             if len(self._members) >= MAX_MEMBERS:
                 self._members = {at: each for at, each in self._members.items() if each.open_calls}
             member = self._members[address] = Member()
         return member
+
+    def choose(self, addresses: Iterable[str], key: Key | None) -> str:
+        """The least loaded. A key has an order of its own, which is the same after a restart."""
+
+        def rank(address: str) -> tuple[bool, bytes] | tuple[bool, int, int]:
+            member = self.member(address)
+            if key is not None:
+                return member.is_unreachable, blake2b(repr((address, key)).encode()).digest()
+            load = member.open_calls + member.is_being_checked
+            return member.is_unreachable, load, member.chosen_as
+
+        return min(addresses, key=rank)
+
+    def open(self, address: str, now: float) -> Member:
+        member = self.member(address)
+        member.open_calls += 1
+        member.chosen_as = next(self._choices)
+        member.note_tried(now)
+        return member
+
+    def holder_of(self, key: Key, addresses: Iterable[str], now: float) -> str | None:
+        """The one of these actors at which a task with this key may run, or may have run."""
+        for address in addresses:
+            placed = self._keys.get((address, key))
+            if placed is not None and (placed.open_attempts or now < placed.until):
+                return address
+        return None
+
+    def open_key(self, key: Key, address: str) -> None:
+        self._keys.setdefault((address, key), _PlacedKey()).open_attempts += 1
+        self._keys.move_to_end((address, key))
+        if len(self._keys) > MAX_KEYS:
+            self._keys.popitem(last=False)
+
+    def close_key(self, key: Key, address: str, now: float, *, may_have_run: bool) -> None:
+        if (placed := self._keys.get((address, key))) is None:
+            return
+        placed.open_attempts = max(0, placed.open_attempts - 1)
+        if may_have_run:
+            placed.until = now + KEY_SECONDS
+        elif not placed.open_attempts and now >= placed.until:
+            del self._keys[address, key]

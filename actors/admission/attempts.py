@@ -9,6 +9,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
 
+from unknot.actors.admission.questions import QUESTIONS
 from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.kernel.chain import Options, changed_options, current_options
 from unknot.actors.kernel.handlers import Handler
@@ -101,6 +102,7 @@ class _Attempts:
         self._first_sent_at: float | None = None
         self._wait: Wait | None = None
         self._patience: list[_Patience] = []
+        self._timed_out: DeadlineExceeded | None = None
 
     def send(self, reply: Reply | None) -> Wait:
         ref, terms = self._course.begin()
@@ -133,6 +135,10 @@ class _Attempts:
         self._course.end(error)
         if not isinstance(error, UnknotError) or error.started is not False:
             return False
+        if isinstance(error, DeadlineExceeded):
+            if wait is None:  # it was not even sent, so the caller's own time is spent
+                raise self._timed_out or error from None
+            self._timed_out = error
         self._course.go_on(error)
         return True
 
@@ -145,6 +151,11 @@ async def call(
         with attempts:
             wait = attempts.send(None if kind == "tell" else asyncio.Future())
             return await wait.reply if isinstance(wait.reply, asyncio.Future) else None
+
+
+async def ask_admission(ref: Ref, question: str, *args: Any) -> Any:
+    """Put one of `Questions` to the admission actor of the ref's domain."""
+    return await call(OneActor(ref), QUESTIONS.calls[question], "admission", args, {})
 
 
 def stream(

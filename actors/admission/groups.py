@@ -5,17 +5,19 @@ A group is only its list of refs. What is learned of them belongs to the calling
 on the same terms, and moves on only from an attempt that never started.
 """
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from unknot.actors.admission import attempts
+from unknot.actors.admission.reachability import check_member
 from unknot.actors.admission.refusals import joint_refusal
 from unknot.actors.kernel.handlers import Handler, handlers_of
 from unknot.actors.kernel.wait import Home
 from unknot.actors.refs import GroupRef, Ref, UntypedRef, as_ref, describe_stub
-from unknot.policies.balancing import Balancer, Key, Member
+from unknot.policies.balancing import Balancer, Key
 from unknot.transport.admission import Counter, Terms
 from unknot.transport.errors import (
     ActorNotFound,
@@ -44,8 +46,9 @@ def group(refs: Iterable[T]) -> T:
     It works with calls, `tell`, streams, `delegate` and `tools`. A call goes to the member at which
     this domain has the fewest calls open. If it fails there with `started` False, it moves on to
     another, so nothing that may have run is sent again. Members that are stopping or unreachable
-    are passed over, and tried again within 8 s. A delegation is refused only when every member
-    that can be reached refuses, and then with the best of their counters.
+    are passed over, and tried again every few seconds. A delegation is refused only when every
+    member that can be reached refuses, and then with the best of their counters. Each member that
+    accepts it counts the SLA's times anew, so use `call_options(timeout=...)` to bound the whole.
 
     Args:
         refs: Up to 1,024 refs of one class. A repeated address counts once, and a group among them
@@ -106,34 +109,43 @@ class Failover:
         self._next: str | None = None
 
     def begin(self) -> tuple[Ref, Terms | None]:
-        balancer, now = self._balancer, self._time()
+        balancer = self._balancer
+        for address, ref in self._members.items():
+            if (member := balancer.member(address)).is_unreachable:
+                check_member(ref, member)
         holder = self._key_holder()
         self._address = holder or self._next or balancer.choose(self._candidates(), self._key)
-        self._member: Member = balancer.open(self._address, now)
-        self._next = None
+        self._member = balancer.open(self._address, self._time())
+        self._next, self._has_answered = None, False
         if self._key is not None:
-            balancer.place_key(self._key, self._address, now)
+            balancer.open_key(self._key, self._address)
         return self._members[self._address], self._terms
 
     def answered(self) -> None:
+        self._has_answered = True
         self._member.note_present()
 
     def end(self, error: BaseException | None) -> None:
-        self._member.open_calls -= 1
+        member, now = self._member, self._time()
+        started = error.started if isinstance(error, UnknotError) else None
+        member.open_calls -= 1
+        if self._key is not None:
+            self._balancer.close_key(
+                self._key, self._address, now, may_have_run=started is not False
+            )
+        gave_up = isinstance(error, asyncio.CancelledError | DeadlineExceeded)
         # An error that says it started is the handler's own, and speaks of some other actor.
-        if isinstance(error, _AWAY) and not error.started:
-            self._member.note_away(self._time())
-        elif isinstance(error, DeadlineExceeded) and error.started is None:
-            pass  # silence, which may as well be a slow handler as a lost domain
-        elif error is None or isinstance(error, Exception):
-            self._member.note_present()
+        if isinstance(error, _AWAY) and not started:
+            member.note_away(now, unreachable=isinstance(error, DomainUnreachable))
+        elif not gave_up:
+            member.note_present()
+        # Silence may as well be a slow handler as a lost domain.
+        was_silent = gave_up and started is None and not self._has_answered
+        if was_silent or isinstance(error, DomainUnreachable):
+            check_member(self._members[self._address], member)
 
     def go_on(self, error: UnknotError) -> None:
         self._errors[self._address] = error
-        if self._key is not None:
-            self._balancer.take_key_back(self._key)
-        if isinstance(error, DeadlineExceeded):  # the caller's time is spent
-            raise error
         holder = self._key_holder()
         if holder in self._errors or (holder is None and not self._candidates()):
             raise self._last_word()
@@ -142,18 +154,20 @@ class Failover:
         self._terms, self._errors, self._next = terms, {}, self._offered_by.get(counter)
 
     def _key_holder(self) -> str | None:
-        holder = self._balancer.holder_of(self._key, self._time()) if self._key else None
-        return holder if holder in self._members else None
+        return self._key and self._balancer.holder_of(self._key, self._members, self._time())
 
     def _candidates(self) -> list[str]:
         """Members that are away are tried only if no other has answered at all."""
-        now = self._time()
+        now, member = self._time(), self._balancer.member
         untried = [address for address in self._members if address not in self._errors]
-        present = [address for address in untried if not self._balancer.is_away(address, now)]
+        present = [address for address in untried if not member(address).is_away(now)]
         answered = any(not isinstance(error, _AWAY) for error in self._errors.values())
         return present if present or answered else untried
 
     def _last_word(self) -> UnknotError:
+        for error in self._errors.values():
+            if isinstance(error, DeadlineExceeded):  # it was accepted, so it is no refusal
+                return error
         refusals = {
             address: error
             for address, error in self._errors.items()

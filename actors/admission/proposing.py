@@ -8,10 +8,9 @@ from typing import Any, ParamSpec, TypeVar, cast, overload
 import anyio
 
 from unknot.actors.admission import attempts
-from unknot.actors.admission.attempts import Course, OneActor
+from unknot.actors.admission.attempts import Course, OneActor, ask_admission
 from unknot.actors.admission.groups import Failover
 from unknot.actors.admission.negotiation import Accept, Negotiation
-from unknot.actors.admission.questions import QUESTIONS
 from unknot.actors.admission.refusals import misfit
 from unknot.actors.kernel.blocks import SingleUse
 from unknot.actors.kernel.chain import changed_options
@@ -137,17 +136,13 @@ def delegate(
     return stream if handler.streams else call
 
 
-async def _ask(ref: Ref, question: str, *args: Any) -> Any:
-    return await attempts.call(OneActor(ref), QUESTIONS.calls[question], "admission", args, {})
-
-
 async def published_envelope(ref: object) -> PublishedEnvelope:
     """How the executor at `ref` has done of late. It trails, and admission never reads it.
 
     Raises `InvalidCall` if the actor was not spawned with `admission=`.
     """
     executor = one_actor(require_ref(ref, "published_envelope"), "published_envelope")
-    return cast(PublishedEnvelope, await _ask(executor, "envelope"))
+    return cast(PublishedEnvelope, await ask_admission(executor, "envelope"))
 
 
 async def residual_capacity(ref: object) -> ResidualCapacity:
@@ -156,7 +151,7 @@ async def residual_capacity(ref: object) -> ResidualCapacity:
     Raises `InvalidCall` if the actor was not spawned with `admission=`.
     """
     executor = one_actor(require_ref(ref, "residual_capacity"), "residual_capacity")
-    return cast(ResidualCapacity, await _ask(executor, "capacity"))
+    return cast(ResidualCapacity, await ask_admission(executor, "capacity"))
 
 
 def contract(
@@ -226,7 +221,7 @@ class _Holder:
 
     async def _sign(self, accept: Accept | None) -> None:
         try:
-            self._lease = await _ask(
+            self._lease = await ask_admission(
                 self._own_ref, "sign", self._number, self._handler.name, self._sla, self._bound
             )
         except SLALoadAssumptionUncertifiable as refusal:
@@ -246,7 +241,7 @@ class _Holder:
         while True:
             await asyncio.sleep(min(max(1.0, self._lease.seconds / 3), _LONGEST_RENEWAL_GAP))
             try:
-                if lease := await _ask(self._own_ref, "renew", self._lease.contract):
+                if lease := await ask_admission(self._own_ref, "renew", self._lease.contract):
                     self._lease = lease
                 else:
                     await self._sign(None)
@@ -261,4 +256,4 @@ class _Holder:
 
     async def _release(self) -> None:
         with suppress(UnknotError), changed_options(timeout=_RELEASE_SECONDS):  # or else it lapses
-            await _ask(self._own_ref, "release", self._number)
+            await ask_admission(self._own_ref, "release", self._number)

@@ -149,11 +149,14 @@ class _Replay:
             size=None if math.isnan(size) else size,
             accept=accept if self._take_counters else None,
         )
+        now = asyncio.get_running_loop().time
+        due = now() + trace.deadline[task]
         try:
             await run(trace.service[task])
-            outcomes.fate[task] = ON_TIME
+            # In a group, a task that has moved on gets a new deadline from the next member.
+            outcomes.fate[task] = ON_TIME if now() <= due or outcomes.countered[task] else MISSED
         except DeadlineExceeded:
             outcomes.fate[task] = MISSED
         except SLALoadAssumptionUncertifiable:
             outcomes.countered[task] = False
-        outcomes.ended[task] = asyncio.get_running_loop().time()
+        outcomes.ended[task] = now()

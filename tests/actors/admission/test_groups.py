@@ -145,6 +145,28 @@ async def test_a_timeout_is_for_the_whole_call(bench):
     await asyncio.gather(*busy)
 
 
+@pytest.mark.parametrize("streams", [False, True])
+async def test_a_task_that_a_member_accepted_and_never_started_moves_on(bench, streams):
+    a, b = await members(bench, "ab", slots=1)
+    stuck, began = await start(a.who(100.0)), now()
+    if streams:
+        words = delegate(group([a, b]).words, SLA(60.0, first_item=2.0))()
+        assert [word async for word in words] == ["b"]
+    else:
+        assert await delegate(group([a, b]).who, SLA(2.0))() == "b"
+    assert now() - began == pytest.approx(2.0)
+    await stuck
+
+
+async def test_a_miss_at_one_member_is_not_passed_off_as_a_refusal_by_all(bench):
+    stuck = await bench.spawn("stuck", cls=Member, slots=1, learn=0)
+    slow = await bench.spawn("slow", cls=Member, slots=1, learn=10.0)
+    busy = await start(stuck.who(100.0))
+    error = await outcome(delegate(group([stuck, slow]).run, SLA(2.0))(1.0))
+    assert (type(error), error.started) == (DeadlineExceeded, False)
+    await busy
+
+
 async def test_a_delegation_is_refused_only_when_all_refuse_and_has_the_best_counters(bench):
     slow = await bench.spawn("slow", cls=Member, slots=1, learn=1.5)
     fast = await bench.spawn("fast", cls=Member, slots=1, learn=1.0)
@@ -174,6 +196,18 @@ async def test_a_key_runs_once_in_the_whole_group(bench):
         await asyncio.gather(*tasks)
         assert [await run(0.1) for run in keyed] == first
     assert sum(isinstance(entry, tuple) for entry in bench.log) == 18
+
+
+async def test_another_group_s_use_of_a_key_does_not_move_it(bench):
+    *refs, other = await members(bench, slots=1)
+    sla = SLA(100.0)
+    for full in refs:
+        tasks, _ = await fill(full, sla)
+        first = await delegate(group(refs).who, sla, key="same")()
+        await asyncio.gather(*tasks)
+        await delegate(group([other]).who, sla, key="same")()
+        assert await delegate(group(refs).who, sla, key="same")() == first
+        await asyncio.sleep(3700)
 
 
 async def test_a_knot_through_groups_is_broken(bench):
@@ -210,6 +244,32 @@ def test_no_call_is_lost_or_repeated_while_a_member_is_cut_off():
     }
     assert max(failed) < 35, "once it is known to be away, nothing fails"
     assert "east" in {name for at, name in results.items() if 80 < at < 100}
+
+
+@pytest.mark.parametrize("limit", ["sla", "call_options", "asyncio"])
+def test_calls_with_too_little_time_to_find_a_member_lost_still_pass_it_over(limit):
+    async def call(pool):
+        if limit == "sla":
+            return await delegate(pool.who, SLA(1.0))()
+        with call_options(timeout=1.0 if limit == "call_options" else None):
+            return await asyncio.wait_for(pool.who(), 1.5)
+
+    async def scenario(federation):
+        client, results = await federation.domain("client"), []
+        for name in ("east", "west"):
+            domain = await federation.domain(name)
+            await domain.spawn(lambda: Member([]), name, concurrency=8, admission=Admission())
+        pool = group([client.ref(Member, "east/east"), client.ref(Member, "west/west")])
+        while now() < 70:
+            results += await asyncio.gather(call(pool), return_exceptions=True)
+            await asyncio.sleep(1.0)
+        await asyncio.sleep(30.0)
+        return results, await asyncio.gather(*(pool.who(1.0) for _ in range(4)))
+
+    cut = Faults(partitions=[Partition(["east"], start=10.0, end=80.0)])
+    results, afterwards = simulate(scenario, faults=cut)
+    assert sum(not isinstance(result, str) for result in results) == 1
+    assert Counter(afterwards) == {"east": 2, "west": 2}
 
 
 async def test_mistakes_are_named(bench):
