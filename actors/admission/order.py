@@ -167,7 +167,7 @@ def _inner_failure(error: BaseException | None) -> BaseException | None:
             return each
         if place < _MAX_CAUSES:  # causes can run in a circle
             errors += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-            errors += () if each.__cause__ is None else (each.__cause__,)
+            errors += filter(None, [each.__cause__ or each.__context__])
     return None
 
 

@@ -276,6 +276,8 @@ class Outer(Worker):
         except Refusal as refusal:
             if on_refusal == "wrap":
                 raise LookupError("no model is free") from refusal
+            if on_refusal == "replace":
+                raise LookupError("no model is free") from None
             if on_refusal == "group":
                 raise ExceptionGroup("models", [refusal]) from None
             if on_refusal == "raise":
@@ -284,7 +286,7 @@ class Outer(Worker):
 
 
 @pytest.mark.parametrize(
-    ("on_refusal", "missed"), [("raise", 1), ("wrap", 1), ("group", 1), ("cope", 0)]
+    ("on_refusal", "missed"), [("raise", 1), ("wrap", 1), ("replace", 1), ("group", 1), ("cope", 0)]
 )
 def test_a_task_that_fails_on_an_inner_refusal_is_a_miss(on_refusal, missed):
     async def scenario(federation):
