@@ -29,6 +29,7 @@ _RARER_NAMES = {
 """These count only where no column has a usual name for the role."""
 _TIMED = ("time", "end", "duration", "deadline")
 _NEEDED = ("time", "end", "duration", "input", "output")
+_TOKENS = {"input", "output"}
 _KNOWN = {
     name + ending: (role, UNITS.get(ending))
     for table in (_USUAL_NAMES, _RARER_NAMES)
@@ -76,14 +77,20 @@ class Layout:
         found = {role: each for role, each in found.items() if each}
         if self.columns.get("end"):
             found.pop("duration", None)
-        elif "duration" in found or {"input", "output"} <= found.keys():
+        elif "duration" in found or ("end" not in self.hints and found.keys() >= _TOKENS):
             found.pop("end", None)
         if "end" in found and "time" in ranked:  # a log line's own time may not be the start
             found["time"] = [name for _, name in ranked["time"]]
         return found
 
     def score(self, names: list[str]) -> int:
+        """How much these look like the names of a task's columns."""
         return len(self.for_tool(names).candidates(names))
+
+    def is_task(self, names: list[str]) -> bool:
+        """Whether they hold an arrival and a service time."""
+        roles = self.for_tool(names).candidates(names).keys()
+        return "time" in roles and ("duration" in roles or "end" in roles or roles >= _TOKENS)
 
     def for_tool(self, names: Iterable[str]) -> "Layout":
         """With what is known of the tool that writes these columns. The user's word still wins."""
@@ -111,12 +118,16 @@ _K6_CSV = Layout(
     where={"metric_name": ["http_req_duration"]},
 )
 _SPANS = Layout(hints={"method": "name"})
+_CONSOLE_SPANS = Layout(hints={"method": "name", "end": "end_time"})
+_JAEGER = Layout(hints={"method": "operationName"}, duration_unit="us")
 _TOOLS = [
     ({"timestamp", "elapsed", "label"}, _JMETER),
     ({"timestamp", "elapsed", "responsecode"}, _JMETER),
     ({"type", "metric", "datatype"}, _K6_JSON),
     ({"type", "metric", "datavalue"}, _K6_JSON),
     ({"metricname", "timestamp", "metricvalue"}, _K6_CSV),
+    ({"operationname", "starttime", "duration", "spanid"}, _JAEGER),
+    ({"name", "starttime", "endtime", "contextspanid"}, _CONSOLE_SPANS),
     ({"name", "starttime", "endtime"}, _SPANS),
     ({"name", "starttimeunixnano", "endtimeunixnano"}, _SPANS),
 ]

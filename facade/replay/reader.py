@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from unicodedata import normalize
 
@@ -51,7 +52,7 @@ def _read_file(
     names: tuple["_Names", "_Names"],
     skipped: Skipped,
 ) -> "_Tasks":
-    rows, before, proposers, methods = Rows(path, layout.score), len(trace), *names
+    rows, before, proposers, methods = Rows(path, layout), len(trace), *names
     tasks = where = first_bad = None
     for line, row in rows:
         try:
@@ -135,6 +136,8 @@ class _Tasks:
             and bool(layout.columns.get("input") or layout.columns.get("output"))
         )
         self._check_columns(all_known=separator is not None)
+        if self._has_end:  # so that a later row with tokens is still timed by its end
+            self._layout = replace(layout, columns=layout.columns | {"end": self._names["end"]})
         self._unfilled = {role for role, name in layout.columns.items() if name} - set(self._names)
         self._time_unit = SECONDS.get(layout.time_unit or "") or self._units["time"]
         self._clock = Clock(self._numbers["time"], self._time_unit, layout.time_format)
@@ -159,6 +162,10 @@ class _Tasks:
             needed = all_known or role in ("time", "end", "duration", "input", "output")
             if name and needed and role not in self._names:
                 raise ValueError(f"there is no column {name!r} for --{role}-column. {has}")
+        if all_known and not self._names and len(self._row) == 1:
+            raise ValueError(f"it is neither JSON nor CSV with a header. {has}")
+        if all_known and not self._names and any(map(str.isdigit, self._row)):
+            raise ValueError(f"it has no header: add a first line that names the columns. {has}")
         if "time" not in self._names:
             raise ValueError(f"there is no arrival time: name it with --time-column. {has}")
         if self.in_tokens and not {"input", "output"} <= self._names.keys():

@@ -4,11 +4,11 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from unknot.replay.layout import MAX_NAME_LENGTH
+from unknot.replay.layout import MAX_NAME_LENGTH, Layout
 from unknot.replay.objects import Objects
 from unknot.replay.trace import BadTrace
 
@@ -20,7 +20,9 @@ MAX_COLUMNS = 1000
 HEADER_WITHIN_LINES = 30
 
 _SEPARATORS = ",;\t|"
-_JSON = re.compile(r"\s*(\{|\[\s*([{\]]|$))")
+_JSON = re.compile(r"\s*(\{|\[[\s\[]*([{\]]|$))")
+_OBJECT = re.compile(r'\{"\w')
+_ROWS_SAMPLED = 20
 
 
 class BadRow(BadTrace):
@@ -31,11 +33,11 @@ class BadRow(BadTrace):
 class Rows:
     """Yields each row, or what is wrong with it. What spoils the rest of the file is raised.
 
-    `score` says how much some names look like a task's columns. It finds a header below a title.
+    The layout's names find a header below a title, and a list of tasks inside an object.
     """
 
-    def __init__(self, path: Path, score: Callable[[list[str]], int]) -> None:
-        self._path, self._score = path, score
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self._path, self._layout = path, layout
         self.separator: str | None = None
         """Known from the first row on. None for JSON."""
 
@@ -44,7 +46,7 @@ class Rows:
             with self._path.open(encoding="utf-8-sig", newline="") as file:
                 lines = itertools.dropwhile(lambda line: line[1].isspace(), self._lines(file))
                 head = list(itertools.islice(lines, HEADER_WITHIN_LINES))
-                if _JSON.match(next((text for _, text in head if not _is_remark(text)), "")):
+                if self._is_json([text for _, text in head]):
                     yield from self._json_rows(head[0][0], itertools.chain(head, lines))
                 elif head:
                     above, self.separator = self._find_header([text for _, text in head])
@@ -75,7 +77,7 @@ class Rows:
     def _json_rows(
         self, first_line: int, lines: Iterable[tuple[int, str]]
     ) -> Iterator[tuple[int, Row | ValueError]]:
-        objects = Objects((text for _, text in lines), first_line, MAX_ROW_CHARACTERS)
+        objects = Objects((text for _, text in lines), first_line)
         try:
             for line, found in objects:
                 for row in [found] if isinstance(found, ValueError) else self._rows_in(found):
@@ -87,23 +89,39 @@ class Rows:
         except (ValueError, RecursionError) as error:
             raise BadRow(self._path, objects.line, error) from None
 
-    def _rows_in(self, record: dict[str, Any]) -> Iterator[Row]:
-        """The object itself or, if it only wraps lists of tasks as an API's answer does, those."""
+    def _rows_in(self, record: dict[str, Any]) -> list[Row]:
+        """The object itself or, if it wraps tasks as an API's answer does, its likeliest list."""
         fields = dict(_fields(record, ""))
         lists = [value for value in fields.values() if isinstance(value, list)]
-        inner = [each for values in lists for each in values if isinstance(each, dict)]
-        if inner and self._score(list(fields)) < 2:
-            for each in inner:
-                yield from self._rows_in(each)
-        elif fields:
-            yield {name: _text(value) for name, value in fields.items()}
+        if lists and not self._layout.is_task(names := list(fields)):
+            inner = max(map(self._rows_of_list, lists), key=self._likelihood)
+            own_score = self._layout.score(names)
+            if inner and (not own_score or self._likelihood(inner)[0] > own_score):
+                return inner
+        return [{name: _text(value) for name, value in fields.items()}] if fields else []
+
+    def _rows_of_list(self, values: list[Any]) -> list[Row]:
+        return [row for each in values if isinstance(each, dict) for row in self._rows_in(each)]
+
+    def _likelihood(self, rows: list[Row]) -> tuple[int, int]:
+        scores = (self._layout.score(list(row)) for row in rows[:_ROWS_SAMPLED])
+        return max(scores, default=0), len(rows)
+
+    def _is_json(self, head: list[str]) -> bool:
+        """A log may begin with text, or with the end of a line that was cut."""
+        texts = [text for text in head if not _is_remark(text)]
+        if not texts or _JSON.match(texts[0]):
+            return bool(texts)
+        above, separator = self._find_header(head)
+        has_objects = _OBJECT.search(texts[0]) or any(text.startswith("{") for text in texts)
+        return bool(has_objects) and not self._layout.score(head[above].split(separator))
 
     def _find_header(self, head: list[str]) -> tuple[int, str]:
         """Its place and separator: the first with the best score or, if none scores, the widest."""
 
         def merit(choice: tuple[int, str]) -> tuple[int, int]:
             cells = head[choice[0]].split(choice[1], MAX_COLUMNS)
-            score = self._score(cells) if len(cells) > 1 else 0
+            score = self._layout.score(cells) if len(cells) > 1 else 0
             return score, 0 if score else sum(1 for cell in cells if cell.strip())
 
         return max(itertools.product(range(len(head)), _SEPARATORS), key=merit)
@@ -113,11 +131,16 @@ class Rows:
     ) -> Iterator[tuple[int, Row | ValueError]]:
         records = self._records(lines, separator)
         line, names = next(records, (0, []))
+        if isinstance(names, ValueError):
+            raise BadRow(self._path, line, names)
         self._check_width(line, len(names))
         for name, times in Counter(filter(None, names)).items():
             if times > 1:
                 raise BadRow(self._path, line, f"two columns are called {name[:60]!r}: rename one")
         for line, cells in records:
+            if isinstance(cells, ValueError):
+                yield line, cells
+                continue
             if any(cells[len(names) :]):
                 cause = f"it has {len(cells)} cells and the header has {len(names)}"
                 yield line, ValueError(f"{cause}: quote any value that holds {separator!r}")
@@ -128,25 +151,31 @@ class Rows:
 
     def _records(
         self, lines: Iterable[tuple[int, str]], separator: str
-    ) -> Iterator[tuple[int, list[str]]]:
+    ) -> Iterator[tuple[int, list[str] | ValueError]]:
         """Each that is not empty, with the line that it starts on: a quoted cell can span lines."""
-        start = length = 0
+        start = last = length = 0
 
         def texts() -> Iterator[str]:
-            nonlocal start, length
+            nonlocal start, last, length
             for line, text in lines:
-                start, length = start if length else line, length + len(text)
+                start, last, length = start if length else line, line, length + len(text)
                 self._check_length(start, length)
                 yield text
 
-        try:
-            for raw in csv.reader(texts(), delimiter=separator, skipinitialspace=True, strict=True):
-                cells = [cell.strip() for cell in raw]
+        reader = csv.reader(texts(), delimiter=separator, skipinitialspace=True, strict=True)
+        while True:
+            length = 0
+            try:
+                cells = [cell.strip() for cell in next(reader)]
+            except StopIteration:
+                return
+            except csv.Error as error:
+                if last > start:  # an open quote has swallowed rows, which cannot be counted
+                    raise BadRow(self._path, start, f"{error}: check its quotes") from None
+                yield start, ValueError(f"{error}: check its quotes")
+            else:
                 if any(cells):
                     yield start, cells
-                length = 0
-        except csv.Error as error:
-            raise BadRow(self._path, start, f"{error}: check its quotes") from None
 
 
 def _is_remark(text: str) -> bool:

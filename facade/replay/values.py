@@ -3,8 +3,10 @@
 import math
 import re
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Literal
+
+import msgspec
 
 from unknot.replay.trace import BadTrace
 
@@ -31,9 +33,10 @@ _SPACERS = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))")
 _ONE_GROUP = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPS = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _WITH_UNIT = re.compile(r"(.*\d)\s*([^\W\d_]+)")
-_ELAPSED = re.compile(r"(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
+_ELAPSED = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _CLOCK = re.compile(
-    r"(?:(?P<date>.+?)(?:,? +(?:at )?|T))??(?P<hour>\d\d?):(?P<rest>\d\d(?::\d\d(?:[.,]\d+)?)?)"
+    r"(?:(?P<date>.+?)(?:,? +(?:at )?|T|(?<=/\d{4}):))??"
+    r"(?P<hour>\d\d?):(?P<rest>\d\d(?::\d\d(?:[.,]\d+)?)?)"
     r"\s*(?P<half>[AP]M)?\s*(?:Z|UTC|GMT)?(?P<offset>[+-]\d\d(?::?\d\d)?)?(?: UTC)?",
     re.IGNORECASE,
 )
@@ -70,10 +73,16 @@ class Numbers:
         return value
 
     def seconds(self, text: str, unit: float) -> float:
+        if text.startswith("P"):  # ISO 8601, such as PT1.5S
+            with suppress(msgspec.ValidationError):
+                return msgspec.convert(text, timedelta).total_seconds()
         if text[-1].isalpha() and (found := _WITH_UNIT.fullmatch(text)):
             return self.number(found[1]) * _unit(found[2])
         if ":" in text and (found := _ELAPSED.fullmatch(text)):
-            return int(found[1]) * 3600 + int(found[2]) * 60 + float(found[3].replace(",", "."))
+            days, hours, minutes, seconds = (
+                float(it.replace(",", ".")) for it in found.groups("0")
+            )
+            return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
         return self.number(text) * unit
 
     def number(self, text: str) -> float:
@@ -163,7 +172,7 @@ class Clock:
                 raise ValueError("is not a date like those above: for numbers, give --time-unit")
         value = self._numbers.seconds(text, self._unit or 1.0)
         while self._unit is None and value > _LATEST_UNIX_SECONDS:  # Unix time in a finer unit
-            value /= 1000
+            value = round(value / 1000, 6)
         return value
 
     def _from_words(self, text: str) -> datetime:

@@ -7,8 +7,8 @@ import pytest
 
 from unknot.cli import main
 from unknot.replay.layout import Layout
+from unknot.replay.objects import MAX_OBJECT_CHARACTERS
 from unknot.replay.reader import read
-from unknot.replay.rows import MAX_ROW_CHARACTERS
 from unknot.replay.trace import BadTrace
 
 START = datetime(2025, 6, 1, 9, 30, tzinfo=UTC)
@@ -63,6 +63,17 @@ OTLP = objects(
         "attributes": [{"key": "a", "value": {"intValue": 1}}],
     }
 )
+RESOURCE = {"attributes": [{"key": "service.name", "value": {"stringValue": "shop"}}] * 20}
+JAEGER = objects(
+    lambda at, name, ms: {
+        "spanID": "1",
+        "operationName": name,
+        "startTime": epoch_ms(at) * 1000,
+        "duration": ms * 1000,
+        "logs": [{"timestamp": 1}],
+    }
+)
+TOKENS = {"attributes": {"gen_ai.usage.input_tokens": 5, "gen_ai.usage.output_tokens": 7}}
 K6_METRIC = {"type": "Metric", "data": {"type": "trend"}, "metric": "http_req_duration"}
 MIXED = [{"level": "INFO", "text": "up"}, *({**each, "log": {"kind": "Request"}} for each in PLAIN)]
 
@@ -74,7 +85,27 @@ LOGS = {
     "indented objects": (lines(PLAIN, indent=4), ""),
     "objects end to end": ("".join(map(json.dumps, PLAIN)), ""),
     "spans": (lines(SPANS, indent=4), ""),
-    "OTLP": (json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": OTLP}]}]}), ""),
+    "spans with tokens": (lines({**it, **TOKENS, "context": {"span_id": 1}} for it in SPANS), ""),
+    "some spans with tokens": (lines([*SPANS[:5], *(it | TOKENS for it in SPANS[5:])]), ""),
+    "OTLP": (
+        json.dumps({"resourceSpans": [{"resource": RESOURCE, "scopeSpans": [{"spans": OTLP}]}]}),
+        "",
+    ),
+    "Jaeger": (json.dumps({"data": [{"spans": JAEGER, "processes": {"p1": RESOURCE}}]}), ""),
+    "a long answer": (json.dumps({"data": [{**it, "pad": "x" * 500_000} for it in PLAIN]}), ""),
+    "an answer with a time": (json.dumps({"time": 1, "model": "m", "results": PLAIN}), ""),
+    "arrays in an array": (json.dumps([PLAIN[:4], PLAIN[4:]]), ""),
+    "nginx's times, ISO durations": (
+        table(
+            "time method duration",
+            lambda at, name, ms: (f"{at:%d/%b/%Y:%H:%M:%S.%f %z}", name, f"PT{ms / 1000}S"),
+        ),
+        "",
+    ),
+    "pandas": (
+        table("time method duration", lambda t, n, ms: (t, n, f"0 days 00:00:0{ms / 1000}")),
+        "",
+    ),
     "deep fields": (lines(DEEP), "--method-column skill"),
     "a whole path": (lines(DEEP), "--method-column run.call.skill"),
     "start and end": (table("Start End Method", lambda t, n, ms: (iso(t), iso(t, ms), n), ";"), ""),
@@ -104,6 +135,9 @@ BROKEN = {
     "gaps and a total": (CLEAN + f"{iso(START)},plan,\nTotal,,7.3\n1,2,3,4\n", 3),
     "other lines": (lines(MIXED), 1),
     "text among objects": (lines(PLAIN[:4]) + "Traceback: boom\n" + lines(PLAIN[4:]), 1),
+    "text first": ("2025-06-01 starting\n[INFO] ready\n" + lines(PLAIN), 2),
+    "a torn start": ('ion": 3}\n' + lines(PLAIN), 1),
+    "a torn quote": (CLEAN + '2025-06-01,"pl', 1),
     "a torn line": (lines(PLAIN[:4]) + '{"time": "20\n' + lines(PLAIN[4:]), 1),
     "a torn object": (lines(SPANS[:4], indent=2) + '{\n  "a": {\n' + lines(SPANS[4:], indent=2), 1),
     "a torn end": (lines(PLAIN, indent=2) + '{\n  "time": ', 1),
@@ -157,7 +191,10 @@ def test_an_absurd_load_gets_a_warning_that_names_the_option(replay, row, fix, m
         ('{\n "time": 1\n "duration": 2\n}', {}, r"line 1: .*',' delimiter at line 3, column 2"),
         ("[\n1]", {}, "line 2: it is not a JSON object"),
         ("[]", {}, "holds no tasks"),
-        ('{"a": "' + "x" * 5 * MAX_ROW_CHARACTERS, {}, "over 1,000,000 characters"),
+        ('web-1 | {"time": 1, "duration": 2}', {}, "not a JSON object, but starts 'web-1"),
+        ('<?xml version="1.0"?>\n<testResults/>', {}, "neither JSON nor CSV"),
+        ("1773493500157,473,search\n1773493500626,931,book\n", {}, "it has no header"),
+        ('time,duration\n1,"2\n2,2\n3,2\n', {"skip_bad_rows": True}, "check its quotes$"),
         ("start,end\n5,4\n", {}, "'end' is before 'start'"),
         ("timestamp,start,end\n9,1,2\n", {}, "choose with --time-column"),
         ('{"a": {"time": 1}, "b": {"time": 2}, "duration": 1}', {}, "choose with --time-column"),
@@ -172,6 +209,12 @@ def test_a_message_names_the_real_cause(tmp_path, content, layout, cause):
     (path := tmp_path / "log").write_text(content)
     with pytest.raises(BadTrace, match=cause):
         read([path], Layout(**layout))
+
+
+def test_an_object_has_a_limit(tmp_path):
+    (path := tmp_path / "log").write_text('{"a": "' + "x" * (MAX_OBJECT_CHARACTERS + 1))
+    with pytest.raises(BadTrace, match="over 32,000,000 characters"):
+        read([path], Layout(skip_bad_rows=True))
 
 
 @pytest.mark.parametrize(
