@@ -61,7 +61,7 @@ __all__ = ["Accepted", "Executor", "Refused"]
 _TIMER_ERROR = 0.002
 """Added to a pause, so that a caller who sleeps for `retry_after` does not wake just before it."""
 _OTHER_SIZES_WAIT = 30.0
-"""The longest that a probe holds up those of other sizes."""
+"""The longest that a probe holds up those of other sizes, while its method still seems slow."""
 
 
 class _Bar(Struct, frozen=True):
@@ -367,14 +367,15 @@ class Executor:
             own_history = job.kind.count >= OWN_ESTIMATE_FROM
             until = max(until, forecast.probes.needless_until(job.size if own_history else None))
         waits = [until - now + _TIMER_ERROR if until > now else 0.0]
+        seems_slow = not usually_fits or job.pool.latest >= forecast.allowed
         for other in self.ledger.running:
             # One that has outlasted all experience may never end, and must not hold probes up.
             if other.kind is job.kind and other.worked(now) <= _longest(other) + forecast.allowed:
                 has_failed = other.promise is not None and now >= other.promise.ends_by
                 waits.append(LONGEST_PAUSE if has_failed else other.remaining(now) + _TIMER_ERROR)
-            elif other.pool is job.pool and other.promise and other.promise.basis == "probe":
-                left = min(other.promise.ends_by - now, _OTHER_SIZES_WAIT - other.worked(now))
-                waits.append(left + _TIMER_ERROR)
+            elif seems_slow and other.pool is job.pool and (promise := other.promise):
+                left = min(promise.ends_by - now, _OTHER_SIZES_WAIT - other.worked(now))
+                waits.append(left + _TIMER_ERROR if promise.basis == "probe" else 0.0)
         return max(waits)
 
     def _refuse(self, proposal: _Proposal) -> Refused:
