@@ -17,6 +17,9 @@ T = TypeVar("T")
 MAX_SECONDS = 1e12
 MAX_UNIX_TIME = 2**53
 ANY_WIDTH = 2**32
+MAX_CLOCK_DIFFERENCE = 30.0
+"""Two hosts whose clocks seem further apart than this go by a chain's age, and not by its date. A
+delayed message looks like a clock that is behind, so this is well over any usual delay."""
 
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 
@@ -45,6 +48,9 @@ class Edge(Struct, frozen=True, array_like=True, gc=False):
     domain: Text
     key: Text
     epoch: int = FIXED
+    branch: Text = ""
+    """If the edge leads to a race that the waiter is itself in, the key of its own branch there.
+    The other branches could cancel the waiter, but it does not wait for them."""
 
 
 NodeKind = Literal["turn", "queued", "lock", "stop", "slots", "task", "group"]

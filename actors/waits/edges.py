@@ -92,7 +92,7 @@ class Edges:
         tree = self._tree(activity)
         edges: dict[Wait | JoinVertex, Edge] = {}
         target: Wait | JoinVertex
-        for need, path in tree.needs(branch):
+        for need, path, own in tree.needs(branch):
             if isinstance(need, Wait):
                 target, to = need, self._target(need)
             elif tree.branches(need):
@@ -102,7 +102,9 @@ class Edges:
                 continue
             if to is not None:
                 is_direct = target is need and not path
-                edges[target] = Edge(*to, FIXED if is_direct else self._epoch(target, branch, path))
+                epoch = FIXED if is_direct else self._epoch(target, branch, path)
+                place = own and self._graph.locate(self._vertex(activity, own))
+                edges[target] = Edge(*to, epoch, place[1] if place else "")
         return edges
 
     def of_race(self, activity: Activity, race: Race) -> tuple[Edge, ...]:
@@ -115,7 +117,7 @@ class Edges:
         frontier = [Branch(turn.runner)]
         seen: set[Race] = set()
         for branch in frontier:
-            for need, _ in tree.needs(branch):
+            for need, _, _ in tree.needs(branch):
                 if isinstance(need, Wait):
                     yield need
                 elif need not in seen:

@@ -90,24 +90,18 @@ def groups_around(task: Any) -> list[Group]:
     They are the group that started it, and the groups of anyio's whose body it is running.
     """
     groups = []
-    states = getattr(sys.modules.get(_ANYIO), "_task_states", None)
-    scope = getattr(states.get(task), "cancel_scope", None) if states else None
-    while scope is not None and getattr(scope, "_host_task", None) is task:
+    for scope in _scopes_around(task):
+        if getattr(scope, "_host_task", None) is not task:
+            break
         if next(Group(scope).children(), None) is not None:
             groups.append(Group(scope))
-        scope = scope._parent_scope
     groups += [join.group for join in joins_of(task) if join.group is not None]
     return groups[::-1]
 
 
 def timeout_of(task: Any) -> float:
     """When a timeout around what `task` awaits will cancel it, on the loop's clock."""
-    times = [inf]
-    states = getattr(sys.modules.get(_ANYIO), "_task_states", None)
-    scope = getattr(states.get(task), "cancel_scope", None) if states else None
-    while scope is not None:
-        times.append(scope.deadline)
-        scope = scope._parent_scope
+    times = [inf, *(scope.deadline for scope in _scopes_around(task))]
     for coroutine, frame in suspended_in(task):
         if frame.f_code is asyncio.wait_for.__code__:  # in 3.11 it sets a timer of its own
             times.append(_time_of(frame.f_locals.get("timeout_handle")))
@@ -178,6 +172,16 @@ def is_shielded_itself(future: object) -> bool:
         if getattr(callback, "__qualname__", "") == _SHIELD_CALLBACK:
             return True
     return False
+
+
+def _scopes_around(task: Any) -> Iterator[Any]:
+    """anyio's cancel scopes, innermost first."""
+    states = getattr(sys.modules.get(_ANYIO), "_task_states", None)
+    if states and task is not None:
+        scope = getattr(states.get(task), "cancel_scope", None)
+        while scope is not None:
+            yield scope
+            scope = scope._parent_scope
 
 
 def _joins_by_name(callback: Any, owner: Any) -> Iterator[Join]:

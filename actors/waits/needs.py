@@ -33,6 +33,13 @@ Path = tuple[object, ...]
 """The futures in between. They differ each time that a waiter starts to wait anew."""
 
 
+class Need(NamedTuple):
+    what: Wait | Race
+    path: Path
+    own: Branch | None = None
+    """If the waiter is itself in the race, its own branch."""
+
+
 class JoinTree:
     """A wait that a timer will end before `horizon`, and that cancels nothing, is no need."""
 
@@ -54,21 +61,21 @@ class JoinTree:
                     self._places[join.waiter] = len(frontier)
                     frontier.append(join.waiter)
 
-    def needs(self, start: Branch) -> Iterator[tuple[Wait | Race, Path]]:
+    def needs(self, start: Branch) -> Iterator[Need]:
         frontier: list[tuple[Any, int, Path]] = [(start.future, start.inside, ())]
         seen = {start.future}
         for future, inside, path in frontier:
             groups = groups_around(future) if isinstance(future, asyncio.Task) else ()
             if inside < len(groups):
-                yield Race(groups[inside]), path
+                yield Need(Race(groups[inside]), path, Branch(future, inside + 1))
                 continue
             for wait in self._direct.get(future, ()):
-                yield wait, path
+                yield Need(wait, path)
             for child, join in self._below.get(future, ()):
                 if self._ends_by_itself(join, (start.future, *path)):
                     continue
                 if join.kind in ("first", "group"):
-                    yield Race(join.group or future), path
+                    yield Need(Race(join.group or future), path)
                     break
                 if child not in seen:
                     seen.add(child)
@@ -87,13 +94,15 @@ class JoinTree:
         if not all(child in self._places for child in group.children()):
             return []
         children = sorted(group.children(), key=self._places.__getitem__)
+        if not children:  # the group may have ended, and then it has no host either
+            return []
         around_host = groups_around(group.host)
         place = around_host.index(group) if group in around_host else -1
         # At the group's exit its body needs only this race, which adds no way out.
         members = [*(Branch(child, 1) for child in children), Branch(group.host, place + 1)]
         if place > 0:  # the groups further out can cancel this one
             members.append(Branch(group.host))
-        return members if children else []
+        return members
 
     def _ends_by_itself(self, join: Join, above: Path) -> bool:
         if join.kind != "shield":

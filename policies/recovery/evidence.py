@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from unknot.policies.recovery.cases import CaseTable
 from unknot.policies.recovery.environment import Environment
-from unknot.policies.recovery.graph import find_knots
+from unknot.policies.recovery.graph import core_of, find_knots
 from unknot.policies.recovery.probe import Prober, Search
 from unknot.policies.recovery.victim import verdict_on
 from unknot.transport.recovery import Abort, Verdict, Window
@@ -64,4 +64,5 @@ class AbortChecker:
         if not knot.certain and not self._cases.has_had_grace(knot):
             return None
         self._cases.note_broken(knot)
-        return verdict_on(knot, victim)
+        core = core_of(knot)  # a process of release 0.1 may choose from outside it
+        return verdict_on(core if victim in core.nodes else knot, victim)

@@ -12,7 +12,7 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from unknot.transport.recovery import PRESUMED, Node, NodeId, Step
+from unknot.transport.recovery import PRESUMED, Edge, Node, NodeId, Step
 
 Graph = Mapping[NodeId, Node]
 
@@ -64,6 +64,26 @@ def find_knots(graph: Graph) -> list[Knot]:
         rest = {node_id: node for node_id, node in graph.items() if node_id not in taken}
         knots += [Knot(nodes, certain=False) for nodes in _knots(rest, presumed=True)]
     return knots
+
+
+def core_of(knot: Knot) -> Knot:
+    """The knot without the calls that are in it only since their tasks could cancel a member.
+
+    Those merely queue behind it. Failing one frees nobody, unless its task then raises.
+    """
+    if not any(edge.branch for node in knot.nodes.values() for edge in node.edges):
+        return knot
+
+    def to_own_branch(edge: Edge) -> Edge:
+        is_known = (edge.domain, edge.branch) in knot.nodes
+        return Edge(edge.domain, edge.branch, edge.epoch) if edge.branch and is_known else edge
+
+    needs = {
+        node_id: replace(node, edges=tuple(map(to_own_branch, node.edges)))
+        for node_id, node in knot.nodes.items()
+    }
+    parts = _knots(needs, presumed=True)
+    return Knot({node_id: part[node_id] for part in parts for node_id in part}, knot.certain)
 
 
 def split(knot: Knot) -> list[Knot]:

@@ -6,11 +6,19 @@ of the lowest priority, so the oldest chain gets through every knot and some job
 
 from collections.abc import Iterable
 from itertools import islice
+from math import inf
 
 from msgspec import Struct
 
-from unknot.policies.recovery.graph import Knot, cycle_through, reduce, successors, way_round
-from unknot.transport.recovery import ChainId, Node, NodeId, Step, Verdict
+from unknot.policies.recovery.graph import (
+    Knot,
+    core_of,
+    cycle_through,
+    reduce,
+    successors,
+    way_round,
+)
+from unknot.transport.recovery import MAX_CLOCK_DIFFERENCE, ChainId, Node, NodeId, Step, Verdict
 
 ROUNDS_BEFORE_ANOTHER = 3
 """A chain that has given way this often, and rebuilt the knot each time, is passed over."""
@@ -32,8 +40,8 @@ class Choice(Struct, frozen=True):
 
 def choose_victim(knot: Knot) -> Choice | None:
     """Among the waits of the chain that gives way, prefer one whose removal dissolves the knot."""
-    nodes = knot.nodes
-    ranks = _ranks({name: node for name, node in nodes.items() if node.kind in ("queued", "lock")})
+    knot = core_of(knot)
+    nodes, ranks = knot.nodes, _ranks(knot)
     if not ranks:
         return None
     willing = _willing(knot, ranks)
@@ -70,23 +78,36 @@ def _willing(knot: Knot, ranks: dict[NodeId, _Rank]) -> list[NodeId]:
     return [node_id for node_id in willing if ranks[node_id] not in spared]
 
 
-def _ranks(candidates: dict[NodeId, Node]) -> dict[NodeId, _Rank]:
-    chained = [node for node in candidates.values() if node.chain is not None]
-    if all(node.began is not None for node in chained):
-        ages = {node.chain: -float(node.began or 0) for node in chained}
-    else:  # a process of release 0.1 does not say when a chain began
-        ages = _ages_as_read(chained)
+def _ranks(knot: Knot) -> dict[NodeId, _Rank]:
+    """The rank of each wait that has not started."""
+    chained = [node for node in knot.nodes.values() if node.chain is not None]
+    ages = _ages_by_clock(chained) or _ages_as_read(chained)
     return {
-        node_id: (node.priority, float("-inf"), "", 0)
+        node_id: (node.priority, -inf, "", 0)
         if node.chain is None
         else (node.priority, ages[node.chain], node.chain[0], -node.chain[1])
-        for node_id, node in candidates.items()
+        for node_id, node in knot.nodes.items()
+        if node.kind in ("queued", "lock")
     }
+
+
+def _ages_by_clock(nodes: list[Node]) -> dict[ChainId | None, float] | None:
+    """None if the domains' clocks disagree, or if one is of release 0.1, which gives no dates."""
+    ages: dict[ChainId | None, float] = {}
+    clocks = []
+    for node in nodes:
+        if node.began is None:
+            return None
+        clocks.append(node.began / 1e6 + node.chain_age)
+        # A request that was long on its way makes its chain look younger from there on.
+        ages[node.chain] = max(-node.began, ages.get(node.chain, -inf))
+    return ages if clocks and max(clocks) - min(clocks) <= MAX_CLOCK_DIFFERENCE else None
 
 
 def _ages_as_read(nodes: Iterable[Node]) -> dict[ChainId | None, float]:
     """Ages are read at different times, so where one domain began two chains, its order decides."""
-    read = {node.chain: node.chain_age for node in nodes if node.chain is not None}
+    by_age = sorted(nodes, key=lambda node: node.chain_age)
+    read = {node.chain: node.chain_age for node in by_age if node.chain is not None}
     ages: dict[ChainId | None, float] = {}
     at_least: dict[str, float] = {}
     for origin, number in sorted(read, reverse=True):

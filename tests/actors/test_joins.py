@@ -9,6 +9,8 @@ import pytest
 from tests.actors.cast import Cast, outcomes
 from tests.world import passes
 from unknot import DeadlockError, Recovery
+from unknot.actors.kernel.wait import current_activity
+from unknot.policies.recovery.reading import stands
 
 
 async def _awaited_task(call):
@@ -210,3 +212,28 @@ async def test_a_wait_that_cannot_be_seen_into_is_reported_and_never_aborted(ope
         assert ended.seconds == pytest.approx(100)
         assert (stalled.kind, stalled.address) == ("turn.stalled", world.address("b"))
         assert 30 <= stalled.seconds <= 30.6
+
+
+@pytest.mark.virtual
+async def test_a_claim_may_quote_a_task_group_that_has_since_ended(open_world):
+    async with open_world() as world:
+        cast = Cast(world)
+        a, b = await cast.spawn("a", "b")
+        cast.scripts["slow"] = lambda me: asyncio.sleep(2)
+        turns = []
+
+        @cast.script
+        async def out(me):
+            turns.append((me.domain.__unknot__.view, current_activity.get().identify()))
+            with anyio.CancelScope():
+                await _anyio_group(b.run("slow"))
+                await asyncio.sleep(2)
+
+        job = asyncio.ensure_future(a.run("out"))
+        await asyncio.sleep(1)
+        ((view, turn),) = turns
+        group = view.node(view.node(turn).edges[0].key)
+        assert stands(view, group)
+        await asyncio.sleep(2)
+        assert not stands(view, group)
+        await job

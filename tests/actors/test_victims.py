@@ -1,6 +1,7 @@
 """Which call gives way, what follows if the knot is rebuilt, and the operator's tools."""
 
 import asyncio
+from contextlib import aclosing
 from itertools import pairwise
 
 import pytest
@@ -34,6 +35,34 @@ async def test_calls_queued_behind_a_knot_are_not_failed(open_world):
             knot = outcomes(a.run("to_b"), b.run("to_a"))
         assert await outcomes(c.run("behind"), b.run("too")) == ["bystander", "too"]
         assert len(failures(await knot)) == 1
+
+
+@pytest.mark.virtual
+async def test_a_call_that_queues_behind_a_knot_in_its_task_group_is_not_failed(open_world):
+    async with open_world() as world:
+        cast = Cast(world)
+        a, b = await cast.spawn("a", "b")
+
+        async def read_and_ask():
+            async with aclosing(b.items("item", 100)) as items:
+                await anext(items)
+                with pytest.raises(DeadlockError):
+                    await b.run("in the knot")
+
+        async def ask_later():
+            await asyncio.sleep(1)
+            with call_options(priority=-5):
+                return await b.run("behind")
+
+        @cast.script
+        async def both(me):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(read_and_ask())
+                behind = group.create_task(ask_later())
+            return behind.result()
+
+        assert await a.run("both") == "behind"
+        assert len(world.seen("deadlock.broken")) == 1
 
 
 @pytest.mark.virtual

@@ -36,7 +36,7 @@ def _unchecked(patch):
 
 
 def _ignoring_age(ranks):
-    return lambda candidates: {name: rank[:1] for name, rank in ranks(candidates).items()}
+    return lambda knot: {name: rank[:1] for name, rank in ranks(knot).items()}
 
 
 @contextmanager

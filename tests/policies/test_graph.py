@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tests.policies.rig import node, ring
 from unknot.policies.recovery.graph import find_knots, reduce, split
@@ -83,6 +84,26 @@ def test_when_a_chain_began_counts_for_more_than_the_age_that_was_read():
     graph["a", "call0"] = node("call0", "queued", "a/actor0", chain=("x", 1), chain_age=1, began=7)
     graph["a", "call1"] = node("call1", "queued", "a/actor1", chain=("y", 1), chain_age=2, began=8)
     assert choose_victim(find_knots(graph)[0]).verdict.victim == ("a", "call1")
+
+
+def _two_chains(*readings):
+    """The older chain holds actor 0. A reading is a node's key, and a date and age in seconds."""
+    graph = ring("a", 2)
+    for key, began, age in readings:
+        chain = ("older" if key in ("turn0", "call1") else "younger", 1)
+        facts = {"chain": chain, "began": round(began * 1e6), "chain_age": age}
+        graph["a", key] = replace(graph["a", key], **facts)
+    return find_knots(graph)[0]
+
+
+def test_a_call_that_was_long_on_its_way_is_as_old_as_its_caller():
+    knot = _two_chains(("turn0", 0, 50), ("call1", 40, 10), ("turn1", 1, 49), ("call0", 1, 49))
+    assert choose_victim(knot).verdict.victim == ("a", "call0")
+
+
+def test_ages_decide_where_a_clock_is_far_off():
+    knot = _two_chains(("call1", 3600, 2), ("call0", 1, 1))
+    assert choose_victim(knot).verdict.victim == ("a", "call0")
 
 
 def test_a_knot_that_also_waits_on_another_does_not_wait_for_it_to_be_broken():
