@@ -8,15 +8,18 @@ import asyncio
 import functools
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from math import inf
-from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType, MethodType
+from types import AsyncGeneratorType, CellType, CoroutineType, FrameType, GeneratorType, MethodType
 from typing import Any, Literal
 
 from msgspec import Struct
 
 _MAX_FUTURES = 10_000
 _MAX_DEPTH = 1000
+_MAX_HELD = 16
+_HOLDERS = frozenset({list, tuple, set, dict, MethodType})
 _SUSPENDED = (CoroutineType, GeneratorType, AsyncGeneratorType, asyncio.Task)
 _SHIELD_CALLBACK = "shield.<locals>._inner_done_callback"
 _ANYIO = "anyio._backends._asyncio"
@@ -45,11 +48,13 @@ class Join(Struct, frozen=True):
     """One step from a future up to something that waits for it."""
 
     waiter: Any
-    kind: Literal["all", "shield", "first", "group"] = "all"
+    kind: Literal["all", "first", "group"] = "all"
     rivals: int = 0
     """For "first", how many futures can end the wait, this one included."""
     ends_at: float = inf
-    """When a timer ends the wait without cancelling the future."""
+    """When the wait's own timeout ends it."""
+    cancels: bool = True
+    """Whether cancelling the waiter cancels the future too."""
     group: Group | None = None
     at_exit: bool = False
     """For "group", whether `waiter` is the future of the group's exit. If not, it is the host."""
@@ -99,8 +104,16 @@ def groups_around(task: Any) -> list[Group]:
     return groups[::-1]
 
 
-def timeout_of(task: Any) -> float:
-    """When a timeout around what `task` awaits will cancel it, on the loop's clock."""
+def given_up_at(join: Join) -> float:
+    """When a timer will end the wait and leave the future running, on the loop's clock."""
+    if join.cancels:
+        return inf
+    tasks = (each for each in waiters_of(join.waiter) if isinstance(each, asyncio.Task))
+    return min([join.ends_at, *map(_timeout_of, tasks)])
+
+
+def _timeout_of(task: Any) -> float:
+    """When a timeout around what `task` awaits will cancel it."""
     times = [inf, *(scope.deadline for scope in _scopes_around(task))]
     for coroutine, frame in suspended_in(task):
         if frame.f_code is asyncio.wait_for.__code__:  # in 3.11 it sets a timer of its own
@@ -110,6 +123,33 @@ def timeout_of(task: Any) -> float:
             if type(held) is MethodType and type(held.__self__) is asyncio.Timeout:
                 times.append(_time_of(held.__self__))
     return min(times)
+
+
+def futures_held_by(task: Any) -> list[Any]:
+    """The unfinished tasks and futures that `task`, or a callback on it, has at hand.
+
+    Each is in a variable, or in a short collection or an open task group that is in one.
+    """
+    held = [each for coroutine, _ in suspended_in(task) for each in gc.get_referents(coroutine)]
+    for callback, _ in getattr(task, "_callbacks", None) or ():
+        if not (getattr(callback, "__module__", None) or "").startswith(("asyncio", "anyio")):
+            held += getattr(callback, "__closure__", None) or ()
+    held += gc.get_referents(*(each for each in held if type(each) is CellType))
+    held += [each for thing in held if type(thing) in _HOLDERS for each in _contents(thing)]
+    return [each for each in held if isinstance(each, asyncio.Future) and not each.done()]
+
+
+def gathered_by(task: Any) -> Iterable[Any]:
+    """The first few futures of the `gather` that `task` awaits."""
+    return islice(getattr(getattr(task, "_fut_waiter", None), "_children", ()), _MAX_HELD)
+
+
+def _contents(thing: Any) -> Iterable[Any]:
+    if type(thing) is not MethodType:
+        return gc.get_referents(thing) if len(thing) <= _MAX_HELD else ()
+    if type(thing.__self__) is asyncio.TaskGroup:  # the `__aexit__` of an open group
+        return islice(Group(thing.__self__).children(), _MAX_HELD)
+    return ()
 
 
 def suspended_in(awaited: object) -> Iterator[tuple[object, FrameType]]:
@@ -147,7 +187,7 @@ def is_plainly_awaited(task: Any, by: Any) -> bool:
         if future is by:
             return True
         for join in joins_of(future):
-            if join.kind == "all" and join.ends_at == inf and join.waiter not in seen:
+            if join.kind == "all" and join.waiter not in seen and given_up_at(join) == inf:
                 seen.add(join.waiter)
                 frontier.append(join.waiter)
     return False
@@ -190,13 +230,12 @@ def _joins_by_name(callback: Any, owner: Any) -> Iterator[Join]:
         case "asyncio.tasks", "gather.<locals>._done_callback":
             yield Join(enclosed("outer"))
         case "asyncio.tasks", "shield.<locals>._inner_done_callback":
-            yield Join(enclosed("outer"), "shield")
+            yield Join(enclosed("outer"), cancels=False)
         case "asyncio.tasks", "_wait.<locals>._on_completion":
             for_first = enclosed("return_when") == asyncio.FIRST_COMPLETED
             ends_at = _time_of(enclosed("timeout_handle"))
-            yield Join(
-                enclosed("waiter"), "first" if for_first else "all", enclosed("counter"), ends_at
-            )
+            waiter, rivals = enclosed("waiter"), enclosed("counter")
+            yield Join(waiter, "first" if for_first else "all", rivals, ends_at, cancels=False)
         case "asyncio.tasks", "as_completed.<locals>._on_completion":  # before 3.13
             yield from _as_completed(enclosed("done"), enclosed("todo"), enclosed("timeout_handle"))
         case "asyncio.tasks", "_AsCompletedIterator._handle_completion":
@@ -208,7 +247,7 @@ def _joins_by_name(callback: Any, owner: Any) -> Iterator[Join]:
 
 def _as_completed(done: Any, pending: Any, timer: object) -> Iterator[Join]:
     for getter in getattr(done, "_getters", ()):
-        yield Join(getter, "first", len(pending), _time_of(timer))
+        yield Join(getter, "first", len(pending), _time_of(timer), cancels=False)
 
 
 def _group_join(task_group: object, group: Group) -> Join:

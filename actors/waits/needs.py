@@ -1,10 +1,11 @@
 """What a task certainly needs before it can go on, worked out from how its activity's tasks join.
 
-A task needs all that it awaits, directly or through `gather` and its like. Two kinds of join can
-end in more than one way, and each is a `Race`, which is stuck only while all its branches are:
+A task needs all that it awaits, directly or through `gather` and its like. Some joins can end in
+more than one way, and each is a `Race`, which is stuck only while all its branches are:
 
 - a wait for the first of several tasks;
-- a task group, since any of its tasks that can still run may cancel the others.
+- a task group, since any of its tasks that can still run may cancel the others;
+- a task that others beside it have at hand, since they may cancel it.
 
 A `JoinTree` is a reading of one moment, and is never kept across a pass of the event loop.
 """
@@ -13,12 +14,23 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from unknot.actors.kernel.wait import Wait
-from unknot.actors.waits.joins import Group, Join, groups_around, joins_of, timeout_of
+from unknot.actors.waits.joins import (
+    Group,
+    Join,
+    futures_held_by,
+    gathered_by,
+    given_up_at,
+    groups_around,
+    joins_of,
+    waiters_of,
+)
 
 
 class Branch(NamedTuple):
-    """What a task or future waits for, leaving aside the outermost `inside` of its groups."""
+    """What a task or future waits for, leaving aside the outermost `inside` races around it."""
 
     future: Any
     inside: int = 0
@@ -26,7 +38,16 @@ class Branch(NamedTuple):
 
 class Race(NamedTuple):
     among: Any
-    """A `Group`, or the future that is done when the first of several is."""
+    """A `Group`, a `Held`, or the future that is done when the first of several is."""
+
+
+class Held(Struct, frozen=True):
+    """A future that other tasks have at hand."""
+
+    future: Any
+
+    def done(self) -> bool:
+        return bool(self.future.done())
 
 
 Path = tuple[object, ...]
@@ -60,20 +81,21 @@ class JoinTree:
                 if join.waiter not in self._places:
                     self._places[join.waiter] = len(frontier)
                     frontier.append(join.waiter)
+        self._holders = self._find_holders()
 
     def needs(self, start: Branch) -> Iterator[Need]:
         frontier: list[tuple[Any, int, Path]] = [(start.future, start.inside, ())]
         seen = {start.future}
         for future, inside, path in frontier:
-            groups = groups_around(future) if isinstance(future, asyncio.Task) else ()
-            if inside < len(groups):
-                yield Need(Race(groups[inside]), path, Branch(future, inside + 1))
+            if inside < len(races := self._races_around(future)):
+                yield Need(races[inside], path, Branch(future, inside + 1))
                 continue
             for wait in self._direct.get(future, ()):
                 yield Need(wait, path)
-            for child, join in self._below.get(future, ()):
-                if self._ends_by_itself(join, (start.future, *path)):
-                    continue
+            below = self._below.get(future)
+            if not below or given_up_at(below[0][1]) <= self._horizon:
+                continue
+            for child, join in below:
                 if join.kind in ("first", "group"):
                     yield Need(Race(join.group or future), path)
                     break
@@ -85,6 +107,12 @@ class JoinTree:
         """None at all if one of them waits for nothing that is known, and so may end the race."""
         if isinstance(race.among, Group):
             return self._members(race.among)
+        if isinstance(race.among, Held):
+            future = race.among.future
+            holders = self._holders.get(future, {})
+            if not holders or not all(holder in self._places for holder in holders):
+                return []
+            return [Branch(future, len(self._races_around(future))), *map(Branch, holders)]
         below = self._below.get(race.among, [])
         if not below or len(below) < below[0][1].rivals:
             return []
@@ -104,8 +132,22 @@ class JoinTree:
             members.append(Branch(group.host))
         return members
 
-    def _ends_by_itself(self, join: Join, above: Path) -> bool:
-        if join.kind != "shield":
-            return join.ends_at <= self._horizon
-        tasks = (each for each in above if isinstance(each, asyncio.Task))
-        return any(timeout_of(task) <= self._horizon for task in tasks)
+    def _races_around(self, future: Any) -> list[Race]:
+        groups = groups_around(future) if isinstance(future, asyncio.Task) else ()
+        races = [Race(group) for group in groups]
+        return [*races, Race(Held(future))] if future in self._holders else races
+
+    def _find_holders(self) -> dict[Any, dict[Any, None]]:
+        """For each future, the tasks beside it that have it at hand and do not wait for it."""
+        nearby: list[Any] = []
+        for waiter in self._below:
+            held = futures_held_by(waiter) if isinstance(waiter, asyncio.Task) else []
+            # A waiter that has none of its tasks at hand has given none to a task beside it.
+            if any(each in self._places and each is not waiter for each in held):
+                nearby += [*held, *gathered_by(waiter)]
+        holders: dict[Any, dict[Any, None]] = {}
+        for task in dict.fromkeys(nearby):
+            for future in futures_held_by(task) if isinstance(task, asyncio.Task) else ():
+                if future in self._places and task not in waiters_of(future):
+                    holders.setdefault(future, {})[task] = None
+        return holders

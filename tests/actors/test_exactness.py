@@ -66,6 +66,15 @@ async def race_with_the_body(one, other):
         group.cancel_scope.cancel()
 
 
+async def watcher_cancels(one, other):
+    async def then_cancel():
+        await other()
+        side.cancel()
+
+    side = asyncio.create_task(one())
+    await asyncio.wait([side, asyncio.create_task(then_cancel())])
+
+
 def leaving(wait):
     """Whatever has not finished when `wait` ends is left to run."""
 
@@ -80,17 +89,24 @@ async def glance(tasks):
         await asyncio.wait_for(asyncio.shield(tasks[0]), 1.5)
 
 
+async def wait_a_while(tasks):
+    with anyio.move_on_after(1.5):
+        await asyncio.wait(tasks)
+
+
 JOINS = [
     gather,
     task_group,
     body_cancels,
     sibling_cancels,
+    watcher_cancels,
     race,
     race_with_the_body,
     leaving(lambda tasks: asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)),
     leaving(lambda tasks: next(iter(asyncio.as_completed(tasks)))),
     leaving(lambda tasks: asyncio.wait(tasks, timeout=1.5)),
     leaving(glance),
+    leaving(wait_a_while),
 ]
 
 

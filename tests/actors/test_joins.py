@@ -57,9 +57,19 @@ async def _nested(call):
     await asyncio.gather(asyncio.wait_for(asyncio.shield(_asyncio_group(call)), 1000))
 
 
+async def _gather_and_clean_up(*calls):
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
 CERTAIN = {
     "direct": lambda call: call,
     "gather": asyncio.gather,
+    "gather beside a slow task": lambda call: _gather_and_clean_up(call, asyncio.sleep(1000)),
     "task": _awaited_task,
     "asyncio group": _asyncio_group,
     "anyio group": _anyio_group,
@@ -111,6 +121,38 @@ async def _in_an_inner_group(call):
         await _anyio_group(call)
 
 
+def _beside_a_task_that_may_cancel_it(join):
+    async def run(call):
+        async def watch():
+            await _never()
+            task.cancel()
+
+        task = asyncio.create_task(call)
+        await join(task, watch())
+
+    return run
+
+
+async def _await_beside(task, watch):
+    watcher = asyncio.create_task(watch)
+    try:
+        await task
+    finally:
+        watcher.cancel()
+
+
+async def _await_in_a_group(task, watch):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(watch)
+        await task
+
+
+async def _beside_a_callback_that_may_cancel_it(call):
+    task, other = asyncio.create_task(call), asyncio.create_task(asyncio.sleep(1000))
+    other.add_done_callback(lambda _: task.cancel())
+    await _gather_and_clean_up(task, other)
+
+
 def _polling(glance):
     async def poll(call):
         task = asyncio.create_task(call)
@@ -125,6 +167,11 @@ def _polling(glance):
 async def _under_a_timeout(task):
     async with asyncio.timeout(1):
         await asyncio.shield(task)
+
+
+async def _wait_under_a_timeout(task):
+    async with asyncio.timeout(1):
+        await asyncio.wait([task])
 
 
 async def _moving_on(task):
@@ -143,6 +190,14 @@ PRESUMED = {
     "wait_for a shield": _polling(lambda task: asyncio.wait_for(asyncio.shield(task), 1)),
     "shield under a timeout": _polling(_under_a_timeout),
     "shield under move_on_after": _polling(_moving_on),
+    "wait under a timeout": _polling(_wait_under_a_timeout),
+    "wait_for as_completed": _polling(
+        lambda task: asyncio.wait_for(next(iter(asyncio.as_completed([task]))), 1)
+    ),
+    "gathered with a watcher": _beside_a_task_that_may_cancel_it(_gather_and_clean_up),
+    "awaited beside a watcher": _beside_a_task_that_may_cancel_it(_await_beside),
+    "awaited in a watcher's group": _beside_a_task_that_may_cancel_it(_await_in_a_group),
+    "beside a callback": _beside_a_callback_that_may_cancel_it,
     "event": _through_an_event,
 }
 
@@ -173,6 +228,27 @@ async def test_a_presumed_wait_is_reported_at_once_and_broken_after_grace(open_w
         (detected,) = world.seen("deadlock.detected")
         assert not detected.certain
         assert detected.time - start < 0.01
+
+
+@pytest.mark.virtual
+async def test_tasks_that_could_cancel_each_other_are_certain_once_all_are_stuck(open_world):
+    async with open_world(recovery=Recovery(grace=None)) as world:
+        cast = Cast(world)
+        a, b, c = await cast.spawn("a", "b", "c")
+        cast.scripts["back"] = lambda me: a.run("ping")
+
+        @cast.script
+        async def hedge(me):
+            async def ask(peer):
+                await peer.run("back")
+                for task in tasks:
+                    task.cancel()
+
+            tasks = [asyncio.create_task(ask(peer)) for peer in (b, c)]
+            await asyncio.gather(*tasks)
+
+        with pytest.raises(DeadlockError):
+            await a.run("hedge")
 
 
 @pytest.mark.virtual
