@@ -26,7 +26,9 @@ class Part(Struct, eq=False, weakref=True):
         task = self.task
         if self.heirs and task is not None and task.done():
             task = next((heir for heir in self.heirs if not heir.done()), task)
-        edges = graph.waits_of(self.owner, task, whole_turn=False, ignoring=self.ignoring)
+        # With no task left, any of the activity's others may be the one that takes over.
+        is_orphan = task is not None and task.done()
+        edges = graph.waits_of(self.owner, task, whole_turn=is_orphan, ignoring=self.ignoring)
         return graph.node_for(key, "task", edges, self.owner)
 
     def progress(self) -> None:

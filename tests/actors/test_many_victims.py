@@ -131,3 +131,23 @@ async def test_a_turn_that_reads_two_streams_of_one_actor_in_step_is_in_a_knot(o
             async with asyncio.timeout(1):
                 await reader.run("compare")
         assert len(world.seen("deadlock.broken")) == 1
+
+
+@pytest.mark.virtual
+async def test_a_stream_whose_last_reader_has_ended_is_presumed_to_wait_for_the_turn(open_world):
+    async with open_world(recovery=Recovery(grace=5.0)) as world:
+        cast = Cast(world)
+        reader, writer = await cast.spawn("reader", "writer")
+
+        @cast.script
+        async def read_ahead(me):
+            items = writer.items("one", 100)
+            first = asyncio.ensure_future(anext(items))
+            await asyncio.sleep(1)
+            await first
+            await writer.run("ping")
+
+        with pytest.raises(DeadlockError):
+            async with asyncio.timeout(7):
+                await reader.run("read_ahead")
+        assert not world.seen("deadlock.detected")[0].certain

@@ -26,7 +26,7 @@ def test_a_domain_that_is_asked_late_is_not_called_silent(seed):
     assert run_trial(seed)["victims"] > 0
 
 
-@pytest.mark.parametrize("seed", [8514, 15307, 18152])
+@pytest.mark.parametrize("seed", [8514, 15307, 18152, 79871, 80912])
 def test_a_task_that_could_only_cancel_a_member_of_the_knot_loses_no_call(seed):
     assert run_trial(seed)["victims"] > 0
 
