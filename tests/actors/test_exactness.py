@@ -4,6 +4,7 @@ The random programs race, cancel and abandon their calls, and no timeout or erro
 """
 
 import asyncio
+import gc
 import logging
 import random
 from collections import Counter, defaultdict
@@ -191,5 +192,6 @@ def check(seeds):
 def test_a_program_that_finishes_by_itself_loses_no_call(caplog):
     caplog.set_level(logging.CRITICAL)
     counts = check(range(150))
+    gc.collect()  # abandoned tasks log their errors when they go, and the log is quiet only now
     assert counts["finished"] > 50
     assert counts["looked_stuck"] > 15
