@@ -6,11 +6,10 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from unknot.transport.recovery import MAX_UNIX_TIME
+from unknot.transport.recovery import MAX_CLOCK_DIFFERENCE, MAX_UNIX_TIME
 
 _KEY_DIGITS = 24
 _KEYS_PER_BATCH = 64
-_MAX_CLOCK_DIFFERENCE = 5.0
 
 
 def random_keys(secret: bytes | None = None) -> Iterator[str]:
@@ -41,4 +40,4 @@ class UnixClock:
         if stamp is None:
             return by_age
         by_stamp = (stamp - self._offset) / 1e6
-        return by_stamp if abs(by_stamp - by_age) <= _MAX_CLOCK_DIFFERENCE else by_age
+        return by_stamp if abs(by_stamp - by_age) <= MAX_CLOCK_DIFFERENCE else by_age

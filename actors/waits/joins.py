@@ -202,11 +202,6 @@ def is_abandoned(task: "asyncio.Task[Any] | None") -> bool:
     )
 
 
-def is_shielded(task: "asyncio.Task[Any]") -> bool:
-    """Whether `task`, or anything that waits for it, is inside an `asyncio.shield`."""
-    return any(map(is_shielded_itself, waiters_of(task)))
-
-
 def is_shielded_itself(future: object) -> bool:
     for callback, _ in getattr(future, "_callbacks", None) or ():
         if getattr(callback, "__qualname__", "") == _SHIELD_CALLBACK:

@@ -31,6 +31,11 @@ def test_a_task_that_could_only_cancel_a_member_of_the_knot_loses_no_call(seed):
     assert run_trial(seed)["victims"] > 0
 
 
+@pytest.mark.parametrize("seed", [14919, 24972, 34715, 48120])
+def test_a_chain_keeps_its_age_through_a_long_delay(seed):
+    assert run_trial(seed)["victims"] > 0
+
+
 def first_violation(mode=None, among=None, only_pollers=False):
     for seed in range(5000):
         try:
