@@ -57,6 +57,7 @@ class Trial:
                     *map(self.make, plan.requests),
                     *(self.passivate(*each) for each in plan.passivations),
                 )
+                await self.let_abandoned_requests_arrive()
                 await self.drain()
                 logs = {address: await self.stored_log(address) for address in plan.addresses}
         except TimeoutError:
@@ -141,6 +142,14 @@ class Trial:
             fate = "undone" if undone else "unknown"
             return model.Outcome(request, began, self.loop.time(), fate, None, type(error).__name__)
         return model.Outcome(request, began, self.loop.time(), "replied", list(log))
+
+    async def let_abandoned_requests_arrive(self):
+        """One whose client has timed out may be on its way. A later call cannot overtake it."""
+        for outcome in self.outcomes:
+            if outcome.error == "DeadlineExceeded":
+                domain = self.serving[outcome.request.domain].domain
+                with contextlib.suppress(UnknotError):
+                    await domain.ref(Account, outcome.request.address).read()
 
     async def drain(self):
         """Wait until no call is open and none is scheduled."""
