@@ -76,6 +76,15 @@ def test_a_lost_call_fails_with_the_wait_graph():
     assert "beta -> beta/agent.stick" in str(failure.value)
 
 
+def test_an_app_whose_timer_rings_at_each_look_is_not_taken_to_hang():
+    async def scenario(federation):
+        for _ in range(1000):
+            await asyncio.sleep(0.5)
+        return "finished"
+
+    assert [simulate(scenario, seed=seed) for seed in range(3)] == ["finished"] * 3
+
+
 def test_a_hang_is_reported_even_if_the_clean_up_hangs_too():
     async def scenario(federation):
         try:
