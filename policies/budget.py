@@ -38,7 +38,7 @@ class Budget(Protocol):
         """Call `answer` exactly once, now or later."""
 
 
-class Account:
+class BudgetAccount:
     """A budget that is kept here. `outer` is the budget that it is part of."""
 
     __slots__ = ("__weakref__", "_waiting", "held", "limit", "name", "outer", "spent")
@@ -51,12 +51,12 @@ class Account:
         self.spent: Amount = 0
         self.held: Amount = 0
         """Spends that fit here, and about which a budget in another process has yet to answer."""
-        self._waiting: deque[tuple[Account, float, Answer]] | None = None
+        self._waiting: deque[tuple[BudgetAccount, float, Answer]] | None = None
 
     def draw(self, amount: float, answer: Answer) -> None:
         exact = _exact(amount)
         accounts = [self]
-        while isinstance(outer := accounts[-1].outer, Account):
+        while isinstance(outer := accounts[-1].outer, BudgetAccount):
             accounts.append(outer)
         for account in accounts:
             if account.spent + exact > account.limit:
@@ -87,7 +87,7 @@ class Account:
         reason = f"a spend of {amount:,} does not fit: {left:,} is left of a budget of {limit:,}"
         return Refusal(reason, limit, left)
 
-    def defer(self, source: "Account", amount: float, answer: Answer) -> None:
+    def defer(self, source: "BudgetAccount", amount: float, answer: Answer) -> None:
         if self._waiting is None:
             self._waiting = deque()
         if len(self._waiting) < MAX_WAITING:

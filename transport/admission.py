@@ -147,7 +147,7 @@ class Terms(Struct, frozen=True, array_like=True):
     taken: Counter | None = None
 
 
-class Lease(Struct, frozen=True):
+class ContractLease(Struct, frozen=True):
     contract: int
     seconds: float
 

@@ -159,7 +159,7 @@ class ChainInfo(Struct, kw_only=True, gc=False):
     extras: Extras
 
 
-class Join(_Message):
+class JoinChain(_Message):
     """Asks for the chain of the first live token, for the call-back whose key is `id`."""
 
     id: Name
@@ -200,7 +200,7 @@ class InBand(_Message):
     message: Control
 
 
-Joining = Join | Joined | NotJoined | Leave | Dismiss
+Joining = JoinChain | Joined | NotJoined | Leave | Dismiss
 Workload = (
     Request | Joining | Reply | Failure | Cancel | Item | Credit | Spend | Spent | Needed | InBand
 )

@@ -30,7 +30,7 @@ from unknot.transport.admission import (
     MAX_KEY_LENGTH,
     SLA,
     ArrivalBound,
-    Lease,
+    ContractLease,
     PublishedEnvelope,
     ReducedConcurrency,
     ResidualCapacity,
@@ -188,7 +188,7 @@ def contract(
 
 
 class _Holder:
-    _lease: Lease
+    _lease: ContractLease
 
     def __init__(self, ref: Ref, handler: Handler, sla: SLA, bound: ArrivalBound) -> None:
         self._ref, self._handler, self._sla, self._bound = ref, handler, sla, bound

@@ -6,7 +6,7 @@ from unknot.actors.kernel.handlers import handlers_of
 from unknot.transport.admission import (
     SLA,
     ArrivalBound,
-    Lease,
+    ContractLease,
     PublishedEnvelope,
     ResidualCapacity,
 )
@@ -15,9 +15,11 @@ from unknot.transport.admission import (
 class Questions(Protocol):
     """`holder` is the proposer's own number, so it can release a lease that it never heard of."""
 
-    async def sign(self, holder: int, method: str, sla: SLA, bound: ArrivalBound) -> Lease: ...
+    async def sign(
+        self, holder: int, method: str, sla: SLA, bound: ArrivalBound
+    ) -> ContractLease: ...
 
-    async def renew(self, contract: int) -> Lease | None: ...
+    async def renew(self, contract: int) -> ContractLease | None: ...
 
     async def release(self, holder: int) -> None: ...
 

@@ -16,7 +16,7 @@ from unknot.actors.kernel.chain import NO_HOP_LIMIT, changed_options
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import one_actor, require_ref, target_of
-from unknot.policies.budget import Account
+from unknot.policies.budget import BudgetAccount
 from unknot.transport.checks import require_count, require_positive, require_type
 from unknot.transport.errors import ActorStopped
 
@@ -151,7 +151,7 @@ def call_options(
         changes["baggage"] = _checked_baggage(baggage)
     if budget is not None:
         require_amount("budget", budget)
-        changes["budget"] = lambda: Account(budget, current_budget(of_chain=not new_chain))
+        changes["budget"] = lambda: BudgetAccount(budget, current_budget(of_chain=not new_chain))
     return changed_options(**changes)
 
 

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from unknot.actors.border.peers import Peers
 from unknot.actors.kernel.wait import Home
-from unknot.policies.budget import MAX_WAITING, Account, Answer, Budget, Refusal
+from unknot.policies.budget import MAX_WAITING, Answer, Budget, BudgetAccount, Refusal
 from unknot.transport.address import check_domain_name
 from unknot.transport.errors import InvalidCall, UnknotError
 from unknot.transport.workload import Spend, Spent
@@ -43,15 +43,15 @@ class Budgets:
     def __init__(self, home: Home, peers: Peers) -> None:
         self._home = home
         self._peers = peers
-        self._recent: OrderedDict[str, Account] = OrderedDict()
-        self._older: WeakValueDictionary[str, Account] = WeakValueDictionary()
+        self._recent: OrderedDict[str, BudgetAccount] = OrderedDict()
+        self._older: WeakValueDictionary[str, BudgetAccount] = WeakValueDictionary()
         self._questions: dict[str, _Question] = {}
 
     def export(self, budget: Budget) -> tuple[str, str]:
         """The domain that keeps it, and its name there."""
         if isinstance(budget, RemoteBudget):
             return budget.keeper, budget.name
-        assert isinstance(budget, Account)
+        assert isinstance(budget, BudgetAccount)
         budget.name = budget.name or secrets.token_hex(12)
         self._keep(budget)
         return self._home.name, budget.name
@@ -115,12 +115,12 @@ class Budgets:
             gone = f"domain {self._home.name} no longer has the budget"
             answer(Refusal(f"{gone}: it has restarted, or opened {MAX_KEPT:,} others since"))
 
-    def _find(self, name: str) -> Account | None:
+    def _find(self, name: str) -> BudgetAccount | None:
         if (account := self._recent.get(name) or self._older.get(name)) is not None:
             self._keep(account)
         return account
 
-    def _keep(self, account: Account) -> None:
+    def _keep(self, account: BudgetAccount) -> None:
         self._recent[account.name] = account
         self._recent.move_to_end(account.name)
         if len(self._recent) > MAX_KEPT:

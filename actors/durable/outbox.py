@@ -16,7 +16,7 @@ from typing import Final, Protocol
 from msgspec.structs import replace
 
 from unknot.actors.durable import scheduled
-from unknot.actors.durable.window import SLOW_SECONDS, Window
+from unknot.actors.durable.window import SLOW_SECONDS, SendWindow
 from unknot.actors.kernel.log import log
 from unknot.actors.kernel.outcome import text_of
 from unknot.actors.kernel.wait import Home
@@ -55,7 +55,7 @@ class Outbox:
         self._store = ownership.store
         self._closing = closing
         self._send = send
-        self._window = Window(home.name)
+        self._window = SendWindow(home.name)
         self._woken = asyncio.Event()
         self._serials = itertools.count(1)
         self._latest = float("-inf")

@@ -24,7 +24,7 @@ class _Destination(Struct):
     put_off_until: float = 0.0
 
 
-class Window:
+class SendWindow:
     def __init__(self, domain: str) -> None:
         self._domain = domain
         self._destinations: dict[str, _Destination] = {}

@@ -4,7 +4,7 @@ An `OutsideWait` gives its party a token. A call that brings the token back is a
 be made in any domain, so it asks the token's domain for the chain before it is sent:
 
     call-back's domain                          waiting domain
-        Join(tokens)                 ->
+        JoinChain(tokens)                 ->
                                      <-         Joined(the chain), or NotJoined
         the call is sent, on that chain
                                      <-         Dismiss, if the wait ends first

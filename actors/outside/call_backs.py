@@ -31,7 +31,15 @@ from unknot.actors.waits.streams import Inlet, Source
 from unknot.transport.errors import CallDenied, DomainUnreachable, UnknotError
 from unknot.transport.outside import MAX_TOKENS, OUTSIDE, issuer_of
 from unknot.transport.recovery import Edge, Node, NodeId
-from unknot.transport.workload import CallKind, Dismiss, Join, Joined, Joining, Leave, NotJoined
+from unknot.transport.workload import (
+    CallKind,
+    Dismiss,
+    JoinChain,
+    Joined,
+    Joining,
+    Leave,
+    NotJoined,
+)
 
 _MAX_ISSUERS_REMEMBERED: Final = 1024
 
@@ -145,7 +153,9 @@ class CallBacks:
         self._open[key] = call_back
         for issuer, tokens in issuers.items():
             # Another app's domain never answers. It is still asked, in case it is ours after all.
-            if self._send(issuer, Join(key, tuple(tokens))) and self._answers.get(issuer, True):
+            if self._send(issuer, JoinChain(key, tuple(tokens))) and self._answers.get(
+                issuer, True
+            ):
                 call_back.unanswered[issuer] = call_back.rank(tokens[0])
         patience = self._patience
         if incoming.deadline is not None:

@@ -16,7 +16,7 @@ from unknot.actors.kernel.wait import Graph, Home, Wait
 from unknot.actors.outside.wire import write_chain
 from unknot.transport.outside import OUTSIDE, Ending, new_token
 from unknot.transport.recovery import PRESUMED, Edge, Node, NodeId
-from unknot.transport.workload import Dismiss, Join, Joined, Joining, NotJoined
+from unknot.transport.workload import Dismiss, JoinChain, Joined, Joining, NotJoined
 
 MAX_CALL_BACKS: Final = 1024
 """How many call-backs one wait may have open at once."""
@@ -78,7 +78,7 @@ class OutsideWaits:
             self.leave(peer, key)
             self._send(peer, Dismiss(key, ending))
 
-    def join(self, sender: str, message: Join) -> None:
+    def join(self, sender: str, message: JoinChain) -> None:
         """Any domain may ask, whatever `allow` says. Only a live token tells it anything."""
         wait = next(filter(None, map(self._by_token.get, message.tokens)), None)
         call_back = (sender, message.id)

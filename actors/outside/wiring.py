@@ -11,7 +11,7 @@ from unknot.actors.outside.call_backs import CallBacks
 from unknot.actors.outside.waits import OutsideWaits
 from unknot.transport.errors import UnknotError
 from unknot.transport.recovery import NodeId
-from unknot.transport.workload import Dismiss, Join, Joined, Joining, Leave, NotJoined
+from unknot.transport.workload import Dismiss, JoinChain, Joined, Joining, Leave, NotJoined
 
 
 class Outside:
@@ -31,7 +31,7 @@ class Outside:
 
     def receive(self, sender: str, message: Joining) -> None:
         match message:
-            case Join():
+            case JoinChain():
                 self.waits.join(sender, message)
             case Leave():
                 self.waits.leave(sender, message.id)

@@ -21,7 +21,7 @@ from unknot.actors.values.format import (
 )
 from unknot.actors.values.legacy import read_extension
 from unknot.actors.values.reader import Reader
-from unknot.actors.values.records import Instance, expect, report_dropped
+from unknot.actors.values.records import AppClass, expect, report_dropped
 from unknot.actors.values.verify import verify
 from unknot.actors.values.writer import pack, pack_if_plain, write
 
@@ -185,7 +185,7 @@ class Codec:
     def _use_msgspec_if_enough(self) -> None:
         """It is, where there is no record whose unknown fields it would drop in silence."""
         parts = list(self._expected.within(set()))
-        if any(isinstance(part, Instance | Unsupported) for part in parts):
+        if any(isinstance(part, AppClass | Unsupported) for part in parts):
             return
         if any(models.checks_in(hints.parts_of(self._annotation))):
             return

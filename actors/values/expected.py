@@ -128,7 +128,7 @@ def convert(value: object, annotation: Any, at: Place) -> Any:
         raise Unfit(error, at) from None
 
 
-class Choice(Expected):
+class OneOf(Expected):
     """A `Literal`."""
 
     exact = frozenset()

@@ -23,7 +23,7 @@ from unknot.actors.values.format import (
     short_name,
 )
 from unknot.actors.values.records import (
-    Instance,
+    AppClass,
     Record,
     ambiguous,
     expect,
@@ -96,7 +96,7 @@ class Reader:
         if not isinstance(address, str) or not isinstance(streams, list) or not listed:
             raise ValueError(_MALFORMED)
         refs = self._reading.refs
-        classes = (option.cls for option in expected.options if isinstance(option, Instance))
+        classes = (option.cls for option in expected.options if isinstance(option, AppClass))
         return refs.make(address, streams, next(filter(refs.is_actor_type, classes), None))
 
     def _collection(self, node: list[Any], expected: Expected, at: Place, depth: int) -> Any:
@@ -137,7 +137,7 @@ class Reader:
         self, number: int, content: Any, unset: list[str], expected: Expected, at: Place, depth: int
     ) -> Any:
         lineage = self._document.classes[number]
-        if type(expected) is Instance and expected.full_name == lineage[0]:
+        if type(expected) is AppClass and expected.full_name == lineage[0]:
             match: Match | None = expected.cls, expected.record, True
         elif (match := self._matches.get((expected, number), _UNKNOWN)) is _UNKNOWN:
             match = attempt(at, _match, lineage, expected, content)
@@ -242,12 +242,12 @@ def _items_of(cls: type) -> Expected:
 
 def _is_uneven(expected: Expected) -> bool:
     """Whether what it expects of an item depends on the item's index or key."""
-    return any(isinstance(option, Row | Instance) for option in expected.options)
+    return any(isinstance(option, Row | AppClass) for option in expected.options)
 
 
 def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match | None:
     """The class that was sent, or else the nearest of its bases that the annotation allows."""
-    named = [option for option in expected.options if isinstance(option, Instance)]
+    named = [option for option in expected.options if isinstance(option, AppClass)]
     direct = [option for option in named if option.full_name == lineage[0]]
     if len({option.cls for option in direct}) == 1:
         annotation = hints.either_of([option.annotation for option in direct])
@@ -281,7 +281,7 @@ def _bare_root(expected: Expected) -> str | None:
     options = expected.options
     if any(each is ANYTHING or isinstance(each, Entries) for each in options):
         return None
-    classes = (each.cls for each in options if isinstance(each, Instance))
+    classes = (each.cls for each in options if isinstance(each, AppClass))
     return next((cls.__name__ for cls in classes if models.is_model(cls) and is_root(cls)), None)
 
 

@@ -21,11 +21,11 @@ from unknot.actors.values.expected import (
     ANYTHING,
     MAPPINGS,
     SEQUENCES,
-    Choice,
     Constrained,
     Entries,
     Expected,
     Items,
+    OneOf,
     Row,
     Scalar,
     Unsupported,
@@ -84,7 +84,7 @@ class Record:
         return all(
             field.holds(content[key])
             for key, field in self.fields.items()
-            if isinstance(field, Choice) and type(content.get(key, ())) in ATOMS
+            if isinstance(field, OneOf) and type(content.get(key, ())) in ATOMS
         )
 
     def build(
@@ -169,7 +169,7 @@ def _record_of(cls: type, annotated: Any) -> Record | None:
     return None if layout is None else Record(layout, annotated)
 
 
-class Instance(Expected):
+class AppClass(Expected):
     """A class of the app's: a record, an enum, an actor, or a base of some of these."""
 
     def __init__(self, annotation: Any) -> None:
@@ -296,7 +296,7 @@ def _best_of(
 
 
 def records_in(expected: Expected) -> list[Record]:
-    found = (option.record for option in expected.options if isinstance(option, Instance))
+    found = (option.record for option in expected.options if isinstance(option, AppClass))
     return list(dict.fromkeys(record for record in found if record is not None))
 
 
@@ -386,7 +386,7 @@ def expect(annotation: Any) -> Expected:
         return Constrained(inner, arguments[0], limits, checks) if limits or checks else inner
     if origin is Literal:
         enums = dict.fromkeys(type(each) for each in arguments if isinstance(each, Enum))
-        return Choice(arguments, [Instance(cls) for cls in enums])
+        return OneOf(arguments, [AppClass(cls) for cls in enums])
     if hints.is_union(annotation):
         return Either([expect(member) for member in arguments if member is not UnsetType])
     if hints.is_alias(annotation):
@@ -408,7 +408,7 @@ def expect(annotation: Any) -> Expected:
     if head in MAPPINGS:
         key, value = (*arguments, int) if head is Counter and arguments else arguments or (Any, Any)
         return Entries(head, expect(key), expect(value))
-    return Instance(annotation)
+    return AppClass(annotation)
 
 
 def _constrains(meta: Meta) -> bool:

@@ -58,28 +58,28 @@ def _join_time(cls: Any, text: str, fold: int, key: str | None, label: str | Non
     )
 
 
-class Scalar(NamedTuple):
+class ScalarForm(NamedTuple):
     name: str
     cls: type
     split: Callable[[Any], list[Any]]
     join: Callable[..., Any]
 
 
-def _from_one(name: str, cls: type, part: type = str) -> Scalar:
+def _from_one(name: str, cls: type, part: type = str) -> ScalarForm:
     def join(content: object) -> object:
         if type(content) is not part:  # `bytearray(10**12)` must not be tried
             raise ValueError(f"a {name} must be given as {part.__name__}")
         return cls(content)
 
-    return Scalar(name, cls, lambda value: [part(value)], join)
+    return ScalarForm(name, cls, lambda value: [part(value)], join)
 
 
 SCALARS: Final = (
-    Scalar("datetime", datetime, _split_time, lambda *parts: _join_time(datetime, *parts)),
-    Scalar("time", time, _split_time, lambda *parts: _join_time(time, *parts)),
-    Scalar("date", date, lambda day: [date.isoformat(day)], date.fromisoformat),
-    Scalar("timedelta", timedelta, lambda t: [t.days, t.seconds, t.microseconds], timedelta),
-    Scalar("complex", complex, lambda number: [number.real, number.imag], complex),
+    ScalarForm("datetime", datetime, _split_time, lambda *parts: _join_time(datetime, *parts)),
+    ScalarForm("time", time, _split_time, lambda *parts: _join_time(time, *parts)),
+    ScalarForm("date", date, lambda day: [date.isoformat(day)], date.fromisoformat),
+    ScalarForm("timedelta", timedelta, lambda t: [t.days, t.seconds, t.microseconds], timedelta),
+    ScalarForm("complex", complex, lambda number: [number.real, number.imag], complex),
     _from_one("decimal", Decimal),
     _from_one("uuid", UUID),
     _from_one("bytearray", bytearray, bytes),

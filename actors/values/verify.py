@@ -8,7 +8,7 @@ from unknot.actors.values.context import Place, Refs, Unfit
 from unknot.actors.values.expected import Expected, Unsupported
 from unknot.actors.values.families import family_of
 from unknot.actors.values.layouts import ModelLayout, layout_of
-from unknot.actors.values.records import Instance, Record
+from unknot.actors.values.records import AppClass, Record
 
 _BUILT_FROM_ONE: Final = (Enum, str, int, float, bytes, list, tuple, set, frozenset, dict)
 
@@ -32,7 +32,7 @@ def _verify(expected: Expected, refs: Refs, at: Place, seen: set[Any], may_be_em
     for part in expected.within(seen):
         if isinstance(part, Unsupported):
             raise Unfit(part.problem, at)
-        if not isinstance(part, Instance) or refs.is_actor_type(part.cls):
+        if not isinstance(part, AppClass) or refs.is_actor_type(part.cls):
             continue
         if (record := part.record) is None:
             if not may_be_empty:
@@ -41,7 +41,7 @@ def _verify(expected: Expected, refs: Refs, at: Place, seen: set[Any], may_be_em
             seen.add(record)
             for key, field in record.fields.items():
                 if _is_needed(record, key, field):
-                    idle = key not in record.layout.required and not isinstance(field, Instance)
+                    idle = key not in record.layout.required and not isinstance(field, AppClass)
                     _verify(field, refs, (at, key), seen, may_be_empty or idle)
 
 
@@ -64,7 +64,7 @@ def _is_needed(record: Record, key: str, field: Expected) -> bool:
     ):
         return False
     # A model writes for itself any other class that pydantic knows, such as `Fraction`.
-    if key not in layout.required or not isinstance(field, Instance):
+    if key not in layout.required or not isinstance(field, AppClass):
         return False
     return models.is_model(field.cls) or not models.knows(field.annotation)
 

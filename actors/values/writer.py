@@ -127,7 +127,7 @@ class Writer:
         content = self._content(value, at, depth)
         return [self._number(lineage_of(cls)), content]
 
-    def _scalar(self, scalar: standard.Scalar, value: Any, at: Place) -> list[Any]:
+    def _scalar(self, scalar: standard.ScalarForm, value: Any, at: Place) -> list[Any]:
         if isinstance(value, datetime | time) and standard.loses_zone(value):
             self._withhold(at, "its time zone has no name, so only its offset stays: use ZoneInfo")
         return [scalar.name, *attempt(at, scalar.split, value)]

@@ -18,7 +18,7 @@ import aiorwlock
 
 from unknot.actors.kernel.blocks import SingleUse
 from unknot.actors.kernel.wait import Graph, Home, Task, Wait, ensure_activity
-from unknot.actors.waits.parts import Part
+from unknot.actors.waits.parts import TaskPart
 from unknot.transport.recovery import Edge, Node
 
 
@@ -71,7 +71,7 @@ class _Lock(aiorwlock.RWLock.core):  # type: ignore[misc,valid-type]
 class LockState:
     def __init__(self) -> None:
         self._lock = _Lock(fast=True)
-        self.holders: dict[Part, None] = {}
+        self.holders: dict[TaskPart, None] = {}
         self._readers: dict[LockWait, None] = {}
         self._writers: dict[LockWait, None] = {}
 
@@ -84,7 +84,7 @@ class LockState:
     @asynccontextmanager
     async def held(self, *, writes: bool) -> AsyncIterator[None]:
         acquire = self._lock.acquire_write if writes else self._lock.acquire_read
-        holder = Part(ensure_activity(), asyncio.current_task())
+        holder = TaskPart(ensure_activity(), asyncio.current_task())
         while True:
             with suppress(_AskAgain):
                 await self._acquire(acquire(), holder, writes)
@@ -99,7 +99,9 @@ class LockState:
             task, holder.owner, holder.task = holder.task, None, None
             self._lock.release_for(task, writes=writes)
 
-    async def _acquire(self, acquiring: Coroutine[Any, Any, None], who: Part, writes: bool) -> None:
+    async def _acquire(
+        self, acquiring: Coroutine[Any, Any, None], who: TaskPart, writes: bool
+    ) -> None:
         """Step aiorwlock's coroutine by hand, so that recovery can end the wait with an error."""
         try:
             granted: asyncio.Future[None] = acquiring.send(None)

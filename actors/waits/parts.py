@@ -6,7 +6,7 @@ from unknot.actors.kernel.wait import Activity, Graph, Home, Task
 from unknot.transport.recovery import Node
 
 
-class Part(Struct, eq=False, weakref=True):
+class TaskPart(Struct, eq=False, weakref=True):
     owner: Activity | None
     """None once the task has let go."""
     task: Task | None

@@ -15,7 +15,7 @@ from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Activity, Task, Vertex
 from unknot.actors.waits.joins import groups_around, joins_of, suspended_in, waiters_of
-from unknot.actors.waits.parts import Part
+from unknot.actors.waits.parts import TaskPart
 from unknot.actors.waits.view import View
 from unknot.policies.events import TurnStalled
 
@@ -28,7 +28,7 @@ _JOINERS = ("asyncio.tasks", "asyncio.taskgroups")
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
-class Trace(Struct, frozen=True):
+class AwaitStack(Struct, frozen=True):
     awaits_at: str
     """The innermost line of the app's own code. Empty if the turn is in none, as in a commit."""
     stack: tuple[str, ...]
@@ -38,7 +38,7 @@ class Trace(Struct, frozen=True):
 
 def activity_behind(vertex: Vertex | None) -> tuple[Activity | None, Task | None]:
     """A stall is reported of a turn, or of one task of an activity, such as a lock's holder."""
-    if isinstance(vertex, Part):
+    if isinstance(vertex, TaskPart):
         return vertex.owner, vertex.task
     return (vertex, vertex.runner) if isinstance(vertex, Call) else (None, None)
 
@@ -57,17 +57,17 @@ def with_stack(event: TurnStalled, views: Iterable[View]) -> TurnStalled:
     return event
 
 
-def trace(task: Task | None) -> Trace:
+def trace(task: Task | None) -> AwaitStack:
     """Of several tasks that a turn waits for, it shows the one that is deepest in the app."""
     if task is None:
-        return Trace("", ())
+        return AwaitStack("", ())
     branches = _branches(task, [], set())
     frames = max(branches, key=lambda each: (len(_own(each)), len(each)))
     own = _own(frames)
     is_in_store = any(_is_in_store(frame) for _, frame in suspended_in(task))
     if len(frames) > MAX_FRAMES:
         del frames[MAX_FRAMES // 2 : -MAX_FRAMES // 2]
-    return Trace(place(own[-1]) if own else "", tuple(map(place, frames)), is_in_store)
+    return AwaitStack(place(own[-1]) if own else "", tuple(map(place, frames)), is_in_store)
 
 
 def _branches(task: Task, above: list[FrameType], seen: set[Task]) -> Iterator[list[FrameType]]:

@@ -28,7 +28,7 @@ from unknot.actors.kernel.wait import (
     ensure_activity,
 )
 from unknot.actors.waits.joins import waiters_of
-from unknot.actors.waits.parts import Part
+from unknot.actors.waits.parts import TaskPart
 from unknot.actors.waits.shields import is_shielded
 from unknot.transport.errors import InvalidCall
 from unknot.transport.recovery import Node, NodeId
@@ -69,7 +69,7 @@ class Inlet:
     def __init__(self) -> None:
         self.received = 0
         self.acknowledged = 0
-        self._reader = Part(None, None)
+        self._reader = TaskPart(None, None)
         self._items: deque[Any] = deque()
         self._ended = False
         self._error: BaseException | None = None
@@ -87,7 +87,7 @@ class Inlet:
                 heirs = _tasks_above(task)
                 self.source.shielded = self.source.shielded or is_shielded(task)
             # A reader that waits for this very stream has its items on the way.
-            self._reader = Part(reader, task, ignoring=self, heirs=heirs)
+            self._reader = TaskPart(reader, task, ignoring=self, heirs=heirs)
             if (home := self._reader.home) is not None and home is not self.source.home:
                 home.watcher.publish(self._reader)
         if not self._items and not self._ended:
@@ -201,7 +201,7 @@ class StreamCall(Call, dict=True):
             return reader.describe_reader(key, side, graph) if isinstance(reader, Inlet) else None
         if self.state in (QUEUED, BLOCKED):
             return self.describe_unstarted(key, graph)
-        return Part(self, self.runner).describe(key, "", graph)
+        return TaskPart(self, self.runner).describe(key, "", graph)
 
 
 class ItemWait(Wait):

@@ -206,7 +206,9 @@ class Simulation(Generic[T]):
         patience = (recovery.grace or DEFAULT_GRACE) + 15 * (
             recovery.timeout + recovery.scan_interval
         )
-        patience += 1e-6  # at a round time, the app's timer may have rung and not yet been set again
+        patience += (
+            1e-6  # at a round time, the app's timer may have rung and not yet been set again
+        )
         quiet_before: object = None
         while loop.time() < self._limit:
             await asyncio.sleep(min(patience, self._limit - loop.time()))

@@ -10,7 +10,7 @@ from unknot.policies.admission.counters import largest_bound
 from unknot.policies.admission.crowding import room_for_contracts
 from unknot.policies.admission.decisions import Refused
 from unknot.policies.admission.ledger import USABLE_SHARE, Contract, Ledger, Outlook, Reserve, Slots
-from unknot.transport.admission import ArrivalBound, Lease, ReducedConcurrency
+from unknot.transport.admission import ArrivalBound, ContractLease, ReducedConcurrency
 
 MAX_CONTRACTS = 256
 MAX_CONTRACTS_EACH = 32
@@ -23,7 +23,9 @@ class Contracts:
         self._ids = ids
         self.signed: dict[int, Contract] = {}
 
-    def sign(self, new: Contract, term: float, ledger: Ledger, outlook: Outlook) -> Lease | Refused:
+    def sign(
+        self, new: Contract, term: float, ledger: Ledger, outlook: Outlook
+    ) -> ContractLease | Refused:
         """Sign the contract for `term` seconds if it fits, or offer the largest bound that does."""
         pool, bound = new.pool, new.bound
         if not pool.count:
@@ -35,7 +37,7 @@ class Contracts:
         if spare_rate >= 0 and slack >= 0:
             new.lapses_at = outlook.now + term
             self.signed[contract_id := next(self._ids)] = new
-            return Lease(contract_id, term)
+            return ContractLease(contract_id, term)
         if (laxity := self.reserve(new, bound, 0.0, outlook.drift).laxity) < 0:
             allowed = planned_time(new.sla)
             reason = (

@@ -48,9 +48,9 @@ from unknot.transport.admission import (
     Account,
     ArrivalBound,
     Basis,
+    ContractLease,
     Counter,
     Evictable,
-    Lease,
     ReducedConcurrency,
     ResidualCapacity,
     Terms,
@@ -233,17 +233,17 @@ class Executor:
 
     def sign(
         self, name: str, holder: int, method: str, sla: SLA, bound: ArrivalBound, now: float
-    ) -> Lease | Refused:
+    ) -> ContractLease | Refused:
         self.contracts.release(name, holder)  # the answer to its last request may have been lost
         self._age(self._ends, method, None, now)
         contract = Contract(name, holder, method, self.model.pool(method), sla, bound, now)
         return self.contracts.sign(contract, self._term(name, now), self.ledger, self._outlook(now))
 
-    def renew(self, name: str, contract_id: int, now: float) -> Lease | None:
+    def renew(self, name: str, contract_id: int, now: float) -> ContractLease | None:
         if (contract := self.contracts.find(contract_id, name, now)) is None:
             return None
         contract.lapses_at = now + self._term(name, now)
-        return Lease(contract_id, contract.lapses_at - now)
+        return ContractLease(contract_id, contract.lapses_at - now)
 
     def capacity(self, name: str | None, now: float) -> ResidualCapacity:
         """As the proposer `name` sees it, or with None the operator."""

@@ -20,7 +20,7 @@ from tests.transport.secured import SECRET, Certificates, Operator, documented_s
 from unknot import Federation, Recovery
 from unknot.cli import main
 from unknot.transport.nats import NatsTransport
-from unknot.transport.nats.link import Claim
+from unknot.transport.nats.claims import NameClaim
 
 APP = Path(__file__).with_name("served_app.py")
 
@@ -136,7 +136,9 @@ def test_it_shows_warnings_and_exits_if_it_loses_its_name(nats_server):
     async def claim_it_first():
         async with await nats.connect(nats_server.url) as rival:
             await rival.publish("unknot.alpha.beta.control", b"nonsense")
-            await rival.publish("unknot.alpha.alpha.control", msgpack.encode(Claim(False, 0, "x")))
+            await rival.publish(
+                "unknot.alpha.alpha.control", msgpack.encode(NameClaim(False, 0, "x"))
+            )
             await rival.flush()
 
     with serving("setup", "--nats", nats_server.url) as host:

@@ -23,7 +23,7 @@ _MAX_STANDBYS = 64
 _BEST_RANK, _WORST_RANK = -(2**63), 2**63 - 1
 
 
-class Claim(Struct, array_like=True, order=True):
+class NameClaim(Struct, array_like=True, order=True):
     """The lesser wins. Clocks that disagree change which that is, but both sides still agree."""
 
     pending: bool
@@ -48,7 +48,7 @@ class Roster:
         self._dead_after = dead_after
         self._heard: dict[str, tuple[float, Role]] = {}
 
-    def hear(self, claim: Claim, now: float) -> None:
+    def hear(self, claim: NameClaim, now: float) -> None:
         self._heard = self._live(now)
         if claim.role not in ("standby", "follower"):
             if claim.role != "claim" or not claim.pending:  # one that asks may lose, and wait on
@@ -68,7 +68,7 @@ class Roster:
 
 
 def notice(role: Role, incarnation: str, heir: str = "") -> bytes:
-    return msgpack.encode(Claim(True, _WORST_RANK, incarnation, role, heir))
+    return msgpack.encode(NameClaim(True, _WORST_RANK, incarnation, role, heir))
 
 
 def outranking(rank: int = 0) -> int:
@@ -76,8 +76,8 @@ def outranking(rank: int = 0) -> int:
     return max(min(-time.time_ns(), rank - 1), _BEST_RANK)
 
 
-def read(data: bytes) -> Claim | None:
+def read(data: bytes) -> NameClaim | None:
     try:
-        return msgpack.decode(data, type=Claim)
+        return msgpack.decode(data, type=NameClaim)
     except UNDECODABLE:
         return None

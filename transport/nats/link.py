@@ -14,7 +14,7 @@ from msgspec import msgpack
 from unknot.transport.errors import DomainUnreachable
 from unknot.transport.link import Receiver
 from unknot.transport.nats import claims
-from unknot.transport.nats.claims import BEATS_TO_ANSWER, Claim, Roster
+from unknot.transport.nats.claims import BEATS_TO_ANSWER, NameClaim, Roster
 from unknot.transport.nats.household import Household
 from unknot.transport.nats.wire import NatsWire, Settings
 from unknot.transport.reliable import packets
@@ -33,7 +33,7 @@ class NatsLink(ReliableLink):
         settings: Settings,
         domain: str,
         receiver: Receiver,
-        claim: Claim,
+        claim: NameClaim,
         household: Household[Any],
         standbys: Roster,
     ) -> None:
@@ -229,7 +229,7 @@ class NatsLink(ReliableLink):
         self._refusal = error
         self._answered.set()
 
-    def _give_way(self, winner: Claim) -> None:
+    def _give_way(self, winner: NameClaim) -> None:
         if winner.is_takeover():
             reason = f"another process took over domain {self._domain!r} while this one was silent"
             advice = "start it again as a standby"

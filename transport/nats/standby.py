@@ -13,7 +13,7 @@ import secrets
 from unknot.transport.errors import DomainUnreachable
 from unknot.transport.link import Link, Receiver
 from unknot.transport.nats import claims
-from unknot.transport.nats.claims import BEATS_TO_ANSWER, Claim, Roster
+from unknot.transport.nats.claims import BEATS_TO_ANSWER, NameClaim, Roster
 from unknot.transport.nats.household import Household
 from unknot.transport.nats.link import NatsLink
 from unknot.transport.nats.wire import NatsWire, Settings
@@ -54,7 +54,7 @@ class NatsStandby:
         self._best_rank = 0
         self._unopposed = False
         """The name was left to this process, or nobody else listens for it."""
-        self._unasked: Claim | None = None
+        self._unasked: NameClaim | None = None
         """The claim of a link that is connecting, and can still be made to ask first."""
         self._refusal: DomainUnreachable | None = None
         self._holder_answered = asyncio.Event()
@@ -96,7 +96,7 @@ class NatsStandby:
     async def take(self, receiver: Receiver, *, force: bool) -> Link | None:
         must_ask = not (force or self._unopposed)
         self._hear_holder()
-        claim = Claim(must_ask, claims.outranking(self._best_rank), self._incarnation)
+        claim = NameClaim(must_ask, claims.outranking(self._best_rank), self._incarnation)
         self._unasked = None if force else claim
         link = NatsLink(
             self._settings, self._domain, receiver, claim, self._household, self._others
@@ -175,7 +175,7 @@ class NatsStandby:
     def on_reconnected(self) -> None:
         self._hear_holder()
 
-    def _on_held(self, claim: Claim) -> None:
+    def _on_held(self, claim: NameClaim) -> None:
         self._holder_answered.set()
         if self._wants_followers:
             self._household.follow(self._incarnation, claim.beside)

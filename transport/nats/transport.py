@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from unknot.transport.address import check_domain_name
 from unknot.transport.checks import require_positive, require_type
 from unknot.transport.link import Link, Receiver
-from unknot.transport.nats.claims import Claim, Roster
+from unknot.transport.nats.claims import NameClaim, Roster
 from unknot.transport.nats.credentials import Credentials
 from unknot.transport.nats.household import Household
 from unknot.transport.nats.link import NatsLink
@@ -99,7 +99,7 @@ class NatsTransport:
         settings, standbys = self._settings_of(domain), Roster(self.dead_after)
         if (follower := await self._household.take_follower(domain)) is not None:
             await follower.close()
-        claim = Claim(True, time.time_ns(), secrets.token_hex(8))
+        claim = NameClaim(True, time.time_ns(), secrets.token_hex(8))
         link = NatsLink(settings, domain, receiver, claim, self._household, standbys)
         await link.open()
         return link

@@ -99,13 +99,13 @@ class DataPart(Part):
 Packet = Data | Beat | Poll | Missing | Bye | ControlBatch | ControlPart | DataPart
 
 
-class Envelope(Struct, array_like=True, gc=False):
+class VersionedPacket(Struct, array_like=True, gc=False):
     version: int
     packet: Packet
 
 
 _encode = msgpack.Encoder().encode
-decode = msgpack.Decoder(Envelope).decode
+decode = msgpack.Decoder(VersionedPacket).decode
 
 
 def encode(packet: Packet) -> bytes:
