@@ -16,6 +16,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from unknot.actors.kernel.instance import Instance
+
 _MAX_FUTURES = 10_000
 _MAX_DEPTH = 1000
 _MAX_HELD = 16
@@ -128,13 +130,16 @@ def _timeout_of(task: Any) -> float:
 def futures_held_by(task: Any) -> list[Any]:
     """The unfinished tasks and futures that `task`, or a callback on it, has at hand.
 
-    Each is in a variable, or in a short collection or an open task group that is in one.
+    Each is in a variable or an actor's attribute, or in a short collection or an open task group
+    that is in one of those.
     """
     held = [each for coroutine, _ in suspended_in(task) for each in gc.get_referents(coroutine)]
     for callback, _ in getattr(task, "_callbacks", None) or ():
         if not (getattr(callback, "__module__", None) or "").startswith(("asyncio", "anyio")):
             held += getattr(callback, "__closure__", None) or ()
     held += gc.get_referents(*(each for each in held if type(each) is CellType))
+    actors = [each for each in held if issubclass(type(each), Instance)]  # a ref fools `isinstance`
+    held += [value for actor in actors for value in getattr(actor, "__dict__", {}).values()]
     held += [each for thing in held if type(thing) in _HOLDERS for each in _contents(thing)]
     return [each for each in held if isinstance(each, asyncio.Future) and not each.done()]
 

@@ -231,6 +231,26 @@ async def test_a_presumed_wait_is_reported_at_once_and_broken_after_grace(open_w
 
 
 @pytest.mark.virtual
+async def test_a_task_that_is_cancelled_through_an_attribute_loses_no_call(open_world):
+    async def give_up_soon(me):
+        await asyncio.sleep(1)
+        me.asking.cancel()
+
+    async with open_world() as world:
+        cast = Cast(world)
+        a, b = await cast.spawn("a", "b")
+        cast.scripts["back"] = lambda me: a.run("ping")
+
+        @cast.script
+        async def ask(me):
+            me.asking = asyncio.create_task(b.run("back"))
+            await asyncio.gather(me.asking, give_up_soon(me), return_exceptions=True)
+
+        await a.run("ask")
+        assert world.federation.snapshot().counters.deadlocks_broken == 0
+
+
+@pytest.mark.virtual
 async def test_tasks_that_could_cancel_each_other_are_certain_once_all_are_stuck(open_world):
     async with open_world(recovery=Recovery(grace=None)) as world:
         cast = Cast(world)
