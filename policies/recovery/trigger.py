@@ -30,6 +30,9 @@ _HAND_OVER_FOR_LEASES = 2
 # apart for every few such looks in a row, up to a limit.
 _LOOKS_PER_STEP = 4
 _LONGEST_STEP = 8
+# An actor that ends this many turns in each `probe_after` goes to that limit at once, or the looks
+# would cost a short burst several percent.
+_FLOOD_TURNS = 8
 
 
 class Suspect:
@@ -78,8 +81,8 @@ class Trigger:
         self.suspects: dict[str, Suspect] = {}
         self._refilled_at: dict[str, float] = {}
         self._knotted_at: dict[str, float] = {}
-        self._emptied: dict[str, tuple[float, int]] = {}
-        """When a look last found each queue empty, and its `brisk_looks` then."""
+        self._emptied: dict[str, tuple[float, Suspect]] = {}
+        """When a look last found each queue empty, and what was known of it then."""
 
     def notice(self, key: str, *, from_turn: bool) -> None:
         """Something has begun to wait at `key`."""
@@ -89,9 +92,10 @@ class Trigger:
         if suspect is None:
             suspect = Suspect(key, progress, env.now, env.now + env.stall_after)
             self.suspects[key] = suspect
-            emptied_at, brisk_looks = self._emptied.pop(key, (-math.inf, 0))
+            emptied_at, earlier = self._emptied.pop(key, (-math.inf, suspect))
             if env.now - emptied_at <= _LONGEST_STEP * env.settings.probe_after:
-                suspect.brisk_looks = brisk_looks
+                self._allow_for_flood(earlier, progress)
+                suspect.brisk_looks = earlier.brisk_looks
         elif progress != suspect.progress:
             self._start_over(suspect, progress)
         suspect.from_turn |= from_turn
@@ -172,10 +176,11 @@ class Trigger:
         if progress is None:
             if len(self._emptied) >= _MAX_REMEMBERED_ACTORS:
                 self._emptied.clear()
-            self._emptied[suspect.key] = (env.now, suspect.brisk_looks)
+            self._emptied[suspect.key] = (env.now, suspect)
             self.forget(suspect.key)
             return
         if moved:
+            self._allow_for_flood(suspect, progress)
             self._start_over(suspect, progress)
         if moved and suspect.from_turn:
             # That look covers any arrival until then, which saves a busy actor half its notices.
@@ -208,6 +213,12 @@ class Trigger:
         suspect.fresh = True
         suspect.overdue_at = self._env.now + self._env.stall_after
         suspect.recovering_since = None
+
+    def _allow_for_flood(self, suspect: Suspect, progress: int | None) -> None:
+        if suspect.from_turn and progress is not None and suspect.progress is not None:
+            periods = (self._env.now - suspect.standing_since) / self._env.settings.probe_after
+            if progress - suspect.progress >= _FLOOD_TURNS * max(1.0, periods):
+                suspect.brisk_looks = _LOOKS_PER_STEP * _LONGEST_STEP
 
     def _steps(self, suspect: Suspect) -> int:
         if not suspect.from_turn:  # no waiter could be on a cycle, so there is no hurry

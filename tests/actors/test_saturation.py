@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from unknot import Actor, DeadlockError
+from unknot import Actor, DeadlockError, Recovery
 from unknot.testing import simulate
 
 
@@ -43,3 +43,28 @@ def test_a_saturated_pipeline_stops_probing_and_a_knot_in_it_is_still_broken(sec
 
     queueing = 10 * seconds
     assert simulate(scenario) < queueing + 5 * seconds
+
+
+@pytest.mark.parametrize("flood", [0.003, 0.011, 0.05])
+@pytest.mark.parametrize(("rest", "probe_afters"), [(0.0, 17), (0.05, 3)])
+def test_a_flood_delays_a_knot_only_briefly_and_not_once_it_is_over(flood, rest, probe_afters):
+    async def scenario(federation):
+        home = await federation.domain("a")
+        entry = await home.spawn(Stage, "entry", concurrency=10)
+        await home.spawn(Stage, "x")
+        await home.spawn(Stage, "y")
+        clock = asyncio.get_running_loop().time
+        ends = clock() + flood
+
+        async def ask():
+            while clock() < ends:
+                await entry.relay(["a/x"], 0.00005)
+
+        await asyncio.gather(*(ask() for _ in range(10)))
+        await asyncio.sleep(rest)
+        began = clock()
+        with pytest.raises(DeadlockError):
+            await entry.relay(["a/x", "a/y", "a/x"], 0)
+        return clock() - began
+
+    assert simulate(scenario) <= probe_afters * Recovery().probe_after
