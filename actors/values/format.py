@@ -66,8 +66,8 @@ inside: Final = gc.get_referents
 
 def all_plain(level: list[Any], depth: int) -> bool:
     """Whether these values are plain data. They lie `depth` levels down, and hold no loop."""
-    while not ATOMS.issuperset(map(type, level)):
-        if not PLAIN.issuperset(map(type, level)):
+    while not (classes := set(map(type, level))) <= ATOMS:
+        if not classes <= PLAIN:
             return False
         level, depth = inside(*level), depth + 1
         if level and depth > MAX_DEPTH:

@@ -64,14 +64,13 @@ class Fields(dict[str, Any]):
 def pack_if_plain(value: Any, depth: int = 0) -> bytes | None:
     """`value` is a list or a dict."""
     level = inside(value)
-    flat = ATOMS.issuperset(map(type, level))
-    if not (flat or PLAIN.issuperset(map(type, level))):
+    if not (classes := set(map(type, level))) <= PLAIN:
         return None
     try:
         data = pack(value)  # before looking deeper, since this notices a value that contains itself
     except PACK_ERRORS:
         return None
-    return data if flat or all_plain(inside(*level), depth + 2) else None
+    return data if classes <= ATOMS or all_plain(inside(*level), depth + 2) else None
 
 
 def write(value: object, refs: Refs) -> bytes:
