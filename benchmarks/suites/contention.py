@@ -91,13 +91,12 @@ def cost_of(program: knots.Program, size: int, mode: str = "ticketed") -> tuple[
 
 
 def growth(quick: bool) -> Iterator[Finding]:
-    size, rounds = (4, 1) if quick else (100, 2)
+    size, rounds = (4, 1) if quick else (100, 5)
     rows: dict[str, list[Cell]] = {}
     ratios = []
     for label, program in GROWING.items():
-        small, large = (
-            min(cost_of(program, each)[0] for _ in range(rounds)) for each in (size, 10 * size)
-        )
+        runs = [[cost_of(program, each)[0] for each in (size, 10 * size)] for _ in range(rounds)]
+        small, large = map(min, zip(*runs, strict=True))
         ratios.append(large / small)
         rows[label] = [1000 * small, 1000 * large, large / small]
     columns = [f"{size:,}, ms", f"{10 * size:,}, ms", "ratio"]
