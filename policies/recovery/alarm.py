@@ -36,9 +36,7 @@ class Alarm:
             env.timers.cancel(self._next_check)
             self._next_check = None
         elif self._next_check is None:
-            self._closed, self._completed = self._cases.closed, {}
-            self._start_over()
-            self._next_check = env.after(env.settings.scan_interval, self._check)
+            self._begin_watching()
 
     def is_raised(self) -> bool:
         return self._stalled and self._next_check is not None
@@ -54,22 +52,29 @@ class Alarm:
             self._traced = True
             env.emit(RecoveryInterlocked, domains=trace.path)
 
+    def _begin_watching(self) -> None:
+        self._closed, self._completed = self._cases.closed, {}
+        self._start_over()
+        self._next_check = self._env.after(self._env.settings.scan_interval, self._check)
+
     def _start_over(self) -> None:
         self._quiet_since = self._env.now
         self._stalled = self._traced = False
 
     def _saw_progress(self, knotted: list[Case]) -> bool:
-        """Whether a case has closed, or a knotted actor finished a turn, since the last check."""
-        closed, completed = self._closed, self._completed
+        """Whether a knotted actor has finished a turn since the last check."""
+        completed = self._completed
         addresses = (node.address for case in knotted for node in case.knot.nodes.values())
-        self._closed = self._cases.closed
         self._completed = {address: self._env.view.completed(address) for address in addresses}
-        return closed != self._closed or any(
+        return any(
             count != completed.get(address, count) for address, count in self._completed.items()
         )
 
     def _check(self) -> None:
         env, cases = self._env, self._cases
+        if cases.closed != self._closed:  # progress enough, and reading every case is slow
+            self._begin_watching()
+            return
         active = [case for case in cases.standing() if case.phase or case.escalation]
         # An abort can stay stuck after timeouts have freed its actors. What those actors then
         # complete is no progress of recovery, so they are left out.

@@ -28,6 +28,8 @@ class Phase(StrEnum):
     """No attempt is running."""
     QUEUED = "queued"
     """It waits for a turn of the domain actor (autonomous mode)."""
+    DEFERRED = "deferred"
+    """It waits for one of many other attempts to end (ticketed mode)."""
     ASKING = "asking"
     """It waits for the coordinator's token (coordinated mode)."""
     CLAIMING = "claiming"

@@ -10,6 +10,9 @@ Three things keep a search small:
 - After a knot has been broken, it reads a window of each turn's calls, and widens it if in vain.
 - Once it has passed through several domains, it hands over to the next domain of a higher rank, so
   that the domains of a long ring do not each walk all of it.
+
+A *full* search is one from `MAX_ROOTS` suspects. It is costly, so the next may start beside it only
+if it is a peer that keeps it waiting, and not a busy event loop.
 """
 
 from collections import Counter
@@ -26,10 +29,13 @@ from unknot.policies.timers import TimerEntry
 from unknot.transport.recovery import ANY_WIDTH, Fragment, Node, NodeId, Probe, Window
 
 MAX_SEARCHES = 64
+MAX_ROOTS = 512
+"""A search from more suspects would hold the event loop for so long that its probes timed out."""
 MAX_NODES = 1_000_000
 """From one domain in one search, so that a flood from one leaves room for the others."""
 FIRST_WIDTH = 8
 
+_BUSY_WHEN_LATE_BY = 0.02
 _WIDENING = 8
 _ASK_ALL_AT_ROUND = 4
 """A path that keeps crossing borders costs a round trip for each step. In this round, ask about
@@ -67,6 +73,9 @@ class Search:
     def silent(self) -> list[str]:
         return list(dict.fromkeys(peer for peer, _ in self.unanswered))
 
+    def is_full(self) -> bool:
+        return len(self.roots) >= MAX_ROOTS
+
     def must_widen(self) -> bool:
         """A peer can always fill a window, so the widening has an end."""
         can_widen = self.window is not None and self.window.width < MAX_NODES
@@ -83,15 +92,16 @@ class Prober:
         self._trigger = trigger
         self._review = review
         self._shares_searches = env.settings.mode in ("ticketed", "coordinated")
-        self._due: dict[Suspect, None] = {}
+        self._due: dict[Suspect, float] = {}
+        """The suspects that wait for a search, and since when."""
         self._launch: TimerEntry | None = None
-        self._launched_at = float("-inf")
+        self._next_launch_at = float("-inf")
         self._leading: Search | None = None
         self._searches: dict[int, Search] = {}
         self._look_ups: dict[int, Search] = {}
 
     def request(self, suspect: Suspect) -> None:
-        self._due[suspect] = None
+        self._due[suspect] = self._env.now
         self._plan_launch()
 
     def look_up(self, leads: list[NodeId], window: Window | None, review: Review) -> None:
@@ -137,15 +147,20 @@ class Prober:
         """Suspects that fall due while a probe is out wait for it, and then share the next."""
         env = self._env
         if self._due and self._launch is None and self._leading is None:
-            when = max(env.now, self._launched_at + env.settings.probe_after / 2)
+            when = max(env.now, self._next_launch_at)
             self._launch = env.timers.at(when, self._launch_due)
 
     def _launch_due(self) -> None:
-        roots = list(filter(self._trigger.still_due, self._due))
-        self._due.clear()
+        roots: list[Suspect] = []
+        for suspect in list(self._due):
+            del self._due[suspect]
+            if self._trigger.still_due(suspect):
+                roots.append(suspect)
+                if len(roots) == MAX_ROOTS:
+                    break
         self._launch = None
         if roots:
-            self._launched_at = self._env.now
+            self._next_launch_at = self._env.now + self._env.settings.probe_after / 2
             narrow = all(map(self._trigger.may_search_narrowly, roots))
             self._search_from(roots, FIRST_WIDTH if narrow else ANY_WIDTH, samples=True)
 
@@ -223,7 +238,8 @@ class Prober:
     def _resend(self, search: Search) -> None:
         for peer, round_number in search.unanswered:
             self._ask(search, peer, round_number)
-        self._let_next_start(search)
+        if not search.is_full():
+            self._let_next_start(search)
         self._review_so_far(search)
 
     def _set_timer(self, search: Search) -> None:
@@ -233,13 +249,16 @@ class Prober:
     def _taking_long(self, search: Search) -> None:
         """A peer that answers at once, and always with new leads, causes no resend."""
         env = self._env
-        self._let_next_start(search)
+        is_loop_busy = search.timer is not None and env.now - search.timer.when > _BUSY_WHEN_LATE_BY
+        if not (search.is_full() and is_loop_busy):
+            self._let_next_start(search)
         if env.now - search.began < env.timeout(search.sizes if not search.roots else ()):
             self._set_timer(search)
             self._review_so_far(search)
         elif search.id in self._look_ups:
             self._finish(search)
         else:  # the path may really be that long, so the search goes on, but holds nobody up
+            self._let_next_start(search)
             self._free_roots(search)
 
     def _free_roots(self, search: Search) -> None:
@@ -264,10 +283,27 @@ class Prober:
         if self._restart_unsampled(search):
             return
         self.stop(search)
+        if search.is_full():
+            self._adopt_left_over(search)
+            self._rest_after(search)
         search.review(search, True)
         if search.roots and search.window is not None and search.must_widen():
             self._search_from(search.roots, _WIDENING * search.window.width, samples=True)
         self._let_next_start(search)
+
+    def _adopt_left_over(self, search: Search) -> None:
+        """A suspect that had no room in the search, but that it came across, needs no other."""
+        for suspect, since in list(self._due.items()) if search.is_complete() else ():
+            if since <= search.began and (self._env.domain, suspect.key) in search.graph:
+                del self._due[suspect]
+                if self._trigger.still_due(suspect):
+                    search.roots.append(suspect)
+
+    def _rest_after(self, search: Search) -> None:
+        """Leave as much time to the attempts and the work, unless a peer made the search slow."""
+        env = self._env
+        if search is self._leading:
+            self._next_launch_at = env.now + min(env.now - search.began, env.settings.timeout)
 
     def _restart_unsampled(self, search: Search) -> bool:
         """A pool that looks stuck may have another holder that is not."""

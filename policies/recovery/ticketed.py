@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from unknot.policies.recovery.backlog import Backlog
 from unknot.policies.recovery.cases import Case, Phase
 from unknot.policies.recovery.evidence import AbortChecker
 from unknot.policies.recovery.graph import Knot, successors
@@ -43,6 +44,7 @@ class Attempt:
     def __init__(self, attempt_id: int, case: Case, ticket: Ticket, verdict: Verdict) -> None:
         self.id = attempt_id
         self.case = case
+        self.domains = frozenset(case.knot.domains())
         self.ticket = ticket
         self.verdict = verdict
         self.claims: dict[str, Claim] = {}
@@ -59,12 +61,13 @@ class Ticketed(Mode):
         self.pins = PinTable(env, checker, parts.trigger.knot_broken)
         self._obstructions = parts.obstructions
         self.attempts: dict[int, Attempt] = {}
+        self._backlog = Backlog()
         # Attempts that sent an abort, and until when. A late copy of a grant for one must not be
         # answered with a bare release, which would unpin the caller before it has its error.
         self._aborting_until: OrderedDict[int, float] = OrderedDict()
 
     def recover(self, case: Case) -> None:
-        if (verdict := self.decide(case)) is not None:
+        if (verdict := self.decide(case)) is not None and not self._backlog.defer(case, verdict):
             self.begin(case, verdict)
 
     def receive(self, sender: str, message: Control) -> None:
@@ -87,6 +90,7 @@ class Ticketed(Mode):
                 self._acknowledged(attempt, message.withdrawn)
 
     def reset(self) -> None:
+        self._backlog.clear()
         for attempt in list(self.attempts.values()):
             self.release(attempt, None)
         self.pins.clear()
@@ -110,6 +114,7 @@ class Ticketed(Mode):
         case.ticket = case.ticket or (env.clock.tick(), env.domain)
         attempt = Attempt(next(env.ids), case, case.ticket, verdict)
         self.attempts[attempt.id] = attempt
+        self._backlog.began(attempt.domains)
         # After `grace` even a presumed wait counts, so a polling turn cannot stay stale for ever.
         loosely = self.cases.is_past_grace(case)
         quoted: dict[str, list[Node]] = {}
@@ -166,6 +171,12 @@ class Ticketed(Mode):
         case.phase, case.waiting_for = Phase.IDLE, ()
         if not self.cases.still_stands(case):
             self.close_case(case)
+        self._backlog.ended(attempt.domains)
+        while (deferred := self._backlog.take(attempt.domains)) is not None:
+            if self.cases.still_stands(deferred[0]):
+                self.begin(*deferred)
+            else:
+                self.close_case(deferred[0])
 
     def _lose_patience(self, attempt: Attempt) -> None:
         """Give the attempt up if there is a knot without the domains that it waits for."""
