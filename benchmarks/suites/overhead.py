@@ -199,7 +199,7 @@ def healthy_traffic(quick: bool) -> Iterator[Finding]:
     for name, workload in WORKLOADS.items():
         if quick:
             workload = Workload(workload.homes, workload.askers, workload.askers, workload.pause)
-        by_mode = unknot.run(compare, workload, 1 if quick else 23)
+        by_mode = unknot.run(compare, workload, 1 if quick else 151)
         rows |= {f"{name}, {mode}": cells for mode, cells in by_mode.items()}
         shares.append(by_mode["ticketed"][1].median)
         messages.append(by_mode["ticketed"][-1])
