@@ -303,7 +303,8 @@ class Prober:
         """Leave as much time to the attempts and the work, unless a peer made the search slow."""
         env = self._env
         if search is self._leading:
-            self._next_launch_at = env.now + min(env.now - search.began, env.settings.timeout)
+            rest = min(env.now - search.began, env.settings.timeout)
+            self._next_launch_at = max(self._next_launch_at, env.now + rest)
 
     def _restart_unsampled(self, search: Search) -> bool:
         """A pool that looks stuck may have another holder that is not."""
