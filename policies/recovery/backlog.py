@@ -34,6 +34,8 @@ class Backlog:
     def defer(self, case: Case, verdict: Verdict) -> bool:
         """Queue the case if it must wait. False if its attempt may begin now."""
         domains = frozenset(case.knot.domains())
+        if len(domains) == 1:  # its attempt waits for no message, so it cannot time out
+            return False
         if self._running[domains] < MAX_ATTEMPTS or _has_bystander(case.knot):
             return False
         case.phase = Phase.DEFERRED
