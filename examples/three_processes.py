@@ -78,6 +78,7 @@ async def wait_for(process: Popen[str], pattern: str) -> str:
         if found := re.search(pattern, line):
             return found[1]
         said += line
+    await asyncio.sleep(0.1)  # if Ctrl-C has ended that process, it is about to cancel this task
     sys.exit(said.strip() or "a process ended before it was ready")
 
 

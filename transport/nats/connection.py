@@ -101,7 +101,9 @@ class Connection:
     def problem(self) -> str:
         """Why it ended, in words that hold no secret."""
         error = self._error or self._client.last_error
-        if error is None or isinstance(error, errors.UnexpectedEOF):  # a kind of "stale" too
+        # An EOF is a kind of "stale" too. A server that closes with bytes unread causes a reset.
+        closed = (errors.UnexpectedEOF, ConnectionResetError, BrokenPipeError)
+        if error is None or isinstance(error, closed):
             return "it closed the connection"
         if isinstance(error, errors.StaleConnectionError):
             return "it does not answer pings"
