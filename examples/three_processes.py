@@ -78,7 +78,8 @@ async def wait_for(process: Popen[str], pattern: str) -> str:
         if found := re.search(pattern, line):
             return found[1]
         said += line
-    await asyncio.sleep(0.1)  # if Ctrl-C has ended that process, it is about to cancel this task
+    # Ctrl-C may be what ended that process. Give it a moment to cancel this task too.
+    await asyncio.sleep(0.1)
     sys.exit(said.strip() or "a process ended before it was ready")
 
 

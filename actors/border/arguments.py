@@ -24,20 +24,12 @@ def write(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
         return False
     if len(args) + len(kwargs) > _MAX_ARGUMENTS:
         raise ValueError(f"it has over {_MAX_ARGUMENTS} arguments: pass a list")
-    size, exact, name = 0, False, None
-    try:
-        for value in args:
-            request.args.append(data := values.encode(value))
-            size, exact = size + len(data), exact or data[0] == _MARK
-        for name, value in kwargs.items():
-            request.kwargs[name] = data = values.encode(value)
-            size, exact = size + len(data) + len(name.encode()), exact or data[0] == _MARK
-    except ValueError as error:
-        which = len(request.args) + 1 if name is None else name
-        raise ValueError(f"in argument {which!r:.80}, {error}") from None
-    if size > MAX_MESSAGE_BYTES:
+    request.args = [_encode(number, value) for number, value in enumerate(args, 1)]
+    request.kwargs = {name: _encode(name, value) for name, value in kwargs.items()}
+    encoded = [*request.args, *request.kwargs.values()]
+    if (size := _size(encoded, request)) > MAX_MESSAGE_BYTES:
         raise ValueError(values.too_large(size))
-    return exact
+    return any(map(is_exact, encoded))
 
 
 def suit_to_peer(
@@ -69,6 +61,13 @@ def read(request: Request, exact: list[bytes]) -> tuple[list[bytes], dict[str, b
     best += given[len(best) :]
     count = len(request.args)
     return best[:count], dict(zip(request.kwargs, best[count:], strict=True))
+
+
+def _encode(which: int | str, value: object) -> bytes:
+    try:
+        return values.encode(value)
+    except ValueError as error:
+        raise ValueError(f"in argument {which!r:.80}, {error}") from None
 
 
 def _size(encoded: list[bytes], request: Request) -> int:

@@ -72,7 +72,8 @@ class Alarm:
 
     def _check(self) -> None:
         env, cases = self._env, self._cases
-        if cases.closed != self._closed:  # progress enough, and reading every case is slow
+        # A closed case is progress, so the slow reading of every open case can be skipped.
+        if cases.closed != self._closed:
             self._begin_watching()
             return
         active = [case for case in cases.standing() if case.phase or case.escalation]

@@ -1,8 +1,8 @@
 """Knots that wait for an attempt, because so many are being broken already.
 
 If thousands of attempts ran at once, each would time out behind the messages of the others, and no
-knot would be broken. The backlog owns the count of running attempts and the cases that wait, both
-by the knot's set of domains. So a domain that is slow, or lies, holds up only knots that need it.
+knot would be broken. The backlog owns the count of running attempts and the queue of cases that
+wait. It keeps both for each set of domains, so a slow domain holds up only the knots that it is in.
 """
 
 from collections import Counter, deque
@@ -23,27 +23,29 @@ class Backlog:
         self._running: Counter[Domains] = Counter()
         self._waiting: dict[Domains, deque[tuple[Case, Verdict]]] = {}
 
-    def began(self, domains: Domains) -> None:
-        self._running[domains] += 1
+    def began(self, case: Case) -> None:
+        self._running[_domains_of(case)] += 1
 
-    def ended(self, domains: Domains) -> None:
+    def ended(self, case: Case) -> None:
+        domains = _domains_of(case)
         self._running[domains] -= 1
         if not self._running[domains]:
             del self._running[domains]
 
     def defer(self, case: Case, verdict: Verdict) -> bool:
         """Queue the case if it must wait. False if its attempt may begin now."""
-        domains = frozenset(case.knot.domains())
+        domains = _domains_of(case)
         if len(domains) == 1:  # its attempt waits for no message, so it cannot time out
             return False
-        if self._running[domains] < MAX_ATTEMPTS or _has_bystander(case.knot):
+        if self._running[domains] < MAX_ATTEMPTS or _can_spare_a_domain(case.knot):
             return False
         case.phase = Phase.DEFERRED
         self._waiting.setdefault(domains, deque()).append((case, verdict))
         return True
 
-    def take(self, domains: Domains) -> tuple[Case, Verdict] | None:
-        """The case that has waited longest, if there is room for its attempt."""
+    def next_after(self, ended: Case) -> tuple[Case, Verdict] | None:
+        """Take the longest-waiting case in the same domains as `ended`, if there is room for it."""
+        domains = _domains_of(ended)
         if domains not in self._waiting or self._running[domains] >= MAX_ATTEMPTS:
             return None
         case, verdict = self._waiting[domains].popleft()
@@ -59,6 +61,13 @@ class Backlog:
         self._waiting.clear()
 
 
-def _has_bystander(knot: Knot) -> bool:
-    """Whether it stands without one of its domains, which may have invented its part in it."""
+def _domains_of(case: Case) -> Domains:
+    return frozenset(case.knot.domains())
+
+
+def _can_spare_a_domain(knot: Knot) -> bool:
+    """Whether a knot is left when one domain's waits are removed.
+
+    That domain may have invented its waits, to put a real knot behind attempts that it holds up.
+    """
     return any(knots_without(knot.nodes, [domain]) for domain in knot.domains())

@@ -11,14 +11,15 @@ Three things keep a search small:
 - Once it has passed through several domains, it hands over to the next domain of a higher rank, so
   that the domains of a long ring do not each walk all of it.
 
-A *full* search is one from `MAX_ROOTS` suspects. It is costly, so the next may start beside it only
-if it is a peer that keeps it waiting, and not a busy event loop.
+A search that starts from `MAX_ROOTS` suspects is *full*. If a peer is slow to answer it, the next
+search starts beside it. If the event loop is busy, the next one waits, since it would add load.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from hashlib import blake2b
+from itertools import islice
 
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.graph import reduce, successors
@@ -35,7 +36,8 @@ MAX_NODES = 1_000_000
 """From one domain in one search, so that a flood from one leaves room for the others."""
 FIRST_WIDTH = 8
 
-_BUSY_WHEN_LATE_BY = 0.02
+_OVERLOADED_WHEN_LATE_BY = 0.02
+"""A timer that fires this many seconds late shows that the event loop has too much to do."""
 _WIDENING = 8
 _ASK_ALL_AT_ROUND = 4
 """A path that keeps crossing borders costs a round trip for each step. In this round, ask about
@@ -151,18 +153,19 @@ class Prober:
             self._launch = env.timers.at(when, self._launch_due)
 
     def _launch_due(self) -> None:
-        roots: list[Suspect] = []
-        for suspect in list(self._due):
-            del self._due[suspect]
-            if self._trigger.still_due(suspect):
-                roots.append(suspect)
-                if len(roots) == MAX_ROOTS:
-                    break
+        roots = list(islice(self._take_due(list(self._due)), MAX_ROOTS))
         self._launch = None
         if roots:
             self._next_launch_at = self._env.now + self._env.settings.probe_after / 2
             narrow = all(map(self._trigger.may_search_narrowly, roots))
             self._search_from(roots, FIRST_WIDTH if narrow else ANY_WIDTH, samples=True)
+
+    def _take_due(self, suspects: list[Suspect]) -> Iterator[Suspect]:
+        """Take them off the queue one at a time, and yield those that still need a search."""
+        for suspect in suspects:
+            del self._due[suspect]
+            if self._trigger.still_due(suspect):
+                yield suspect
 
     def _search_from(self, roots: list[Suspect], width: int, *, samples: bool) -> None:
         env = self._env
@@ -249,8 +252,8 @@ class Prober:
     def _taking_long(self, search: Search) -> None:
         """A peer that answers at once, and always with new leads, causes no resend."""
         env = self._env
-        is_loop_busy = search.timer is not None and env.now - search.timer.when > _BUSY_WHEN_LATE_BY
-        if not (search.is_full() and is_loop_busy):
+        late = env.now - search.timer.when if search.timer is not None else 0.0
+        if not search.is_full() or late <= _OVERLOADED_WHEN_LATE_BY:
             self._let_next_start(search)
         if env.now - search.began < env.timeout(search.sizes if not search.roots else ()):
             self._set_timer(search)
@@ -292,17 +295,19 @@ class Prober:
         self._let_next_start(search)
 
     def _adopt_left_over(self, search: Search) -> None:
-        """A suspect that had no room in the search, but that it came across, needs no other."""
-        for suspect, since in list(self._due.items()) if search.is_complete() else ():
-            if since <= search.began and (self._env.domain, suspect.key) in search.graph:
-                del self._due[suspect]
-                if self._trigger.still_due(suspect):
-                    search.roots.append(suspect)
+        """Count as roots the suspects that did not fit in this search, but that it has reached."""
+        if search.is_complete():
+            reached = [
+                suspect
+                for suspect, since in self._due.items()
+                if since <= search.began and (self._env.domain, suspect.key) in search.graph
+            ]
+            search.roots += self._take_due(reached)
 
     def _rest_after(self, search: Search) -> None:
-        """Leave as much time to the attempts and the work, unless a peer made the search slow."""
+        """Pause for as long as the search took, so that attempts and turns get their share."""
         env = self._env
-        if search is self._leading:
+        if search is self._leading:  # if not, it took long and the next was allowed to start
             rest = min(env.now - search.began, env.settings.timeout)
             self._next_launch_at = max(self._next_launch_at, env.now + rest)
 

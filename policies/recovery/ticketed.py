@@ -44,7 +44,6 @@ class Attempt:
     def __init__(self, attempt_id: int, case: Case, ticket: Ticket, verdict: Verdict) -> None:
         self.id = attempt_id
         self.case = case
-        self.domains = frozenset(case.knot.domains())
         self.ticket = ticket
         self.verdict = verdict
         self.claims: dict[str, Claim] = {}
@@ -114,7 +113,7 @@ class Ticketed(Mode):
         case.ticket = case.ticket or (env.clock.tick(), env.domain)
         attempt = Attempt(next(env.ids), case, case.ticket, verdict)
         self.attempts[attempt.id] = attempt
-        self._backlog.began(attempt.domains)
+        self._backlog.began(case)
         # After `grace` even a presumed wait counts, so a polling turn cannot stay stale for ever.
         loosely = self.cases.is_past_grace(case)
         quoted: dict[str, list[Node]] = {}
@@ -171,12 +170,13 @@ class Ticketed(Mode):
         case.phase, case.waiting_for = Phase.IDLE, ()
         if not self.cases.still_stands(case):
             self.close_case(case)
-        self._backlog.ended(attempt.domains)
-        while (deferred := self._backlog.take(attempt.domains)) is not None:
-            if self.cases.still_stands(deferred[0]):
-                self.begin(*deferred)
+        self._backlog.ended(case)
+        while (deferred := self._backlog.next_after(case)) is not None:
+            waiting, verdict = deferred
+            if self.cases.still_stands(waiting):
+                self.begin(waiting, verdict)
             else:
-                self.close_case(deferred[0])
+                self.close_case(waiting)
 
     def _lose_patience(self, attempt: Attempt) -> None:
         """Give the attempt up if there is a knot without the domains that it waits for."""

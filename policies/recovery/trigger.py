@@ -30,8 +30,8 @@ _HAND_OVER_FOR_LEASES = 2
 # apart for every few such looks in a row, up to a limit.
 _LOOKS_PER_STEP = 4
 _LONGEST_STEP = 8
-# An actor that ends this many turns in each `probe_after` goes to that limit at once, or the looks
-# would cost a short burst several percent.
+# An actor that ends this many turns in each `probe_after` is flooded, and gets the longest step at
+# once. Reaching it step by step would cost a short burst several percent of its throughput.
 _FLOOD_TURNS = 8
 
 

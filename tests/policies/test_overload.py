@@ -90,3 +90,15 @@ def test_attempts_that_one_domain_holds_up_do_not_defer_a_knot_without_it(monkey
     rig.lose = lambda sender, peer, message: False
     rig.run(1.0)
     assert len(rig.withdrawn) == 6
+
+
+def test_a_knot_that_another_domain_claims_to_be_in_is_not_deferred(monkeypatch):
+    monkeypatch.setattr(backlog, "MAX_ATTEMPTS", 2)
+    graph = rings(5, "abc", "held") | ring("ab", 2)
+    graph["a", "turn0"] = node("turn0", "turn", "b/call1", "c/invented")
+    graph["c", "invented"] = node("invented", "turn", "a/call0")
+    rig = Rig(graph)
+    rig.lose = lambda sender, peer, message: peer == "c" and isinstance(message, Claim)
+    rig.notice("a")
+    rig.run(2.5 * Recovery().timeout)
+    assert [key for _, key in rig.withdrawn] in (["call0"], ["call1"])

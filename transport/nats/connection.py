@@ -101,7 +101,8 @@ class Connection:
     def problem(self) -> str:
         """Why it ended, in words that hold no secret."""
         error = self._error or self._client.last_error
-        # An EOF is a kind of "stale" too. A server that closes with bytes unread causes a reset.
+        # This test comes first, since `UnexpectedEOF` is a subclass of `StaleConnectionError`.
+        # A server that closes before it has read all that we sent causes a reset, not an EOF.
         closed = (errors.UnexpectedEOF, ConnectionResetError, BrokenPipeError)
         if error is None or isinstance(error, closed):
             return "it closed the connection"
