@@ -32,15 +32,8 @@ from unknot.policies.admission.ledger import (
     reserved,
 )
 from unknot.policies.admission.nesting import NestedLimit
-from unknot.policies.admission.probes import LONGEST_PAUSE
 from unknot.policies.admission.proposers import Proposer, Proposers
-from unknot.policies.admission.service import (
-    COLD_BELOW,
-    HISTORY,
-    OWN_ESTIMATE_FROM,
-    estimate,
-    size_class,
-)
+from unknot.policies.admission.service import COLD_BELOW, HISTORY, size_class
 from unknot.policies.admission.settings import Admission
 from unknot.policies.admission.share import PlainShare
 from unknot.transport.admission import (
@@ -60,8 +53,6 @@ __all__ = ["Accepted", "Executor", "Refused"]
 
 _TIMER_ERROR = 0.002
 """Added to a pause, so that a caller who sleeps for `retry_after` does not wake just before it."""
-_OTHER_SIZES_WAIT = 30.0
-"""The longest that a probe holds up those of other sizes, while its method still seems slow."""
 
 
 class _Bar(Struct, frozen=True):
@@ -359,24 +350,11 @@ class Executor:
         return "probe" if self._wait_to_probe(proposal) <= 0 else None
 
     def _wait_to_probe(self, proposal: _Proposal) -> float:
-        """Probes run one at a time, and not beside a task of their kind, which teaches as much."""
-        job, forecast, now = proposal.job, proposal.forecast, proposal.outlook.now
-        usually_fits = forecast.mean <= forecast.allowed
-        until = forecast.probes.paused_until(job.size, forecast.allowed, usually_fits=usually_fits)
-        if proposal.promise.caution.margin > 1 and usually_fits:
-            own_history = job.kind.count >= OWN_ESTIMATE_FROM
-            until = max(until, forecast.probes.needless_until(job.size if own_history else None))
-        waits = [until - now + _TIMER_ERROR if until > now else 0.0]
-        seems_slow = not usually_fits or job.pool.latest >= forecast.allowed
-        for other in self.ledger.running:
-            # One that has outlasted all experience may never end, and must not hold probes up.
-            if other.kind is job.kind and other.worked(now) <= _longest(other) + forecast.allowed:
-                has_failed = other.promise is not None and now >= other.promise.ends_by
-                waits.append(LONGEST_PAUSE if has_failed else other.remaining(now) + _TIMER_ERROR)
-            elif seems_slow and other.pool is job.pool and (promise := other.promise):
-                left = min(promise.ends_by - now, _OTHER_SIZES_WAIT - other.worked(now))
-                waits.append(left + _TIMER_ERROR if promise.basis == "probe" else 0.0)
-        return max(waits)
+        forecast, now = proposal.forecast, proposal.outlook.now
+        next_at = forecast.probes.next_at(
+            proposal.job, forecast.allowed, forecast.mean, self.ledger.running, now
+        )
+        return next_at - now + _TIMER_ERROR if next_at >= now else 0.0
 
     def _refuse(self, proposal: _Proposal) -> Refused:
         job, promise, forecast = proposal.job, proposal.promise, proposal.forecast
@@ -447,17 +425,17 @@ class Executor:
         self, milestone: Milestone, job: Job, now: float, *, cut_short: bool, missed: bool
     ) -> None:
         seconds, promise = job.worked(now), job.promise
-        is_probe = promise is not None and promise.basis == "probe"
-        probes = milestone.probes(job.method)
-        probes.note_run(job.size, seconds, now, is_probe=is_probe, missed=missed)
-        if runs := milestone.model.learn(job.method, job.size, seconds, now, cut_short=cut_short):
-            self._cautions.forgive(runs)
-        if promise is not None and is_probe and not missed:
+        probe_had = None
+        if promise is not None and promise.basis == "probe":
             sla = promise.sla
-            allowed = planned_time(sla) if milestone is self._ends else sla.first_item
-            if allowed and milestone.model.trust_quiet_time(job.method, job.size, allowed, now):
-                self._cautions.forgive(HISTORY)
-
-
-def _longest(job: Job) -> float:
-    return estimate(job.pool, job.kind).quantile(1.0)
+            probe_had = planned_time(sla) if milestone is self._ends else sla.first_item
+        probes, model = milestone.probes(job.method), milestone.model
+        probes.note_run(job.size, seconds, now, probe_had=probe_had, missed=missed)
+        if runs := model.learn(job.method, job.size, seconds, now, cut_short=cut_short):
+            self._cautions.forgive(runs)
+        if (
+            probe_had
+            and not missed
+            and model.trust_quiet_time(job.method, job.size, probe_had, now)
+        ):
+            self._cautions.forgive(HISTORY)

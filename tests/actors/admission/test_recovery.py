@@ -73,20 +73,31 @@ def test_the_tries_of_an_executor_that_stays_ill_are_within_the_budget(gap):
     assert 0 < fates[DeadlineExceeded] <= 0.01 * fates.total()
 
 
-def test_tasks_of_many_sizes_and_deadlines_do_not_each_get_a_try():
+VARIED_TASKS = {
+    "sizes and deadlines": lambda draw: (SLA(draw.uniform(1, 20)), 2 ** draw.uniform(0, 12)),
+    "wide ranges": lambda draw: (SLA(2 ** draw.uniform(-2, 6)), 2 ** draw.uniform(0, 20)),
+    "deadline follows size": lambda draw: (SLA(time := 2 ** draw.uniform(0, 6)), 100 * time),
+    "p99": lambda draw: (SLA(200, latency_p99=draw.uniform(1, 20)), 2 ** draw.uniform(0, 12)),
+}
+
+
+def varied_task(worker, tasks, draw, seconds):
+    sla, size = VARIED_TASKS[tasks](draw)
+    return delegate(worker.run, sla, size=size)(seconds)
+
+
+@pytest.mark.parametrize("tasks", VARIED_TASKS)
+def test_varied_tasks_share_their_tries_and_still_get_in_once_the_executor_is_well(tasks):
     async def scenario(federation):
         worker, draw = await spawn(federation, slots=4), random.Random(1)
         for _ in range(20):
             await worker.run(100.0)
+        ill = await offer(6000, lambda: 1.0, lambda: varied_task(worker, tasks, draw, 100.0))
+        return ill, await offer(300, lambda: 1.0, lambda: varied_task(worker, tasks, draw, 0.1))
 
-        def task():
-            sla, size = SLA(draw.uniform(1, 10)), 2 ** draw.uniform(3, 14)
-            return delegate(worker.run, sla, size=size)(100.0)
-
-        return await offer(480, lambda: 0.23, task)
-
-    fates = simulate(scenario)
-    assert 0 < fates[DeadlineExceeded] <= 0.01 * fates.total()
+    ill, well = simulate(scenario)
+    assert 0 < ill.total() - ill[Refusal] <= 0.01 * ill.total()
+    assert well[str]
 
 
 @pytest.mark.parametrize("under_contract", [False, True])
@@ -153,16 +164,29 @@ def test_an_idle_executor_accepts_when_it_said_it_would():
     simulate(scenario)
 
 
-def test_a_hopeless_proposer_does_not_use_up_the_tries_of_another():
+@pytest.mark.parametrize("ill_for", [0, 700, 1000])
+@pytest.mark.parametrize(
+    ("hopeless_deadlines", "hopeless_sizes", "fair_size"),
+    [((0.1, 0.1), [None], None), ((0.01, 0.4), [1, 30, 1000], 1), ((0.1, 0.1), [1], 1000)],
+    ids=["one kind", "many kinds", "smaller"],
+)
+def test_hopeless_tasks_do_not_use_up_the_tries_of_others(
+    hopeless_deadlines, hopeless_sizes, fair_size, ill_for
+):
     async def scenario(federation):
-        worker = await spawn(federation, slots=4)
+        worker, draw = await spawn(federation, slots=4), random.Random(1)
         for _ in range(20):
             await worker.run(10.0)
-        hopeless, fair = (delegate(worker.run, SLA(deadline)) for deadline in (0.1, 2.0))
-        _, fates = await asyncio.gather(
-            offer(300, lambda: 1.0, lambda: hopeless(0.5)),
-            offer(300, lambda: 7.0, lambda: fair(0.5)),
-        )
+        fair = delegate(worker.run, SLA(2.0), size=fair_size)
+
+        def hopeless():
+            sla = SLA(draw.uniform(*hopeless_deadlines))
+            return delegate(worker.run, sla, size=draw.choice(hopeless_sizes))(10.0)
+
+        flood = asyncio.create_task(offer(ill_for + 320, lambda: 1.0, hopeless))
+        await offer(ill_for, lambda: 7.0, lambda: fair(10.0))
+        fates = await offer(300, lambda: 7.0, lambda: fair(0.5))
+        await flood
         return fates
 
     assert simulate(scenario)[str]
