@@ -1,7 +1,8 @@
 """The default transport: domains on one event loop, sharing nothing but messages.
 
 The transport owns the table of links, and each link owns what has been sent to its domain. Work
-from one sender is delivered in order, and control frames go before work.
+from one sender is delivered in order, and control frames go before the work that waits. A request
+or a reply that overtakes nothing is delivered at once, though never in its sender's context.
 """
 
 import asyncio
@@ -66,9 +67,11 @@ class InProcessLink:
                 link.on_peer_closed(self._domain)
 
     def accept_work(self, sender: str, time: int, message: bytes | Request | Reply) -> None:
-        # A reply only wakes its caller, so if it overtakes nothing it need not wait for a pass.
-        if type(message) is Reply and not self._work:
-            self._receiver.on_handed_over(sender, time, message)
+        # A tell waits for a pass, or its sender could go on sending and never let the loop run.
+        if not self._work and (
+            type(message) is Reply or (type(message) is Request and message.kind != "tell")
+        ):
+            contextvars.Context().run(self._receiver.on_handed_over, sender, time, message)
             return
         self._work.append((sender, time, message))
         if not self._scheduled:

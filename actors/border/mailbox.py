@@ -51,9 +51,11 @@ class DomainMailbox:
                 size += sum(map(len, message.kwargs.values()))
             if message.extras is not None:
                 size += sum(map(len, message.extras.exact))
-        self._queue[sender, message.id] = (message, size)
-        self._bytes += size
-        self._drain()
+        if self._held or self._queue:
+            self._queue[sender, message.id] = (message, size)
+            self._bytes += size
+        else:
+            self._open(sender, message, size)
 
     def ask_turn(self) -> None:
         self._queue["", object()] = (None, 0)
@@ -82,13 +84,16 @@ class DomainMailbox:
         while self._queue and not self._held:
             (sender, _), (message, size) = self._queue.popitem(False)
             self._bytes -= size
-            if type(message) is Request:
-                self._inbound.receive(sender, message, size)
-            elif isinstance(message, Abort):
-                self.recoverer.receive(sender, message)
-            else:
-                self._held = True
-                self.recoverer.take_turn()
+            self._open(sender, message, size)
+
+    def _open(self, sender: str, message: Message, size: int) -> None:
+        if type(message) is Request:
+            self._inbound.receive(sender, message, size)
+        elif isinstance(message, Abort):
+            self.recoverer.receive(sender, message)
+        else:
+            self._held = True
+            self.recoverer.take_turn()
 
     def _refuse(self, sender: str, message: Request | Abort, error: UnknotError) -> None:
         if isinstance(message, Request):

@@ -181,7 +181,6 @@ class Outbound:
                 needs += (features.FIRST_ITEM,)
         if needs:
             features.require(request, needs)
-        self.peers.port.send_call(peer, request)
         if reply is None:
             reply = home.loop.create_future()
         call = RemoteCall(
@@ -190,6 +189,11 @@ class Outbound:
         call.key, self.calls[key] = key, call
         if chain.deadline is not None:
             home.deadlines.watch(call, chain.deadline)
+        try:  # last, since a domain on this loop may answer before it returns
+            self.peers.port.send_call(peer, request)
+        except Exception:
+            call.close()
+            raise
         return call
 
     def take_reply(self, sender: str, message: workload.Reply) -> None:
