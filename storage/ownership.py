@@ -23,6 +23,8 @@ from unknot.transport.errors import StoreError
 LEASE_SECONDS = 3.0
 _ASK_EVERY = 0.1
 _MAX_GROUP = 1000
+_PASSES_TO_NEXT_CHANGE = 3
+"""From a commit: its turn answers, the caller calls again, and the next turn runs."""
 
 _log = logging.getLogger("unknot")
 
@@ -156,6 +158,10 @@ class Ownership:
                     if self._newest.get(change.address) is change:
                         del self._newest[change.address]
                 self._unsettled = []
+                if self._waiting and self.store.needs_the_gil:
+                    # No commit can begin while the woken turns run, so let them join the next.
+                    for _ in range(_PASSES_TO_NEXT_CHANGE):
+                        await asyncio.sleep(0)
 
     async def _write(self, group: list[tuple[Change, Outcome]]) -> None:
         changes = [change for change, _ in group if change is not _BARRIER]

@@ -43,6 +43,8 @@ class Store(ABC):
     """Why the store is not working, from a failure until the next success."""
     is_shared = True
     """Whether other processes may use it. If not, no lease is renewed and nothing polls."""
+    needs_the_gil = False
+    """Whether it commits on a thread of this process, and so gets on only when the loop rests."""
 
     def now(self) -> float:
         """The clock by which calls fall due and receipts expire."""

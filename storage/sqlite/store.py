@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class SqliteStore(Store):
+    needs_the_gil = True
+
     def __init__(self, path: str | Path) -> None:
         self.name = f"the store {path}"
         self._path = Path(os.path.expanduser(path)).absolute()

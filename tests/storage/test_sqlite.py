@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.world import passes
 from unknot.storage.opening import store_at
 from unknot.storage.ownership import Ownership
 from unknot.storage.rows import Change, State
@@ -249,4 +250,24 @@ async def test_no_commit_is_confirmed_to_a_file_that_has_gone(tmp_path):
         path.touch()
     (tmp_path / "elsewhere").rename(path)
     await store.commit(lease, [write("a")])
+    await store.close()
+
+
+async def test_a_change_that_follows_a_commit_at_once_joins_those_that_waited(tmp_path):
+    store = store_at(tmp_path / "shop.db")
+    await store.open()
+    owner = Ownership(store, "shop")
+    await owner.acquire()
+    running = asyncio.create_task(owner.run())
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as other:
+        other.execute("BEGIN IMMEDIATE")  # keeps the first commit from ending
+        first = owner.commit(write("a"))
+        await passes()
+        waited = owner.commit(write("b"))
+    await first
+    followed = owner.commit(write("c"))
+    await waited
+    assert followed.done()
+    running.cancel()
+    await asyncio.wait([running])
     await store.close()
