@@ -33,6 +33,7 @@ _SPACERS = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))")
 _ONE_GROUP = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPS = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _WITH_UNIT = re.compile(r"(.*\d)\s*([^\W\d_]+)")
+_IN_PARTS = re.compile(r"(?=\d+[hm])(?:(\d+)h ?)?(?:(\d+)m(?:in)? ?)?(\d+(?:\.\d+)?)s")
 _ELAPSED = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _CLOCK = re.compile(
     r"(?:(?P<date>.+?)(?:,? +(?:at )?|T|(?<=/\d{4}):))??"
@@ -76,6 +77,9 @@ class Numbers:
         if text.startswith("P"):  # ISO 8601, such as PT1.5S
             with suppress(msgspec.ValidationError):
                 return msgspec.convert(text, timedelta).total_seconds()
+        if text[-1] == "s" and (found := _IN_PARTS.fullmatch(text)):  # as Go writes 1m2.5s
+            hours, minutes, seconds = map(float, found.groups("0"))
+            return (hours * 60 + minutes) * 60 + seconds
         if text[-1].isalpha() and (found := _WITH_UNIT.fullmatch(text)):
             return self.number(found[1]) * _unit(found[2])
         if ":" in text and (found := _ELAPSED.fullmatch(text)):

@@ -61,6 +61,11 @@ def test_files_as_people_save_them_read_alike(load, content):
     assert (trace.proposers, list(trace.proposer)) == (["ann", "bob"], [0, 1])
 
 
+def test_a_duration_may_be_written_in_parts(load):
+    trace = load("time,duration\n0,1m2.5s\n1,1h0m3s\n2,1h 2min 3s\n3,12ms\n")
+    assert list(trace.service) == [62.5, 3603, 3723, 0.012]
+
+
 @pytest.mark.parametrize(
     ("text", "layout"),
     [
