@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum
 from functools import cached_property
-from itertools import repeat
 from typing import Annotated, Any, Final, NamedTuple
 
 import msgspec
@@ -45,29 +44,28 @@ class Layout:
         self.fields = fields
         self.keys = frozenset(fields)
         self.required = frozenset(key for key, field in fields.items() if field.required)
-        self._names = [field.name for field in fields.values()]
+        self._names = {key: field.name for key, field in fields.items()}
 
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
         return hint_of(self.cls, name, bindings)
 
     def take_apart(self, value: Any) -> dict[str, Any]:
         """A field that has no value is given as `UNSET`."""
-        held = map(getattr, repeat(value), self._names, repeat(UNSET))
-        return dict(zip(self.fields, held))  # noqa: B905 - `strict` doubles the cost
+        return {key: getattr(value, name, UNSET) for key, name in self._names.items()}
 
     def other_attributes(self, value: object) -> list[str]:
         """Those that are not fields, and that the receiver would not get back by itself."""
         held = getattr(value, "__dict__", ())
         if self.has_post_init or len(held) <= len(self._names):
             return []
-        return [name for name in attributes_of(value) if name not in self._names]
+        return [name for name in attributes_of(value) if name not in self._names.values()]
 
     def has_default(self, key: str) -> bool:
         """Whether the field gets a value other than `UNSET` if it is not sent."""
         return False
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
-        return self.cls(**{self.fields[key].name: value for key, value in values.items()})
+        return self.cls(**{self._names[key]: value for key, value in values.items()})
 
 
 def attributes_of(value: object) -> list[str]:
@@ -230,7 +228,8 @@ class StructLayout(Layout):
             self.keys |= {config.tag_field}
 
     def take_apart(self, value: Any) -> dict[str, Any]:
-        return dict([self.tag] if self.tag else []) | super().take_apart(value)
+        fields = super().take_apart(value)
+        return dict([self.tag]) | fields if self.tag else fields
 
     def has_default(self, key: str) -> bool:
         field = self.fields[key]

@@ -63,9 +63,9 @@ class Record:
         return fields
 
     @cached_property
-    def _exact(self) -> frozenset[tuple[str, type]]:
-        """Each field, with each class whose instances fit it with no further check."""
-        return frozenset((key, cls) for key, field in self.fields.items() for cls in field.exact)
+    def _exact(self) -> dict[str, frozenset[type]]:
+        """For each field, the classes whose instances fit it with no further check."""
+        return {key: field.exact for key, field in self.fields.items()}
 
     def by_name(self, content: Any) -> Any:
         """The content as a dict of fields, if it can be one."""
@@ -112,9 +112,13 @@ class Record:
 
     def _all_fit(self, content: Any) -> bool:
         """True if that can be seen from the classes alone, as in `Expected.all_fit`."""
-        return type(content) is dict and self._exact.issuperset(
-            zip(content, map(type, content.values()))  # noqa: B905 - `strict` doubles the cost
-        )
+        if type(content) is not dict:
+            return False
+        exact = self._exact
+        for key, item in content.items():
+            if key not in exact or type(item) not in exact[key]:
+                return False
+        return True
 
     def _checked(
         self, content: dict[Any, Any], at: Place, reading: Reading, unset: Collection[str] | None
