@@ -34,7 +34,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench $(VENV)/released/lib
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.base

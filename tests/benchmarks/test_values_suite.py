@@ -1,0 +1,10 @@
+from benchmarks.border_calls import VALUES
+from benchmarks.suites import values
+from tests.released.release import released_environment
+
+
+def test_each_value_is_timed_on_this_code_and_on_the_last_release():
+    released_environment()  # skips where that release is missing
+    table, goal = values.run(quick=True)
+    assert list(table.rows) == list(VALUES)
+    assert goal.found in [row[-1].median for row in table.rows.values()]
