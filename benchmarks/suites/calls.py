@@ -16,7 +16,7 @@ from benchmarks import peers
 from benchmarks.harness import Chart, Figure, Finding, Goal, Skipped, Table, check, interleave
 from benchmarks.peers import ASKER, BETWEEN_DOMAINS, NAIVE, UNKNOT, Contender, Spawn
 
-ROUNDS = 7
+ROUNDS = 21
 SAMPLE_SECONDS = 0.05
 FEWEST = 200  # messages or actors in a sample; 100 askers share them evenly
 SPAWNED = 400
