@@ -73,6 +73,22 @@ def test_the_tries_of_an_executor_that_stays_ill_are_within_the_budget(gap):
     assert 0 < fates[DeadlineExceeded] <= 0.01 * fates.total()
 
 
+def test_tasks_of_many_sizes_and_deadlines_do_not_each_get_a_try():
+    async def scenario(federation):
+        worker, draw = await spawn(federation, slots=4), random.Random(1)
+        for _ in range(20):
+            await worker.run(100.0)
+
+        def task():
+            sla, size = SLA(draw.uniform(1, 10)), 2 ** draw.uniform(3, 14)
+            return delegate(worker.run, sla, size=size)(100.0)
+
+        return await offer(480, lambda: 0.23, task)
+
+    fates = simulate(scenario)
+    assert 0 < fates[DeadlineExceeded] <= 0.01 * fates.total()
+
+
 VARIED_TASKS = {
     "sizes and deadlines": lambda draw: (SLA(draw.uniform(1, 20)), 2 ** draw.uniform(0, 12)),
     "wide ranges": lambda draw: (SLA(2 ** draw.uniform(-2, 6)), 2 ** draw.uniform(0, 20)),
@@ -162,6 +178,21 @@ def test_an_idle_executor_accepts_when_it_said_it_would():
             assert type(await outcome(run(seconds))) is fate
 
     simulate(scenario)
+
+
+def test_a_hopeless_proposer_does_not_use_up_the_tries_of_another():
+    async def scenario(federation):
+        worker = await spawn(federation, slots=4)
+        for _ in range(20):
+            await worker.run(10.0)
+        hopeless, fair = (delegate(worker.run, SLA(deadline)) for deadline in (0.1, 2.0))
+        _, fates = await asyncio.gather(
+            offer(300, lambda: 1.0, lambda: hopeless(0.5)),
+            offer(300, lambda: 7.0, lambda: fair(0.5)),
+        )
+        return fates
+
+    assert simulate(scenario)[str]
 
 
 @pytest.mark.parametrize("ill_for", [0, 700, 1000])
