@@ -54,6 +54,7 @@ class DomainMailbox:
         if self._held or self._queue:
             self._queue[sender, message.id] = (message, size)
             self._bytes += size
+            self._drain()
         else:
             self._open(sender, message, size)
 
