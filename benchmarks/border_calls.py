@@ -1,4 +1,4 @@
-"""Times calls between two domains, on whichever unknot it imports, so it uses only public names.
+"""Times calls between two domains. It also runs on the last release, so uses only public names.
 
 Each line of input names a value and a number of calls. The answer is the microseconds for one.
 """

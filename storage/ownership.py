@@ -24,7 +24,7 @@ LEASE_SECONDS = 3.0
 _ASK_EVERY = 0.1
 _MAX_GROUP = 1000
 _PASSES_TO_NEXT_CHANGE = 3
-"""From a commit: its turn answers, the caller calls again, and the next turn runs."""
+"""After a commit, the loop takes one pass each for the reply, the next call, and its turn."""
 
 _log = logging.getLogger("unknot")
 
@@ -159,7 +159,8 @@ class Ownership:
                         del self._newest[change.address]
                 self._unsettled = []
                 if self._waiting and self.store.needs_the_gil:
-                    # No commit can begin while the woken turns run, so let them join the next.
+                    # The turns that this commit woke will keep the store's thread from running.
+                    # So waiting costs nothing, and their next changes can share one sync.
                     for _ in range(_PASSES_TO_NEXT_CHANGE):
                         await asyncio.sleep(0)
 

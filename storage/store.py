@@ -44,7 +44,7 @@ class Store(ABC):
     is_shared = True
     """Whether other processes may use it. If not, no lease is renewed and nothing polls."""
     needs_the_gil = False
-    """Whether it commits on a thread of this process, and so gets on only when the loop rests."""
+    """Whether it commits on a Python thread, which cannot run while the event loop is busy."""
 
     def now(self) -> float:
         """The clock by which calls fall due and receipts expire."""

@@ -1,8 +1,9 @@
 """The default transport: domains on one event loop, sharing nothing but messages.
 
 The transport owns the table of links, and each link owns what has been sent to its domain. Work
-from one sender is delivered in order, and control frames go before the work that waits. A request
-or a reply that overtakes nothing is delivered at once, though never in its sender's context.
+from one sender is delivered in order, and control frames go before queued work. If no work is
+queued, a request or a reply is delivered at once. That happens in an empty context, so the receiver
+sees none of the sender's context variables.
 """
 
 import asyncio
@@ -67,7 +68,7 @@ class InProcessLink:
                 link.on_peer_closed(self._domain)
 
     def accept_work(self, sender: str, time: int, message: bytes | Request | Reply) -> None:
-        # A tell waits for a pass, or its sender could go on sending and never let the loop run.
+        # A tell is always queued. If it were acknowledged at once, a loop of them would not yield.
         if not self._work and (
             type(message) is Reply or (type(message) is Request and message.kind != "tell")
         ):

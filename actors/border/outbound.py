@@ -189,7 +189,8 @@ class Outbound:
         call.key, self.calls[key] = key, call
         if chain.deadline is not None:
             home.deadlines.watch(call, chain.deadline)
-        try:  # last, since a domain on this loop may answer before it returns
+        # The call must be in the table first, since a domain on this loop can answer at once.
+        try:
             self.peers.port.send_call(peer, request)
         except Exception:
             call.close()

@@ -229,7 +229,7 @@ class StructLayout(Layout):
 
     def take_apart(self, value: Any) -> dict[str, Any]:
         fields = super().take_apart(value)
-        return dict([self.tag]) | fields if self.tag else fields
+        return (dict([self.tag]) | fields) if self.tag else fields
 
     def has_default(self, key: str) -> bool:
         field = self.fields[key]

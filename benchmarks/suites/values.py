@@ -1,4 +1,4 @@
-"""What a value costs at a border, beside the last release, which did not check that it is whole."""
+"""What it costs to send a value between domains, on this code and on the last release."""
 
 import asyncio
 import os

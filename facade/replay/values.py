@@ -78,15 +78,11 @@ class Numbers:
             with suppress(msgspec.ValidationError):
                 return msgspec.convert(text, timedelta).total_seconds()
         if text[-1] == "s" and (found := _IN_PARTS.fullmatch(text)):  # as Go writes 1m2.5s
-            hours, minutes, seconds = map(float, found.groups("0"))
-            return (hours * 60 + minutes) * 60 + seconds
+            return _add_up("0", *found.groups("0"))
         if text[-1].isalpha() and (found := _WITH_UNIT.fullmatch(text)):
             return self.number(found[1]) * _unit(found[2])
         if ":" in text and (found := _ELAPSED.fullmatch(text)):
-            days, hours, minutes, seconds = (
-                float(it.replace(",", ".")) for it in found.groups("0")
-            )
-            return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+            return _add_up(*found.groups("0"))
         return self.number(text) * unit
 
     def number(self, text: str) -> float:
@@ -123,6 +119,11 @@ class Numbers:
             raise ValueError(f"does not match --decimal {self._given}")
         if (self._proven or self._assumed) not in (None, mark):
             raise BadTrace("has another decimal mark than the rows above: use one, and --decimal")
+
+
+def _add_up(*parts: str) -> float:
+    days, hours, minutes, seconds = (float(part.replace(",", ".")) for part in parts)
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 def _unit(word: str) -> float:

@@ -3,8 +3,8 @@
 An estimate that refused everything would never learn better. So a pause between probes always ends
 within five minutes, and sooner once the refused tasks have paid for one more miss.
 
-However much the tasks vary, two probes may fail in one pause. Only a kind of task that has not been
-tried goes beyond that, so that hopeless tasks cannot keep it out.
+A task counts as *tried* if a probe like it has failed. After two failures in one pause, all tried
+tasks wait for the pause to end. Untried tasks do not, so hopeless tasks cannot keep them out.
 """
 
 import math
@@ -24,8 +24,8 @@ SHARE_OF_BUDGET = 0.5
 _LEAST_PAUSE = 30.0
 _HEAD_START = 20.0
 """How much sooner the tasks that are likeliest to be on time get the next probe."""
-_UNTRIED_KINDS_WAIT = 30.0
-"""The longest that a running probe holds up a kind of task that has not failed as one."""
+_UNTRIED_TASKS_WAIT = 30.0
+"""The longest that a running probe holds up an untried task of another size."""
 _FAILURES_KEPT = 16
 _NEARLY = 0.99
 _FAR_MORE_TIME = 2.0
@@ -38,7 +38,7 @@ class _Run(Struct, frozen=True):
     seconds: float
     counts_until: float
     allowed: float
-    """The time that it had, if it was a probe."""
+    """The time that the run was allowed if it was a probe, or else 0."""
 
     def speaks_against(self, size: int, allowed: float) -> bool:
         """A run says nothing of a smaller task, or of one that has more time than the run took."""
@@ -72,14 +72,14 @@ class Probes:
         self, size: int | None, seconds: float, now: float, *, probe_had: float | None, missed: bool
     ) -> None:
         """`probe_had` is the time that the run was allowed, or None if it was no probe."""
-        counts_until = now + max(LONGEST_PAUSE - seconds, _LEAST_PAUSE)
-        run = _Run(size or 0, seconds, counts_until, probe_had or 0.0)
+        began = now - seconds
+        run = _Run(size or 0, seconds, _pause_ends(began, now), probe_had or 0.0)
         self._latest[size] = run
         if probe_had is None:
             for key in (None,) if size is None else (None, size):
                 self._others_ended.setdefault(key, deque(maxlen=_FRESH_RUNS)).append(now)
         elif missed:
-            self._note_failure(run, began=now - seconds)
+            self._note_failure(run, began)
         else:
             self._failed = [each for each in self._failed if each.counts_until > now]
 
@@ -97,8 +97,11 @@ class Probes:
     ) -> float:
         """When `job` may be a probe. It has `allowed` seconds, and such runs take `mean`."""
         assert job.promise is not None
-        usually_fits = mean <= allowed
-        times = [self._paused_until(job.size or 0, allowed, usually_fits=usually_fits)]
+        size, usually_fits = job.size or 0, mean <= allowed
+        was_tried = any(run.is_like(size, allowed) for run in self._failed)
+        times = [self._paused_until(size, allowed, usually_fits=usually_fits)]
+        if was_tried:
+            times.append(self._shared_pause(size, allowed))
         if job.promise.caution.margin > 1 and usually_fits:
             has_own_history = job.kind.count >= OWN_ESTIMATE_FROM
             times.append(self._needless_until(job.size if has_own_history else None))
@@ -107,7 +110,6 @@ class Probes:
             if other.kind is job.kind and not _may_never_end(other, allowed, now):
                 times.append(_holds_up_its_kind_until(other, now))
             elif seems_slow and other.pool is job.pool:
-                was_tried = self._was_tried(job.size or 0, allowed)
                 times.append(_holds_up_other_sizes_until(other, now, were_tried=was_tried))
         return max(times)
 
@@ -122,20 +124,15 @@ class Probes:
         if not usually_fits:
             runs += self._latest.values()
         against = (run.counts_until for run in runs if run.speaks_against(size, allowed))
-        return max([*against, self._shared_pause(size, allowed)])
+        return max(against, default=-math.inf)
 
     def _shared_pause(self, size: int, allowed: float) -> float:
-        """Without it, each task that differs a little from the last would be tried in its turn."""
-        if not self._was_tried(size, allowed):
-            return -math.inf
+        """When a tried task may be a probe again. Those likeliest to be on time go first."""
         until = self._all_paused_until
         if easier := [run for run in self._failed if run.had_far_more_time(size, allowed)]:
             return max(until, easier[-1].counts_until) + 2 * _HEAD_START
         just_tried = any(run.is_like(size, allowed) for run in self._last_two_failed)
         return until + _HEAD_START if just_tried else until
-
-    def _was_tried(self, size: int, allowed: float) -> bool:
-        return any(run.is_like(size, allowed) for run in self._failed)
 
     def _note_failure(self, run: _Run, began: float) -> None:
         if self._last_two_failed and began < (until := self._last_two_failed[-1].counts_until):
@@ -147,7 +144,12 @@ class Probes:
         self._misses_earned = max(min(self._misses_earned, 1.0) - 1, -_FAILURES_KEPT)
 
 
+def _pause_ends(run_began: float, run_ended: float) -> float:
+    return max(run_began + LONGEST_PAUSE, run_ended + _LEAST_PAUSE)
+
+
 def _may_never_end(job: Job, allowed: float, now: float) -> bool:
+    """A run that has outlasted all others must not hold up probes."""
     return job.worked(now) > estimate(job.pool, job.kind).quantile(1.0) + allowed
 
 
@@ -156,7 +158,7 @@ def _holds_up_its_kind_until(job: Job, now: float) -> float:
     ends = now + job.remaining(now)
     if job.promise is None or now < job.promise.ends_by:
         return ends
-    return max(now - job.worked(now) + LONGEST_PAUSE, ends + _LEAST_PAUSE)
+    return _pause_ends(now - job.worked(now), ends)
 
 
 def _holds_up_other_sizes_until(job: Job, now: float, *, were_tried: bool) -> float:
@@ -164,6 +166,6 @@ def _holds_up_other_sizes_until(job: Job, now: float, *, were_tried: bool) -> fl
         return -math.inf
     began, ends_by = now - job.worked(now), job.promise.ends_by
     if not were_tried:
-        return min(ends_by, began + _UNTRIED_KINDS_WAIT)
-    # One that runs on past its p99 bound has failed, but is counted only when it ends.
+        return min(ends_by, began + _UNTRIED_TASKS_WAIT)
+    # A probe that is past its p99 bound has failed, though it is not counted until it ends.
     return min(ends_by if now < ends_by else math.inf, began + LONGEST_PAUSE)
