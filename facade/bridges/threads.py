@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import ParamSpec, TypeVar
 
 from unknot.actors.api.support import current_turn, home_of, target_of
+from unknot.bridges.anyio_threads import raise_if_given_up
 from unknot.bridges.tool_calls import certain_waits
 from unknot.transport.errors import ActorStopped
 
@@ -28,7 +29,8 @@ def from_thread(method: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P
         args, kwargs: Its arguments.
 
     Raises:
-        asyncio.CancelledError: The turn was cancelled.
+        asyncio.CancelledError: The turn was cancelled, or the task that runs this thread through
+            anyio was.
         RuntimeError: This is the event loop's own thread.
         Exception: Whatever the call raises.
     """
@@ -51,11 +53,13 @@ def from_thread(method: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P
 
     if home.halted:
         raise ActorStopped(f"{ref.address} takes no more calls: its federation has shut down")
+    raise_if_given_up()
     reply = asyncio.run_coroutine_threadsafe(call(), home.loop)
     try:
         # A cancelled turn cancels its calls only once it has unwound, and a library may hold up
         # the unwinding until this thread returns. So the thread has to look for itself.
         while not (reply.done() or is_cancelled() or home.loop.is_closed()):
+            raise_if_given_up()
             concurrent.futures.wait([reply], _POLL_SECONDS)
     finally:
         reply.cancel()
