@@ -29,8 +29,8 @@ def from_thread(method: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P
         args, kwargs: Its arguments.
 
     Raises:
-        asyncio.CancelledError: The turn was cancelled, or the task that runs this thread through
-            anyio was.
+        asyncio.CancelledError: The turn was cancelled. In one of anyio's worker threads, it is
+            also raised when the task that started the thread is cancelled.
         RuntimeError: This is the event loop's own thread.
         Exception: Whatever the call raises.
     """

@@ -100,7 +100,7 @@ async def under_anyio_scope(run, expire):
 
 
 async def in_a_task(run, expire):
-    async def under_an_idle_scope():
+    async def under_an_idle_scope():  # anyio gives the thread this scope, in place of its own
         with anyio.CancelScope():
             await run()
 
