@@ -22,6 +22,7 @@ _ATTRS_HASH: Final = "_attrs_cached_hash"
 class Field(NamedTuple):
     name: str
     required: bool
+    defaults_to_none: bool = False
 
 
 class Layout:
@@ -37,6 +38,8 @@ class Layout:
     """The key and value by which a tagged Struct names itself."""
     has_post_init = False
     """Whether `make` runs code of the class's that may set attributes beside the fields."""
+    dispensable: Collection[str] = ()
+    """The fields that msgspec may leave out. One that cannot be sent does not stop the record."""
 
     def __init__(self, cls: Any, fields: Mapping[str, Field]) -> None:
         self.cls = cls
@@ -59,6 +62,10 @@ class Layout:
         if self.has_post_init or len(held) <= len(self._names):
             return []
         return [name for name in attributes_of(value) if name not in self._names.values()]
+
+    def omissible(self, fields: dict[str, Any]) -> list[str]:
+        """The dispensable fields that msgspec would leave out of this instance."""
+        return list(self.dispensable)
 
     def has_default(self, key: str) -> bool:
         """Whether the field gets a value other than `UNSET` if it is not sent."""
@@ -100,7 +107,11 @@ class DataclassLayout(_AssignedLayout):
         self._declared = {field.name: field for field in dataclasses.fields(cls)}
         missing = dataclasses.MISSING
         fields = {
-            name: Field(name, each.init and each.default is each.default_factory is missing)
+            name: Field(
+                name,
+                each.init and each.default is each.default_factory is missing,
+                each.default is None,
+            )
             for name, each in self._declared.items()
         }
         super().__init__(cls, fields, [n for n, each in self._declared.items() if not each.init])
@@ -182,8 +193,12 @@ class AttrsLayout(_AssignedLayout):
     def __init__(self, cls: Any) -> None:
         self._attr = sys.modules["attr"]
         declared, nothing = cls.__attrs_attrs__, self._attr.NOTHING
-        fields = {a.name: Field(a.name, a.init and a.default is nothing) for a in declared}
+        fields = {
+            each.name: Field(each.name, each.init and each.default is nothing, each.default is None)
+            for each in declared
+        }
         super().__init__(cls, fields, [each.name for each in declared if not each.init])
+        self.dispensable = [key for key in fields if key[0] == "_" and key not in self.required]
         self._types = {each.name: each.type for each in declared if each.type is not None}
         code = getattr(cls.__hash__, "__code__", None)
         self._caches_hash = _ATTRS_HASH in getattr(code, "co_names", ())
@@ -214,15 +229,18 @@ class AttrsLayout(_AssignedLayout):
 class StructLayout(Layout):
     def __init__(self, cls: Any) -> None:
         names, config = cls.__struct_fields__, cls.__struct_config__
-        defaults = dict(zip(reversed(names), reversed(cls.__struct_defaults__), strict=False))
+        defaults = dict.fromkeys(names, msgspec.NODEFAULT)
+        defaults.update(zip(reversed(names), reversed(cls.__struct_defaults__), strict=False))
         fields = {
-            key: Field(name, defaults.get(name, msgspec.NODEFAULT) is msgspec.NODEFAULT)
+            key: Field(name, defaults[name] is msgspec.NODEFAULT, defaults[name] is None)
             for key, name in zip(cls.__struct_encode_fields__, names, strict=True)
         }
         super().__init__(cls, fields)
         self._defaults = defaults
         self.positional = config.array_like
         self.unknown = "refuse" if config.forbid_unknown_fields else "drop"
+        if config.omit_defaults:
+            self.dispensable = [key for key in fields if key not in self.required]
         if config.tag is not None:
             self.tag = (config.tag_field, config.tag)
             self.keys |= {config.tag_field}
@@ -230,6 +248,14 @@ class StructLayout(Layout):
     def take_apart(self, value: Any) -> dict[str, Any]:
         fields = super().take_apart(value)
         return (dict([self.tag]) | fields) if self.tag else fields
+
+    def omissible(self, fields: dict[str, Any]) -> list[str]:
+        return [key for key in self.dispensable if self._is_default(key, fields[key])]
+
+    def _is_default(self, key: str, item: object) -> bool:
+        default, cls = self._defaults[self._names[key]], type(item)
+        is_empty = cls in (list, dict, set) and not item
+        return item is default or (is_empty and getattr(default, "factory", None) is cls)
 
     def has_default(self, key: str) -> bool:
         field = self.fields[key]
@@ -240,7 +266,9 @@ class NamedTupleLayout(Layout):
     positional = True
 
     def __init__(self, cls: Any) -> None:
-        super().__init__(cls, {n: Field(n, n not in cls._field_defaults) for n in cls._fields})
+        defaults = cls._field_defaults
+        fields = {n: Field(n, n not in defaults, defaults.get(n, ()) is None) for n in cls._fields}
+        super().__init__(cls, fields)
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
         """A subclass's `__new__` is skipped, since it has had its effect on the values."""
@@ -319,6 +347,7 @@ class TypedDictLayout(Layout):
     def __init__(self, cls: Any) -> None:
         super().__init__(cls, {n: Field(n, _is_required(cls, n)) for n in cls.__annotations__})
         self.unknown = unknown_fields_of(getattr(cls, "__pydantic_config__", {}))
+        self.dispensable = self.keys - self.required
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
         return values

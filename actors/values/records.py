@@ -57,9 +57,13 @@ class Record:
         fields = {}
         for key, field in self.layout.fields.items():
             try:
-                fields[key] = expect(hints.with_self(self.layout.hint(field.name, bindings), cls))
+                expected = expect(hints.with_self(self.layout.hint(field.name, bindings), cls))
             except Exception as error:
-                fields[key] = Unsupported(error)
+                expected = Unsupported(error)
+            else:
+                if field.defaults_to_none and not expected.holds(None):  # as in `size: int = None`
+                    expected = Either([expected, expect(None)])
+            fields[key] = expected
         return fields
 
     @cached_property
@@ -136,7 +140,7 @@ class Record:
                     raise Unfit(f"Invalid value {item!r:.80}", (at, key))
             elif layout.unknown == "keep":
                 values[key] = item
-            elif layout.unknown == "refuse":
+            elif layout.unknown == "refuse" and key not in (unset or ()):
                 raise Unfit(f"Object contains unknown field `{key!s:.80}`", at)
             else:
                 self.drop(key, at, reading)

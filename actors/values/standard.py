@@ -11,7 +11,7 @@ from typing import Any, Final, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from msgspec import Raw
+from msgspec import Raw, msgpack
 
 _ZONE_KEY: Final = re.compile(r"[\w+-]{1,40}(/[\w+-]{1,40}){0,3}", re.ASCII)
 _FACTORIES: Final = {cls.__name__: cls for cls in (list, dict, set, int, float, str, bool, Counter)}
@@ -80,6 +80,7 @@ SCALARS: Final = (
     ScalarForm("date", date, lambda day: [date.isoformat(day)], date.fromisoformat),
     ScalarForm("timedelta", timedelta, lambda t: [t.days, t.seconds, t.microseconds], timedelta),
     ScalarForm("complex", complex, lambda number: [number.real, number.imag], complex),
+    ScalarForm("ext", msgpack.Ext, lambda ext: [ext.code, bytes(ext.data)], msgpack.Ext),
     _from_one("decimal", Decimal),
     _from_one("uuid", UUID),
     _from_one("bytearray", bytearray, bytes),

@@ -1,7 +1,7 @@
 """Writes a value in the exact form. It needs no annotation, and changes nothing in the value."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from datetime import datetime, time
 from enum import Enum
@@ -162,18 +162,40 @@ class Writer:
         fields = layout.take_apart(value)
         if type(layout) is PydanticDataclassLayout and layout.serialized:
             fields |= self._own_form(layout, value, fields, set(layout.serialized), at)
-        in_order = layout.positional
+        omissible = layout.omissible(fields) if layout.dispensable else ()
+        nodes = fields
         if not self._trusted.issuperset(map(type, fields.values())):
-            for key in [key for key, item in fields.items() if item is UNSET]:
-                del fields[key]
-                in_order = False  # or the fields after it would each move up one place
-                if layout.has_default(key):
-                    self._withhold((at, key), "it is UNSET, and arrives as its default")
-            fields = self._fields(fields, at, depth)
+            nodes = self._sendable(layout, fields, omissible, at, depth)
         number = self._number(layout.lineage)
-        if in_order:
-            return [number, ["tuple" if isinstance(value, tuple) else "list", [*fields.values()]]]
-        return [number, fields]
+        # With a field left out of a list, those after it would each move up one place.
+        if layout.positional and len(nodes) == len(fields):
+            kind = "tuple" if isinstance(value, tuple) else "list"
+            return [number, [kind, [*nodes.values()]], *omissible]
+        return [number, nodes, *omissible]
+
+    def _sendable(
+        self,
+        layout: Layout,
+        fields: dict[str, Any],
+        omissible: Container[str],
+        at: Place,
+        depth: int,
+    ) -> dict[str, Any]:
+        """The nodes of the fields, less those with no value and the omissible ones with no form."""
+        nodes = {}
+        for key, item in fields.items():
+            if type(item) in self._trusted:
+                nodes[key] = item
+            elif item is not UNSET:
+                try:
+                    nodes[key] = self._node(item, (at, key), depth + 1)
+                except UnknownType:
+                    if key not in omissible:
+                        raise
+                    self._withhold((at, key), "it cannot be encoded, and arrives as its default")
+            elif layout.has_default(key):
+                self._withhold((at, key), "it is UNSET, and arrives as its default")
+        return nodes
 
     def _fields(self, fields: dict[str, Any], at: Place, depth: int) -> dict[str, Any]:
         trusted = self._trusted

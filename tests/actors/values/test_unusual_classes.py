@@ -244,3 +244,67 @@ def test_a_model_may_hold_what_only_it_can_write():
     codec.verify()
     data = encode(Login(password="a", share=Fraction(1, 3)))
     assert codec.decode(data, trimmed=[].append).share == Fraction(1, 3)
+
+
+@dataclass
+class Outcome:
+    error: Exception | None
+    size: int = None
+
+
+class Hooks(TypedDict, total=False):
+    name: str
+    on_done: Callable[[], None]
+
+
+class Job(msgspec.Struct, omit_defaults=True):
+    retries: int = None
+    on_done: Callable = print
+
+
+@attrs.define
+class Counter:
+    count: int
+    _socket: Socket = attrs.field(init=False, factory=Socket, eq=False)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "trimmed"),
+    [
+        (Outcome, Outcome(None), []),
+        (Hooks, {"name": "a"}, []),
+        (Job, Job(), ["$.on_done"]),
+        (Counter, Counter(1), ["$._socket"]),
+        (msgspec.msgpack.Ext, msgspec.msgpack.Ext(5, b"a"), []),
+    ],
+)
+def test_a_field_that_holds_nothing_to_send_does_not_stop_its_record(annotation, value, trimmed):
+    codec, trims = Codec(annotation), []
+    codec.verify()
+    assert codec.decode(encode(value), trimmed=trims.append) == value
+    assert [trim.place for trim in trims] == trimmed
+
+
+@pytest.mark.parametrize(
+    ("value", "place"),
+    [(Outcome(KeyError()), "error"), (Job(on_done=len), "on_done"), (Outcome(None, "a"), "size")],
+)
+def test_such_a_field_is_refused_once_it_holds_what_cannot_arrive(value, place):
+    with pytest.raises(Unfit, match=rf"`\$.{place}`"):
+        Codec(type(value)).decode(encode(value), trimmed=[].append)
+
+
+def test_stored_state_never_loses_a_private_field_that_cannot_be_encoded():
+    with pytest.raises(Unfit, match=r"cannot be encoded.*`\$._socket`"):
+        Codec(Counter).encode(Counter(1))
+
+
+def test_an_omitted_default_passes_a_receiver_that_forbids_unknown_fields():
+    fields = [("size", int, 1), ("tags", list[str], []), ("note", str, "")]
+    new = msgspec.defstruct("Job", fields, omit_defaults=True)
+    old = msgspec.defstruct("Job", [("size", int, 2)], forbid_unknown_fields=True)
+    trims = []
+    assert Codec(old).decode(encode(new()), trimmed=trims.append) == old(size=1)
+    assert [trim.place for trim in trims] == ["$.tags", "$.note"]
+    with pytest.raises(Unfit, match="unknown field `tags`"):
+        Codec(old).decode(encode(new(tags=["a"])), trimmed=trims.append)
