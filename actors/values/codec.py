@@ -25,8 +25,9 @@ from unknot.actors.values.records import AppClass, expect, report_dropped
 from unknot.actors.values.verify import verify
 from unknot.actors.values.writer import pack, pack_if_plain, write
 
-_HARMLESS: Final[Collection[Loss]] = ("name", "private")
-"""What strict reading lets pass: a class may be renamed, and private attributes are transient."""
+_HARMLESS: Final[Collection[Loss]] = ("name", "private", "changed")
+"""What strict reading lets pass. A class may be renamed, private attributes are transient, and a
+new validator may tidy what is stored."""
 
 _MARK: Final = MARK[0]
 

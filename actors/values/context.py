@@ -6,7 +6,7 @@ from typing import Any, Final, Literal, NamedTuple, Protocol, TypeAlias
 Place: TypeAlias = "tuple[Place, str | int | tuple[object]] | None"
 """A path as a linked list, cheap to extend. A step is a field, an index or a 1-tuple of a key."""
 
-Loss: TypeAlias = Literal["field", "class", "name", "withheld", "private"]
+Loss: TypeAlias = Literal["field", "class", "name", "withheld", "private", "changed"]
 
 _MAX_TEXT: Final = 1000
 _MAX_STEP: Final = 80
@@ -50,7 +50,8 @@ class Trim(NamedTuple):
     """Without indexes or keys, so that it is the same for each item of a collection."""
     loss: Loss
     """An unknown `field`; a `class` that arrived as its base or as plain data; a class that arrived
-    under another `name`; or what the sender's class `withheld` or keeps `private`."""
+    under another `name`; what the sender's class `withheld` or keeps `private`; or a field that the
+    receiver's validation `changed`."""
     reason: str
 
 

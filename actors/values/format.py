@@ -10,8 +10,8 @@ Anything else is in the exact form: `PREFIX`, then a `Document` in msgpack. Its 
     [scalar, *parts]                see `standard.SCALARS`
     ["ref", address, streams]       a ref to an actor
     [number, content, *unset]       an instance of `Document.classes[number]`. Its content is a map
-                                    from fields to nodes, or one node. `unset` names the fields that a
-                                    pydantic model was not given, or that msgspec would omit.
+                                    from fields to nodes, or one node. `unset` names the fields that
+                                    a pydantic model was not given, or that msgspec would omit.
 """
 
 import gc

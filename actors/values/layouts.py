@@ -49,6 +49,11 @@ class Layout:
         self.required = frozenset(key for key, field in fields.items() if field.required)
         self._names = {key: field.name for key, field in fields.items()}
 
+    @cached_property
+    def may_change_fields(self) -> bool:
+        """Whether `make` runs code of the class's that is free to change the values."""
+        return self.has_post_init or (self.validates and models.runs_own_code(self.cls))
+
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
         return hint_of(self.cls, name, bindings)
 
@@ -66,6 +71,10 @@ class Layout:
     def omissible(self, fields: dict[str, Any]) -> list[str]:
         """The dispensable fields that msgspec would leave out of this instance."""
         return list(self.dispensable)
+
+    def has_own_form(self, key: str) -> bool:
+        """Whether the class may send the field in another form than it holds it in."""
+        return False
 
     def has_default(self, key: str) -> bool:
         """Whether the field gets a value other than `UNSET` if it is not sent."""
@@ -174,6 +183,9 @@ class PydanticDataclassLayout(DataclassLayout):
     def other_attributes(self, value: object) -> list[str]:
         return [] if self.unknown == "keep" else super().other_attributes(value)
 
+    def has_own_form(self, key: str) -> bool:
+        return key in self.serialized
+
     def dump(self, value: Any, **options: Any) -> Any:
         return models.adapter_of(self.cls).dump_python(value, **options)
 
@@ -229,7 +241,7 @@ class AttrsLayout(_AssignedLayout):
 class StructLayout(Layout):
     def __init__(self, cls: Any) -> None:
         names, config = cls.__struct_fields__, cls.__struct_config__
-        defaults = dict.fromkeys(names, msgspec.NODEFAULT)
+        defaults: dict[str, object] = dict.fromkeys(names, msgspec.NODEFAULT)
         defaults.update(zip(reversed(names), reversed(cls.__struct_defaults__), strict=False))
         fields = {
             key: Field(name, defaults[name] is msgspec.NODEFAULT, defaults[name] is None)
@@ -238,6 +250,7 @@ class StructLayout(Layout):
         super().__init__(cls, fields)
         self._defaults = defaults
         self.positional = config.array_like
+        self.has_post_init = hasattr(cls, "__post_init__")
         self.unknown = "refuse" if config.forbid_unknown_fields else "drop"
         if config.omit_defaults:
             self.dispensable = [key for key in fields if key not in self.required]
@@ -304,6 +317,9 @@ class ModelLayout(Layout):
             usual, its = models.base_dump()(model), model.model_dump()
             own |= {name for name in held if its.get(name, UNSET) != usual.get(name, UNSET)}
         return own
+
+    def has_own_form(self, key: str) -> bool:
+        return self.may_write_any_class or key in self.serialized
 
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
         return self.infos[name].annotation

@@ -100,6 +100,20 @@ def has_validators(annotation: Any) -> bool:
     )
 
 
+def runs_own_code(cls: Any) -> bool:
+    """Whether validating this model or pydantic dataclass calls a function of the app's."""
+    found, fields = cls.__pydantic_decorators__, cls.__pydantic_fields__.values()
+    return bool(
+        found.field_validators
+        or found.model_validators
+        or found.validators
+        or found.root_validators
+        or getattr(cls, "__pydantic_post_init__", None)
+        or getattr(cls, "__pydantic_custom_init__", None)
+        or any(has_validators(field.rebuild_annotation()) for field in fields)
+    )
+
+
 def fields_with_serializers(cls: Any) -> set[str]:
     serializers = cls.__pydantic_decorators__.field_serializers.values()
     return {name for serializer in serializers for name in serializer.info.fields}

@@ -37,6 +37,7 @@ from unknot.actors.values.layouts import Layout, ModelLayout, layout_of
 from unknot.actors.values.standard import SCALAR_BY_CLASS
 
 _CONTAINERS: Final = (dict, list, tuple, set, frozenset, deque)
+_MUTABLE: Final = frozenset({dict, list, set})
 _QUALIFIERS: Final = {"Final", "Required", "NotRequired", "ReadOnly"}
 
 
@@ -99,7 +100,7 @@ class Record:
         if layout.positional:
             content = self.by_name(content)
         if layout.validates:
-            made = attempt(at, layout.make, content, unset)
+            made = self._make(content, at, reading, unset)
             if self._all_fit(content):
                 return made
             report_dropped(content, made, self, at, reading)
@@ -112,7 +113,34 @@ class Record:
             missing = next(k for k in layout.fields if k in layout.required and k not in content)
             raise Unfit(f"Object missing required field `{missing}`", at)
         values = content if self._all_fit(content) else self._checked(content, at, reading, unset)
-        return attempt(at, layout.make, values, ())
+        return self._make(values, at, reading, unset)
+
+    def _make(self, values: Any, at: Place, reading: Reading, unset: Collection[str] | None) -> Any:
+        """Reports each field of a sent record that the class's own code changes."""
+        layout = self.layout
+        if unset is None or not layout.may_change_fields:
+            return attempt(at, layout.make, values, unset)
+        given = {"root": values} if self.is_root or type(values) is not dict else values
+        # Copies, since the code may change a collection in place.
+        sent = {key: old.copy() if type(old) in _MUTABLE else old for key, old in given.items()}
+        made = attempt(at, layout.make, values, unset)
+        for key, new in layout.take_apart(made).items():
+            if (old := sent.get(key, new)) is not new and self._was_changed(key, old, new, reading):
+                place = at if self.is_root else (at, key)
+                reading.trim(
+                    place, "changed", f"{self.name} changed it when it was validated again"
+                )
+        return made
+
+    def _was_changed(self, key: str, old: Any, new: Any, reading: Reading) -> bool:
+        """False for a conversion: that is, if `old` was in another form or did not fit."""
+        if self.layout.has_own_form(key):
+            return False
+        try:
+            is_different = bool(old != new and old == old)  # NaN differs from itself
+            return is_different and self.fields[key].check(old, None, reading.trial()) is old
+        except Exception:  # it does not fit, is an extra field, or has an `!=` like an array's
+            return False
 
     def _all_fit(self, content: Any) -> bool:
         """True if that can be seen from the classes alone, as in `Expected.all_fit`."""

@@ -63,11 +63,7 @@ def _is_needed(record: Record, key: str, field: Expected) -> bool:
     layout = record.layout
     if not layout.validates:  # an optional field, such as a callback, may always stay None
         return key in layout.required or len(field.options) == 1
-    if (
-        not isinstance(layout, ModelLayout)
-        or layout.may_write_any_class
-        or key in layout.serialized
-    ):
+    if not isinstance(layout, ModelLayout) or layout.has_own_form(key):
         return False
     # A model writes for itself any other class that pydantic knows, such as `Fraction`.
     if key not in layout.required or not isinstance(field, AppClass):
