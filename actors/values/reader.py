@@ -6,6 +6,7 @@ one of its bases, and it is loaded already: a name in the bytes is compared, and
 
 from collections.abc import Callable, Sequence
 from enum import Enum
+from functools import lru_cache
 from typing import Any, Final, get_origin
 
 from unknot.actors.values import hints, models, standard
@@ -38,7 +39,7 @@ _WRAPPERS: Final = (str, int, float, bytes, list, tuple, set, frozenset, dict)
 
 Match = tuple[type, Record | None, bool]
 """A class to make, its record if it has one, and whether it is the class that was sent."""
-_UNKNOWN: Final[Match] = (object, None, False)
+_NO_MATCH: Final[Match] = (object, None, False)
 
 
 class Reader:
@@ -47,7 +48,7 @@ class Reader:
     def __init__(self, document: Document, reading: Reading) -> None:
         self._document = document
         self._reading = reading
-        self._matches: dict[tuple[Expected, int], Match | None] = {}
+        self._matches: dict[tuple[Expected, int], Match] = {}
         self._parts: dict[tuple[Expected, object], Expected] = {}
 
     def read(self, expected: Expected) -> Any:
@@ -102,23 +103,24 @@ class Reader:
     def _collection(self, node: list[Any], expected: Expected, at: Place, depth: int) -> Any:
         name, nodes, *options = node
         collection, below = standard.COLLECTION_BY_NAME[name], depth + 1
+        same_item, keys, same_value = _common_parts(expected)
         items: Any
         if issubclass(collection.cls, dict):
-            items, keys = {}, self._part(expected, KEY)
+            items = {}
             if len(nodes) % 2:
                 raise Unfit(_MALFORMED, at)
             for key_node, item in zip(nodes[::2], nodes[1::2], strict=True):
                 key = self.node(key_node, keys, at, below)
                 attempt(at, hash, key)
-                items[key] = self.node(item, self._part(expected, (key,)), (at, (key,)), below)
+                part = same_value or self._part(expected, (key,))
+                items[key] = self.node(item, part, (at, (key,)), below)
             if 2 * len(items) != len(nodes):
                 raise Unfit("two of its keys became the same", at)
         elif ATOMS.issuperset(map(type, nodes)):
             items = nodes
         else:
-            same = None if _is_uneven(expected) else self._part(expected, 0)
             items = [
-                self.node(item, same or self._part(expected, index), (at, index), below)
+                self.node(item, same_item or self._part(expected, index), (at, index), below)
                 for index, item in enumerate(nodes)
             ]
             if collection.cls in (set, frozenset) and any(type(each) is dict for each in items):
@@ -127,8 +129,6 @@ class Reader:
 
     def _part(self, expected: Expected, step: object) -> Expected:
         """Remembered, so that the items of one collection share their tree and their matches."""
-        if not _is_uneven(expected):
-            step = 0 if isinstance(step, int) else step if step is KEY else (None,)
         if (expected, step) not in self._parts:
             self._parts[expected, step] = part_of(expected, step)
         return self._parts[expected, step]
@@ -137,21 +137,21 @@ class Reader:
         self, number: int, content: Any, unset: list[str], expected: Expected, at: Place, depth: int
     ) -> Any:
         lineage = self._document.classes[number]
-        if type(expected) is AppClass and expected.full_name == lineage[0]:
-            match: Match | None = expected.cls, expected.record, True
-        elif (match := self._matches.get((expected, number), _UNKNOWN)) is _UNKNOWN:
+        match: Match | None
+        if (named := _named_in(expected).get(lineage[0])) is not None:
+            match = named.cls, named.record, True
+        elif (match := self._matches.get((expected, number))) is None:
             match = attempt(at, _match, lineage, expected, content)
             self._matches[expected, number] = match
-        record = None
-        if match is not None:
-            cls, record, is_as_sent = match
-            if self._reading.refs.is_actor_type(cls):  # a peer may never make an actor
-                raise Unfit(f"Expected a ref to a `{cls.__name__}`, got a record", at)
-            if is_as_sent:
-                if record is None:
-                    return self._wrap(cls, content, at, depth)
-                return self._record(record, content, unset, at, depth)
-        return self._substitute(short_name(lineage[0]), record, content, unset, expected, at, depth)
+        cls, record, is_as_sent = match
+        if self._reading.refs.is_actor_type(cls):  # a peer may never make an actor
+            raise Unfit(f"Expected a ref to a `{cls.__name__}`, got a record", at)
+        if not is_as_sent:
+            sent = short_name(lineage[0])
+            return self._substitute(sent, record, content, unset, expected, at, depth)
+        if record is None:
+            return self._wrap(cls, content, at, depth)
+        return self._record(record, content, unset, at, depth)
 
     def _substitute(
         self,
@@ -174,7 +174,10 @@ class Reader:
             reason = f"the annotation does not allow {sent}, so it arrived as plain data"
             self._reading.trim(at, "class", reason)
             if type(content) is dict:
-                return self.fields(content, lambda key: self._part(expected, (key,)), at, depth)
+                same = _common_parts(expected)[2]
+                return self.fields(
+                    content, lambda key: same or self._part(expected, (key,)), at, depth
+                )
             return self.node(content, expected, at, depth + 1)
         keys = record.layout.keys
         extra = [key for key in content if key not in keys] if type(content) is dict else []
@@ -240,18 +243,32 @@ def _items_of(cls: type) -> Expected:
     return next((expect(base) for base in bases if get_origin(base) in _WRAPPERS), ANYTHING)
 
 
-def _is_uneven(expected: Expected) -> bool:
-    """Whether what it expects of an item depends on the item's index or key."""
-    return any(isinstance(option, Row | AppClass) for option in expected.options)
+@lru_cache(maxsize=4096)
+def _common_parts(expected: Expected) -> tuple[Expected | None, Expected, Expected | None]:
+    """What it expects of each item, key and value. None if that depends on the index or key."""
+    keys = part_of(expected, KEY)
+    if any(isinstance(option, Row | AppClass) for option in expected.options):
+        return None, keys, None
+    return part_of(expected, 0), keys, part_of(expected, (None,))
 
 
-def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match | None:
+@lru_cache(maxsize=4096)
+def _named_in(expected: Expected) -> dict[str, AppClass]:
+    """The classes that it names, by full name. `Box[A] | Box[B]` counts as `Box[A | B]`."""
+    options: dict[str, list[AppClass]] = {}
+    for option in expected.options:
+        if isinstance(option, AppClass):
+            options.setdefault(option.full_name, []).append(option)
+    return {
+        name: AppClass(hints.either_of([option.annotation for option in alike]))
+        for name, alike in options.items()
+        if len({option.cls for option in alike}) == 1
+    }
+
+
+def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match:
     """The class that was sent, or else the nearest of its bases that the annotation allows."""
     named = [option for option in expected.options if isinstance(option, AppClass)]
-    direct = [option for option in named if option.full_name == lineage[0]]
-    if len({option.cls for option in direct}) == 1:
-        annotation = hints.either_of([option.annotation for option in direct])
-        return direct[0].cls, record_of(direct[0].cls, annotation), True
     allowed = {cls: option for option in reversed(named) for cls in family_of(option.cls)}
     for name in lineage:
         # Programs that share no package, or that run a file as `__main__`, differ in the module.
@@ -273,7 +290,7 @@ def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match | 
                 name == lineage[0] or "[" in lineage[0]
             )
             return found[-1], records[found[-1]], same
-    return None
+    return _NO_MATCH
 
 
 def _bare_root(expected: Expected) -> str | None:

@@ -99,27 +99,29 @@ class Record:
         layout = self.layout
         if layout.positional:
             content = self.by_name(content)
-        if layout.validates:
-            made = self._make(content, at, reading, unset)
-            if self._all_fit(content):
-                return made
+        if not layout.validates:
+            if not isinstance(content, dict):
+                raise mismatch(self.name, content, at)
+            if not content.keys() >= layout.required:
+                key = next(k for k in layout.fields if k in layout.required and k not in content)
+                raise Unfit(f"Object missing required field `{key}`", at)
+            if not self._all_fit(content):
+                content = self._checked(content, at, reading, unset)
+        if layout.may_change_fields and unset is not None:
+            made = self._make_and_compare(content, at, reading, unset)
+        else:
+            made = attempt(at, layout.make, content, unset)
+        if layout.validates and not self._all_fit(content):
             report_dropped(content, made, self, at, reading)
             if unset is not None and type(content) is dict:
                 self._keep_classes(content, made, reading)
-            return made
-        if not isinstance(content, dict):
-            raise mismatch(self.name, content, at)
-        if not content.keys() >= layout.required:
-            missing = next(k for k in layout.fields if k in layout.required and k not in content)
-            raise Unfit(f"Object missing required field `{missing}`", at)
-        values = content if self._all_fit(content) else self._checked(content, at, reading, unset)
-        return self._make(values, at, reading, unset)
+        return made
 
-    def _make(self, values: Any, at: Place, reading: Reading, unset: Collection[str] | None) -> Any:
+    def _make_and_compare(
+        self, values: Any, at: Place, reading: Reading, unset: Collection[str]
+    ) -> Any:
         """Reports each field of a sent record that the class's own code changes."""
         layout = self.layout
-        if unset is None or not layout.may_change_fields:
-            return attempt(at, layout.make, values, unset)
         given = {"root": values} if self.is_root or type(values) is not dict else values
         # Copies, since the code may change a collection in place.
         sent = {key: old.copy() if type(old) in _MUTABLE else old for key, old in given.items()}
