@@ -5,6 +5,7 @@ Each line of input names a value and a number of calls. The answer is the micros
 
 import sys
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from time import perf_counter
 
 import uvloop
@@ -30,6 +31,8 @@ PLAIN_VALUES = {
     "1,000 strings": (list[str], [str(n) for n in range(1000)]),
 }
 VALUES = PLAIN_VALUES | {
+    "a tuple": (tuple[int, str], (1, "tea")),
+    "a datetime": (datetime, datetime(2026, 1, 2, tzinfo=UTC)),
     "a dataclass": (Line, Line(1, "tea", 2.5)),
     "100 dataclasses": (list[Line], [Line(n, "tea", 2.5) for n in range(100)]),
 }
