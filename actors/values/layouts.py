@@ -38,8 +38,8 @@ class Layout:
     """The key and value by which a tagged Struct names itself."""
     has_post_init = False
     """Whether `make` runs code of the class's that may set attributes beside the fields."""
-    dispensable: Collection[str] = ()
-    """The fields that msgspec may leave out. One that cannot be sent does not stop the record."""
+    omittable: Collection[str] = ()
+    """The fields that msgspec may leave out when it encodes the class."""
 
     def __init__(self, cls: Any, fields: Mapping[str, Field]) -> None:
         self.cls = cls
@@ -68,9 +68,9 @@ class Layout:
             return []
         return [name for name in attributes_of(value) if name not in self._names.values()]
 
-    def omissible(self, fields: dict[str, Any]) -> list[str]:
-        """The dispensable fields that msgspec would leave out of this instance."""
-        return list(self.dispensable)
+    def omitted(self, fields: dict[str, Any]) -> list[str]:
+        """The fields that msgspec would leave out of this instance. It can be sent without them."""
+        return list(self.omittable)
 
     def has_own_form(self, key: str) -> bool:
         """Whether the class may send the field in another form than it holds it in."""
@@ -210,7 +210,7 @@ class AttrsLayout(_AssignedLayout):
             for each in declared
         }
         super().__init__(cls, fields, [each.name for each in declared if not each.init])
-        self.dispensable = [key for key in fields if key[0] == "_" and key not in self.required]
+        self.omittable = [key for key in fields if key[0] == "_" and key not in self.required]
         self._types = {each.name: each.type for each in declared if each.type is not None}
         code = getattr(cls.__hash__, "__code__", None)
         self._caches_hash = _ATTRS_HASH in getattr(code, "co_names", ())
@@ -253,7 +253,7 @@ class StructLayout(Layout):
         self.has_post_init = hasattr(cls, "__post_init__")
         self.unknown = "refuse" if config.forbid_unknown_fields else "drop"
         if config.omit_defaults:
-            self.dispensable = [key for key in fields if key not in self.required]
+            self.omittable = [key for key in fields if key not in self.required]
         if config.tag is not None:
             self.tag = (config.tag_field, config.tag)
             self.keys |= {config.tag_field}
@@ -262,8 +262,8 @@ class StructLayout(Layout):
         fields = super().take_apart(value)
         return (dict([self.tag]) | fields) if self.tag else fields
 
-    def omissible(self, fields: dict[str, Any]) -> list[str]:
-        return [key for key in self.dispensable if self._is_default(key, fields[key])]
+    def omitted(self, fields: dict[str, Any]) -> list[str]:
+        return [key for key in self.omittable if self._is_default(key, fields[key])]
 
     def _is_default(self, key: str, item: object) -> bool:
         default, cls = self._defaults[self._names[key]], type(item)
@@ -363,7 +363,7 @@ class TypedDictLayout(Layout):
     def __init__(self, cls: Any) -> None:
         super().__init__(cls, {n: Field(n, _is_required(cls, n)) for n in cls.__annotations__})
         self.unknown = unknown_fields_of(getattr(cls, "__pydantic_config__", {}))
-        self.dispensable = self.keys - self.required
+        self.omittable = self.keys - self.required
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
         return values

@@ -7,7 +7,7 @@ one of its bases, and it is loaded already: a name in the bytes is compared, and
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import lru_cache
-from typing import Any, Final, get_origin
+from typing import Any, Final, NamedTuple, get_origin
 
 from unknot.actors.values import hints, models, standard
 from unknot.actors.values.context import Place, Reading, Refs, Trim, Unfit, attempt
@@ -103,16 +103,16 @@ class Reader:
     def _collection(self, node: list[Any], expected: Expected, at: Place, depth: int) -> Any:
         name, nodes, *options = node
         collection, below = standard.COLLECTION_BY_NAME[name], depth + 1
-        same_item, keys, same_value = _common_parts(expected)
+        common = _common_parts(expected)
         items: Any
         if issubclass(collection.cls, dict):
             items = {}
             if len(nodes) % 2:
                 raise Unfit(_MALFORMED, at)
             for key_node, item in zip(nodes[::2], nodes[1::2], strict=True):
-                key = self.node(key_node, keys, at, below)
+                key = self.node(key_node, common.key, at, below)
                 attempt(at, hash, key)
-                part = same_value or self._part(expected, (key,))
+                part = common.value or self._part(expected, (key,))
                 items[key] = self.node(item, part, (at, (key,)), below)
             if 2 * len(items) != len(nodes):
                 raise Unfit("two of its keys became the same", at)
@@ -120,7 +120,7 @@ class Reader:
             items = nodes
         else:
             items = [
-                self.node(item, same_item or self._part(expected, index), (at, index), below)
+                self.node(item, common.item or self._part(expected, index), (at, index), below)
                 for index, item in enumerate(nodes)
             ]
             if collection.cls in (set, frozenset) and any(type(each) is dict for each in items):
@@ -174,7 +174,7 @@ class Reader:
             reason = f"the annotation does not allow {sent}, so it arrived as plain data"
             self._reading.trim(at, "class", reason)
             if type(content) is dict:
-                same = _common_parts(expected)[2]
+                same = _common_parts(expected).value
                 return self.fields(
                     content, lambda key: same or self._part(expected, (key,)), at, depth
                 )
@@ -243,18 +243,28 @@ def _items_of(cls: type) -> Expected:
     return next((expect(base) for base in bases if get_origin(base) in _WRAPPERS), ANYTHING)
 
 
+class _CommonParts(NamedTuple):
+    """What an annotation expects of every item in a collection, or every key and value in a map.
+
+    `item` and `value` are None if they differ from place to place, as in `tuple[int, str]`.
+    """
+
+    item: Expected | None
+    key: Expected
+    value: Expected | None
+
+
 @lru_cache(maxsize=4096)
-def _common_parts(expected: Expected) -> tuple[Expected | None, Expected, Expected | None]:
-    """What it expects of each item, key and value. None if that depends on the index or key."""
-    keys = part_of(expected, KEY)
+def _common_parts(expected: Expected) -> _CommonParts:
+    key = part_of(expected, KEY)
     if any(isinstance(option, Row | AppClass) for option in expected.options):
-        return None, keys, None
-    return part_of(expected, 0), keys, part_of(expected, (None,))
+        return _CommonParts(None, key, None)
+    return _CommonParts(part_of(expected, 0), key, part_of(expected, (None,)))
 
 
 @lru_cache(maxsize=4096)
 def _named_in(expected: Expected) -> dict[str, AppClass]:
-    """The classes that it names, by full name. `Box[A] | Box[B]` counts as `Box[A | B]`."""
+    """The annotation's classes, by full name. `Box[A] | Box[B]` counts as `Box[A | B]`."""
     options: dict[str, list[AppClass]] = {}
     for option in expected.options:
         if isinstance(option, AppClass):

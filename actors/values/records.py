@@ -1,12 +1,12 @@
 """The tree for an annotation: its classes, its unions, and `expect`, which builds it.
 
-These refer to each other, since a record's fields are annotations in turn.
+These refer to each other, since a record's fields are annotations in turn. `report_dropped` is here
+for the same reason: a record calls it, and it walks the tree.
 """
 
 import typing
 from collections import Counter, deque
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from contextlib import suppress
 from enum import Enum
 from functools import cached_property, lru_cache
 from operator import is_
@@ -120,7 +120,7 @@ class Record:
     def _make_and_compare(
         self, values: Any, at: Place, reading: Reading, unset: Collection[str]
     ) -> Any:
-        """Reports each field of a sent record that the class's own code changes."""
+        """Make the record, and report each field that its validators or hooks change."""
         layout = self.layout
         given = {"root": values} if self.is_root or type(values) is not dict else values
         # Copies, since the code may change a collection in place.
@@ -135,13 +135,13 @@ class Record:
         return made
 
     def _was_changed(self, key: str, old: Any, new: Any, reading: Reading) -> bool:
-        """False for a conversion: that is, if `old` was in another form or did not fit."""
+        """Converting a value that did not fit, or was sent in another form, is not a change."""
         if self.layout.has_own_form(key):
             return False
         try:
             is_different = bool(old != new and old == old)  # NaN differs from itself
-            return is_different and self.fields[key].check(old, None, reading.trial()) is old
-        except Exception:  # it does not fit, is an extra field, or has an `!=` like an array's
+            return is_different and _fits_unchanged(old, self.fields[key], reading)
+        except Exception:  # it is an extra field, or its `!=` gives no bool, as with an array
             return False
 
     def _all_fit(self, content: Any) -> bool:
@@ -184,13 +184,19 @@ class Record:
             old, new = sent.get(key), getattr(made, key, None)
             if type(old) is type(new) or not isinstance(old, int | dict) or old != new:
                 continue
-            with suppress(Unfit):
-                is_number = type(old) is int and type(new) is float
-                if is_number or field.check(old, None, reading.trial()) is old:
-                    object.__setattr__(made, key, old)
+            is_number = type(old) is int and type(new) is float
+            if is_number or _fits_unchanged(old, field, reading):
+                object.__setattr__(made, key, old)
 
     def drop(self, key: object, at: Place, reading: Reading) -> None:
         reading.trim((at, str(key)), "field", f"{self.name} has no field {key!r:.80}")
+
+
+def _fits_unchanged(value: object, expected: Expected, reading: Reading) -> bool:
+    try:
+        return expected.check(value, None, reading.trial()) is value
+    except Unfit:
+        return False
 
 
 def record_of(cls: type, annotated: Any = None) -> Record | None:

@@ -28,7 +28,7 @@ def uncheckable(cause: object, at: Place = None) -> Unfit:
 
 
 def _verify(expected: Expected, refs: Refs, at: Place, seen: set[Any], may_be_empty: bool) -> None:
-    """`may_be_empty` is for a field that need hold nothing, such as an error or some callbacks."""
+    """`may_be_empty` allows a class that cannot cross, since its field may be None or empty."""
     for part in expected.within(seen):
         if isinstance(part, Unsupported):
             raise Unfit(part.problem, at)
@@ -41,14 +41,14 @@ def _verify(expected: Expected, refs: Refs, at: Place, seen: set[Any], may_be_em
             seen.add(record)
             for key, field in record.fields.items():
                 if _is_needed(record, key, field):
-                    is_spare = may_be_empty or _may_be_empty(record, key, field)
-                    _verify(field, refs, (at, key), seen, is_spare)
+                    is_optional = may_be_empty or _may_be_empty(record, key, field)
+                    _verify(field, refs, (at, key), seen, is_optional)
 
 
 def _may_be_empty(record: Record, key: str, field: Expected) -> bool:
     layout = record.layout
     has_default = key not in layout.required and not isinstance(field, AppClass)
-    return has_default or key in layout.dispensable or field.holds(None)
+    return has_default or key in layout.omittable or field.holds(None)
 
 
 def _require_buildable(cls: type, at: Place) -> None:

@@ -162,26 +162,26 @@ class Writer:
         fields = layout.take_apart(value)
         if type(layout) is PydanticDataclassLayout and layout.serialized:
             fields |= self._own_form(layout, value, fields, set(layout.serialized), at)
-        omissible = layout.omissible(fields) if layout.dispensable else ()
+        omitted = layout.omitted(fields) if layout.omittable else ()
         nodes = fields
         if not self._trusted.issuperset(map(type, fields.values())):
-            nodes = self._sendable(layout, fields, omissible, at, depth)
+            nodes = self._sendable(layout, fields, omitted, at, depth)
         number = self._number(layout.lineage)
         # With a field left out of a list, those after it would each move up one place.
         if layout.positional and len(nodes) == len(fields):
             kind = "tuple" if isinstance(value, tuple) else "list"
-            return [number, [kind, [*nodes.values()]], *omissible]
-        return [number, nodes, *omissible]
+            return [number, [kind, [*nodes.values()]], *omitted]
+        return [number, nodes, *omitted]
 
     def _sendable(
         self,
         layout: Layout,
         fields: dict[str, Any],
-        omissible: Container[str],
+        omitted: Container[str],
         at: Place,
         depth: int,
     ) -> dict[str, Any]:
-        """The nodes of the fields, less those with no value and the omissible ones with no form."""
+        """The fields' nodes. It skips a field that is UNSET, or is `omitted` and not encodable."""
         nodes = {}
         for key, item in fields.items():
             if type(item) in self._trusted:
@@ -190,7 +190,7 @@ class Writer:
                 try:
                     nodes[key] = self._node(item, (at, key), depth + 1)
                 except UnknownType:
-                    if key not in omissible:
+                    if key not in omitted:
                         raise
                     self._withhold((at, key), "it cannot be encoded, and arrives as its default")
             elif layout.has_default(key):
