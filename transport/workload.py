@@ -32,6 +32,10 @@ class Once(Struct, frozen=True, array_like=True, gc=False):
     key: Name
     tick: float | None = None
     """For a scheduled call, when it fell due. Its key is then the call's id."""
+    fingerprint: bytes = b""
+    """For `once`, a digest of the method and arguments as the caller sent them."""
+    is_retry: bool = False
+    """For a scheduled call, whether its handler has failed before."""
 
 
 class Extras(Struct, omit_defaults=True, gc=False):
