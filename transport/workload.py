@@ -20,6 +20,8 @@ MAX_TRACE_STATE = 32 * 514
 STREAM_WINDOW = 16
 """How many items a stream's writer may be ahead of its reader."""
 MAX_NEEDED_KEYS = 1024
+MAX_PASSES = 128
+"""How many of the reentrant actors above it a call can enter: the nearest ones."""
 
 
 class _Message(Struct, array_like=True, tag=True, gc=False):
@@ -53,6 +55,8 @@ class Extras(Struct, omit_defaults=True, gc=False):
     """The domain that keeps it, and its name there."""
     trace_state: Annotated[str, Meta(max_length=MAX_TRACE_STATE)] = ""
     tokens: Tokens = ()
+    passes: Annotated[tuple[Name, ...], Meta(max_length=MAX_PASSES)] = ()
+    """What the reentrant actors above the call know their call-backs by."""
 
 
 class Request(_Message):

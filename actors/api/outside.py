@@ -17,6 +17,7 @@ from unknot.actors.kernel.chain import (
     current_options,
     extend_trail,
 )
+from unknot.actors.kernel.reentry import record_pass, with_passes
 from unknot.actors.kernel.wait import Activity, Home, current_activity, deadline_error
 from unknot.actors.outside.waits import OutsideWait
 from unknot.actors.waits.shields import is_shielded
@@ -58,13 +59,14 @@ async def waiting_outside(party: str, grace: float) -> AsyncIterator[Outgoing]:
         raise deadline_error(label, started=False)
     hops_left = None if chain.max_hops == NO_HOP_LIMIT else chain.max_hops - hops + 1
     async with _interruptible(chain.deadline, label) as interruption:
-        if home is None:  # there is no domain for a call-back to ask
+        if owner is None or home is None:  # there is no domain for a call-back to ask
             yield Outgoing(chain.tokens, timeout, hops_left)
             return
         wait = OutsideWait(interruption, owner, home, party, grace, chain, hops, trail)
         wait.joined, wait.shielded = options.joined, is_shielded(asyncio.current_task())
         waits = cast(Domain, home.domain).__unknot__.outside.waits
         waits.open(wait)
+        record_pass(owner, chain, wait)
         ending: Ending = "returned"
         try:
             yield Outgoing((wait.token, *chain.tokens)[:MAX_TOKENS], timeout, hops_left)
@@ -82,7 +84,7 @@ def _trip(
     """The chain, hop count and trail that a call from here would have. Raises if it is too long."""
     home: Home | None = None if owner is None else owner.home
     if owner is not None and owner.chain is not None and not options.new_chain:
-        chain, hops, trail = owner.chain, owner.hops + 1, owner.trail
+        chain, hops, trail = with_passes(owner, owner.chain), owner.hops + 1, owner.trail
     else:
         unlimited = Chain(0, "", now, max_hops=NO_HOP_LIMIT)
         chain, hops, trail = unlimited if home is None else home.new_chain(), 1, ()

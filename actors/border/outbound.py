@@ -165,7 +165,13 @@ class Outbound:
             raise InvalidCall(
                 f"the call to {address}.{handler.name} was not sent: {error}"
             ) from None
-        if chain.baggage or chain.budget is not None or chain.trace_state or chain.tokens:
+        if (
+            chain.baggage
+            or chain.budget is not None
+            or chain.trace_state
+            or chain.tokens
+            or chain.passes
+        ):
             request.extras = request.extras or Extras()
             chains.write_extras(chain, request.extras, self._budgets)
             if chain.budget is not None and kind not in ("stop", "admission"):  # these run no turn

@@ -32,6 +32,7 @@ from unknot.actors.kernel.chain import (
 )
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.reentry import record_pass, with_passes
 from unknot.actors.kernel.tracer import Tracing
 from unknot.actors.kernel.wait import Activity, Home, Reply, Wait, current_activity, deadline_error
 from unknot.actors.outside.call_backs import CallBacks
@@ -100,6 +101,8 @@ class Router:
             chain, hops = home.new_chain(), 1
         else:
             chain, hops = owner.chain, owner.hops + 1
+            if chain.passes or owner.issued is not None:
+                chain = with_passes(owner, chain)
         if options is not None or home.carry:
             chain = self._apply_terms(chain, owner, options)
         if chain.deadline is not None and chain.deadline <= home.time():
@@ -147,6 +150,8 @@ class Router:
             self.deliver(mailbox, call, owner is not None)
         if owner is not None:
             self._record_wait(call, owner, options)
+            if chain.passes:
+                record_pass(owner, chain, call)
         return call
 
     def resolve_inbound(
@@ -202,7 +207,8 @@ class Router:
         """The chain with the caller's options, and its carried variables."""
         home = self._home
         if options is not None:
-            if options.born is not None and (owner is None or chain is not owner.chain):
+            above = None if owner is None else owner.chain
+            if options.born is not None and (above is None or not chain.is_same(above)):
                 chain = replace(chain, born=options.born)
             chain = options.applied_to(chain, home.time())
         if home.carry and (baggage := with_carried(chain.baggage, home.carry)) is not chain.baggage:

@@ -38,6 +38,8 @@ class Chain(Struct, frozen=True, gc=False):
     budget: Budget | None = None
     tokens: tuple[str, ...] = ()
     """Those of other apps, which came with the chain from outside, newest first."""
+    passes: tuple[str, ...] = ()
+    """One from each reentrant actor that waits above the call, newest last."""
 
     def is_same(self, other: "Chain") -> bool:
         return self.id == other.id and self.origin == other.origin

@@ -6,18 +6,19 @@ no slot is free while a call that may start is queued. An idle mailbox has no ta
 Three things plug in. An `Order` chooses the next call, a `Supervisor` starts and stops the actor,
 and `Transactions` commit its turns.
 
-In a reentrant actor, a call whose chain already waits inside is a *guest*. It runs at once, in the
-slot of the turn that waits for it, which is its *host*.
+In a reentrant actor, a call that follows from a turn's open call is a *guest*. It runs at once, in
+the slot of that turn, which is its *host*.
 """
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, Final, Protocol
 
 from unknot.actors.kernel.call import BLOCKED, PARKED, QUEUED, READY, Call, Parking, Transactions
 from unknot.actors.kernel.handlers import Handlers
+from unknot.actors.kernel.reentry import Reentry, record_pass, with_passes
 from unknot.actors.kernel.scheduler import KeptTask, Scheduler
 from unknot.actors.kernel.wait import Graph, Home
 from unknot.transport.errors import ActorStopped
@@ -61,12 +62,12 @@ class Mailbox:
     __slots__ = (
         "__weakref__",
         "_blocked",
-        "_by_chain",
         "_closed",
         "_looked_at",
         "_open_slots",
         "_parked",
         "_queue",
+        "_reentry",
         "_room",
         "_scheduler",
         "_watch",
@@ -132,8 +133,8 @@ class Mailbox:
         """How many more plain calls may queue. Admission puts its own bound on delegations."""
         self._blocked: OrderedDict[Call, None] | None = None
         self._parked: dict[Call, None] | None = None
-        self._by_chain: dict[tuple[str, int], dict[Call, None]] | None = None
-        """The turns of a reentrant actor, so that a call back need not look at them all."""
+        self._reentry: Reentry | None = None
+        """Only while a reentrant actor has turns."""
         self._closed = ""
         self._watch = _UNWATCHED
         self._looked_at = False
@@ -176,13 +177,15 @@ class Mailbox:
             self.report_arrival(from_turn)
 
     def enter_as_guest(self, call: Call) -> bool:
-        """Start the call at once, if the actor is reentrant and its chain waits inside."""
-        if not self.reentrant or call.kind in ("tell", "hook") or not self._has_host_for(call):
+        """Start the call at once, if the actor is reentrant and this is a call-back."""
+        if self._reentry is None or call.kind in ("tell", "hook"):
+            return False
+        if (host := self._reentry.host_for(call)) is None:
             return False
         if self.guests is None:
             self.guests = {}
         self.guests[call] = None
-        self._index(call)
+        self._reentry.enter(call, host)
         call.take_slot()
         self._scheduler.start(call)
         return True
@@ -210,6 +213,9 @@ class Mailbox:
 
     def run_hook(self, hook: Call, task: KeptTask | None = None) -> None:
         """Give a slot to a hook, ahead of the queue and even while paused or closed."""
+        if (spawner := hook.owner) is not None and spawner.chain is hook.chain:
+            hook.chain = with_passes(spawner, hook.chain)  # `on_start` may call its spawner back
+            record_pass(spawner, hook.chain, hook)
         self.running[hook] = None
         if self.reentrant:
             self._index(hook)
@@ -221,7 +227,7 @@ class Mailbox:
     def release(self, call: Call, error: BaseException | None) -> None:
         call.finish()
         if self.reentrant:
-            self._release_in_chain(call)
+            self._release_shared(call)
         else:
             del self.running[call]
             self.completed += 1
@@ -358,29 +364,15 @@ class Mailbox:
                 self.order.add(call)
             return
 
-    def _of_chain(self, call: Call) -> Iterable[Call]:
-        return (self._by_chain or {}).get((call.chain.origin, call.chain.id), ())
-
     def _index(self, turn: Call) -> None:
-        self._by_chain = self._by_chain or {}
-        self._by_chain.setdefault((turn.chain.origin, turn.chain.id), {})[turn] = None
+        self._reentry = self._reentry or Reentry()
+        self._reentry.enter(turn, None)
 
-    def _unindex(self, turn: Call) -> None:
-        assert self._by_chain is not None
-        turns = self._by_chain[name := (turn.chain.origin, turn.chain.id)]
-        del turns[turn]
-        if not turns:
-            del self._by_chain[name]
-            self._by_chain = self._by_chain or None
-
-    def _has_host_for(self, call: Call) -> bool:
-        return any(
-            turn is call.owner or any(wait.is_open() for wait in turn.waits or ())
-            for turn in self._of_chain(call)
-        )
-
-    def _release_in_chain(self, call: Call) -> None:
-        self._unindex(call)
+    def _release_shared(self, call: Call) -> None:
+        assert self._reentry is not None
+        heir = self._reentry.leave(call)
+        if not self._reentry.slots:
+            self._reentry = None
         guests = self.guests or {}
         if call in guests:
             del guests[call]
@@ -388,8 +380,7 @@ class Mailbox:
             return
         del self.running[call]
         self.completed += 1
-        # A guest that outlives its host takes over the slot.
-        if heir := next((turn for turn in self._of_chain(call) if turn in guests), None):
+        if heir is not None:  # a guest that outlives its host takes over the slot
             del guests[heir]
             self.running[heir] = None
 

@@ -9,7 +9,7 @@ until `delist`. Each kind of wait describes its own part of the wait graph, in `
 import asyncio
 import itertools
 import zlib
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, MutableMapping
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -191,6 +191,8 @@ class _ActivityDefaults(Wait, kw_only=True):
     """For the label of each wait that has ended in `DeadlockError`, how many rounds have."""
     joins: dict[object, Any] | None = None
     """The vertices that stand for its task groups and the like. The view owns them."""
+    issued: MutableMapping[str, Wait] | None = None
+    """In a turn of a reentrant actor, the wait that each of the actor's passes was issued for."""
 
 
 class Activity(_ActivityDefaults):
