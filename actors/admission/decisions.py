@@ -98,6 +98,8 @@ class Decider:
 
     def _admit(self, call: Call, terms: Terms, proposer: Proposer, from_turn: bool) -> None:
         order, taken = self._order, terms.taken
+        if self._mailbox.doorman is not None:
+            self._mailbox.doorman()
         if isinstance(taken, Evictable) and len(order.evictable) >= self._capacity:
             raise self._refusal(call, proposer, _FULL)
         if isinstance(taken, ReducedConcurrency) and proposer.open_tasks:

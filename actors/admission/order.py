@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from unknot.actors.admission.streams import StreamWatch
-from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.call import COMMITTING, Call
 from unknot.actors.waits.streams import StreamCall
 from unknot.policies.admission.executor import Accepted, Executor
 from unknot.policies.admission.jobs import Job
@@ -101,15 +101,16 @@ class DeadlineOrder:
 
     def preempt(self) -> None:
         while self._revocable and len(self._executor.ledger.queue) > len(self._evicting):
-            self._evict(next(reversed(self._revocable)))  # the newest has least to lose
+            call = self._revocable.popitem()[0]  # the newest has least to lose
+            self._evicting.add(call)
+            if call.state is not COMMITTING:  # a commit cannot be undone, and soon frees the slot
+                self._evict(call)
 
     def _note_plain(self, now: float) -> None:
         first = next(iter(self._plain), None)
         self._executor.note_plain_waiting(None if first is None else first.method, now)
 
     def _evict(self, call: Call) -> None:
-        del self._revocable[call]
-        self._evicting.add(call)
         promise = self._jobs[call].promise
         assert promise is not None
         self._executor.count_eviction(promise)

@@ -1,5 +1,6 @@
 """Follows a stream at an executor: when its first item comes, and when it waits for its reader."""
 
+from unknot.actors.kernel.call import COMMITTING
 from unknot.actors.waits.streams import StreamCall
 from unknot.policies.admission.executor import Executor
 from unknot.policies.admission.jobs import Job
@@ -36,7 +37,7 @@ class StreamWatch:
 
     def expire(self) -> None:
         call = self._call
-        if call.is_open():
+        if call.is_open() and call.state is not COMMITTING:
             self.first_item_was_late = True
             late = (
                 f"{call.label} wrote no item within its first_item of {self._allowed:.3g} s, and "

@@ -92,7 +92,8 @@ class Actor(Instance):
             await stock.take(item)
             self.compensate(stock.put_back, item)
 
-        A turn's compensations run newest first.
+        A turn's compensations run newest first. One that cannot start, for a reason that may pass,
+        is tried again for 5 minutes.
 
         Raises:
             InvalidCall: The arguments do not fit `method`, which must be a ref's.

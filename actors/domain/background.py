@@ -12,11 +12,26 @@ from typing import Any, cast
 
 from unknot.actors.kernel.call import Body, Call
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.patience import PATIENCE_SECONDS, next_pause
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.tasks import OwnedTask
 from unknot.actors.kernel.wait import Activity, Home, Task
+from unknot.transport.errors import (
+    ActorNotFound,
+    ActorStopped,
+    CallDenied,
+    DeadlockError,
+    DomainUnreachable,
+    StoreError,
+)
 
 Work = Callable[[], Awaitable[object]]
+
+_MAY_PASS = (ActorNotFound, ActorStopped, CallDenied, DomainUnreachable, StoreError)
+_LAST_SECONDS = 0.5
+"""How long a compensation is kept once a shutdown has begun."""
+_LONGEST_PAUSE = 2.0
+"""A shutdown waits out a compensation's pause, so that it gets a last try."""
 
 
 class BackgroundActivity(Activity):
@@ -53,11 +68,34 @@ class Background:
             self._home.events.report_lost(activity.address, activity.method, error)
 
     async def _undo(self, address: str, calls: list[Callable[[], Awaitable[Any]]]) -> None:
-        for call in reversed(calls):
-            try:
-                await call()
-            except Exception as error:
-                self._home.events.report_lost(address, "compensate", error)
+        """Newest first. One that cannot start yet holds up those before it."""
+        home, left = self._home, list(calls)
+        since: float | None = None
+        try:
+            while left:
+                try:
+                    await left[-1]()
+                except Exception as error:
+                    since = home.time() if since is None else since
+                    waited = home.time() - since
+                    patience = _LAST_SECONDS if home.router.is_closing() else PATIENCE_SECONDS
+                    if _may_start_later(error) and waited < patience:
+                        await asyncio.sleep(next_pause(waited, _LONGEST_PAUSE))
+                        continue
+                    home.events.report_lost(address, "compensate", error)
+                left.pop()
+                if not home.router.is_closing():  # in a shutdown they share their last seconds
+                    since = None
+        except asyncio.CancelledError:
+            cut = f"the domain shut down before {len(left)} of a turn's compensations had ended"
+            home.events.report_lost(address, "compensate", ActorStopped(cut, started=None))
+            raise
+
+
+def _may_start_later(error: Exception) -> bool:
+    if isinstance(error, DeadlockError):
+        return error.started is False and error.retryable
+    return isinstance(error, _MAY_PASS) and error.started is False
 
 
 class ActorWork:

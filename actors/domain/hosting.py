@@ -3,14 +3,17 @@
 A `HostedKind` owns its `max_active` places, and the order in which its actors became idle. An actor
 keeps one mailbox for as long as any call waits in it, even across a passivation, so no call is
 failed or reordered by one. A newcomer that needs another's place starts only when that one has
-left.
+left. A call that comes to that one meanwhile is taken only if another place can be found for it.
 """
 
+import asyncio
+import contextvars
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from unknot.actors.domain.background import Work
 from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.directory import Directory
 from unknot.actors.domain.lifecycle import Factory, Lifecycle, construct, not_started
@@ -19,10 +22,12 @@ from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.deadlines import Timer
 from unknot.actors.kernel.instance import has_hook
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.outcome import with_started
+from unknot.actors.kernel.patience import PATIENCE_SECONDS, fail_all_but_tells, next_pause
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home, Task
 from unknot.transport.address import check_key
-from unknot.transport.errors import ActorNotFound, ActorStopped, CallDenied
+from unknot.transport.errors import ActorNotFound, ActorStopped, CallDenied, UnknotError
 
 
 class Hosting:
@@ -131,7 +136,17 @@ class HostedKind:
         self._leaving.pop(leaving, None)
         return None if leaving.ended else leaving
 
+    def has_place(self, actor: "OnDemand") -> bool:
+        return actor in self.active or actor in self._leaving
+
+    def find_place_again(self, actor: "OnDemand") -> "OnDemand | None":
+        """Like `make_room`, for a passivating actor whose place has gone to a newcomer."""
+        predecessor = self.make_room(actor.mailbox.address)
+        self._leaving[actor] = None
+        return predecessor
+
     def enter(self, actor: "OnDemand") -> None:
+        self._leaving.pop(actor, None)
         self.active[actor] = None
         self.used(actor)
 
@@ -166,7 +181,7 @@ class HostedKind:
 
 
 class OnDemand(Lifecycle):
-    """The lifecycle of a hosted actor. Stopping it passivates it, and refuses no call."""
+    """The lifecycle of a hosted actor. Stopping it passivates it, and drops no call."""
 
     _retries_renewal = False  # the next call activates it anyway
 
@@ -177,6 +192,12 @@ class OnDemand(Lifecycle):
         self._kind = kind
         self._to_finish: deque[Call] | None = None
         """While it passivates: the calls that came before, which this instance still serves."""
+        self._predecessor: OnDemand | None = None
+        """While it passivates: the actor whose place it will take, if it has lost its own."""
+        self._kept_since: dict[Call, float] | None = None
+        """The tells that have waited through a failed activation, and since when."""
+        self._retry: asyncio.TimerHandle | None = None
+        """While it is set, the next activation waits."""
 
     def is_passivating(self) -> bool:
         return self._to_finish is not None
@@ -201,22 +222,49 @@ class OnDemand(Lifecycle):
         task.add_done_callback(lambda _: self._kind.used(self))
         return task
 
+    def every(self, seconds: float, fn: Work) -> None:
+        if not self.is_passivating():
+            super().every(seconds, fn)
+
     def stop(self) -> None:
         if self._to_finish is None and not self.stopping:
-            self._kind.begin_leaving(self)
-            self.work.stop_timers()
-            self._to_finish = deque(self.mailbox.waiting())
-            self._pause_if_finished(self._to_finish)
+            self._begin_passivating(deque(self.mailbox.waiting()))
             self.mailbox.dispatch()
+        elif self._retry is not None:
+            self._retry_in(0.0)
+
+    def abandon(self, why: str, error: UnknotError | None = None) -> None:
+        """Tells that were taken are kept for a later instance, since nobody can send them again."""
+        mailbox, now = self.mailbox, self.mailbox.home.time()
+        if self.ended or self._closing.stops_actors:
+            super().abandon(why, error)
+            return
+        error = error or ActorStopped(f"{mailbox.address} {why}. A later call tries again")
+        earlier, kept = self._kept_since or {}, {}
+        for call in fail_all_but_tells(mailbox.waiting(), error):
+            if now - (since := earlier.get(call, now)) < PATIENCE_SECONDS:
+                kept[call] = since
+            else:
+                call.fail(with_started(error, False))
+        if not kept:
+            super().abandon(why, error)
+            return
+        self._kept_since, self._restart_delay = kept, None
+        self._begin_passivating(deque())
+        self._retry_in(next_pause(now - min(kept.values())))
 
     def end(self) -> None:
         if not self.ended:
             self._kind.turns_of_passivated += self.mailbox.completed + self.mailbox.guest_turns
         self._kind.leave(self)
+        self._cancel_retry()
+        self.mailbox.doorman = None
         super().end()
 
     def turn_ended(self, call: Call, error: BaseException | None) -> None:
         is_tick = call.kind == "hook" and not self.is_starting(call)
+        if error is None and self.is_starting(call):
+            self._kept_since = None
         super().turn_ended(call, error)
         if self._to_finish is None:
             self._kind.used(self, by_tick=is_tick)
@@ -228,10 +276,37 @@ class OnDemand(Lifecycle):
             super().on_idle()
         elif self._owes_on_stop and self._has_teardown():
             self._begin_retiring()
-        elif self.mailbox.has_waiting():
-            self._activate_anew()
-        else:
+        elif not self.mailbox.has_waiting():
             self.end()
+        elif self._retry is None:
+            self._activate_anew()
+
+    def _begin_passivating(self, to_finish: deque[Call]) -> None:
+        self._kind.begin_leaving(self)
+        self.work.stop_timers()
+        self._to_finish, self.mailbox.doorman = to_finish, self._expect_call
+        self._pause_if_finished(to_finish)
+
+    def _expect_call(self) -> None:
+        """A call has come that needs the next instance. Raises `CallDenied` if none can be had."""
+        if not self._kind.has_place(self):
+            self._predecessor = self._kind.find_place_again(self)
+        if self._retry is not None:
+            self._retry_in(0.0)
+
+    def _retry_in(self, seconds: float) -> None:
+        self._cancel_retry()
+        loop = self.mailbox.home.loop
+        self._retry = loop.call_later(seconds, self._retry_now, context=contextvars.Context())
+
+    def _retry_now(self) -> None:
+        self._retry = None
+        self.mailbox.dispatch()
+
+    def _cancel_retry(self) -> None:
+        if self._retry is not None:
+            self._retry.cancel()
+            self._retry = None
 
     def _pause_if_finished(self, to_finish: deque[Call]) -> None:
         while to_finish and to_finish[0].state not in (QUEUED, BLOCKED):
@@ -243,13 +318,7 @@ class OnDemand(Lifecycle):
         self._to_finish, self._owes_on_stop = None, False
         self._release_kept_task()
         self.work.cancel()
-        self._kind.leave(self)
-        try:
-            predecessor = self._kind.make_room(self.mailbox.address)
-        except CallDenied as refusal:
-            self.abandon("was not activated", refusal)
-            self.mailbox.dispatch()
-            return
+        predecessor, self._predecessor, self.mailbox.doorman = self._predecessor, None, None
         self.activate(predecessor, has_instance=False)
         self._answer_stops()
 
@@ -262,5 +331,6 @@ class OnDemand(Lifecycle):
         if predecessor is not None and predecessor.is_passivating():
             await predecessor.stop_and_wait()
         if not has_instance:
+            await self._stop_children()  # a failed `on_start` may have left some
             construct(self.mailbox, self._kind.factory)
         await self._run_on_start()

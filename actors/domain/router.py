@@ -154,6 +154,9 @@ class Router:
                 record_pass(owner, chain, call)
         return call
 
+    def is_closing(self) -> bool:
+        return self._closing.begun
+
     def resolve_inbound(
         self, address: str, kind: CallKind, chain: Chain, sender: str | None = None
     ) -> Mailbox:

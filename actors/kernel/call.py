@@ -5,7 +5,7 @@ Others ask it to, through the methods below.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Final, Literal, Protocol, Self
 
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from unknot.actors.kernel.baggage import set_carried
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Task, Vertex
 from unknot.transport.admission import Terms
-from unknot.transport.errors import DeadlineExceeded, UnknotError
+from unknot.transport.errors import DeadlineExceeded, StoreError, UnknotError
 from unknot.transport.recovery import Node
 from unknot.transport.workload import CallKind, Once
 
@@ -61,6 +61,8 @@ class Callee(Vertex, Protocol):
     address: str
     actor: Any
     transactions: Transactions | None
+
+    def waiting(self) -> Iterator["Call"]: ...
 
     def withdraw(self, call: "Call") -> None:
         """Take back a call that has not run."""
@@ -213,9 +215,24 @@ class Call(Activity):
             self.runner.cancel()
 
     def fail(self, error: BaseException) -> None:
-        if self.state is not DONE and not self.deliver(error) and self.reply is None:
+        if self.state is COMMITTING:
+            self.deliver(self.truthful(error))
+        elif self.state is not DONE and not self.deliver(error) and self.reply is None:
             self.home.events.report_lost(self.address, self.method, error)
         self.cancel()
+
+    def truthful(self, error: BaseException) -> BaseException:
+        """What to tell a caller that is cut off with `error`. A commit is not cut off with it."""
+        if self.state is not COMMITTING:
+            return error
+        unknown = StoreError(
+            f"it is unknown whether {self.label} was committed: its commit was under way when its "
+            f"caller was cut off with {type(error).__name__}. Look at its state, or make the call "
+            "with `once` and repeat it",
+            started=None,
+        )
+        unknown.__cause__ = error
+        return unknown
 
     def expire(self) -> None:
         self.expired = True

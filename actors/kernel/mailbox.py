@@ -12,7 +12,7 @@ the slot of that turn, which is its *host*.
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, Final, Protocol
 
@@ -76,6 +76,7 @@ class Mailbox:
         "allow",
         "completed",
         "concurrency",
+        "doorman",
         "guest_turns",
         "guests",
         "handlers",
@@ -115,6 +116,8 @@ class Mailbox:
         """The other domains that may call it, if not all that its domain allows."""
         self.order: Order | None = None
         self.supervisor: Supervisor | None = None
+        self.doorman: Callable[[], None] | None = None
+        """Asked before a new call has to wait. It raises if the call is not to be taken."""
         self.transactions: Transactions | None = None
         self.running: dict[Call, None] = {}
         """The calls that hold a slot."""
@@ -160,14 +163,17 @@ class Mailbox:
     # Calls come in.
 
     def post(self, call: Call, from_turn: bool) -> None:
-        """Take a call in, or raise `ActorStopped`. `from_turn` says that it may be on a cycle."""
+        """Take a call in, or raise why not. `from_turn` says that it may be on a cycle."""
         if self._closed:
             raise self.stopped_error()
         if self._queue is None and self.order is None and len(self.running) < self._open_slots:
             self._give_slot(call)
-        elif self.reentrant and self.enter_as_guest(call):
             return
-        elif self._room:
+        if self.reentrant and self.enter_as_guest(call):
+            return
+        if self.doorman is not None:
+            self.doorman()
+        if self._room:
             self.enqueue(call, from_turn)
         else:
             if self._blocked is None:

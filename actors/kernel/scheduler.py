@@ -17,11 +17,13 @@ from typing import Any, cast
 
 import anyio
 
-from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.call import Body, Call, Transactions
 from unknot.actors.kernel.outcome import fail_turn
+from unknot.actors.kernel.patience import PATIENCE_SECONDS, fail_all_but_tells, next_pause
 from unknot.actors.kernel.tasks import OwnedTask, TaskRecord
 from unknot.actors.kernel.tracer import Tracing
 from unknot.actors.kernel.wait import Activity, Home, Task, current_activity
+from unknot.transport.errors import StoreError
 
 REUSE_TASKS = True
 """Tests turn this off, to show that it changes nothing but speed."""
@@ -168,7 +170,10 @@ class Scheduler:
             try:
                 body = call.body or getattr(mailbox.actor, call.method)
                 if transactions is not None:
-                    body = await transactions.begin(call, body)
+                    try:
+                        body = await transactions.begin(call, body)
+                    except StoreError as error:
+                        body = await _begin_later(call, body, transactions, error)
                     await self._after_store(call)
                 if tracing.tracer is not None:
                     body = tracing.tracer.turn(call, body)
@@ -295,6 +300,23 @@ class Scheduler:
         if not self._awaited and self._idle is not None:
             self._idle.set()
             self._idle = None
+
+
+async def _begin_later(
+    call: Call, body: Body, transactions: Transactions, error: StoreError
+) -> Body:
+    """A tell waits for the store in its slot, since no sender is left to send it again."""
+    since = call.home.time()
+    while call.kind == "tell" and (waited := call.home.time() - since) < PATIENCE_SECONDS:
+        transactions.rollback(call, error)
+        behind = StoreError(f"the call was not run, since a tell before it cannot start: {error}")
+        fail_all_but_tells(call.mailbox.waiting(), behind)
+        await asyncio.sleep(next_pause(waited, longest=1.0))
+        try:
+            return await transactions.begin(call, body)
+        except StoreError as again:
+            error = again
+    raise error
 
 
 def _works_in(task: OwnedTask, home: Home) -> bool:

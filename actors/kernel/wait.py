@@ -250,6 +250,9 @@ class Sender(Protocol):
     ) -> Wait:
         """Send a call, or raise why it cannot start. Its waiter must `leave` it in the end."""
 
+    def is_closing(self) -> bool:
+        """Whether the federation has begun to shut down."""
+
 
 class WaitObserver(Protocol):
     def publish(self, vertex: Vertex) -> str:

@@ -90,6 +90,9 @@ class CallBack(Activity):
     def expire(self) -> None:
         self.table.stop_asking(self)
 
+    def fail(self, error: BaseException) -> None:
+        super().fail(self.call.truthful(error) if isinstance(self.call, Call) else error)
+
     def cancel(self) -> None:
         self.reply.cancel()
         if self.call is not None and self.call.reply is not None:  # a tell that was taken has none

@@ -6,7 +6,8 @@ import pytest
 
 from tests.actors.puppet import Stage
 from tests.world import passes, until
-from unknot import Actor, DeadlockError, tell
+from unknot import Actor, DeadlockError, Federation, tell
+from unknot.transport.nats import NatsTransport
 
 
 async def test_a_call_of_the_same_chain_that_is_no_call_back_queues(open_world):
@@ -110,3 +111,18 @@ async def test_a_child_that_starts_can_call_its_spawner_back(open_world):
     async with open_world() as world:
         await (await world.spawn(Parent, "parent", reentrant=True)).grow()
     assert names == ["ann"]
+
+
+@pytest.mark.one_loop
+async def test_a_call_back_enters_from_another_host(nats_server):
+    class Relay(Actor):
+        async def relay(self, path: list[str]) -> int:
+            return 1 + await self.ref(Relay, path[0]).relay(path[1:]) if path else 0
+
+    def host():
+        return Federation(transport=NatsTransport(nats_server.url, dead_after=30))
+
+    async with host() as east, host() as west:
+        first = await (await east.domain("east")).spawn(Relay, "a", reentrant=True)
+        await (await west.domain("west")).spawn(Relay, "b", reentrant=True)
+        assert await first.relay(["west/b", "east/a"] * 2) == 4
