@@ -16,7 +16,7 @@ demo: $(VENV)/.base
 test: released
 	$(BIN)/pytest --numprocesses $(JOBS) $(ARGS)
 
-released: $(VENV)/.dev $(VENV)/released/lib
+released: $(VENV)/.dev $(VENV)/released/lib $(VENV)/releases/7639512/lib
 
 # The last release's examples, and the programs in its docs, on this code. Two examples are run by
 # themselves, since its tests of them ask for an empty log and for the very figures in its docs.
@@ -76,4 +76,9 @@ $(VENV)/.bench: $(LAYOUT) | $(BIN)/uv
 $(VENV)/released/lib: | $(BIN)/uv
 	@mkdir -p $(@D)/source
 	-git -C $(REPOSITORY) archive $(RELEASE) | tar -C $(@D)/source -xf - && \
+		$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $@ $(@D)/source
+
+$(VENV)/releases/%/lib: | $(BIN)/uv
+	@mkdir -p $(@D)/source
+	-git -C $(REPOSITORY) archive $* | tar -C $(@D)/source -xf - && \
 		$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $@ $(@D)/source

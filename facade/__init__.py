@@ -35,6 +35,7 @@ from unknot.transport.admission import (
 from unknot.transport.errors import (
     ActorNotFound,
     ActorStopped,
+    AlreadyRan,
     BudgetExceeded,
     CallDenied,
     DeadlineExceeded,
@@ -56,6 +57,7 @@ __all__ = [
     "ActorNotFound",
     "ActorStopped",
     "Admission",
+    "AlreadyRan",
     "ArrivalBound",
     "BudgetExceeded",
     "CallDenied",

@@ -12,23 +12,37 @@ import math
 import os
 import secrets
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import anyio
+from msgspec.structs import replace
 
+from unknot.storage.clock import DomainClock
 from unknot.storage.rows import Change, Lease
-from unknot.storage.store import LeaseLost, OutcomeUnknown, Store, StoreUnavailable
+from unknot.storage.store import LEASE_SECONDS, LeaseLost, OutcomeUnknown, Store, StoreUnavailable
 from unknot.transport.errors import StoreError
 
-LEASE_SECONDS = 3.0
 _ASK_EVERY = 0.1
 _MAX_GROUP = 1000
+_ASK_ABOUT_DOUBT_EVERY = 2.0
 _PASSES_TO_NEXT_CHANGE = 3
 """After a commit, the loop takes one pass each for the reply, the next call, and its turn."""
 
 _log = logging.getLogger("unknot")
 
 Outcome = asyncio.Future[StoreError | None]
+
+
+class InDoubt(OutcomeUnknown):
+    """A commit about which the store could not be asked in time. It is asked until it answers.
+
+    `kept` then gives the answer, or None if the domain is lost first.
+    """
+
+    def __init__(self, message: str, changes: Sequence[Change]) -> None:
+        super().__init__(message)
+        self.changes = changes
+        self.kept: asyncio.Future[bool | None] = asyncio.get_running_loop().create_future()
 
 
 class Ownership:
@@ -47,6 +61,7 @@ class Ownership:
         self.token = secrets.token_hex(8)
         """Tells this holder from every other, in any store."""
         self.lease = Lease(domain, 0, "", 0.0)
+        self.clock = DomainClock(store)
         self.lost: LeaseLost | None = None
         self.seconds = seconds
         self.before_renewal: Callable[[], Awaitable[None]] | None = None
@@ -59,6 +74,7 @@ class Ownership:
         self._unsettled: list[tuple[Change, Outcome]] = []
         self._newest: dict[str, Change] = {}
         """For each address that has a change waiting or unsettled, the last one."""
+        self._doubt: InDoubt | None = None
         self._work = asyncio.Event()
 
     async def acquire(
@@ -71,28 +87,29 @@ class Ownership:
         `pace` is awaited before each try, in place of a fixed pause.
         """
         holder = f"process {os.getpid()} on {socket.gethostname()} ({self.token})"
-        first_seen = None
-        give_up_at = self._loop.time() + 10 * self.seconds
+        seen, lapses_at = None, math.inf
         while True:
             if pace is not None:
                 await pace()
             asked_at = self._loop.time()
+            lapsed = seen.expires if seen is not None and asked_at > lapses_at else 0.0
             try:
-                lease = await self.store.acquire(self.domain, holder, self.seconds)
+                lease = await self.store.acquire(self.domain, holder, self.seconds, lapsed)
             except (StoreUnavailable, OutcomeUnknown):
                 if not standby:
                     raise
             else:
                 if lease.holder == holder:
-                    self.lease = lease
+                    self.lease, self.clock = lease, DomainClock(self.store, lease.clock)
                     self._trusted_until = asked_at + self.seconds
                     return
-                first_seen = first_seen or lease
-                if not standby and (lease != first_seen or asked_at > give_up_at):
+                if not standby and (seen not in (None, lease) or math.isinf(lease.expires)):
                     raise StoreError(
                         f"domain {self.domain} is owned by {lease.holder} in {self.store.name}: "
                         "stop that process first, or wait for it with standby=True"
                     )
+                if lease != seen:  # timed here too, since the store's clock may have been set back
+                    seen, lapses_at = lease, self._loop.time() + max(self.seconds, LEASE_SECONDS)
             if pace is None:
                 await asyncio.sleep(_ASK_EVERY)
 
@@ -116,7 +133,7 @@ class Ownership:
             # If this fails, the lease expires by itself.
             with contextlib.suppress(StoreError):
                 async with self._renewing:
-                    await self.store.renew(self.lease, 0.0)
+                    await self._extend(0.0)
 
     def is_certain(self) -> bool:
         """True if no other process can have the domain now. If not, `confirm` finds out."""
@@ -130,7 +147,8 @@ class Ownership:
     def commit(self, change: Change) -> Outcome:
         """Add the change to the next group. The future gives None, or the error.
 
-        The change is written even if nobody waits for the future, or it is cancelled.
+        The change is written even if nobody waits for the future, or it is cancelled. The error is
+        an `OutcomeUnknown` only if the store has been asked what happened, and could not say.
         """
         outcome: Outcome = self._loop.create_future()
         if self.lost is not None:
@@ -148,7 +166,12 @@ class Ownership:
 
     async def _keep_writing(self) -> None:
         while True:
-            await self._work.wait()
+            if self._doubt is None:
+                await self._work.wait()
+            else:
+                with anyio.move_on_after(_ASK_ABOUT_DOUBT_EVERY):
+                    await self._work.wait()
+                self.commit(_BARRIER)
             self._work.clear()
             while self._waiting:
                 self._unsettled = self._waiting[:_MAX_GROUP]
@@ -168,8 +191,10 @@ class Ownership:
         changes = [change for change, _ in group if change is not _BARRIER]
         failure: StoreError | None = None
         try:
+            if self._doubt is not None:  # a later write would blur the answer
+                await self._end_doubt(self._doubt)
             if changes:
-                await self.store.commit(self.lease, changes)
+                await self._commit(changes)
         except LeaseLost as error:
             failure = error
             self._lose(error)
@@ -184,10 +209,36 @@ class Ownership:
         for _, outcome in group:
             _settle(outcome, failure)
 
+    async def _commit(self, changes: list[Change]) -> None:
+        try:
+            await self.store.commit(self.lease, changes)
+        except OutcomeUnknown as error:
+            doubt = self._doubt = InDoubt(str(error), changes)
+            try:
+                kept = await self._end_doubt(doubt)
+            except StoreError:
+                raise doubt from None
+            if not kept:
+                raise StoreUnavailable(f"{error}, and it was not kept") from None
+
+    async def _end_doubt(self, doubt: InDoubt) -> bool:
+        """Find out whether the commit was kept. If that fails too, this has changed nothing."""
+        try:
+            kept = await _was_kept(self.store, self.lease, doubt.changes)
+            await self._renew()  # or what was read might be a later owner's work
+        except StoreError as error:
+            raise self.lost or StoreUnavailable(str(error)) from None
+        self._doubt = None
+        doubt.kept.set_result(kept)
+        return kept
+
+    async def _extend(self, seconds: float) -> None:
+        await self.store.renew(replace(self.lease, clock=self.clock.now() + seconds), seconds)
+
     async def _keep_renewing(self) -> None:
+        """The first renewal comes at once, so that the lease holds this owner's time."""
         failing = False
         while self.lost is None:
-            await asyncio.sleep(self.seconds / 3)
             try:
                 await self._renew()
             except StoreError as error:
@@ -196,6 +247,7 @@ class Ownership:
                 failing = True
             else:
                 failing = False
+            await asyncio.sleep(self.seconds / 3)
 
     async def _renew(self, *, unless_certain: bool = False) -> None:
         if self.before_renewal is not None:
@@ -204,7 +256,7 @@ class Ownership:
             if self.lost is None and not (unless_certain and self.is_certain()):
                 asked_at = self._loop.time()
                 try:
-                    await self.store.renew(self.lease, self.seconds)
+                    await self._extend(self.seconds)
                 except LeaseLost as error:
                     self._lose(error)
                 if self.lost is None:
@@ -224,10 +276,26 @@ class Ownership:
         for _, outcome in self._waiting:
             _settle(outcome, self.lost)
         self._waiting.clear()
+        if (doubt := self._doubt) is not None:
+            self._doubt = None
+            doubt.kept.set_result(None)
 
 
 _BARRIER = Change("")
 """Writes nothing. Its outcome is settled after those of the changes before it."""
+
+
+async def _was_kept(store: Store, lease: Lease, changes: Sequence[Change]) -> bool:
+    """A commit is kept whole or not at all, so any one row that it wrote tells."""
+    for change in changes:
+        if change.state is not None or (change.forget and change.revision):
+            return await store.state(change.address) == change.state
+        for receipt in change.receipts:
+            return await store.receipt(receipt.address, receipt.key) == receipt
+        for call in change.schedule:
+            return await store.call(call.id) == call
+    await store.commit(lease, changes)  # what is left does no harm if it is applied twice
+    return True
 
 
 def _settle(outcome: Outcome, failure: StoreError | None) -> None:

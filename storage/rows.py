@@ -12,6 +12,9 @@ class Lease(Struct, frozen=True):
     epoch: int
     holder: str
     expires: float
+    """By the store's clock. It is 0 once the lease has been given up."""
+    clock: float = 0.0
+    """The latest that the domain's own time can be. The next holder's time starts no earlier."""
 
 
 class State(Struct, frozen=True, gc=False):
@@ -32,13 +35,25 @@ class Receipt(Struct, frozen=True, gc=False):
     """What tells a repeat of the call from another call with the same key."""
     reply: bytes
     expires: float
+    status: Literal["done", "partial", "forgotten"] = "done"
+    """A call is partial from its first commit until its last. A forgotten one has lost its reply
+    and its fingerprint."""
+
+    def forgotten(self) -> "Receipt":
+        return (
+            Receipt(self.address, self.key, "", b"", self.expires, "forgotten")
+            if self.reply
+            else self
+        )
 
 
 class ScheduledCall(Struct, frozen=True, gc=False):
     """A call that is pending or, once `dead`, a dead letter.
 
-    The pending calls from one sender to one target form a queue, ordered by `due` and then by the
-    bytes of `id`. Only the first of a queue is ever sent.
+    The pending calls from one sender to one target form a queue, of which only the head is sent.
+    Messages are in the order of `due`, and reminders in that of `place`. The head is the first
+    message or the first reminder, whichever has the earlier `place`. Ties go by the bytes of `id`.
+    So a call that stands aside holds up no reminder, and no message ever passes another.
     """
 
     id: str
@@ -54,9 +69,28 @@ class ScheduledCall(Struct, frozen=True, gc=False):
     first_sent: float | None = None
     attempts: int = 0
     failures: int = 0
-    """How many of the attempts ended in the handler's own exception."""
+    """How many of the attempts ended in the handler's own exception or timeout."""
     error: str = ""
     dead: bool = False
+    crashes: int = 0
+    """How many of the attempts have had no outcome, since a process was lost in the meantime."""
+    reminder: bool = False
+    """Whether it was given a time or a beat. If not, it is a message."""
+    delay: float | None = None
+    """The `after` that it was given, as seconds or a time. None if that was not recorded."""
+    aside: bool = False
+    """Whether it has failed for a reason of its own, which need not stop other calls."""
+
+    @property
+    def place(self) -> float:
+        return self.send_at if self.aside else self.due
+
+    @property
+    def destination(self) -> str:
+        """The target's domain or, if that is the sender's, the target's kind."""
+        domain = self.target.partition("/")[0]
+        is_local = domain == self.sender.partition("/")[0]
+        return f"{domain}/{kind_of(self.target)}" if is_local else domain
 
 
 class Change(Struct, gc=False):
@@ -66,7 +100,7 @@ class Change(Struct, gc=False):
     revision: int | None = None
     """The revision that the state must have, with 0 for no state. None checks nothing."""
     forget: bool = False
-    """Delete the state and every call that the actor has scheduled. Its receipts stay."""
+    """Delete the state and the actor's scheduled calls. Receipts with a reply become forgotten."""
     state: State | None = None
     """Its revision is always one more than `revision`."""
     receipts: tuple[Receipt, ...] = ()
@@ -79,6 +113,17 @@ class Change(Struct, gc=False):
     """Replace the call with this id, if it still exists."""
     finish: str | None = None
     """Delete the call with this id, if it still exists."""
+
+
+class Room(Struct, frozen=True):
+    """How many more scheduled calls may be on their way."""
+
+    total: int
+    each: int
+    """For a destination that is not in `destinations`."""
+    destinations: dict[str, int] = {}
+    taken: frozenset[tuple[str, str]] = frozenset()
+    """Each (sender, target) that has a call on its way, and so has no room."""
 
 
 class Backlog(Struct, frozen=True):

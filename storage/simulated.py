@@ -2,15 +2,15 @@
 
 import asyncio
 import heapq
-import itertools
 import math
 import random
 import time
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from unknot.storage.rows import (
     Change,
     Lease,
     Receipt,
+    Room,
     Row,
     ScheduledCall,
     State,
@@ -63,6 +64,9 @@ class SimulatedStore(Store):
         self._calls = _Calls()
 
     def now(self) -> float:
+        return self.elapsed()
+
+    def elapsed(self) -> float:
         return asyncio.get_running_loop().time()
 
     def time_of(self, moment: datetime) -> float:
@@ -75,19 +79,20 @@ class SimulatedStore(Store):
     async def close(self) -> None:
         """The rows stay, as they would on a disk."""
 
-    async def acquire(self, domain: str, holder: str, seconds: float) -> Lease:
+    async def acquire(self, domain: str, holder: str, seconds: float, lapsed: float = 0) -> Lease:
         await self._travel()
         lease = self._leases.get(domain, Lease(domain, 0, "", self.now()))
-        if lease.holder == holder or lease.expires <= self.now():
+        if lease.holder == holder or lease.expires <= self.now() or lease.expires in (0, lapsed):
             epoch = lease.epoch + (lease.holder != holder)
-            lease = self._leases[domain] = Lease(domain, epoch, holder, self.now() + seconds)
+            expires = self.now() + seconds
+            lease = self._leases[domain] = Lease(domain, epoch, holder, expires, lease.clock)
         await self._travel()
         return lease
 
     async def renew(self, lease: Lease, seconds: float) -> None:
         await self._travel()
         self._check_epoch(lease)
-        self._leases[lease.domain] = replace(lease, expires=self.now() + seconds)
+        self._leases[lease.domain] = replace(lease, expires=seconds and self.now() + seconds)
         await self._travel()
 
     async def commit(self, lease: Lease, changes: Sequence[Change]) -> None:
@@ -118,6 +123,12 @@ class SimulatedStore(Store):
         await self._travel()
         return receipt
 
+    async def named_call(self, sender: str, name: str) -> ScheduledCall | None:
+        await self._travel()
+        call = next((each for each in self._calls.sent_by(sender) if each.name == name), None)
+        await self._travel()
+        return call
+
     async def call(self, call_id: str) -> ScheduledCall | None:
         await self._travel()
         call = self._calls.by_id.get(call_id)
@@ -125,10 +136,10 @@ class SimulatedStore(Store):
         return call
 
     async def due(
-        self, domain: str, now: float, limit: int, skip: Collection[tuple[str, str]] = ()
+        self, domain: str, now: float, room: Room
     ) -> tuple[list[ScheduledCall], float | None]:
         await self._travel()
-        found = self._calls.due(domain, now, limit, skip)
+        found = self._calls.due(domain, now, room)
         await self._travel()
         return found
 
@@ -192,6 +203,9 @@ class SimulatedStore(Store):
         address = change.address
         if change.forget:
             self._states.pop(address, None)
+            for key, old in self._receipts.items():
+                if old.address == address:
+                    self._receipts[key] = old.forgotten()
         if change.state is not None:
             self._states[address] = change.state
         for receipt in change.receipts:
@@ -213,7 +227,7 @@ class SimulatedStore(Store):
         heapq.heappush(self._expiries[_domain_of(receipt.address)], expiry)
 
     def _strikes(self, share: float) -> bool:
-        active = self._until is None or self.now() < self._until
+        active = self._until is None or self.elapsed() < self._until
         return active and share > 0 and self._random.random() < share
 
     async def _travel(self) -> None:
@@ -227,10 +241,12 @@ class _Calls:
     def __init__(self) -> None:
         self.by_id: dict[str, ScheduledCall] = {}
         self._by_sender: defaultdict[str, dict[str, ScheduledCall]] = defaultdict(dict)
-        self._queues: defaultdict[tuple[str, str], list[tuple[float, str]]] = defaultdict(list)
-        """For each (sender, target), the (due, id) of its pending calls, in order."""
-        self._heads: defaultdict[str, list[tuple[float, float, str]]] = defaultdict(list)
-        """For each domain, the (send_at, due, id) of the first call of each queue, in order."""
+        self._queues: defaultdict[tuple[str, str, bool], list[tuple[float, str]]]
+        self._queues = defaultdict(list)
+        """For each (sender, target), its pending messages in order, and its reminders."""
+        self._heads: defaultdict[str, defaultdict[str, list[tuple[float, float, str]]]]
+        self._heads = defaultdict(lambda: defaultdict(list))
+        """By domain and destination, the (send_at, due, id) of each queue's head, in order."""
         self._counts: defaultdict[str, Counter[tuple[str, bool]]] = defaultdict(Counter)
         """For each domain, by the sender's kind and whether the call is dead."""
 
@@ -243,25 +259,28 @@ class _Calls:
         self._counts[_domain_of(call.sender)][kind_of(call.sender), call.dead] += 1
         if not call.dead:
             with self._changing_queue(call) as queue:
-                insort(queue, (call.due, call.id))
+                insort(queue, _rank(call))
 
     def remove(self, call_id: str) -> None:
         if (call := self.by_id.get(call_id)) is None:
             return
         if not call.dead:
             with self._changing_queue(call) as queue:
-                del queue[bisect_left(queue, (call.due, call.id))]
+                del queue[bisect_left(queue, _rank(call))]
         self._counts[_domain_of(call.sender)][kind_of(call.sender), call.dead] -= 1
         del self.by_id[call_id], self._by_sender[call.sender][call_id]
 
-    def due(
-        self, domain: str, now: float, limit: int, skip: Collection[tuple[str, str]]
-    ) -> tuple[list[ScheduledCall], float | None]:
-        heads = self._heads[domain]
-        count = bisect_right(heads, (now, math.inf))
-        calls = (self.by_id[call_id] for _, _, call_id in itertools.islice(heads, count))
-        free = (call for call in calls if (call.sender, call.target) not in skip)
-        return list(itertools.islice(free, limit)), heads[count][0] if count < len(heads) else None
+    def due(self, domain: str, now: float, room: Room) -> tuple[list[ScheduledCall], float | None]:
+        found: list[ScheduledCall] = []
+        later: list[float] = []
+        for destination, heads in self._heads[domain].items():
+            count = bisect_right(heads, (now, math.inf))
+            calls = (self.by_id[call_id] for _, _, call_id in islice(heads, count))
+            free = (call for call in calls if (call.sender, call.target) not in room.taken)
+            found += islice(free, room.destinations.get(destination, room.each))
+            later += [send_at for send_at, _, _ in heads[count : count + 1]]
+        found.sort(key=_head_entry)
+        return found[: room.total], min(later, default=None)
 
     def backlog(self, domain: str) -> dict[str, Backlog]:
         counts = +self._counts[domain]  # without the zeros
@@ -269,13 +288,26 @@ class _Calls:
 
     @contextmanager
     def _changing_queue(self, call: ScheduledCall) -> Iterator[list[tuple[float, str]]]:
-        """The call's queue. Whichever call is first in it afterwards becomes its head."""
-        queue, heads = self._queues[call.sender, call.target], self._heads[_domain_of(call.sender)]
-        if queue:
-            del heads[bisect_left(heads, (self.by_id[queue[0][1]].send_at, *queue[0]))]
-        yield queue
-        if queue:
-            insort(heads, (self.by_id[queue[0][1]].send_at, *queue[0]))
+        """The call's part of its queue. The queue's head is found anew afterwards."""
+        heads = self._heads[_domain_of(call.sender)][call.destination]
+        if (head := self._head_beside(call)) is not None:
+            del heads[bisect_left(heads, _head_entry(head))]
+        yield self._queues[call.sender, call.target, call.reminder]
+        if (head := self._head_beside(call)) is not None:
+            insort(heads, _head_entry(head))
+
+    def _head_beside(self, call: ScheduledCall) -> ScheduledCall | None:
+        parts = (self._queues[call.sender, call.target, reminder] for reminder in (False, True))
+        firsts = (self.by_id[part[0][1]] for part in parts if part)
+        return min(firsts, key=lambda first: (first.place, first.id), default=None)
+
+
+def _rank(call: ScheduledCall) -> tuple[float, str]:
+    return call.place if call.reminder else call.due, call.id
+
+
+def _head_entry(call: ScheduledCall) -> tuple[float, float, str]:
+    return call.send_at, call.due, call.id
 
 
 def _domain_of(address: str) -> str:

@@ -4,15 +4,27 @@ A store is passive: it has no timers, and it neither batches nor renews. `Owners
 for every kind of store. No method blocks the loop, and each may be called while others run.
 """
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterable, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Sequence
 from datetime import datetime
 
-from unknot.storage.rows import Backlog, Change, Lease, Receipt, Row, ScheduledCall, State, Table
+from unknot.storage.rows import (
+    Backlog,
+    Change,
+    Lease,
+    Receipt,
+    Room,
+    Row,
+    ScheduledCall,
+    State,
+    Table,
+)
 from unknot.transport.errors import StoreError
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
+LEASE_SECONDS = 3.0
 
 
 class StoreUnavailable(StoreError):
@@ -47,18 +59,23 @@ class Store(ABC):
     """Whether it commits on a Python thread, which cannot run while the event loop is busy."""
 
     def now(self) -> float:
-        """The clock by which calls fall due and receipts expire."""
+        """The wall clock, which may be set to any time at any moment."""
         return time.time()
 
+    def elapsed(self) -> float:
+        """A clock that runs at the same pace, and is never set."""
+        return time.monotonic()
+
     def time_of(self, moment: datetime) -> float:
-        """An aware `datetime` by that clock."""
+        """An aware `datetime` by the wall clock."""
         return moment.timestamp()
 
     @abstractmethod
     async def open(self, *, create: bool = True) -> None:
         """Connect, and make the schema if there is none and `create` allows it.
 
-        What is not an unknot store, or has a later schema, is refused untouched.
+        An earlier schema is upgraded. What is not an unknot store, or has a later schema, is
+        refused untouched.
         """
 
     @abstractmethod
@@ -66,18 +83,19 @@ class Store(ABC):
         """Let running operations end, then disconnect. It is safe to call at any time."""
 
     @abstractmethod
-    async def acquire(self, domain: str, holder: str, seconds: float) -> Lease:
+    async def acquire(self, domain: str, holder: str, seconds: float, lapsed: float = 0) -> Lease:
         """Take the domain, with the next epoch, if its lease has expired by the store's clock.
 
         Return the lease as it then stands, whoever holds it. If `holder` has it already, as
-        after a lost acknowledgement, it is extended and keeps its epoch.
+        after a lost acknowledgement, it is extended and keeps its epoch. A lease whose `expires`
+        is still `lapsed` counts as expired: the asker has timed it by a clock of its own.
         """
 
     @abstractmethod
     async def renew(self, lease: Lease, seconds: float) -> None:
         """Let the lease expire `seconds` from now; 0 gives it up. Raises `LeaseLost`.
 
-        A lease that has expired can be renewed for as long as nobody has taken it.
+        Its `clock` is stored too. A lease that has expired can be renewed until somebody takes it.
         """
 
     @abstractmethod
@@ -100,14 +118,17 @@ class Store(ABC):
     async def call(self, call_id: str) -> ScheduledCall | None: ...
 
     @abstractmethod
+    async def named_call(self, sender: str, name: str) -> ScheduledCall | None: ...
+
+    @abstractmethod
     async def due(
-        self, domain: str, now: float, limit: int, skip: Collection[tuple[str, str]] = ()
+        self, domain: str, now: float, room: Room
     ) -> tuple[list[ScheduledCall], float | None]:
         """The calls that head a queue of the domain and have `send_at <= now`, earliest first.
 
-        The queues in `skip`, each a (sender, target), are left out. The second result is the
-        least `send_at` after `now` among all heads. The cost must not grow with the calls that
-        are not yet due, nor with those that wait behind a head.
+        They fit in `room`. The second result is the least `send_at` after `now` among all heads.
+        The cost must not grow with the calls that are not yet due, that wait behind a head, or
+        whose destination has no room.
         """
 
     @abstractmethod
@@ -133,3 +154,27 @@ class Store(ABC):
     @abstractmethod
     async def fill(self, pages: AsyncIterable[list[Row]]) -> None:
         """Add all of the rows, or none, to a store that must be empty."""
+
+
+def known_version(name: str, version: int) -> int:
+    """The version of a store's schema. It refuses one that is later than ours."""
+    if version > SCHEMA_VERSION:
+        raise StoreError(
+            f"{name} was written by a later release of unknot (its schema is version {version}, "
+            f"and this release knows {SCHEMA_VERSION}): upgrade unknot"
+        )
+    return version
+
+
+async def wait_until_unused(name: str, expiries: Callable[[], Awaitable[list[float]]]) -> None:
+    """Return when a store's schema may be upgraded, which would break a process that is using it.
+
+    `expiries` gives the times of the leases that have not expired.
+    """
+    if before := await expiries():
+        await asyncio.sleep(LEASE_SECONDS)
+        if set(await expiries()) - set(before):
+            raise StoreError(
+                f"{name} must be upgraded, but a process with an earlier release of unknot is "
+                "using it: stop that process first"
+            )

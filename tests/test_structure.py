@@ -50,6 +50,7 @@ DOCUMENTED = {
     "_exit",
     "_field_defaults",
     "_fields",
+    "_getframe",
     "_make",
     "_replace",
 }

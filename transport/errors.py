@@ -1,7 +1,7 @@
 """The errors that a call can end in. They live here because they cross links."""
 
 from collections.abc import Iterable
-from typing import Self
+from typing import Literal, Self
 
 from unknot.transport.admission import Counter
 
@@ -17,6 +17,8 @@ class UnknotError(RuntimeError):
         # Not `super()`: since 3.14 that is OSError's for `DeadlineExceeded`, which drops the text.
         BaseException.__init__(self, message)
         self.started = started
+        self.arose: Literal["call", "handler", "state", "operator"] = "call"
+        """Where a scheduled call went wrong, which decides whether it is sent again."""
 
 
 class DeadlockError(UnknotError):
@@ -91,6 +93,16 @@ class InvalidCall(UnknotError):
     """There is no such handler, or a value is of the wrong type, too large or too deep."""
 
 
+class AlreadyRan(InvalidCall):
+    """A call with this key has taken effect, but has no reply to give, so its repeat ran nothing.
+
+    It ran only in part, or its reply has been forgotten or no longer fits the handler.
+    """
+
+    def __init__(self, message: str = "", *, started: bool | None = True) -> None:
+        super().__init__(message, started=started)
+
+
 class RemoteError(UnknotError):
     """A handler raised an exception that cannot arrive as itself; `type_name` names its class."""
 
@@ -135,6 +147,6 @@ class RecoveryInterlockError(UnknotError):
 class StoreError(UnknotError):
     """The store could not be opened, read or written, or what it holds does not fit the code.
 
-    After a failed commit `started` is True and the turn was rolled back. If it is None, the commit
-    may or may not have been kept: send the call again only through `once`.
+    After a failed commit `started` is True and the turn was rolled back. If it is None, the store
+    could not be asked whether it kept the commit: send the call again only through `once`.
     """

@@ -1,12 +1,15 @@
 """The base class of actors whose state outlives their process, and `once`."""
 
+import sys
+import warnings
 from collections.abc import Awaitable, Callable, Coroutine
 from datetime import datetime
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar, cast
+from types import FrameType
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from unknot.actors.api.actor import Actor
-from unknot.actors.durable.receipts import check_key
+from unknot.actors.durable.receipts import check_key, fingerprint_of
 from unknot.actors.durable.scheduled import check_times
 from unknot.actors.durable.state import DurableInstance
 from unknot.actors.durable.storage import DomainStorage
@@ -67,6 +70,8 @@ class DurableActor(Actor, DurableInstance[S]):
     def commit(self) -> Coroutine[Any, Any, None]:
         """Await this to keep what the turn has done so far, whatever follows.
 
+        The call then counts as having run, so a repeat through `once` or a schedule runs nothing.
+
         Raises:
             StoreError: The commit failed. The turn then fails too, even if it catches this.
             RuntimeError: No turn of this actor is running here.
@@ -76,10 +81,10 @@ class DurableActor(Actor, DurableInstance[S]):
         return transactions.commit_early(turn)
 
     def forget(self) -> None:
-        """Have this turn's commit delete the state, and all that the actor has scheduled so far.
+        """Blank the state, and have this turn's commit delete all that is stored for the actor.
 
-        Until then `self.state` can still be read, but no change to it is kept. A call that is
-        scheduled after this is sent.
+        That is the state, the calls that it has scheduled so far, and the replies kept by `once`.
+        What the turn changes or schedules after this is kept.
 
         Raises:
             RuntimeError: No turn of this actor is running here.
@@ -103,13 +108,14 @@ class DurableActor(Actor, DurableInstance[S]):
         Nothing is scheduled until that function is called. The call is then sent, through restarts
         too, until its handler has returned. A durable receiver commits it exactly once, and any
         other may see it twice. If it keeps failing it becomes a dead letter, with a `schedule.dead`
-        event.
+        event. A repeating call goes on to its next tick instead.
 
         Args:
             method: A handler of a ref or of `self`, not yet called.
             after: The seconds until it is due, or an aware `datetime`.
             every: Repeat it at this interval, in seconds. Missed ticks run once.
             name: It replaces this actor's earlier call of the name, and `unschedule` removes it.
+                If that is the very same repeating call, it keeps its beat.
 
         Raises:
             TypeError, ValueError: An option is of the wrong type, or out of range.
@@ -132,7 +138,7 @@ class DurableActor(Actor, DurableInstance[S]):
                 storage.new_call(turn.address, name, ref.address, handler, payload, after, every)
             )
 
-        return add
+        return _WarnsIfDropped(add, f"self.schedule({handler.name})", sys._getframe(1))
 
     def unschedule(self, name: str) -> None:
         """Have this turn's commit remove the call of this name, if there is one.
@@ -154,7 +160,7 @@ def once(method: Callable[P, Awaitable[T]], /, *, key: str) -> Callable[P, Corou
 
     The reply is stored in the turn's own commit. For at least 24 hours a repeat gets that reply and
     runs nothing, so a call that ended with `started=None` can be sent again. A turn that fails
-    leaves no key.
+    leaves no key, unless it has called `self.commit()`.
 
     Args:
         method: A handler of a ref to a `DurableActor`, not yet called.
@@ -164,19 +170,39 @@ def once(method: Callable[P, Awaitable[T]], /, *, key: str) -> Callable[P, Corou
         TypeError, ValueError: `method` is not a ref's method, or `key` is malformed.
         InvalidCall: From the function, if the callee is not durable, or the key has been used with
             another method or other arguments.
+        AlreadyRan: From the function, if the call ran in part or its reply has been forgotten.
     """
     ref, handler = target_of(method, "once")
     one_actor(ref, "once")
     check_key("key", key)
-    stub, mark = getattr(ref, handler.name), Once(key)
+    stub = getattr(ref, handler.name)
 
     @wraps(handler.function, updated=())
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        with changed_options(once=mark):
+        fingerprint = fingerprint_of(ref.address, handler, args, kwargs)
+        with changed_options(once=Once(key, fingerprint=fingerprint)):
             return cast(T, await stub(*args, **kwargs))
 
     vars(call)["__signature__"] = handler.signature
     return call
+
+
+class _WarnsIfDropped(Generic[P]):
+    """A function that does nothing until it is called, and so warns as a coroutine does."""
+
+    def __init__(self, function: Callable[P, None], what: str, made_in: FrameType) -> None:
+        self._function = function
+        self._what = what
+        self._place: tuple[str, int] | None = made_in.f_code.co_filename, made_in.f_lineno
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        self._place = None
+        self._function(*args, **kwargs)
+
+    def __del__(self) -> None:
+        if self._place:
+            text = f"{self._what} was never called, so nothing was scheduled: add () to it"
+            warnings.warn_explicit(text, RuntimeWarning, *self._place)
 
 
 def _transactions(actor: DurableActor[Any], what: str) -> ActorTransactions:

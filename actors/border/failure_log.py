@@ -1,14 +1,13 @@
-"""Logs the tracebacks that stay behind when an exception crosses a border.
+"""Logs the tracebacks of failures that no caller sees whole, at a limited rate.
 
-It owns one domain's counts for the current period. A caller that makes a handler fail over and over
-can neither flood the log nor hide another handler's failure.
+It owns the counts for the current period. A handler that fails over and over can neither flood the
+log nor hide another handler's failure.
 """
 
 import traceback
 from collections import Counter
 from typing import Final
 
-from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.log import log
 
 PERIOD_SECONDS: Final = 10.0
@@ -23,25 +22,25 @@ class FailureLog:
         self._logged: Counter[tuple[str, type]] = Counter()
         self._skipped = 0
 
-    def record(self, call: Call, call_id: str, error: BaseException) -> None:
-        if (now := call.home.time()) >= self._period_ends:
+    def record(
+        self, now: float, level: int, method: str, what: str, error: BaseException | None
+    ) -> None:
+        if now >= self._period_ends:
             self._period_ends = now + PERIOD_SECONDS
             self._logged.clear()
-        alike = (call.method, type(error))
+        alike = (method, type(error))
         if self._logged[alike] >= MAX_ALIKE or self._logged.total() >= MAX_IN_ALL:
             self._skipped += 1
             return
         self._logged[alike] += 1
         skipped, self._skipped = self._skipped, 0
         # A lone surrogate, as in a file's name, would make a UTF-8 log drop the whole record.
-        text = "".join(traceback.format_exception(error))
+        text = "".join(traceback.format_exception(error)) if error else ""
         safe = text.encode(errors="backslashreplace").decode()
-        # The id is the caller's text, and `repr` keeps it from forging a line of the log.
-        log.error(
-            "%s raised in call %r from domain %s%s%s",
-            call.label,
-            call_id,
-            call.caller,
+        log.log(
+            level,
+            "%s%s%s",
+            what,
             f" ({skipped:,} earlier failures were not logged)" if skipped else "",
             "" if safe == text else f"\n{safe}",
             exc_info=error if safe == text else None,

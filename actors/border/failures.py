@@ -2,7 +2,7 @@
 
 import builtins
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -28,6 +28,7 @@ _OURS: dict[str, type[UnknotError]] = {
 }
 _FIELD_TYPES: dict[str, Any] = {
     "started": bool | None,
+    "arose": Literal["call", "handler", "state", "operator"],
     "cycle": tuple[str, ...],
     "retryable": bool,
     "type_name": str,

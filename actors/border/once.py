@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from unknot.actors.kernel.call import Call, Callee
-from unknot.transport.errors import InvalidCall
+from unknot.transport.errors import InvalidCall, UnknotError
 from unknot.transport.workload import Once
 
 
@@ -22,4 +22,9 @@ def mark_once(call: Call, once: Once) -> None:
 
 async def _run_for_effect(mailbox: Callee, method: str, /, *args: Any, **kwargs: Any) -> None:
     """Nobody reads a scheduled call's result, so one that cannot be sent must not fail it."""
-    await getattr(mailbox.actor, method)(*args, **kwargs)
+    try:
+        await getattr(mailbox.actor, method)(*args, **kwargs)
+    except UnknotError as error:
+        if error.arose != "operator":
+            error.arose = "handler"
+        raise

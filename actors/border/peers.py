@@ -3,6 +3,7 @@
 It owns the port, which is new for each incarnation, and what is known of each peer's release.
 """
 
+import logging
 from contextlib import suppress
 from typing import Final
 
@@ -37,7 +38,9 @@ class Peers:
     ) -> None:
         """`call` is given if the error may have come from its handler."""
         if call is not None and failures.is_unexpected(error, self.errors):
-            self._failure_log.record(call, call_id, error)
+            # The id is the caller's text, and `repr` keeps it from forging a line of the log.
+            what = f"{call.label} raised in call {call_id!r} from domain {call.caller}"
+            self._failure_log.record(call.home.time(), logging.ERROR, call.method, what, error)
         self.send_quietly(peer, Failure(call_id, failures.describe(error, declared=self.errors)))
 
     def reads_exact(self, peer: str, now: float) -> bool | None:

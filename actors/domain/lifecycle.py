@@ -234,7 +234,8 @@ class Lifecycle:
         elif call is self._retiring:
             self._retiring = None
         elif error is not None and self._restarts is not None and is_fault(error):
-            self._replace_instance(type(error).__name__)
+            is_retry = call.once is not None and call.once.is_retry
+            self._replace_instance(type(error).__name__, counts=not is_retry)
 
     def on_idle(self) -> None:
         delay = self._restart_delay
@@ -296,13 +297,14 @@ class Lifecycle:
                 call.answer(None)
                 call.cancel()
 
-    def _replace_instance(self, error_type: str) -> None:
+    def _replace_instance(self, error_type: str, *, counts: bool = True) -> None:
+        """One scheduled call `counts` towards the limit once, however often it is tried."""
         assert self._restarts is not None
         if self._restart_delay is not None or self._abandoned or self.ended:
             return
         home, address = self.mailbox.home, self.mailbox.address
         self.mailbox.pause()
-        self._restart_delay = self._restarts.next_delay(home.time())
+        self._restart_delay = self._restarts.next_delay(home.time()) if counts else 0.0
         if self._restart_delay is not None:
             home.events.emit(ActorRestarted, address=address, error_type=error_type)
         else:

@@ -46,7 +46,9 @@ def abort(domains: list[DomainRuntime], call_id: str) -> bool:
     for wait, domain in sorted(found, key=lambda each: isinstance(each[0], RemoteCall)):
         if isinstance(wait, Wait) and (wait.is_open() or _runs_unawaited(wait)):
             domain.events.emit(OperatorAborted, call_id=call_id, call=wait.label)
-            wait.fail(operator_error(wait.label, "abort", wait.started))
+            error = operator_error(wait.label, "abort", wait.started)
+            error.arose = "operator"
+            wait.fail(error)
             return True
     return False
 

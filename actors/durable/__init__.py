@@ -1,6 +1,7 @@
 """Durable actors: turns as transactions, `once`, and scheduled calls.
 
 - `state`: a class's state as bytes, and its versions.
+- `transaction`: what a turn has done since its last commit.
 - `transactions`: one actor's turns, from loading to commit or rollback.
 - `receipts`: how a repeated call is known.
 - `scheduled`: a scheduled call's payload, and the rules for sending it again.

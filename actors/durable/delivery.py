@@ -74,7 +74,8 @@ class Delivery:
             kwargs = {key: values.Encoded(data, self._refs) for key, data in payload.kwargs.items()}
         set_carried(payload.baggage, home.carry)  # or this task's own values would replace them
         reply = home.loop.create_future()
-        with changed_options(once=Once(call.id, call.due), baggage=payload.baggage):
+        once = Once(call.id, call.due, is_retry=bool(call.error))
+        with changed_options(once=once, baggage=payload.baggage):
             wait = router.send(call.target, handler, "ask", tuple(args), kwargs, reply)
         try:
             await reply

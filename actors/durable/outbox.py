@@ -8,6 +8,7 @@ That keeps them in order, through retries and crashes too.
 import asyncio
 import contextlib
 import itertools
+import logging
 import math
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -15,10 +16,9 @@ from typing import Final, Protocol
 
 from msgspec.structs import replace
 
+from unknot.actors.border.failure_log import FailureLog
 from unknot.actors.durable import scheduled
-from unknot.actors.durable.window import SLOW_SECONDS, SendWindow
-from unknot.actors.kernel.log import log
-from unknot.actors.kernel.outcome import text_of
+from unknot.actors.durable.window import SendWindow
 from unknot.actors.kernel.wait import Home
 from unknot.policies.events import ScheduleDead
 from unknot.storage.ownership import Ownership
@@ -28,8 +28,8 @@ from unknot.transport.errors import StoreError
 POLL_SECONDS: Final = 1.0
 """The longest between two looks at the store, where another process may have resent a call."""
 _LEAST_PAUSE: Final = 1e-6
-_LOG_SECONDS: Final = {True: 10.0, False: 3600.0}
-"""The least time between two logged failures, by whether the call is dead."""
+
+Step = Callable[[ScheduledCall, float], ScheduledCall | None]
 
 
 class Closing(Protocol):
@@ -37,9 +37,10 @@ class Closing(Protocol):
 
 
 class Outbox:
-    """A store that nobody polls gives `after_look`, to do its upkeep after each look for due calls.
+    """The loop that looks in the store for a domain's due calls, and sends them.
 
-    Every change to the scheduled calls then causes a look.
+    A store that nobody polls gives `after_look`, to do its upkeep after each look. Every change to
+    the scheduled calls then causes a look.
     """
 
     def __init__(
@@ -55,19 +56,16 @@ class Outbox:
         self._store = ownership.store
         self._closing = closing
         self._send = send
-        self._window = SendWindow(home.name)
+        self._window = SendWindow()
         self._woken = asyncio.Event()
         self._serials = itertools.count(1)
-        self._latest = float("-inf")
-        self._quiet_until = dict.fromkeys(_LOG_SECONDS, float("-inf"))
+        self._failures = FailureLog()
         self._after_look = after_look
         self._next_look = math.inf
         """When the loop will next read the store. It is infinite during a read."""
 
     def now(self) -> float:
-        """It never runs backwards, which would reorder one actor's calls."""
-        self._latest = max(self._latest, self._store.now())
-        return self._latest
+        return self._ownership.clock.now()
 
     def new_id(self) -> str:
         """Ids sort in the order in which they were made. The token keeps a new or restored store
@@ -104,79 +102,69 @@ class Outbox:
 
     async def _start_what_is_due(self) -> float | None:
         """Returns when the next call falls due."""
-        window = self._window
-        calls, later = await self._store.due(
-            self._home.name, self.now(), window.room(), frozenset(window.queues)
-        )
-        now, start = self.now(), self._home.background.start
+        calls, later = await self._store.due(self._home.name, self.now(), self._window.room())
         for call in calls if self._may_send() else ():
-            if window.start(call, now):
+            if self._window.start(call):
                 work = partial(self._attempt, call)
-            elif (send_at := window.put_off(call, now)) is not None:
-                work = partial(self._put_off, replace(call, send_at=send_at))
-            else:
-                later = min(now + SLOW_SECONDS, math.inf if later is None else later)
-                continue
-            task = start(call.sender, "schedule", work, awaited=True)
-            task.add_done_callback(partial(self._ended, call))
+                task = self._home.background.start(call.sender, "schedule", work, awaited=True)
+                task.add_done_callback(partial(self._ended, call))
         return later
 
     def _ended(self, call: ScheduledCall, task: object) -> None:
         self._window.end(call)
         self._woken.set()
 
-    async def _put_off(self, call: ScheduledCall) -> None:
-        await self._record(Change(call.sender, update=call))
-
     async def _attempt(self, call: ScheduledCall) -> None:
-        if call.first_sent is None:
-            # On disk first, since how long it may be resent counts from here.
-            call = replace(call, first_sent=self.now())
-            if not await self._record(Change(call.sender, update=call)):
-                return
-        after = await self._outcome_of(call)
-        finish = call.id if after is None else None
-        recorded = await self._record(Change(call.sender, update=after, finish=finish))
-        if recorded and after is not None and after.dead:
-            await self._report_dead(after)
-
-    async def _outcome_of(self, call: ScheduledCall) -> ScheduledCall | None:
-        """Send the call, and return what is left of it."""
-        if scheduled.is_too_old(call, self.now()):
-            return scheduled.given_up_as_too_old(call)
+        if scheduled.instead_of_attempt(call, self.now()) is not None:
+            if (left := await self._record(call, scheduled.instead_of_attempt)) is not None:
+                await self._report(left, None)
+            return
+        # On disk first, so that an attempt counts even if it ends the process.
+        if (begun := await self._record(call, scheduled.begun)) is None:
+            return
         try:
             await self._ownership.confirm()
-            await self._send(call)
+            await self._send(begun)
         except Exception as error:
-            failed = scheduled.after_failure(call, error, text_of(error), self.now())
-            self._log_failure(failed, error)
-            return failed
-        return scheduled.after_success(call, self.now())
+            failed = partial(scheduled.after_failure, error)
+            await self._report(await self._record(begun, failed) or begun, error)
+        else:
+            await self._record(begun, scheduled.after_success)
 
-    def _log_failure(self, call: ScheduledCall, error: Exception) -> None:
-        """Log now and then, since a dead letter has no traceback and may take a week to come."""
-        now = self._home.time()
-        if call.attempts > scheduled.HANDLER_RETRIES and now >= self._quiet_until[call.dead]:
-            self._quiet_until[call.dead] = now + _LOG_SECONDS[call.dead]
-            log.warning(
-                "the call to %s.%s that %s scheduled has failed %d times",
-                *(call.target, call.method, call.sender, call.attempts),
-                exc_info=error,
-            )
+    async def _record(self, call: ScheduledCall, step: Step) -> ScheduledCall | None:
+        """Commit what `step` makes of the call, and return that.
 
-    async def _record(self, change: Change) -> bool:
-        """Try until it is committed. False if that is left to the domain's next owner."""
+        It is None if the call is gone, or is left to the domain's next owner.
+        """
         for tries in itertools.count():
-            if await self._ownership.commit(change) is None:
-                return True
+            with contextlib.suppress(StoreError):
+                if call.name is not None:  # its sender may have given its name to another call
+                    if (stored := await self._store.call(call.id)) is None:
+                        break
+                    call = replace(call, name=stored.name, every=stored.every)
+                after = step(call, self.now())
+                change = Change(call.sender, update=after, finish=None if after else call.id)
+                if await self._ownership.commit(change) is None:
+                    return after
             if not self._may_send():
                 break
             await asyncio.sleep(min(scheduled.backoff(tries), POLL_SECONDS))
-        return False
+        return None
 
-    async def _report_dead(self, call: ScheduledCall) -> None:
+    async def _report(self, call: ScheduledCall, error: Exception | None) -> None:
+        """Log a failure, and announce a dead letter."""
+        what = f"the call to {call.target}.{call.method} that {call.sender} scheduled"
+        if call.attempts:
+            what += f" has failed {'once' if call.attempts == 1 else f'{call.attempts} times'}"
+        else:
+            what += " has failed, and waits for its next tick"
+        if error is None:
+            what += f": {call.error}"
+        self._failures.record(self._home.time(), logging.WARNING, call.method, what, error)
+        if not call.dead:
+            return
         with contextlib.suppress(StoreError):
-            if await self._store.call(call.id) is None:  # it was unscheduled during its last try
+            if await self._store.call(call.id) is None:  # it was forgotten during its last try
                 return
         self._home.events.emit(
             ScheduleDead,

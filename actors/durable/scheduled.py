@@ -12,18 +12,21 @@ from typing import Final, Literal
 from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import replace
 
+from unknot.actors.kernel.outcome import text_of
 from unknot.storage.rows import ScheduledCall
 from unknot.transport.checks import require_positive
 from unknot.transport.errors import (
     ActorNotFound,
     ActorStopped,
+    AlreadyRan,
     CallDenied,
-    DeadlineExceeded,
     DeadlockError,
     DomainUnreachable,
     Evicted,
+    InvalidCall,
     SLALoadAssumptionUncertifiable,
     StoreError,
+    UnknotError,
 )
 
 DAY: Final = 86_400.0
@@ -32,15 +35,18 @@ SENDABLE_SECONDS: Final = 28 * DAY
 REMEMBERED_SECONDS: Final = 30 * DAY
 """Two days more than a call is sendable, for clocks that differ and calls that wait in a queue."""
 HANDLER_RETRIES: Final = 5
+MAX_CRASHES: Final = 6
+"""A call that has been on its way at this many losses of a process is taken for their cause."""
 
 _FIRST_BACKOFF: Final = 0.25
 _MAX_BACKOFF: Final = 300.0
+_FIRST_HANDLER_BACKOFF: Final = 5.0
+"""Each pause is four times the last, so the five come to 28 minutes."""
 _MAX_ERROR_TEXT: Final = 1000
 _MAY_PASS: Final = (
     ActorNotFound,
     ActorStopped,
     CallDenied,  # also what a caller gets while all of a kind's actors are busy
-    DeadlineExceeded,
     DomainUnreachable,
     Evicted,
     SLALoadAssumptionUncertifiable,
@@ -83,44 +89,99 @@ def is_too_old(call: ScheduledCall, now: float) -> bool:
     return call.first_sent is not None and now - call.first_sent > SENDABLE_SECONDS
 
 
-def given_up_as_too_old(call: ScheduledCall) -> ScheduledCall:
-    why = "it was first sent over 28 days ago, so its receiver may have run it and forgotten"
-    return replace(call, dead=True, error=why)
+def is_same_beat(call: ScheduledCall, other: ScheduledCall) -> bool:
+    """Whether `call` asks for just what the pending, repeating call `other` already does."""
+    ours, theirs = payload_of(call), payload_of(other)
+    return (
+        not other.dead
+        and other.delay in (call.delay, None)
+        and (call.target, call.method, call.every) == (other.target, other.method, other.every)
+        and (ours.args, ours.kwargs) == (theirs.args, theirs.kwargs)
+    )
+
+
+def begun(call: ScheduledCall, now: float) -> ScheduledCall:
+    """The call as it is stored before an attempt, which counts as a crash until it has ended."""
+    first_sent = now if call.first_sent is None else call.first_sent
+    return replace(
+        call, first_sent=first_sent, attempts=call.attempts + 1, crashes=call.crashes + 1
+    )
+
+
+def instead_of_attempt(call: ScheduledCall, now: float) -> ScheduledCall | None:
+    """What is left of a call that must not be sent again. None if it may be."""
+    if is_too_old(call, now):
+        why = "it was first sent over 28 days ago, so its receiver may have run it and forgotten"
+        return _given_up(replace(call, error=why), now)
+    if call.crashes < MAX_CRASHES or not call.attempts:
+        return None
+    why = f"a process was lost {call.crashes} times while it ran, so it may be the cause"
+    # A repeating call gets one attempt at its next tick. If that is lost too, the tick is not to
+    # blame, and going on would keep the process down.
+    return _given_up(replace(call, error=why), now, for_good=call.crashes > MAX_CRASHES)
 
 
 def after_success(call: ScheduledCall, now: float) -> ScheduledCall | None:
-    """The next tick, if the call repeats. Those that were missed meanwhile are skipped."""
-    if call.every is None:
-        return None
-    now = max(now, call.due)
-    due = now - (now - call.due) % call.every + call.every
-    due = max(due, math.nextafter(now, math.inf))  # the receiver tells ticks apart by their times
-    return replace(call, due=due, send_at=due, first_sent=None, attempts=0, failures=0, error="")
+    """The next tick, if the call repeats."""
+    return None if call.every is None else replace(_next_tick(call, now), crashes=0, error="")
 
 
-def after_failure(call: ScheduledCall, error: Exception, text: str, now: float) -> ScheduledCall:
-    """The call with its next attempt set, or as a dead letter. `text` is the error's message."""
-    may_pass = _may_pass(error)
-    failures = call.failures + (not may_pass)
-    pause = backoff(call.attempts) * (_jitter(call) if may_pass else 1)
-    too_long = call.first_sent is not None and now - call.first_sent >= RETRY_SECONDS
-    # One that was resent, or whose process was down for the week, still gets a few attempts.
-    too_long = too_long and call.attempts >= HANDLER_RETRIES
-    return replace(
-        call,
-        send_at=now + pause,
-        attempts=call.attempts + 1,
-        failures=failures,
-        # Postgres keeps no NUL in text.
-        error=f"{type(error).__name__}: {text}"[:_MAX_ERROR_TEXT].replace("\0", " "),
-        dead=too_long or failures > HANDLER_RETRIES,
+def after_failure(error: Exception, call: ScheduledCall, now: float) -> ScheduledCall:
+    """The call with its next attempt set, or given up."""
+    text = f"{type(error).__name__}: {text_of(error)}"
+    if isinstance(error, AlreadyRan) and call.error:
+        text = f"{text}. Before that: {call.error}"
+    was_lost = (
+        isinstance(error, DomainUnreachable)
+        and error.arose == "call"
+        and error.started is not False
     )
+    call = replace(
+        call,
+        error=text[:_MAX_ERROR_TEXT].replace("\0", " "),  # Postgres keeps no NUL in text
+        crashes=call.crashes - (not was_lost),
+        aside=call.aside or not _befalls_others(error),
+    )
+    if _is_final(error):
+        return _given_up(call, now)
+    if _may_pass(error):
+        pause = backoff(call.attempts - 1) * _jitter(call)
+        too_long = call.first_sent is not None and now - call.first_sent >= RETRY_SECONDS
+        # One that was resent, or whose process was down for the week, still gets a few attempts.
+        is_over = too_long and call.attempts > HANDLER_RETRIES
+    else:
+        pause = _FIRST_HANDLER_BACKOFF * 4**call.failures
+        call = replace(call, failures=call.failures + 1)
+        is_over = call.failures > HANDLER_RETRIES or now + pause >= _next_due(call, now)
+    return _given_up(call, now) if is_over else replace(call, send_at=now + pause)
 
 
 def resent(call: ScheduledCall, now: float) -> ScheduledCall:
     """A dead letter made pending again. It keeps its id, so its receiver still knows it."""
     first_sent = None if is_too_old(call, now) else call.first_sent
-    return replace(call, dead=False, send_at=now, first_sent=first_sent, attempts=0, failures=0)
+    return replace(_untried(call, call.due), dead=False, first_sent=first_sent, crashes=0)
+
+
+def _given_up(call: ScheduledCall, now: float, *, for_good: bool = False) -> ScheduledCall:
+    """A dead letter or, if the call repeats, its next tick."""
+    return replace(call, dead=True) if for_good or call.every is None else _next_tick(call, now)
+
+
+def _next_tick(call: ScheduledCall, now: float) -> ScheduledCall:
+    return _untried(call, _next_due(call, now))
+
+
+def _next_due(call: ScheduledCall, now: float) -> float:
+    """Ticks that were missed meanwhile are skipped."""
+    if call.every is None:
+        return math.inf
+    now = max(now, call.due)
+    due = now - (now - call.due) % call.every + call.every
+    return max(due, math.nextafter(now, math.inf))  # the receiver tells ticks apart by their times
+
+
+def _untried(call: ScheduledCall, due: float) -> ScheduledCall:
+    return replace(call, due=due, send_at=due, first_sent=None, attempts=0, failures=0, aside=False)
 
 
 def _jitter(call: ScheduledCall) -> float:
@@ -131,7 +192,29 @@ def _jitter(call: ScheduledCall) -> float:
     return 0.5 + zlib.crc32(f"{call.sender} {call.target} {call.attempts}".encode()) / 2**33
 
 
+def _is_final(error: BaseException) -> bool:
+    """Whether another attempt could only repeat the handler's effects, or is not wanted."""
+    if isinstance(error, ExceptionGroup):
+        return any(
+            isinstance(each, UnknotError) and each.arose == "operator" for each in error.exceptions
+        )
+    if not isinstance(error, UnknotError):
+        return False
+    return error.arose in ("state", "operator") or (
+        isinstance(error, AlreadyRan) and error.arose == "call"
+    )
+
+
 def _may_pass(error: BaseException) -> bool:
+    """Whether the call never started, or failed because some party is away or busy."""
     if isinstance(error, ExceptionGroup):
         return all(map(_may_pass, error.exceptions))
+    if isinstance(error, UnknotError) and error.started is False:
+        return True
     return error.retryable if isinstance(error, DeadlockError) else isinstance(error, _MAY_PASS)
+
+
+def _befalls_others(error: Exception) -> bool:
+    """Whether the trouble lies with the target, so that the calls behind this one would meet it."""
+    is_on_the_way = isinstance(error, UnknotError) and error.arose == "call"
+    return is_on_the_way and _may_pass(error) and not isinstance(error, InvalidCall)

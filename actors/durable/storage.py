@@ -27,9 +27,9 @@ from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Home
 from unknot.actors.values import Codec, Refs, Unfit
 from unknot.policies.events import StoreAway, StoreBack
-from unknot.storage.ownership import LEASE_SECONDS, Ownership
+from unknot.storage.ownership import Ownership
 from unknot.storage.rows import Backlog, ScheduledCall
-from unknot.storage.store import Store
+from unknot.storage.store import LEASE_SECONDS, Store
 from unknot.transport.errors import StoreError
 from unknot.transport.link import Transport
 from unknot.transport.standby import StandbyTransport
@@ -163,11 +163,19 @@ class DomainStorage:
         after: float | datetime,
         every: float | None,
     ) -> ScheduledCall:
-        now = self._outbox.now()
-        due = self.ownership.store.time_of(after) if isinstance(after, datetime) else now + after
-        due = max(due, now)  # or it would overtake a call that is already on its way
+        clock = self.ownership.clock
+        now = clock.now()
+        if isinstance(after, datetime):
+            # No earlier than now, or it would overtake a call that is already on its way.
+            due, delay = max(clock.time_of(after), now), after.timestamp()
+        else:
+            due, delay = now + after, float(after)
         call_id, every = self._outbox.new_id(), None if every is None else float(every)
-        return ScheduledCall(call_id, sender, name, target, handler.name, payload, due, every, due)
+        return ScheduledCall(
+            *(call_id, sender, name, target, handler.name, payload, due, every, due),
+            reminder=bool(delay or every),
+            delay=delay,
+        )
 
     def on_calls_changed(self, earliest_due: float) -> None:
         self._outbox.expect(earliest_due)
@@ -182,7 +190,8 @@ class DomainStorage:
     async def _tidy(self, store: Store) -> None:
         with contextlib.suppress(StoreError):
             self.backlog = await store.backlog(self._home.name)
-            while await store.purge(self._home.name, store.now(), _PURGE_ROWS) == _PURGE_ROWS:
+            now = self.ownership.clock.now()
+            while await store.purge(self._home.name, now, _PURGE_ROWS) == _PURGE_ROWS:
                 pass
 
     async def _watch_for_outages(self, store: Store) -> None:

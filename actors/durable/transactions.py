@@ -2,35 +2,33 @@
 
 What is kept between turns is the bytes of the last commit. Each transaction works on a copy of its
 own, so a rollback only drops that copy, and no caller ever shares an object with a later turn.
-When a write's outcome is not known, the bytes are dropped too and the next turn loads them again.
+If the store cannot say what became of a write, the bytes are dropped too and are loaded again.
 No turn starts or answers unless the domain's lease is certain.
 """
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Final, Protocol
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from unknot.actors.durable import receipts
+from unknot.actors.durable.scheduled import is_same_beat
 from unknot.actors.durable.state import MAX_STATE_BYTES, StateType
+from unknot.actors.durable.transaction import UNREAD, Transaction
 from unknot.actors.kernel.call import RUNNING, Body, Call
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity, deadline_error
-from unknot.actors.values import Refs, Unfit, encode
-from unknot.storage.ownership import Outcome, Ownership
-from unknot.storage.rows import Change, Receipt, ScheduledCall, State
+from unknot.actors.values import Refs, Unfit, encode, has_varying_default
+from unknot.storage.ownership import InDoubt, Outcome, Ownership
+from unknot.storage.rows import Change, Receipt, State
 from unknot.storage.store import Conflict, OutcomeUnknown
-from unknot.transport.errors import InvalidCall, StoreError, UnknotError
+from unknot.transport.errors import AlreadyRan, InvalidCall, StoreError, UnknotError
 from unknot.transport.workload import Once
 
-MAX_CALLS_PER_COMMIT: Final = 10_000
-
-_UNREAD: Final = object()
 _RUN_EVEN_WITHOUT_STATE: Final = ("on_stop", "restart")
 """`on_stop` must close what the instance holds. A restart begins with its back-off, without which
 an actor would restart in a tight loop for as long as the store is away."""
@@ -46,50 +44,6 @@ class Storage(Protocol):
         """Raises `ValueError` if the data does not fit the handler's return annotation."""
 
     def on_calls_changed(self, earliest_due: float) -> None: ...
-
-
-class Transaction(Struct, eq=False):
-    """What a turn, and the call-backs that join it, have done since the last commit."""
-
-    turns: dict[Call, Receipt | None] = {}
-    """In the order in which they began, each with the receipt that it is to leave."""
-    state: Any = _UNREAD
-    failure: str = ""
-    """Why it has been rolled back, if it has. Turns that still run in it can then only fail."""
-    forget: bool = False
-    receipts: dict[str, Receipt] = {}
-    unscheduled: dict[str, None] = {}
-    calls: dict[tuple[str, str], ScheduledCall] = {}
-
-    def clear(self) -> None:
-        self.forget, self.receipts, self.unscheduled, self.calls = False, {}, {}, {}
-
-    def schedule(self, call: ScheduledCall) -> None:
-        if call.name is not None:
-            self.unschedule(call.name)
-        if len(self.calls) >= MAX_CALLS_PER_COMMIT:
-            raise InvalidCall(
-                f"{call.sender} has scheduled {MAX_CALLS_PER_COMMIT:,} calls since its last "
-                "commit, which is the limit: `await self.commit()` first"
-            )
-        self.calls[("id", call.id) if call.name is None else ("name", call.name)] = call
-
-    def unschedule(self, name: str) -> None:
-        self.unscheduled[name] = None
-        self.calls.pop(("name", name), None)
-
-    def forget_all(self) -> None:
-        self.forget = True
-        self.calls.clear()
-
-    def has_host_for(self, call: Call) -> bool:
-        """Whether an earlier turn still runs, and so will decide the fate of this one's work."""
-        for turn in self.turns:
-            if turn is call:
-                break
-            if turn.state is RUNNING:
-                return True
-        return False
 
 
 class ActorTransactions:
@@ -122,7 +76,7 @@ class ActorTransactions:
         self._data: bytes | None = None
         """The last commit's state, or None if it must be loaded."""
         self._revision = 0
-        self._copy: Any = _UNREAD
+        self._copy: Any = UNREAD
         """`_data` decoded, if there is a copy that no turn has been given."""
         self._joined: dict[Call, Transaction] = {}
         self._lock = asyncio.Lock()
@@ -159,16 +113,19 @@ class ActorTransactions:
         transaction = self._joined[call]
         if (receipt := transaction.turns[call]) is not None:
             transaction.receipts[receipt.key] = self._with_reply(call, receipt, result)
-        if transaction.failure or not transaction.has_host_for(call):
+        if transaction.failure or (host := transaction.host_of(call)) is None:
             await self._write(call, transaction)
+        else:  # its work is rolled back with its host's, and must then be undone too
+            for undo in _take_compensations(call):
+                host.add_compensation(undo)
         del self._joined[call], transaction.turns[call]
 
     def rollback(self, call: Call, error: BaseException) -> None:
         if (transaction := self._joined.pop(call, None)) is not None:
-            if not transaction.has_host_for(call):
-                transaction.failure = (
-                    transaction.failure or f"{call.label}, which it joined, failed"
-                )
+            if transaction.host_of(call) is not None:
+                transaction.mark_as_begun(call)
+            elif not transaction.failure:
+                transaction.failure = f"{call.label}, which it joined, failed"
             del transaction.turns[call]
         if self._in_doubt:
             self._in_doubt = False
@@ -183,15 +140,17 @@ class ActorTransactions:
             raise outside_turn(what, self._mailbox.address)
         transaction = self._joined[call]
         if transaction.failure:
-            raise self._rolled_back(call, transaction.failure)
+            raise _rolled_back(call, transaction.failure, transaction.is_unstorable)
         return call, transaction
 
     def state(self) -> Any:
         """The running turn's copy."""
         _, transaction = self.current("self.state")
-        if transaction.state is _UNREAD:
-            state, self._copy = self._copy, _UNREAD
-            if state is _UNREAD:
+        if transaction.state is UNREAD and transaction.forget:
+            transaction.state = self._type.new()
+        elif transaction.state is UNREAD:
+            state, self._copy = self._copy, UNREAD
+            if state is UNREAD:
                 assert self._data is not None
                 refs = self.storage.refs
                 state = self._type.decode(self._data, refs) if self._revision else self._type.new()
@@ -201,34 +160,59 @@ class ActorTransactions:
     async def commit_early(self, call: Call) -> None:
         if call.state is not RUNNING:  # its copy of the state would overwrite later turns' work
             raise outside_turn("self.commit()", self._mailbox.address)
-        await self._write(call, self._joined[call])
+        transaction = self._joined[call]
+        for turn in transaction.turns:
+            transaction.mark_as_begun(turn)
+        await self._write(call, transaction)
 
     async def _write(self, call: Call, transaction: Transaction) -> None:
         """Commit what the transaction holds. If that fails, it is rolled back for good."""
         ownership = self.storage.ownership
         async with self._lock:
             if transaction.failure:
-                raise self._rolled_back(call, transaction.failure)
+                raise _rolled_back(call, transaction.failure, transaction.is_unstorable)
             try:
-                change, copy = self._take_change(transaction)
+                if transaction.calls or transaction.unscheduled or transaction.forget:
+                    await self._spare_pending_calls(call, transaction)
+                state, copy = self._new_state(transaction)
+                change = transaction.take_change(call.address, self._revision, state)
                 if change is not None:
-                    self._take_outcome(await self._send(change), change, copy)
+                    await self._send(change, copy)
                 elif not ownership.is_certain():
                     await ownership.confirm()
+            except Unfit as error:
+                transaction.failure = f"its state cannot be stored: {error}"
+                transaction.is_unstorable = True
+                raise _rolled_back(call, transaction.failure, True) from None
+            except OutcomeUnknown as error:
+                transaction.failure = str(error)
+                if self._data is not None:  # only a renewal of the lease is in doubt
+                    raise _rolled_back(call, transaction.failure) from None
+                raise _in_doubt(call, error) from None
             except StoreError as error:
                 transaction.failure = str(error)
-                if self._data is None and isinstance(error, OutcomeUnknown):
-                    unknown = (
-                        f"it is unknown whether {call.label} was committed: {error}. Its state is "
-                        "loaded afresh. Look at that, or make the call with `once` and repeat it"
-                    )
-                    raise call.own_error(StoreError(unknown, started=None)) from None
-                raise self._rolled_back(call, transaction.failure) from None
+                raise _rolled_back(call, transaction.failure) from None
             except asyncio.CancelledError:
-                if change is not None:
-                    self._data = None  # the commit goes on, and the next load waits for it
                 transaction.failure = "it stopped waiting for a commit, which may yet be kept"
                 raise
+
+    async def _spare_pending_calls(self, turn: Call, transaction: Transaction) -> None:
+        """Keep the beat of a call that is scheduled again, and the call that woke the actor."""
+        store = self.storage.ownership.store
+        for call in transaction.beats():
+            assert call.name is not None
+            pending = await store.named_call(call.sender, call.name)
+            if pending is not None and is_same_beat(call, pending):
+                transaction.calls.pop(("name", call.name), None)
+        if turn.kind != "hook" or turn.method != "on_start":
+            return
+        cause = next(self._mailbox.waiting(), None)
+        if cause is not None and cause.once is not None and cause.once.tick is not None:
+            pending = await store.call(cause.once.key)
+            if pending and pending.sender == turn.address and transaction.removes(pending):
+                # It gives its name and its beat up to its successor, and runs this last time.
+                transaction.unscheduled |= dict.fromkeys(filter(None, [pending.name]))
+                transaction.schedule(replace(pending, name=None, every=None))
 
     def _join(self, call: Call) -> Transaction:
         if self._joined:
@@ -245,24 +229,41 @@ class ActorTransactions:
             if self._data is not None:
                 return
             await ownership.flush(address)  # an earlier instance's last commit may be under way
-            stored = await ownership.store.state(address)
+            stored, refs = await ownership.store.state(address), self.storage.refs
             if stored is None:
-                self._copy, self._data = _UNREAD, self._type.blank(self.storage.refs)
-            else:
-                self._copy, self._data = self._type.load(stored, self.storage.refs)
-            self._revision = stored.revision if stored else 0
+                self._copy, self._data, self._revision = UNREAD, self._blank(), 0
+                return
+            copy, data = self._type.load(stored, refs)
+            if data == stored.data or self._loads_alike(stored, copy, data):
+                self._copy, self._data, self._revision = copy, data, stored.revision
+            else:  # no turn may see a value that the next load would not give
+                state = State(address, stored.revision + 1, self._type.version, data)
+                await self._send(Change(address, stored.revision, state=state), copy)
+
+    def _loads_alike(self, stored: State, state: Any, data: bytes) -> bool:
+        if has_varying_default(state):
+            return False
+        return (
+            stored.state_version < self._type.version
+            or self._type.load(stored, self.storage.refs)[1] == data
+        )
+
+    def _blank(self) -> bytes:
+        return b"" if has_varying_default(self._type.new()) else self._type.blank(self.storage.refs)
 
     async def _begin_once(self, call: Call, once: Once, transaction: Transaction) -> Body | None:
         """A body that answers in the handler's place, or None if the handler is to run."""
         store, handler = self.storage.ownership.store, self._mailbox.handlers.calls[call.method]
-        receipt = receipts.receipt_for(call, once, handler, self.storage.refs, store.now())
+        receipt = receipts.receipt_for(call, once, self.storage.ownership.clock.now())
         if once.tick is not None and not call.caller and await store.call(once.key) is None:
             return partial(_answer, None)  # it was unscheduled while it waited in the mailbox
         if any(each and each.key == receipt.key for each in transaction.turns.values()):
             raise InvalidCall(f"{call.label} was not run: it is a call-back with its host's key")
         earlier = transaction.receipts.get(receipt.key)
         earlier = earlier or await store.receipt(call.address, receipt.key)
-        if earlier is None or not receipts.is_repeat(call, once, receipt, earlier):
+        if earlier is not None and transaction.forget:
+            earlier = transaction.receipts.get(receipt.key) or earlier.forgotten()
+        if earlier is None or not receipts.is_repeat(call, handler, receipt, earlier):
             transaction.turns[call] = receipt
             return None
         if once.tick is not None:
@@ -271,75 +272,87 @@ class ActorTransactions:
             return partial(_answer, self.storage.decode_reply(handler, earlier.reply))
         except ValueError as error:
             problem = f"{call.label} has run under this key, but its reply no longer fits: {error}"
-            raise InvalidCall(problem, started=True) from None
+            raise AlreadyRan(problem) from None
 
     def _with_reply(self, call: Call, receipt: Receipt, result: object) -> Receipt:
         if call.once is None or call.once.tick is not None:
-            return receipt
+            return replace(receipt, status="done")
         try:
             reply = encode(result, self.storage.refs)
             _check_size(reply)
             self.storage.decode_reply(self._mailbox.handlers.calls[call.method], reply)
         except ValueError as error:
-            raise self._rolled_back(call, f"`once` cannot store its reply: {error}") from None
-        return replace(receipt, reply=reply)
+            raise _rolled_back(call, f"`once` cannot store its reply: {error}") from None
+        return replace(receipt, reply=reply, status="done")
 
-    def _take_change(self, transaction: Transaction) -> tuple[Change | None, Any]:
-        """What there is to write, if anything, and a copy of the state that it writes."""
-        address, state, copy = self._mailbox.address, None, _UNREAD
-        if transaction.forget:
-            transaction.state = _UNREAD
-        elif transaction.state is not _UNREAD:
-            try:
-                data = encode(transaction.state, self.storage.refs)
-                if data != self._data:
-                    _check_size(data)
-                    copy = self._type.decode(data, self.storage.refs)  # the proof that it loads
-                    state = State(address, self._revision + 1, self._type.version, data)
-            except Unfit as error:
-                raise StoreError(f"its state cannot be stored: {error}") from None
-        if (
-            transaction.forget
-            or transaction.receipts
-            or transaction.unscheduled
-            or transaction.calls
-        ):
-            change = Change(
-                address,
-                self._revision,
-                transaction.forget,
-                state,
-                tuple(transaction.receipts.values()),
-                tuple(transaction.unscheduled),
-                tuple(transaction.calls.values()),
-            )
-            transaction.clear()
-            return change, copy
-        return (None if state is None else Change(address, self._revision, False, state)), copy
+    def _new_state(self, transaction: Transaction) -> tuple[State | None, Any]:
+        """The state to write, if it has changed, and a copy of it. Raises `Unfit`."""
+        if transaction.state is UNREAD:
+            return None, UNREAD
+        refs = self.storage.refs
+        data = encode(transaction.state, refs)
+        if data == (self._blank() if transaction.forget else self._data):
+            return None, UNREAD
+        _check_size(data)
+        copy = self._type.decode(data, refs)  # the proof that it loads
+        return State(self._mailbox.address, self._revision + 1, self._type.version, data), copy
 
-    def _send(self, change: Change) -> Outcome:
+    async def _send(self, change: Change, copy: Any) -> None:
+        """Commit the change. `copy` is its state, decoded."""
         outcome = self.storage.ownership.commit(change)
-        if not (change.schedule or change.unschedule or change.forget):
-            return outcome
-        # The outbox must hear of the commit even if this turn is cancelled first.
-        outcome.add_done_callback(partial(self._tell_outbox, change))
-        return asyncio.shield(outcome)
+        if change.schedule or change.unschedule or change.forget:
+            # The outbox must hear of the commit even if this turn is cancelled first.
+            outcome.add_done_callback(partial(self._tell_outbox, change))
+            outcome = asyncio.shield(outcome)
+        try:
+            failure = await outcome
+        except asyncio.CancelledError:
+            self._data = None  # the commit goes on, and the next load waits for it
+            raise
+        if failure is not None:
+            if isinstance(failure, OutcomeUnknown | Conflict):
+                self._in_doubt, self._data = self._data is not None, None
+            raise failure.with_traceback(None)  # the whole group shares it
+        if change.state is not None:
+            self._data, self._revision, self._copy = change.state.data, change.state.revision, copy
+        elif change.forget:
+            self._data, self._revision, self._copy = self._blank(), 0, UNREAD
 
     def _tell_outbox(self, change: Change, _: Outcome) -> None:
         self.storage.on_calls_changed(min((each.due for each in change.schedule), default=math.inf))
 
-    def _take_outcome(self, failure: StoreError | None, change: Change, copy: Any) -> None:
-        if failure is not None:
-            if isinstance(failure, OutcomeUnknown | Conflict):
-                self._data, self._in_doubt = None, True
-            raise type(failure)(str(failure))  # the whole group shares the original
-        if change.state is not None:
-            self._data, self._revision, self._copy = change.state.data, change.state.revision, copy
-        elif change.forget:
-            self._data, self._revision, self._copy = self._type.blank(self.storage.refs), 0, _UNREAD
 
-    def _rolled_back(self, call: Call, why: str) -> UnknotError:
-        return call.own_error(StoreError(f"{call.label} was rolled back: {why}", started=True))
+def _take_compensations(call: Call) -> list[Any]:
+    taken, call.compensations = call.compensations, None
+    return taken or []
+
+
+def _rolled_back(call: Call, why: str, is_unstorable: bool = False) -> UnknotError:
+    error = StoreError(f"{call.label} was rolled back: {why}", started=True)
+    error.arose = "state" if is_unstorable else "call"
+    return call.own_error(error)
+
+
+def _in_doubt(call: Call, error: OutcomeUnknown) -> UnknotError:
+    """A finished turn's compensations now wait until the store says that it lost the commit."""
+    if call.state is not RUNNING:
+        for undo in _take_compensations(call):
+            call.add_compensation(partial(_undo_if_lost, error, undo))
+    unknown = (
+        f"it is unknown whether {call.label} was committed: {error}. Its state is loaded afresh. "
+        "Look at that, or make the call with `once` and repeat it"
+    )
+    return call.own_error(StoreError(unknown, started=None))
+
+
+async def _undo_if_lost(doubt: OutcomeUnknown, undo: Callable[[], Awaitable[object]]) -> None:
+    kept = await asyncio.shield(doubt.kept) if isinstance(doubt, InDoubt) else None
+    if kept is None:
+        raise StoreError(
+            f"it was not run, since the commit may have been kept: {doubt}", started=None
+        )
+    if not kept:
+        await undo()
 
 
 def outside_turn(what: str, address: str) -> RuntimeError:

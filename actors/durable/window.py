@@ -1,68 +1,54 @@
-"""The scheduled calls that are on their way, and whether one more may start. It has no I/O.
+"""The scheduled calls that are on their way, and how many more may start. It has no I/O.
 
-The window is bounded, so one slow destination could fill it and make every other reminder late. A
-destination, which is another domain or one kind of this domain's actors, therefore gets at most
-nine tenths of the room that the others leave. If it is slow, its other calls are put off.
+Destinations share `MAX_SENDING` places, and each also has a few that no other can take. So however
+many are slow, the rest are served.
 """
 
+from collections import Counter
 from typing import Final
 
-from msgspec import Struct
-
-from unknot.storage.rows import ScheduledCall, kind_of
+from unknot.actors.durable.scheduled import MAX_CRASHES
+from unknot.storage.rows import Room, ScheduledCall
 
 MAX_SENDING: Final = 1000
-SLOW_SECONDS: Final = 1.0
-
-_TIMES_THE_ROOM: Final = 9
-_MAX_PUT_OFF: Final = 60.0
-
-
-class _Destination(Struct):
-    started: dict[str, float] = {}
-    """By the call's id, oldest first."""
-    put_off_until: float = 0.0
+_OWN_SHARE: Final = 32
+"""A destination's own places are this fraction of the shared ones."""
+_MAX_IN_ALL: Final = 10_000
+_SUSPECT_AFTER: Final = MAX_CRASHES - 2
 
 
 class SendWindow:
-    def __init__(self, domain: str) -> None:
-        self._domain = domain
-        self._destinations: dict[str, _Destination] = {}
-        self.queues: set[tuple[str, str]] = set()
-        """Each (sender, target) whose first call is being sent or put off."""
+    def __init__(self) -> None:
+        self._sending: Counter[str] = Counter()
+        """By destination."""
+        self._queues: set[tuple[str, str]] = set()
+        self._suspect: str | None = None
+        """The id of the one call on its way that may be what keeps ending a process. Such calls go
+        one at a time, so that those which only ran beside the culprit are not given up with it."""
 
-    def room(self) -> int:
-        return MAX_SENDING - len(self.queues)
+    def room(self) -> Room:
+        rooms = {destination: self._room(count) for destination, count in self._sending.items()}
+        return Room(_MAX_IN_ALL - len(self._queues), self._room(0), rooms, frozenset(self._queues))
 
-    def start(self, call: ScheduledCall, now: float) -> bool:
-        """Take a place for the call, unless its destination has its share."""
-        destination = self._destinations.setdefault(self._name(call), _Destination())
-        if destination.started and len(destination.started) >= _TIMES_THE_ROOM * self.room():
+    def start(self, call: ScheduledCall) -> bool:
+        """Take a place for the call, if there is one."""
+        is_suspect = call.crashes >= _SUSPECT_AFTER
+        if not self._room(self._sending[call.destination]) or (is_suspect and self._suspect):
             return False
-        destination.started[call.id] = now
-        self.queues.add((call.sender, call.target))
+        self._sending[call.destination] += 1
+        self._queues.add((call.sender, call.target))
+        if is_suspect:
+            self._suspect = call.id
         return True
 
-    def put_off(self, call: ScheduledCall, now: float) -> float | None:
-        """When to try a call that could not start. None if there should be room at any moment."""
-        destination = self._destinations[self._name(call)]
-        waited = now - next(iter(destination.started.values()))
-        if waited < SLOW_SECONDS:
-            return None
-        # Spread the calls out at about the pace at which the destination takes them.
-        after = max(destination.put_off_until, now + SLOW_SECONDS)
-        pace = waited / len(destination.started)
-        destination.put_off_until = min(after + pace, now + _MAX_PUT_OFF)
-        self.queues.add((call.sender, call.target))
-        return destination.put_off_until
-
     def end(self, call: ScheduledCall) -> None:
-        self.queues.discard((call.sender, call.target))
-        if (destination := self._destinations.get(name := self._name(call))) is not None:
-            destination.started.pop(call.id, None)
-            if not destination.started:
-                del self._destinations[name]
+        self._queues.remove((call.sender, call.target))
+        self._sending[call.destination] -= 1
+        if not self._sending[call.destination]:
+            del self._sending[call.destination]
+        if self._suspect == call.id:
+            self._suspect = None
 
-    def _name(self, call: ScheduledCall) -> str:
-        domain = call.target.partition("/")[0]
-        return f"{domain}/{kind_of(call.target)}" if domain == self._domain else domain
+    def _room(self, sending: int) -> int:
+        own = max(1, MAX_SENDING // _OWN_SHARE)
+        return max(0, own - sending, MAX_SENDING - len(self._queues))

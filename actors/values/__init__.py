@@ -9,11 +9,13 @@ This package imports nothing else from `actors`. Refs come in through the `Refs`
 
 from unknot.actors.values.codec import Codec, encode
 from unknot.actors.values.context import NO_REFS, Refs, Trim, Unfit
+from unknot.actors.values.defaults import has_varying_default
 from unknot.actors.values.families import family_of, find_class, lineage_of
 from unknot.actors.values.format import MARK, MAX_DEPTH, VERSION, is_exact
 from unknot.actors.values.hints import hint_in_method
 from unknot.actors.values.legacy import as_plain_data, encode_legacy
 from unknot.actors.values.models import is_model
+from unknot.actors.values.outline import outline
 from unknot.actors.values.untyped import to_json, to_plain
 from unknot.actors.values.verify import uncheckable
 
@@ -31,10 +33,12 @@ __all__ = [
     "encode_legacy",
     "family_of",
     "find_class",
+    "has_varying_default",
     "hint_in_method",
     "is_exact",
     "is_model",
     "lineage_of",
+    "outline",
     "to_json",
     "to_plain",
     "uncheckable",

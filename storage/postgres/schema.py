@@ -6,7 +6,7 @@ owner is one statement, so a process that freezes or is cut off never holds a lo
 
 import asyncpg
 
-from unknot.storage.store import SCHEMA_VERSION
+from unknot.storage.store import SCHEMA_VERSION, known_version, wait_until_unused
 from unknot.transport.errors import StoreError
 
 # A function keeps its plans, and one made while a table was small would go on reading all of it.
@@ -18,33 +18,43 @@ _TABLES = """
 CREATE TABLE unknot.version (version integer NOT NULL);
 CREATE TABLE unknot.leases (
     domain text COLLATE "C" PRIMARY KEY, epoch bigint NOT NULL, holder text NOT NULL,
-    expires float8 NOT NULL, last_commit bigint NOT NULL DEFAULT 0);
+    expires float8 NOT NULL, clock float8 NOT NULL DEFAULT 0,
+    last_commit bigint NOT NULL DEFAULT 0);
 CREATE TABLE unknot.states (
     address text COLLATE "C" PRIMARY KEY, revision bigint NOT NULL,
     state_version bigint NOT NULL, data bytea NOT NULL) WITH (fillfactor = 70);
 CREATE TABLE unknot.receipts (
     address text COLLATE "C", key bytea, fingerprint text NOT NULL, reply bytea NOT NULL,
-    expires float8 NOT NULL, PRIMARY KEY (address, key));
+    expires float8 NOT NULL, status text NOT NULL DEFAULT 'done', PRIMARY KEY (address, key));
 CREATE INDEX receipts_by_expiry ON unknot.receipts (split_part(address, '/', 1), expires);
+"""
+_PLACE = "(CASE WHEN aside THEN send_at ELSE due END)"
+_CALLS = f"""
 CREATE TABLE unknot.calls (
     id text COLLATE "C" PRIMARY KEY, sender text COLLATE "C" NOT NULL, name bytea,
     target text COLLATE "C" NOT NULL, method text NOT NULL, payload bytea NOT NULL,
     due float8 NOT NULL, every float8, send_at float8 NOT NULL, first_sent float8,
     attempts bigint NOT NULL, failures bigint NOT NULL, error bytea NOT NULL,
-    dead boolean NOT NULL);
-CREATE INDEX calls_in_order ON unknot.calls (dead, sender, target, due, id);
+    dead boolean NOT NULL, crashes bigint NOT NULL, reminder boolean NOT NULL, delay float8,
+    aside boolean NOT NULL);
+CREATE INDEX calls_by_sender ON unknot.calls (dead, sender);
+CREATE INDEX messages ON unknot.calls (dead, sender, target, due, id) WHERE NOT reminder;
+CREATE INDEX reminders ON unknot.calls (dead, sender, target, {_PLACE}, id) WHERE reminder;
 CREATE UNIQUE INDEX calls_by_name ON unknot.calls (sender, name) WHERE name IS NOT NULL;
 CREATE TABLE unknot.queues (
     sender text COLLATE "C", target text COLLATE "C", domain text COLLATE "C" NOT NULL,
-    head text COLLATE "C" NOT NULL, send_at float8 NOT NULL, PRIMARY KEY (sender, target));
-CREATE INDEX queues_by_time ON unknot.queues (domain, send_at);
+    destination text COLLATE "C" NOT NULL, head text COLLATE "C" NOT NULL,
+    send_at float8 NOT NULL, PRIMARY KEY (sender, target));
+CREATE INDEX queues_by_time ON unknot.queues (domain, destination, send_at);
 CREATE TABLE unknot.backlog (
     domain text COLLATE "C", kind text COLLATE "C", pending bigint NOT NULL,
     dead bigint NOT NULL, PRIMARY KEY (domain, kind));
 """
 
-# `queues` holds the first pending call of each (sender, target), and `backlog` the counts by kind.
-# Triggers keep both, so that neither question is answered by reading every call.
+# `queues` holds the head of each (sender, target), and `backlog` the counts by kind. Triggers keep
+# both, so that neither question is answered by reading every call.
+_FIRST = f"""SELECT id, send_at, {_PLACE} AS place FROM unknot.calls c
+    WHERE NOT c.dead AND c.sender = pair.sender AND c.target = pair.target"""
 _TRIGGERS = f"""
 CREATE FUNCTION unknot.index_calls() RETURNS trigger LANGUAGE plpgsql {_BY_INDEX} AS $$
 DECLARE sign integer := TG_ARGV[0];
@@ -52,11 +62,14 @@ BEGIN
     DELETE FROM unknot.queues q USING (SELECT DISTINCT sender, target FROM changed) pair
         WHERE q.sender = pair.sender AND q.target = pair.target;
     INSERT INTO unknot.queues
-        SELECT pair.sender, pair.target, split_part(pair.sender, '/', 1), head.id, head.send_at
-        FROM (SELECT DISTINCT sender, target FROM changed) pair, LATERAL (
-            SELECT id, send_at FROM unknot.calls c
-            WHERE NOT c.dead AND c.sender = pair.sender AND c.target = pair.target
-            ORDER BY due, id LIMIT 1) head;
+        SELECT pair.sender, pair.target, own,
+            CASE WHEN peer = own THEN own || '/' || split_part(pair.target, '/', 2) ELSE peer END,
+            head.id, head.send_at
+        FROM (
+            SELECT DISTINCT sender, target, split_part(sender, '/', 1) AS own,
+                split_part(target, '/', 1) AS peer FROM changed) pair, LATERAL (
+            ({_FIRST} AND NOT reminder ORDER BY due, id LIMIT 1) UNION ALL
+            ({_FIRST} AND reminder ORDER BY place, id LIMIT 1) ORDER BY place, id LIMIT 1) head;
     INSERT INTO unknot.backlog AS b
         SELECT split_part(sender, '/', 1), split_part(sender, '/', 2),
             sign * count(*) FILTER (WHERE NOT dead), sign * count(*) FILTER (WHERE dead)
@@ -97,6 +110,8 @@ BEGIN
     IF forgotten <> '{{}}' THEN
         DELETE FROM unknot.states WHERE address = ANY (forgotten);
         DELETE FROM unknot.calls WHERE dead = ANY ('{{f,t}}') AND sender = ANY (forgotten);
+        UPDATE unknot.receipts SET fingerprint = '', reply = '', status = 'forgotten'
+            WHERE address = ANY (forgotten) AND length(reply) > 0;
     END IF;
     INSERT INTO unknot.states SELECT * FROM unnest(written) ON CONFLICT (address) DO UPDATE
         SET revision = excluded.revision, state_version = excluded.state_version,
@@ -104,7 +119,7 @@ BEGIN
     IF cardinality(receipts) > 0 THEN
         INSERT INTO unknot.receipts SELECT * FROM unnest(receipts) ON CONFLICT (address, key)
             DO UPDATE SET fingerprint = excluded.fingerprint, reply = excluded.reply,
-                expires = excluded.expires;
+                expires = excluded.expires, status = excluded.status;
     END IF;
     IF names <> '{{}}' THEN
         DELETE FROM unknot.calls c USING unnest(name_holders, names) n (sender, name)
@@ -137,7 +152,7 @@ BEGIN
     RETURN true;
 END $$;
 
-CREATE FUNCTION unknot.acquire(the_domain text, asker text, seconds float8)
+CREATE FUNCTION unknot.acquire(the_domain text, asker text, seconds float8, lapsed float8)
 RETURNS SETOF unknot.leases LANGUAGE plpgsql AS $$
 DECLARE now float8 := extract(epoch FROM clock_timestamp());
 BEGIN
@@ -145,7 +160,7 @@ BEGIN
     UPDATE unknot.leases
         SET epoch = epoch + (holder <> asker)::integer, holder = asker, expires = now + seconds,
             last_commit = CASE WHEN holder = asker THEN last_commit ELSE 0 END
-        WHERE domain = the_domain AND (holder = asker OR expires <= now);
+        WHERE domain = the_domain AND (holder = asker OR expires <= now OR expires = lapsed);
     RETURN QUERY SELECT * FROM unknot.leases WHERE domain = the_domain;
 END $$;
 """
@@ -157,36 +172,56 @@ SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'unknot'), array(
 _CREATION_LOCK = int.from_bytes(b"unknot")
 
 
+# The epoch fences an owner that is only frozen. Version 1 did not say which calls are reminders:
+# one that has no name or beat, and is due already, is taken for a message.
+_FROM_VERSION_1 = f"""
+ALTER TABLE unknot.leases DROP last_commit, ADD clock float8 NOT NULL DEFAULT 0,
+    ADD last_commit bigint NOT NULL DEFAULT 0;
+UPDATE unknot.leases SET epoch = epoch + 1, expires = 0;
+ALTER TABLE unknot.receipts ADD status text NOT NULL DEFAULT 'done';
+DROP FUNCTION unknot.commit, unknot.replace_calls, unknot.revive, unknot.acquire;
+CREATE TABLE unknot.calls_1 AS SELECT * FROM unknot.calls;
+DROP TABLE unknot.calls, unknot.queues, unknot.backlog;
+DROP FUNCTION unknot.index_calls;
+{_CALLS} {_TRIGGERS} {_FUNCTIONS}
+INSERT INTO unknot.calls SELECT *, 0,
+    name IS NOT NULL OR every IS NOT NULL OR due > extract(epoch FROM now()), NULL, failures > 0
+    FROM unknot.calls_1;
+DROP TABLE unknot.calls_1;
+DELETE FROM unknot.version;
+"""
+_EXPIRIES = """SELECT array(
+    SELECT expires FROM unknot.leases WHERE expires > extract(epoch FROM clock_timestamp()))"""
+
+
 async def prepare(db: asyncpg.Connection, name: str, create: bool) -> None:
-    """Refuse a schema that is not ours, and make it if there is none."""
-    if await _has_tables(db, name):
+    """Refuse a schema that is not ours, make it if there is none, and upgrade an earlier one."""
+    if (version := await _version(db, name)) == SCHEMA_VERSION:
         return
-    if not create:
+    if version:
+        await wait_until_unused(name, lambda: db.fetchval(_EXPIRIES))
+    elif not create:
         raise StoreError(f"{name} has no tables in a schema `unknot`: it is not an unknot store")
-    if (encoding := await db.fetchval("SHOW server_encoding")) not in ("UTF8", "SQL_ASCII"):
+    elif (encoding := await db.fetchval("SHOW server_encoding")) not in ("UTF8", "SQL_ASCII"):
         raise StoreError(f"{name} has the encoding {encoding}: create a database with UTF8")
     async with db.transaction(isolation="read_committed"):
         await db.execute("SELECT pg_advisory_xact_lock($1)", _CREATION_LOCK)
-        if await _has_tables(db, name):  # another process was first
+        if (version := await _version(db, name)) == SCHEMA_VERSION:  # another process was first
             return
         # Even `IF NOT EXISTS` needs a right that a user who was given the schema may lack.
         if not await db.fetchval(_CONTENTS):
             await db.execute("CREATE SCHEMA unknot")
-        await db.execute(_TABLES + _TRIGGERS + _FUNCTIONS)
+        await db.execute(_FROM_VERSION_1 if version else _TABLES + _CALLS + _TRIGGERS + _FUNCTIONS)
         await db.execute("INSERT INTO unknot.version VALUES ($1)", SCHEMA_VERSION)
 
 
-async def _has_tables(db: asyncpg.Connection, name: str) -> bool:
+async def _version(db: asyncpg.Connection, name: str) -> int:
+    """The schema's version, or 0 if there is none."""
     if not (tables := await db.fetchval(_CONTENTS, column=1)):
-        return False
+        return 0
     if "version" not in tables:
         raise StoreError(
             f"the schema `unknot` in {name} holds another program's tables, so it is not an "
             "unknot store: give the store a database of its own"
         )
-    if (version := await db.fetchval("SELECT version FROM unknot.version")) > SCHEMA_VERSION:
-        raise StoreError(
-            f"{name} was written by a later release of unknot (its schema is version {version}, "
-            f"and this release knows {SCHEMA_VERSION}): upgrade unknot"
-        )
-    return True
+    return known_version(name, await db.fetchval("SELECT version FROM unknot.version"))

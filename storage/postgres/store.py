@@ -10,7 +10,7 @@ import itertools
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterable, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from typing import Any
 
 from unknot.storage.postgres import schema
@@ -22,7 +22,17 @@ from unknot.storage.postgres.columns import (
     to_columns,
 )
 from unknot.storage.postgres.connections import Interrupted, Pool, without_secrets
-from unknot.storage.rows import Backlog, Change, Lease, Receipt, Row, ScheduledCall, State, Table
+from unknot.storage.rows import (
+    Backlog,
+    Change,
+    Lease,
+    Receipt,
+    Room,
+    Row,
+    ScheduledCall,
+    State,
+    Table,
+)
 from unknot.storage.store import Conflict, LeaseLost, OutcomeUnknown, Store, StoreUnavailable
 from unknot.transport.errors import StoreError
 
@@ -34,15 +44,27 @@ _POOL_SIZE = 4
 _PAGE_ROWS, _PAGE_BYTES = 1000, 4 << 20
 
 _COMMIT = f"SELECT unknot.commit({', '.join(f'${n}' for n in range(1, 14))})"
-_RENEW = """UPDATE unknot.leases SET expires = extract(epoch FROM clock_timestamp()) + $3::float8
+_RENEW = """UPDATE unknot.leases SET clock = $4,
+    expires = CASE WHEN $3::float8 > 0 THEN extract(epoch FROM clock_timestamp()) + $3 ELSE 0 END
     WHERE domain = $1 AND epoch = $2 RETURNING epoch"""
 _FENCE = """UPDATE unknot.leases SET last_commit = greatest(last_commit, $3::bigint + 1)
     WHERE domain = $1 AND epoch = $2"""
-_DUE = """SELECT (SELECT c FROM unknot.calls c WHERE id = head) FROM unknot.queues
-    WHERE domain = $1 AND send_at <= $2
-    AND (sender, target) NOT IN (SELECT * FROM unnest($4::text[], $5::text[]))
-    ORDER BY send_at LIMIT $3"""
-_NEXT_DUE = "SELECT min(send_at) FROM unknot.queues WHERE domain = $1 AND send_at > $2"
+# The recursion steps through the index from one destination to the next.
+_DUE = """WITH RECURSIVE places (place) AS (
+        SELECT min(destination) FROM unknot.queues WHERE domain = $1 UNION ALL
+        SELECT (
+            SELECT min(destination) FROM unknot.queues WHERE domain = $1 AND destination > place)
+        FROM places WHERE place IS NOT NULL)
+    SELECT array(
+        SELECT (SELECT c FROM unknot.calls c WHERE id = head) FROM places, LATERAL (
+            SELECT head, send_at FROM unknot.queues
+            WHERE domain = $1 AND destination = place AND send_at <= $2
+            AND (sender, target) NOT IN (SELECT * FROM unnest($7::text[], $8::text[]))
+            ORDER BY send_at LIMIT coalesce(($6::int[])[array_position($5::text[], place)], $4)
+        ) heads ORDER BY send_at LIMIT $3
+    ), (SELECT min((
+        SELECT min(send_at) FROM unknot.queues
+        WHERE domain = $1 AND destination = place AND send_at > $2)) FROM places)"""
 _PURGE = """DELETE FROM unknot.receipts WHERE expires < $2 AND ctid = ANY (array(
     SELECT ctid FROM unknot.receipts WHERE split_part(address, '/', 1) = $1 AND expires < $2
     ORDER BY expires LIMIT $3)) RETURNING 1"""
@@ -76,7 +98,7 @@ class PostgresStore(Store):
             # A statement's first use takes tens of milliseconds, which a standby should not spend
             # while callers wait. No lease has the epoch 0, so this changes nothing.
             await self._fetch(self._writers, _COMMIT, "", 0, 0, *commit_arguments([]))
-            await self.due("", 0, 1)
+            await self.due("", 0, Room(1, 1))
 
     async def close(self) -> None:
         self._closed = True
@@ -88,14 +110,15 @@ class PostgresStore(Store):
             self._writers.close()
             self._readers.close()
 
-    async def acquire(self, domain: str, holder: str, seconds: float) -> Lease:
-        query = "SELECT * FROM unknot.acquire($1, $2, $3)"
-        (record,) = await self._fetch(self._writers, query, domain, holder, seconds, wait=False)
+    async def acquire(self, domain: str, holder: str, seconds: float, lapsed: float = 0) -> Lease:
+        query = "SELECT * FROM unknot.acquire($1, $2, $3, $4)"
+        arguments = (domain, holder, seconds, lapsed)
+        (record,) = await self._fetch(self._writers, query, *arguments, wait=False)
         lease: Lease = from_columns(Lease, record)
         return lease
 
     async def renew(self, lease: Lease, seconds: float) -> None:
-        arguments = (lease.domain, lease.epoch, seconds)
+        arguments = (lease.domain, lease.epoch, seconds, lease.clock)
         if not await self._fetch(self._writers, _RENEW, *arguments, wait=seconds > 0):
             raise self._lost(lease)
 
@@ -138,14 +161,19 @@ class PostgresStore(Store):
         call: ScheduledCall | None = await self._find(ScheduledCall, "id = $1", call_id)
         return call
 
+    async def named_call(self, sender: str, name: str) -> ScheduledCall | None:
+        call: ScheduledCall | None = await self._find(
+            ScheduledCall, "sender = $1 AND name = $2", sender, encode_text(name)
+        )
+        return call
+
     async def due(
-        self, domain: str, now: float, limit: int, skip: Collection[tuple[str, str]] = ()
+        self, domain: str, now: float, room: Room
     ) -> tuple[list[ScheduledCall], float | None]:
-        senders, targets = [pair[0] for pair in skip], [pair[1] for pair in skip]
+        places = [*room.destinations], [*room.destinations.values()]
+        taken = [pair[0] for pair in room.taken], [pair[1] for pair in room.taken]
         ((calls, later),) = await self._fetch(
-            self._readers,
-            f"SELECT array({_DUE}), ({_NEXT_DUE})",
-            *(domain, now, limit, senders, targets),
+            self._readers, _DUE, domain, now, room.total, room.each, *places, *taken
         )
         return [from_columns(ScheduledCall, call) for call in calls], later
 

@@ -24,12 +24,14 @@ class DiskFull(StoreError):
     """It is not `StoreUnavailable`, since a smaller write may still fit."""
 
 
-def fold_log(db: sqlite3.Connection) -> None:
-    """Move the log's commits into the file and empty it, as far as readers and the disk allow."""
+def fold_log(db: sqlite3.Connection) -> bool:
+    """Move the log's commits into the file and empty it. False if a reader or the disk forbids."""
+    is_held_up = True
     db.execute("PRAGMA busy_timeout = 0")  # or a long scan would hold up every write
     with contextlib.suppress(sqlite3.OperationalError):
-        db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        is_held_up = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
     db.execute(f"PRAGMA busy_timeout = {round(LOCK_SECONDS * 1000)}")
+    return not is_held_up
 
 
 class Connection:
@@ -108,6 +110,7 @@ class Connection:
         try:
             db.execute("PRAGMA synchronous = FULL")
             db.execute("PRAGMA fullfsync = ON")  # on macOS, a plain sync stops at the disk's cache
+            db.execute("PRAGMA secure_delete = ON")  # or a forgotten state stays in free pages
             db.execute(f"PRAGMA journal_size_limit = {64 << 20}")
         except sqlite3.Error:
             db.close()

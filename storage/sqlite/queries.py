@@ -1,18 +1,22 @@
 """The SQL of each operation. These functions block, so they run on a connection's thread."""
 
+import heapq
 import json
 import time
 from collections.abc import Generator, Sequence
+from itertools import chain, starmap
+from operator import attrgetter
 from sqlite3 import Connection
 from typing import Any
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from unknot.storage.rows import (
     Backlog,
     Change,
     Lease,
     Receipt,
+    Room,
     Row,
     ScheduledCall,
     State,
@@ -26,10 +30,18 @@ _PAGE_ROWS = 500
 _PAGE_BYTES = 8 << 20
 
 _RECEIPT = ", ".join(Receipt.__struct_fields__)
+_CALL_FIELDS = ", ".join(ScheduledCall.__struct_fields__)
 _CALL = ", ".join(f"calls.{field}" for field in ScheduledCall.__struct_fields__)
 _UPDATE_CALL = "UPDATE calls SET {} WHERE id = ?".format(
     ", ".join(f"{field} = ?" for field in ScheduledCall.__struct_fields__[1:])
 )
+_DUE = f"""SELECT {_CALL} FROM queues CROSS JOIN calls ON id = head
+    WHERE queues.domain = ? AND queues.destination = ? AND head_send_at <= ?
+    AND queues.sender || char(10) || queues.target NOT IN (SELECT value FROM json_each(?))
+    ORDER BY head_send_at LIMIT ?"""
+_NEXT_DUE = """SELECT head_send_at FROM queues
+    WHERE domain = ? AND destination = ? AND head_send_at > ? ORDER BY head_send_at LIMIT 1"""
+_SEND_AT = attrgetter("send_at")
 _SCANS: dict[Table, str] = {
     "leases": "SELECT * FROM leases WHERE domain >= ? AND domain < ? ORDER BY domain",
     "states": "SELECT * FROM states WHERE address >= ? AND address < ? ORDER BY address",
@@ -42,17 +54,19 @@ _SCANS: dict[Table, str] = {
 }
 
 
-def acquire(db: Connection, domain: str, holder: str, seconds: float) -> Lease:
+def acquire(db: Connection, domain: str, holder: str, seconds: float, lapsed: float) -> Lease:
+    def is_free(lease: Lease) -> bool:
+        return lease.holder == holder or lease.expires <= time.time() or lease.expires == lapsed
+
     # Look before locking, so that a standby's polling never holds up the owner.
-    lease = _lease(db, domain)
-    if lease.holder != holder and lease.expires > time.time():
+    if not is_free(lease := _lease(db, domain)):
         return lease
     with db:
         db.execute("BEGIN IMMEDIATE")
-        lease, now = _lease(db, domain), time.time()
-        if lease.holder == holder or lease.expires <= now:
-            lease = Lease(domain, lease.epoch + (lease.holder != holder), holder, now + seconds)
-            db.execute("INSERT OR REPLACE INTO leases VALUES (?, ?, ?, ?)", astuple(lease))
+        if is_free(lease := _lease(db, domain)):
+            epoch = lease.epoch + (lease.holder != holder)
+            lease = Lease(domain, epoch, holder, time.time() + seconds, lease.clock)
+            _insert(db, lease)
     return lease
 
 
@@ -60,8 +74,7 @@ def renew(db: Connection, lease: Lease, seconds: float) -> None:
     with db:
         db.execute("BEGIN IMMEDIATE")
         _check_epoch(db, lease)
-        expires = time.time() + seconds
-        db.execute("UPDATE leases SET expires = ? WHERE domain = ?", (expires, lease.domain))
+        _insert(db, replace(lease, expires=seconds and time.time() + seconds))
 
 
 def commit(db: Connection, lease: Lease, changes: Sequence[Change]) -> None:
@@ -114,6 +127,11 @@ def _write_states(db: Connection, changes: Sequence[Change]) -> None:
 def _write_calls(db: Connection, change: Change) -> None:
     if change.forget:
         db.execute("DELETE FROM calls WHERE dead IN (0, 1) AND sender = ?", (change.address,))
+        db.execute(
+            "UPDATE receipts SET fingerprint = '', reply = x'', status = 'forgotten' "
+            "WHERE address = ? AND length(reply) > 0",
+            (change.address,),
+        )
     for each in change.receipts:
         _insert(db, each)
     for name in change.unschedule:
@@ -130,15 +148,15 @@ def _insert(db: Connection, row: Row) -> None:
     values = astuple(row)
     match row:
         case Lease():
-            into = "INTO leases"
+            into = "OR REPLACE INTO leases"
         case State():
             into = "INTO states"
         case Receipt():
-            into = "OR REPLACE INTO receipts"
+            into = f"OR REPLACE INTO receipts ({_RECEIPT}, domain)"
             values += (row.address.partition("/")[0],)
         case ScheduledCall():
-            into = "INTO calls"
-            values += (row.sender.partition("/")[0], kind_of(row.sender))
+            into = f"INTO calls ({_CALL_FIELDS}, domain, kind, destination)"
+            values += (row.sender.partition("/")[0], kind_of(row.sender), row.destination)
     db.execute(f"INSERT {into} VALUES (?{', ?' * (len(values) - 1)})", values)
 
 
@@ -158,25 +176,31 @@ def call(db: Connection, call_id: str) -> ScheduledCall | None:
     return _call(*row) if row else None
 
 
+def named_call(db: Connection, sender: str, name: str) -> ScheduledCall | None:
+    query = f"SELECT {_CALL} FROM calls WHERE sender = ? AND name = ?"
+    row = db.execute(query, (sender, name)).fetchone()
+    return _call(*row) if row else None
+
+
 def _call(*columns: Any) -> ScheduledCall:
-    values: list[Any] = [*columns[:-1], bool(columns[-1])]
-    return ScheduledCall(*values)
+    call = ScheduledCall(*columns)  # SQLite keeps a bool as a number
+    return replace(call, dead=bool(call.dead), reminder=bool(call.reminder), aside=bool(call.aside))
 
 
 def due(
-    db: Connection, domain: str, now: float, limit: int, skip: Sequence[tuple[str, str]]
+    db: Connection, domain: str, now: float, room: Room
 ) -> tuple[list[ScheduledCall], float | None]:
     # An address holds no line break, so one can join the two.
-    skipped = json.dumps([f"{sender}\n{target}" for sender, target in skip])
-    rows = db.execute(
-        f"SELECT {_CALL} FROM queues CROSS JOIN calls ON id = head "
-        "WHERE queues.domain = ? AND head_send_at <= ? "
-        "AND queues.sender || char(10) || queues.target NOT IN (SELECT value FROM json_each(?)) "
-        "ORDER BY head_send_at LIMIT ?",
-        (domain, now, skipped, limit),
-    ).fetchall()
-    query = "SELECT min(head_send_at) FROM queues WHERE domain = ? AND head_send_at > ?"
-    return [_call(*row) for row in rows], db.execute(query, (domain, now)).fetchone()[0]
+    taken = json.dumps([f"{sender}\n{target}" for sender, target in room.taken])
+    found: list[ScheduledCall] = []
+    query = "SELECT min(destination) FROM queues WHERE domain = ? AND destination > ?"
+    destination, later = "", []
+    while (destination := db.execute(query, (domain, destination)).fetchone()[0]) is not None:
+        place = (domain, destination, now)
+        rows = db.execute(_DUE, (*place, taken, room.destinations.get(destination, room.each)))
+        found = heapq.nsmallest(room.total, chain(found, starmap(_call, rows)), _SEND_AT)
+        later += [send_at for (send_at,) in db.execute(_NEXT_DUE, place)]
+    return found, min(later, default=None)
 
 
 def backlog(db: Connection, domain: str) -> dict[str, Backlog]:

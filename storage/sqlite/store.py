@@ -6,14 +6,32 @@ scan or a fill has a connection of its own, since it keeps a transaction open.
 
 import contextlib
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from unknot.storage.rows import Backlog, Change, Lease, Receipt, Row, ScheduledCall, State, Table
+from unknot.storage.rows import (
+    Backlog,
+    Change,
+    Lease,
+    Receipt,
+    Room,
+    Row,
+    ScheduledCall,
+    State,
+    Table,
+)
 from unknot.storage.sqlite import queries, schema
 from unknot.storage.sqlite.connection import Connection, DiskFull, fold_log
-from unknot.storage.store import OutcomeUnknown, Store, StoreUnavailable
+from unknot.storage.store import (
+    SCHEMA_VERSION,
+    OutcomeUnknown,
+    Store,
+    StoreUnavailable,
+    wait_until_unused,
+)
+from unknot.transport.errors import StoreError
 
 T = TypeVar("T")
 
@@ -26,11 +44,18 @@ class SqliteStore(Store):
         self._path = Path(os.path.expanduser(path)).absolute()
         self._writer: Connection | None = None
         self._reader: Connection | None = None
+        self._log_holds_forgotten = False
 
     async def open(self, *, create: bool = True) -> None:
-        self._writer = Connection(self._path, self.name, create=create)
+        writer = self._writer = Connection(self._path, self.name, create=create)
         try:
-            await self._writer.run(schema.prepare, self.name, create)
+            version = await writer.run(schema.version_of, self.name)
+            if not (version or create):
+                raise StoreError(f"{self.name} is empty: it is not an unknot store")
+            if 0 < version < SCHEMA_VERSION:
+                await wait_until_unused(self.name, partial(writer.run, schema.expiries))
+            if version < SCHEMA_VERSION:
+                await writer.run(schema.prepare, self.name)
         except BaseException:
             await self.close()
             raise
@@ -42,14 +67,18 @@ class SqliteStore(Store):
             if connection is not None:
                 await connection.aclose()
 
-    async def acquire(self, domain: str, holder: str, seconds: float) -> Lease:
-        return await self._write(queries.acquire, domain, holder, seconds)
+    async def acquire(self, domain: str, holder: str, seconds: float, lapsed: float = 0) -> Lease:
+        return await self._write(queries.acquire, domain, holder, seconds, lapsed)
 
     async def renew(self, lease: Lease, seconds: float) -> None:
         await self._write(queries.renew, lease, seconds)
+        if self._log_holds_forgotten:
+            await self._empty_log()
 
     async def commit(self, lease: Lease, changes: Sequence[Change]) -> None:
         await self._write(queries.commit, lease, changes)
+        if any(change.forget for change in changes):
+            await self._empty_log()
 
     async def state(self, address: str) -> State | None:
         return await self._opened(self._reader).run(queries.state, address)
@@ -60,10 +89,13 @@ class SqliteStore(Store):
     async def call(self, call_id: str) -> ScheduledCall | None:
         return await self._opened(self._reader).run(queries.call, call_id)
 
+    async def named_call(self, sender: str, name: str) -> ScheduledCall | None:
+        return await self._opened(self._reader).run(queries.named_call, sender, name)
+
     async def due(
-        self, domain: str, now: float, limit: int, skip: Collection[tuple[str, str]] = ()
+        self, domain: str, now: float, room: Room
     ) -> tuple[list[ScheduledCall], float | None]:
-        return await self._opened(self._reader).run(queries.due, domain, now, limit, list(skip))
+        return await self._opened(self._reader).run(queries.due, domain, now, room)
 
     async def backlog(self, domain: str) -> dict[str, Backlog]:
         return await self._opened(self._reader).run(queries.backlog, domain)
@@ -104,6 +136,12 @@ class SqliteStore(Store):
             raise
         self.away = None
         return result
+
+    async def _empty_log(self) -> None:
+        """The log keeps earlier forms of each page. If a reader needs them, a renewal retries."""
+        self._log_holds_forgotten = True
+        with contextlib.suppress(StoreError):
+            self._log_holds_forgotten = not await self._opened(self._writer).run(fold_log)
 
     def _opened(self, connection: Connection | None) -> Connection:
         if connection is None:

@@ -43,6 +43,7 @@ PUBLIC = {
     "SLALoadAssumptionUncertifiable",
     "Snapshot",
     "StoreError",
+    "AlreadyRan",
     "UnknotError",
     "call_options",
     "contract",

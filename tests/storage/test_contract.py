@@ -6,7 +6,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from unknot.storage.rows import TABLES, Backlog, Change, Receipt, ScheduledCall, State
+from unknot.storage.rows import TABLES, Backlog, Change, Receipt, Room, ScheduledCall, State
 from unknot.storage.store import Conflict, LeaseLost
 from unknot.transport.errors import StoreError
 
@@ -14,6 +14,7 @@ pytestmark = pytest.mark.one_loop
 
 ANN, BOB = "shop/chat/ann", "shop/chat/bob"
 LONG = 1000.0
+ROOM = Room(9, 9)
 
 
 def write(address, revision, data=b"x", **parts):
@@ -32,7 +33,7 @@ def schedule(*calls):
 
 
 async def due_ids(store, now, limit=100, skip=()):
-    calls, _ = await store.due("shop", now, limit, skip)
+    calls, _ = await store.due("shop", now, Room(limit, limit, taken=frozenset(skip)))
     return [each.id for each in calls]
 
 
@@ -150,14 +151,14 @@ async def test_receipts_are_replaced_and_purged(store, lease):
     ]
 
 
-async def test_forget_deletes_state_and_calls_but_not_receipts(store, lease):
+async def test_forget_deletes_state_calls_and_replies_but_not_keys(store, lease):
     receipt = Receipt(ANN, "k", "f", b"r", 5.0)
     calls = (call("1", 1), call("2", 2, dead=True))
     await store.commit(lease, [write(ANN, 0, receipts=(receipt,), schedule=calls)])
     await store.commit(lease, [schedule(call("3", 3, BOB, ANN))])
     await store.commit(lease, [Change(ANN, 1, forget=True, schedule=(call("4", 4),))])
     assert await store.state(ANN) is None
-    assert await store.receipt(ANN, "k") == receipt
+    assert await store.receipt(ANN, "k") == Receipt(ANN, "k", "", b"", 5.0, "forgotten")
     assert await due_ids(store, 9) == ["3", "4"]
     assert await store.backlog("shop") == {"chat": Backlog(2, 0)}
     await store.commit(lease, [write(ANN, 0)])
@@ -169,17 +170,17 @@ async def test_only_the_head_of_each_queue_is_due(store, lease):
     first = call("a", 2)
     await store.commit(lease, [schedule(call("c", 3), call("b", 2), first)])
     await store.commit(lease, [schedule(call("d", 1, BOB), call("e", 8, BOB, ANN))])
-    assert await store.due("shop", 0.5, 9) == ([], 1)
-    assert await store.due("shop", 5, 9) == ([call("d", 1, BOB), first], 8)
-    assert await store.due("bank", 5, 9) == ([], None)
+    assert await store.due("shop", 0.5, ROOM) == ([], 1)
+    assert await store.due("shop", 5, ROOM) == ([call("d", 1, BOB), first], 8)
+    assert await store.due("bank", 5, ROOM) == ([], None)
     assert await due_ids(store, 5, limit=1) == ["d"]
     assert await due_ids(store, 5, limit=1, skip={(BOB, "bank/till")}) == ["a"]
 
     await store.commit(lease, [Change(BOB, finish="d"), Change(BOB, finish="e")])
     retry = replace(first, send_at=6.0, first_sent=2.5, attempts=2, failures=1, error="no")
     await store.commit(lease, [Change(ANN, update=retry)])
-    assert await store.due("shop", 5, 9) == ([], 6)
-    assert await store.due("shop", 6, 9) == ([retry], None)
+    assert await store.due("shop", 5, ROOM) == ([], 6)
+    assert await store.due("shop", 6, ROOM) == ([retry], None)
     await store.commit(lease, [Change(ANN, update=replace(retry, dead=True))])
     assert await due_ids(store, 5) == ["b"]
     await store.commit(lease, [Change(ANN, update=call("b", 4))])
@@ -194,22 +195,47 @@ async def test_what_is_due_agrees_with_the_rows_through_random_changes(store, le
     rng, calls = random.Random(0), []
     for number in range(60):
         sender, target, due = rng.choice((ANN, BOB)), rng.choice((ANN, BOB)), rng.randrange(9)
-        changes = [schedule(call(f"{number:02}", due, sender, target, rng.choice((None, "n"))))] * 2
+        name, reminder = rng.choice((None, "n")), rng.random() < 0.5
+        changes = [schedule(call(f"{number:02}", due, sender, target, name, reminder=reminder))] * 2
         if calls:
             old = rng.choice(calls)
-            new = replace(old, send_at=rng.randrange(9), dead=rng.random() < 0.3)
+            new = replace(old, send_at=rng.randrange(9), dead=rng.random() < 0.3, aside=True)
             changes += [Change(old.sender, update=new), Change(old.sender, finish=old.id)]
         await store.commit(lease, [rng.choice(changes)])
 
         calls, heads = await rows(store, ["pending", "dead"]), {}
         pending = [each for each in calls if not each.dead]
-        for each in sorted(pending, key=lambda each: (each.due, each.id)):
+        messages = sorted((c for c in pending if not c.reminder), key=lambda c: (c.due, c.id))
+        firsts = {(each.sender, each.target): each for each in reversed(messages)}
+        free = [*firsts.values(), *(each for each in pending if each.reminder)]
+        for each in sorted(free, key=lambda each: (each.place, each.id)):
             heads.setdefault((each.sender, each.target), each)
-        ready, later = await store.due("shop", 4, 9)
+        ready, later = await store.due("shop", 4, ROOM)
         assert set(ready) == {each for each in heads.values() if each.send_at <= 4}
         assert later == min((h.send_at for h in heads.values() if h.send_at > 4), default=None)
         counts = {"chat": Backlog(len(pending), len(calls) - len(pending))} if calls else {}
         assert await store.backlog("shop") == counts
+
+
+async def test_each_destination_has_its_own_room(store, lease):
+    targets = ["bank/a", "bank/b", "bank/c", "shop/mail/1", "shop/mail/2", "shop/clerk"]
+    calls = (call(str(n), n, target=target) for n, target in enumerate(targets))
+    await store.commit(lease, [schedule(*calls)])
+    for room, ids in [
+        (Room(9, 1), "035"),
+        (Room(9, 2, {"bank": 0}), "345"),
+        (Room(3, 9, {"bank": 1, "shop/mail": 1}), "035"),
+        (Room(2, 9), "01"),
+    ]:
+        assert [each.id for each in (await store.due("shop", 9, room))[0]] == list(ids)
+
+
+async def test_a_lease_keeps_its_clock_and_may_be_timed_by_its_asker(store, lease):
+    await store.renew(replace(lease, clock=77.0), LONG)
+    seen = await store.acquire("shop", "second", LONG, lapsed=1.0)
+    assert seen.holder == "first"
+    taken = await store.acquire("shop", "second", LONG, lapsed=seen.expires)
+    assert (taken.holder, taken.epoch, taken.clock) == ("second", 2, 77.0)
 
 
 async def test_a_name_replaces_only_that_actors_call(store, lease):
@@ -217,6 +243,8 @@ async def test_a_name_replaces_only_that_actors_call(store, lease):
     await store.commit(lease, [schedule(call("3", 1, BOB, name="n"))])
     await store.commit(lease, [schedule(call("4", 4, target=BOB, name="n"))])
     assert await due_ids(store, 9) == ["3", "2", "4"]
+    assert (await store.named_call(ANN, "n")).id == "4"
+    assert await store.named_call(ANN, "m") is None
     await store.commit(lease, [Change(ANN, 0, unschedule=("n", "unknown"))])
     await store.commit(lease, [Change(ANN, update=call("4", 5)), Change(ANN, finish="1")])
     assert await store.call("4") is None

@@ -181,7 +181,7 @@ async def test_what_is_not_ours_or_is_newer_is_refused_untouched(url):
     assert "another program's tables" in await refusal(url)
     await sql(url, "DROP TABLE unknot.states")
     async with opened(url):
-        await sql(url, "UPDATE unknot.version SET version = 2")
+        await sql(url, "UPDATE unknot.version SET version = 3")
     assert "later release" in await refusal(url)
 
 

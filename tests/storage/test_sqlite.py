@@ -13,7 +13,7 @@ import pytest
 from tests.world import passes
 from unknot.storage.opening import store_at
 from unknot.storage.ownership import Ownership
-from unknot.storage.rows import Change, State
+from unknot.storage.rows import Change, Receipt, State
 from unknot.storage.sqlite import connection, queries
 from unknot.storage.store import StoreUnavailable
 from unknot.transport.errors import StoreError
@@ -63,9 +63,9 @@ async def test_a_file_that_is_not_ours_is_refused_untouched(tmp_path, spoil, cau
 
 async def test_a_later_schema_is_refused_untouched(tmp_path):
     await make(path := tmp_path / "shop.db")
-    execute(path, "PRAGMA user_version = 2")
+    execute(path, "PRAGMA user_version = 3")
     before = path.read_bytes()
-    with pytest.raises(StoreError, match=r"later release.*version 2.*upgrade"):
+    with pytest.raises(StoreError, match=r"later release.*version 3.*upgrade"):
         await make(path)
     assert path.read_bytes() == before
 
@@ -182,7 +182,7 @@ async def test_a_disk_that_only_the_log_has_filled_is_freed(tmp_path, monkeypatc
 
 OVER_A_QUOTA = """
 import asyncio, resource, sys
-from unknot.storage.rows import Change, State
+from unknot.storage.rows import Change, Receipt, State
 from unknot.storage.sqlite import SqliteStore
 
 async def main():
@@ -235,7 +235,7 @@ async def test_every_commit_is_synced_to_a_write_ahead_log(tmp_path):
 
 async def test_many_may_create_one_file_together(tmp_path):
     await asyncio.gather(*(make(tmp_path / "shop.db") for _ in range(8)))
-    assert execute(tmp_path / "shop.db", "PRAGMA user_version") == [(1,)]
+    assert execute(tmp_path / "shop.db", "PRAGMA user_version") == [(2,)]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="an open file cannot be moved there")
@@ -270,4 +270,17 @@ async def test_a_change_that_follows_a_commit_at_once_joins_those_that_waited(tm
     assert followed.done()
     running.cancel()
     await asyncio.wait([running])
+    await store.close()
+
+
+async def test_what_is_forgotten_leaves_the_file_and_its_log(tmp_path):
+    await (store := SqliteStore(tmp_path / "shop.db")).open()
+    lease, secret = await store.acquire("shop", "me", 9), b"a diagnosis"
+    receipt = Receipt("shop/ann", "k", "f", secret, 1e12)
+    for revision in range(3):
+        state = State("shop/ann", revision + 1, 1, secret * 1000 * (3 - revision))
+        await store.commit(lease, [Change("shop/ann", revision, state=state, receipts=(receipt,))])
+    assert any(secret in file.read_bytes() for file in tmp_path.iterdir())
+    await store.commit(lease, [Change("shop/ann", 3, forget=True)])
+    assert not any(secret in file.read_bytes() for file in tmp_path.iterdir())
     await store.close()

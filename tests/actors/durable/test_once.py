@@ -2,12 +2,17 @@
 
 import asyncio
 import inspect
+from dataclasses import field, make_dataclass
+from decimal import Decimal
+from enum import Enum
+from typing import Any
 
+import pydantic
 import pytest
 
 from tests.actors.durable.bank import Account, Book
 from tests.actors.durable.test_turns import Relay
-from unknot import SLA, Actor, Admission, InvalidCall, StoreError, delegate, once, stop
+from unknot import SLA, Actor, Admission, AlreadyRan, InvalidCall, StoreError, delegate, once, stop
 from unknot.storage.store import OutcomeUnknown
 
 pytestmark = pytest.mark.virtual
@@ -23,8 +28,9 @@ class Till(Account):
         return await self.ref(Account, address).add(1)
 
     async def close(self) -> int:
+        balance = self.state.balance
         self.forget()
-        return self.state.balance
+        return balance
 
 
 @pytest.fixture
@@ -67,33 +73,131 @@ async def test_keys_belong_to_the_callers_domain(federation, till):
     assert [await once(each.add, key="k")(1) for each in (till, theirs, till, theirs)] == [1, 2] * 2
 
 
-async def test_a_failed_turn_leaves_no_key_even_after_an_early_commit(shop):
-    async def work(self):
+class Early(Account):
+    async def run(self, commit: bool, fail: bool) -> int:
         self.state.balance += 1
-        await self.commit()
-        raise KeyError
+        if commit:
+            await self.commit()
+        if fail:
+            raise KeyError
+        return self.state.balance
 
-    class Early(Account):
-        async def run(self) -> None:
-            await work(self)
 
-    ann = await shop.spawn(Early, "ann")
-    with pytest.raises(KeyError):
-        await once(ann.run, key="k")()
-    assert await once(ann.add, key="k")(1) == 2
+async def test_a_turn_leaves_its_key_with_its_first_commit(shop, callee_domain):
+    ann = shop.ref(Early, (await callee_domain.spawn(Early, "ann")).address)
+    for key, commit in (("nothing", False), ("part", True)):
+        with pytest.raises(KeyError):
+            await once(ann.run, key=key)(commit, True)
+    with pytest.raises(AlreadyRan, match="ran in part") as caught:
+        await once(ann.run, key="part")(True, True)
+    assert caught.value.started is True
+    assert [await once(ann.run, key="nothing")(True, False) for _ in range(2)] == [2, 2]
+
+
+async def test_a_call_back_that_fails_keeps_its_key_since_its_work_is_kept(shop):
+    ann, relay = await shop.spawn(Early, "ann", reentrant=True), await shop.spawn(Relay, "relay")
+    run = once(ann.run, key="k")
+
+    async def host(self):
+        with pytest.raises(KeyError):
+            await relay.run(lambda: run(False, True))
+
+    await ann.do(host)
+    with pytest.raises(AlreadyRan):
+        await run(False, True)
+    assert await ann.read() == Book(1)
 
 
 @pytest.mark.parametrize("kept", [False, True])
 async def test_a_call_with_an_unknown_outcome_can_be_sent_again(store, till, kept):
     (store.fail_after if kept else store.fail_before).append(OutcomeUnknown("no answer"))
+    store.failed_reads = 0
     with pytest.raises(StoreError):
         await once(till.add, key="k")(5)
+    store.failed_reads = None
+    await asyncio.sleep(2)
     assert await once(till.add, key="k")(5) == (await till.read()).balance == 5
 
 
-async def test_a_key_outlives_forget(till):
-    await till.add(3)
+async def test_a_key_outlives_forget_and_its_reply_does_not(store, till):
+    await once(till.add, key="old")(3, "a secret")
     assert await once(till.close, key="k")() == await once(till.close, key="k")() == 3
+    with pytest.raises(AlreadyRan, match="forgotten"):
+        await once(till.add, key="old")(3, "a secret")
+    assert await till.read() == Book()
+
+
+def order(name="Order", **more):
+    line = make_dataclass(
+        "Line", [("sku", str), *((key, object, value) for key, value in more.items())]
+    )
+    cls = make_dataclass(name, [("lines", list[line])])
+    return cls, cls([line("tea")])
+
+
+def till_for(cls):
+    class Shop(Account):
+        async def pay(self, order: cls) -> int:
+            return await self.add(1)
+
+    return Shop
+
+
+class Paid(Enum):
+    ONE = 1
+
+
+class Failed(Enum):
+    ONE = 1
+
+
+class Note(pydantic.BaseModel):
+    text: str = ""
+
+
+@pytest.mark.parametrize("upgraded", ["caller", "callee", "both"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"note": field(default="")},
+        {"tags": field(default_factory=list)},
+        {"note": field(default_factory=Note)},
+        {"name": "Purchase"},
+    ],
+)
+async def test_an_allowed_change_does_not_make_another_call(federation, shop, upgraded, change):
+    bank = await federation.domain("bank")
+    (old, sent), (new, sent_anew) = order(), order(**change)
+    await bank.spawn(till_for(old), "till")
+    assert await once(shop.ref(till_for(old), "bank/till").pay, key="k")(sent) == 1
+    await stop(shop.ref(Account, "bank/till"))
+    await bank.spawn(till_for(old if upgraded == "caller" else new), "till")
+    cls, again = (old, sent) if upgraded == "callee" else (new, sent_anew)
+    assert await once(shop.ref(till_for(cls), "bank/till").pay, key="k")(again) == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (Paid.ONE, Failed.ONE),
+        (Paid.ONE, 1),
+        (1, True),
+        (1, 1.0),
+        ("1", Decimal(1)),
+        ((1,), [1]),
+        (b"a", "YQ=="),
+        ({1: 2}, {"1": 2}),
+        (order()[1], order("Refund")[1]),
+        (Note(text="a"), Note(text="b")),
+        (Note(), {"text": ""}),
+    ],
+)
+async def test_a_value_of_another_class_makes_another_call(shop, callee_domain, first, second):
+    cls = till_for(Any)
+    pay = once(shop.ref(cls, (await callee_domain.spawn(cls, "till")).address).pay, key="k")
+    assert await pay(first) == await pay(first) == 1
+    with pytest.raises(InvalidCall, match="other arguments"):
+        await pay(second)
 
 
 async def test_the_key_does_not_pass_to_the_callees_own_calls(shop, till):

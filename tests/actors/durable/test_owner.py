@@ -191,7 +191,7 @@ def test_a_simulation_has_a_store_with_faults_that_outlives_a_crash(seed):
                     break
                 except RuntimeError as error:
                     failures.add((type(error), error.started))
-        assert failures >= {(StoreError, True), (StoreError, None)}
+        assert (StoreError, True) in failures
         return await ann.read()
 
     faults = Faults(

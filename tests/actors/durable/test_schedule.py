@@ -72,8 +72,8 @@ async def test_calls_start_in_the_order_in_which_they_fall_due(store, ann, log):
     assert await log.read() == [
         ("slow", 0),
         ("fails once", 2),
-        ("fails once", 2.25),
-        ("overdue", 2.25),
+        ("overdue", 2),
+        ("fails once", 7),
         ("in an hour", pytest.approx(3600, abs=60)),
         ("tomorrow", DAY),
     ]

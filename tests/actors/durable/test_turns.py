@@ -158,8 +158,9 @@ async def test_forget_deletes_the_state_and_the_schedule(store, shop, ann):
 
     async def close(self):
         self.schedule(self.add)(1)
+        balance = self.state.balance
         self.forget()
-        self.schedule(bob.add)(self.state.balance)
+        self.schedule(bob.add)(balance + self.state.balance)
 
     await ann.add(50)
     await ann.pay("shop/bob", 8, after=60)
@@ -342,15 +343,28 @@ class Caching(Account):
 
 
 @pytest.mark.parametrize("kept", [False, True])
+async def test_after_a_lost_acknowledgement_the_store_is_asked(store, shop, callee_domain, kept):
+    ann = shop.ref(Caching, (await callee_domain.spawn(Caching, "ann")).address)
+    (store.fail_after if kept else store.fail_before).append(OutcomeUnknown("no answer"))
+    first, queued = await asyncio.gather(ann.add_and_cache(5), ann.both(), return_exceptions=True)
+    assert first is None if kept else (type(first), first.started) == (StoreError, True)
+    assert queued == (5 * kept, 5)
+    assert await ann.add(1) == 5 * kept + 1
+
+
+@pytest.mark.parametrize("kept", [False, True])
 async def test_after_an_unknown_outcome_the_actor_is_loaded_afresh(
     store, shop, callee_domain, kept
 ):
     ann = shop.ref(Caching, (await callee_domain.spawn(Caching, "ann")).address)
     (store.fail_after if kept else store.fail_before).append(OutcomeUnknown("no answer"))
-    failed, queued = await asyncio.gather(ann.add_and_cache(5), ann.both(), return_exceptions=True)
-    assert (type(failed), failed.started) == (StoreError, None)
-    assert "unknown whether" in str(failed)
-    assert queued == (5 * kept, 0)
+    store.failed_reads = 0
+    with pytest.raises(StoreError, match="unknown whether") as caught:
+        await ann.add_and_cache(5)
+    store.failed_reads = None
+    assert caught.value.started is None
+    await asyncio.sleep(2)
+    assert await ann.both() == (5 * kept, 0)
     assert await ann.add(1) == 5 * kept + 1
 
 
@@ -454,3 +468,69 @@ async def test_state_that_cannot_be_stored_is_rolled_back(ann, value, cause):
     with pytest.raises(StoreError, match=f"shop/ann.do was rolled back.*{cause}"):
         await ann.do(work)
     assert await ann.read() == Book(1)
+
+
+@pytest.mark.parametrize("asked", ["at once", "later"])
+@pytest.mark.parametrize("kept", [False, True])
+async def test_compensations_run_only_if_the_commit_was_lost(store, shop, ann, kept, asked):
+    bob = await shop.spawn(Account, "bob")
+
+    async def order(self):
+        self.compensate(bob.add, -await bob.add(1))
+        self.state.balance += 1
+        (store.fail_after if kept else store.fail_before).append(OutcomeUnknown("no answer"))
+        store.failed_reads = 0 if asked == "later" else None
+
+    await asyncio.gather(ann.do(order), return_exceptions=True)
+    await asyncio.sleep(10)
+    store.failed_reads = None
+    await asyncio.sleep(10)
+    assert await ann.read() == await bob.read() == Book(kept)
+
+
+async def test_a_call_backs_compensations_run_if_its_host_is_rolled_back(shop):
+    ann, bob = await shop.spawn(Account, "ann", reentrant=True), await shop.spawn(Account, "bob")
+
+    async def call_back(self):
+        self.compensate(bob.add, -await bob.add(1))
+
+    async def host(self):
+        await ann.do(call_back)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        await ann.do(host)
+    await asyncio.sleep(1)
+    assert await bob.read() == Book()
+
+
+async def test_after_forget_the_state_is_blank_and_later_changes_are_kept(ann):
+    async def reset(self):
+        self.forget()
+        assert self.state == Book()
+        await self.add(5, "same")
+
+    await ann.add(5, "same")
+    await ann.do(reset)
+    assert await ann.read() == Book(5, ["same"])
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+async def test_a_default_that_a_turn_has_seen_is_stored(shop, is_new):
+    today = ["Monday"]
+
+    @dataclass
+    class Dated(Book):
+        since: str = field(default_factory=lambda: today[0])
+
+    class Member(DurableActor[Dated]):
+        async def since(self) -> str:
+            return self.state.since
+
+    if not is_new:
+        await (old := await shop.spawn(Account, "ann")).add(1)
+        await stop(old)
+    for today[0] in ("Monday", "Tuesday"):
+        ann = await shop.spawn(Member, "ann")
+        assert await ann.since() == "Monday"
+        await stop(ann)

@@ -1,0 +1,83 @@
+"""What a durable turn has done since its last commit. It has no I/O."""
+
+from typing import Any, Final
+
+from msgspec import Struct
+
+from unknot.actors.kernel.call import RUNNING, Call
+from unknot.storage.rows import Change, Receipt, ScheduledCall, State
+from unknot.transport.errors import InvalidCall
+
+MAX_CALLS_PER_COMMIT: Final = 10_000
+UNREAD: Final = object()
+
+
+class Transaction(Struct, eq=False):
+    """The work of one turn, and of the call-backs that join it."""
+
+    turns: dict[Call, Receipt | None] = {}
+    """In the order in which they began, each with the receipt that it is to leave."""
+    state: Any = UNREAD
+    failure: str = ""
+    """Why it has been rolled back, if it has. Turns that still run in it can then only fail."""
+    is_unstorable: bool = False
+    """Whether that is the fault of a value, and so would happen again."""
+    forget: bool = False
+    receipts: dict[str, Receipt] = {}
+    unscheduled: dict[str, None] = {}
+    calls: dict[tuple[str, str], ScheduledCall] = {}
+
+    def schedule(self, call: ScheduledCall) -> None:
+        key = ("id", call.id) if call.name is None else ("name", call.name)
+        self.calls.pop(key, None)
+        if len(self.calls) >= MAX_CALLS_PER_COMMIT:
+            raise InvalidCall(
+                f"{call.sender} has scheduled {MAX_CALLS_PER_COMMIT:,} calls since its last "
+                "commit, which is the limit: `await self.commit()` first"
+            )
+        self.calls[key] = call
+
+    def unschedule(self, name: str) -> None:
+        self.unscheduled[name] = None
+        self.calls.pop(("name", name), None)
+
+    def forget_all(self) -> None:
+        self.forget, self.state = True, UNREAD
+        self.calls.clear()
+        for key, receipt in self.receipts.items():
+            self.receipts[key] = receipt.forgotten()
+
+    def mark_as_begun(self, call: Call) -> None:
+        """The call's work so far is part of the next commit, so a repeat must not run."""
+        if (receipt := self.turns[call]) is not None:
+            self.receipts.setdefault(receipt.key, receipt)
+
+    def beats(self) -> list[ScheduledCall]:
+        """The new repeating calls that may be pending already, as each start of an actor asks."""
+        calls = () if self.forget else self.calls.values()
+        return [
+            each for each in calls if each.every and each.name and each.name not in self.unscheduled
+        ]
+
+    def removes(self, call: ScheduledCall) -> bool:
+        return self.forget or call.name in self.unscheduled or ("name", call.name) in self.calls
+
+    def host_of(self, call: Call) -> Call | None:
+        """An earlier turn that still runs, and so will decide the fate of this one's work."""
+        for turn in self.turns:
+            if turn is call:
+                break
+            if turn.state is RUNNING:
+                return turn
+        return None
+
+    def take_change(self, address: str, revision: int, state: State | None) -> Change | None:
+        """All that there is to write, if anything. The transaction goes on from there."""
+        if not (self.forget or self.receipts or self.unscheduled or self.calls):
+            return None if state is None else Change(address, revision, False, state)
+        calls = tuple(self.calls.values())
+        names = self.unscheduled | {each.name: None for each in calls if each.name is not None}
+        receipts = tuple(self.receipts.values())
+        change = Change(address, revision, self.forget, state, receipts, tuple(names), calls)
+        self.forget, self.receipts, self.unscheduled, self.calls = False, {}, {}, {}
+        return change
