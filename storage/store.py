@@ -74,8 +74,8 @@ class Store(ABC):
     async def open(self, *, create: bool = True) -> None:
         """Connect, and make the schema if there is none and `create` allows it.
 
-        An earlier schema is upgraded. What is not an unknot store, or has a later schema, is
-        refused untouched.
+        With `create`, an earlier schema is upgraded too. Without, its rows can be read as they are.
+        What is not an unknot store, or has a later schema, is refused untouched.
         """
 
     @abstractmethod

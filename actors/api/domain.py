@@ -71,7 +71,7 @@ class Domain:
             name: 1 to 200 printable characters, with no `/` or space.
             concurrency: How many turns may run at once on the one instance.
             mailbox: How many calls may queue. Further senders wait for room.
-            reentrant: If True, a call enters at once when its own chain waits inside the actor.
+            reentrant: If True, a call enters at once when it follows from a turn's own open call.
             restart: Replace the instance when a handler raises. By default it carries on.
             admission: Make it an executor, which can be given tasks with `delegate`.
             parent: An actor of this domain, usually `self`. The new actor stops after the

@@ -27,6 +27,7 @@ from unknot.actors.kernel.instance import Instance, has_hook, under_construction
 from unknot.actors.kernel.log import log
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.outcome import text_of, with_started
+from unknot.actors.kernel.patience import fail_all_but_tells
 from unknot.actors.kernel.scheduler import KeptTask
 from unknot.actors.kernel.wait import Graph, Reply, Task, current_activity
 from unknot.actors.refs import Ref
@@ -193,6 +194,7 @@ class Lifecycle:
         """Replace an instance whose memory cannot be trusted. This counts as no restart.
 
         If the new one fails to start, so do the calls that wait, and it is tried again each second.
+        Tells that were taken stay in the mailbox.
         """
         is_replacing = self._starting or self._retiring or self._restart_delay is not None
         if not (is_replacing or self._abandoned or self.ended):
@@ -280,7 +282,8 @@ class Lifecycle:
         elif self.stopping or not self._retries_renewal:
             self._fail_to_start(error)
         else:
-            self._fail_waiting(not_started(self.mailbox.address, "loaded again", error))
+            failure = not_started(self.mailbox.address, "loaded again", error)
+            fail_all_but_tells(self.mailbox.waiting(), failure)
             self._restart_delay = _RENEWAL_RETRY_SECONDS
 
     def _fail_to_start(self, error: BaseException) -> None:

@@ -32,10 +32,11 @@ def fail_open_calls(
     domains: list[DomainRuntime], error: Callable[[Call | RemoteCall], UnknotError], *, hooks: bool
 ) -> None:
     # The callee's side of a call comes first, and knows whether the call has started.
-    by_callee: dict[str, UnknotError] = {}
+    by_callee: dict[str, BaseException] = {}
     for call in open_calls(domains):
         if call.kind != "hook" or (hooks and call.reply is not None):
-            call.fail(by_callee.setdefault(call.key, error(call)) if call.key else error(call))
+            told = call.truthful(error(call)) if isinstance(call, Call) else error(call)
+            call.fail(by_callee.setdefault(call.key, told) if call.key else told)
         elif hooks:
             call.cancel()
 

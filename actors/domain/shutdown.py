@@ -180,7 +180,7 @@ async def _stop_actors(actors: list[tuple[DomainRuntime, Mailbox]], patience: fl
             log.warning("%s did not stop in time, and is cancelled", mailbox.address)
             for turn in mailbox.turns():
                 if turn.caller:  # or its domain would take the silence for "never started"
-                    turn.deliver(_cut_short(turn))
+                    turn.deliver(turn.truthful(_cut_short(turn)))
                 turn.cancel()
             patience = max(patience / 2, _LEAST_PATIENCE)
     return patience

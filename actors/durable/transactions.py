@@ -116,7 +116,7 @@ class ActorTransactions:
         if transaction.failure or (host := transaction.host_of(call)) is None:
             await self._write(call, transaction)
         else:  # its work is rolled back with its host's, and must then be undone too
-            for undo in _take_compensations(call):
+            for undo in call.take_compensations():
                 host.add_compensation(undo)
         del self._joined[call], transaction.turns[call]
 
@@ -322,11 +322,6 @@ class ActorTransactions:
         self.storage.on_calls_changed(min((each.due for each in change.schedule), default=math.inf))
 
 
-def _take_compensations(call: Call) -> list[Any]:
-    taken, call.compensations = call.compensations, None
-    return taken or []
-
-
 def _rolled_back(call: Call, why: str, is_unstorable: bool = False) -> UnknotError:
     error = StoreError(f"{call.label} was rolled back: {why}", started=True)
     error.arose = "state" if is_unstorable else "call"
@@ -336,7 +331,7 @@ def _rolled_back(call: Call, why: str, is_unstorable: bool = False) -> UnknotErr
 def _in_doubt(call: Call, error: OutcomeUnknown) -> UnknotError:
     """A finished turn's compensations now wait until the store says that it lost the commit."""
     if call.state is not RUNNING:
-        for undo in _take_compensations(call):
+        for undo in call.take_compensations():
             call.add_compensation(partial(_undo_if_lost, error, undo))
     unknown = (
         f"it is unknown whether {call.label} was committed: {error}. Its state is loaded afresh. "

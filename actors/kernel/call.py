@@ -267,6 +267,10 @@ class Call(Activity):
             self.compensations = []
         self.compensations.append(undo)
 
+    def take_compensations(self) -> list[Callable[[], Awaitable[Any]]]:
+        taken, self.compensations = self.compensations, None
+        return taken or []
+
     def copy_for(self, reply: Reply) -> Self:
         """A new call for the same work, which answers to `reply` and is nobody's wait."""
         return replace(self, reply=reply, owner=None, key="", expiry=None)

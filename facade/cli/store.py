@@ -137,6 +137,7 @@ async def _act(location: str, action: str, what: str, limit: int, force: bool, j
             case "resend":
                 show(await _resend(source, what, force), _render_resent, json=json)
             case "copy":
+                await _refuse_if_used(what)
                 async with _opened(what, create=True) as target:
                     show(await _copy(source, target), _render_copied, json=json)
 
@@ -239,6 +240,14 @@ async def _resend(source: Store, what: str, force: bool) -> Resent:
     if what and report == Resent(0, 0):
         raise BadInput(f"no dead letter has the id {what!r}, or a sender that starts with it")
     return report
+
+
+async def _refuse_if_used(location: str) -> None:
+    """Opened for writing, a store of an earlier release would be upgraded before it was refused."""
+    with contextlib.suppress(StoreError):
+        async with _opened(location, create=False) as target:
+            if (await _first(_rows(target, ["leases"]), 1, bool))[0]:
+                raise BadInput(f"{target.name} is not empty: copy into a new store")
 
 
 async def _copy(source: Store, target: Store) -> Copied:

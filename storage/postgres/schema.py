@@ -172,8 +172,16 @@ SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'unknot'), array(
 _CREATION_LOCK = int.from_bytes(b"unknot")
 
 
-# The epoch fences an owner that is only frozen. Version 1 did not say which calls are reminders:
-# one that has no name or beat, and is due already, is taken for a message.
+# Version 1 did not say which calls are reminders. One that has no name or beat, and is due already,
+# is taken for a message.
+_CALLS_OF_VERSION_1 = """SELECT *, 0,
+    name IS NOT NULL OR every IS NOT NULL OR due > extract(epoch FROM now()), NULL, failures > 0"""
+VIEWS_OF_VERSION_1 = {
+    "calls": f"({_CALLS_OF_VERSION_1} FROM unknot.calls) calls",
+    "leases": "(SELECT domain, epoch, holder, expires FROM unknot.leases) leases",
+}
+"""What to read in place of these tables, to read such a store without changing it."""
+# The epoch fences an owner that is only frozen.
 _FROM_VERSION_1 = f"""
 ALTER TABLE unknot.leases DROP last_commit, ADD clock float8 NOT NULL DEFAULT 0,
     ADD last_commit bigint NOT NULL DEFAULT 0;
@@ -184,9 +192,7 @@ CREATE TABLE unknot.calls_1 AS SELECT * FROM unknot.calls;
 DROP TABLE unknot.calls, unknot.queues, unknot.backlog;
 DROP FUNCTION unknot.index_calls;
 {_CALLS} {_TRIGGERS} {_FUNCTIONS}
-INSERT INTO unknot.calls SELECT *, 0,
-    name IS NOT NULL OR every IS NOT NULL OR due > extract(epoch FROM now()), NULL, failures > 0
-    FROM unknot.calls_1;
+INSERT INTO unknot.calls {_CALLS_OF_VERSION_1} FROM unknot.calls_1;
 DROP TABLE unknot.calls_1;
 DELETE FROM unknot.version;
 """
@@ -194,19 +200,17 @@ _EXPIRIES = """SELECT array(
     SELECT expires FROM unknot.leases WHERE expires > extract(epoch FROM clock_timestamp()))"""
 
 
-async def prepare(db: asyncpg.Connection, name: str, create: bool) -> None:
-    """Refuse a schema that is not ours, make it if there is none, and upgrade an earlier one."""
-    if (version := await _version(db, name)) == SCHEMA_VERSION:
+async def prepare(db: asyncpg.Connection, name: str) -> None:
+    """Make the schema if there is none, and upgrade an earlier one."""
+    if (version := await version_of(db, name)) == SCHEMA_VERSION:
         return
     if version:
         await wait_until_unused(name, lambda: db.fetchval(_EXPIRIES))
-    elif not create:
-        raise StoreError(f"{name} has no tables in a schema `unknot`: it is not an unknot store")
     elif (encoding := await db.fetchval("SHOW server_encoding")) not in ("UTF8", "SQL_ASCII"):
         raise StoreError(f"{name} has the encoding {encoding}: create a database with UTF8")
     async with db.transaction(isolation="read_committed"):
         await db.execute("SELECT pg_advisory_xact_lock($1)", _CREATION_LOCK)
-        if (version := await _version(db, name)) == SCHEMA_VERSION:  # another process was first
+        if (version := await version_of(db, name)) == SCHEMA_VERSION:  # another process was first
             return
         # Even `IF NOT EXISTS` needs a right that a user who was given the schema may lack.
         if not await db.fetchval(_CONTENTS):
@@ -215,8 +219,8 @@ async def prepare(db: asyncpg.Connection, name: str, create: bool) -> None:
         await db.execute("INSERT INTO unknot.version VALUES ($1)", SCHEMA_VERSION)
 
 
-async def _version(db: asyncpg.Connection, name: str) -> int:
-    """The schema's version, or 0 if there is none."""
+async def version_of(db: asyncpg.Connection, name: str) -> int:
+    """The schema's version, or 0 if there is none. It refuses a schema that is not ours."""
     if not (tables := await db.fetchval(_CONTENTS, column=1)):
         return 0
     if "version" not in tables:

@@ -86,6 +86,7 @@ class PostgresStore(Store):
         self._writers = Pool(url, self.name, _POOL_SIZE)
         self._readers = Pool(url, self.name, _POOL_SIZE)
         self._closed = False
+        self._views: dict[str, str] = {}
         self._committing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._last_number = 0
         self._in_doubt: dict[tuple[str, int], int] = {}
@@ -93,7 +94,15 @@ class PostgresStore(Store):
 
     async def open(self, *, create: bool = True) -> None:
         async with self._writers.connection(OUTAGE_SECONDS) as db:
-            await schema.prepare(db, self.name, create)
+            if create:
+                await schema.prepare(db, self.name)
+                self._views = {}
+            elif not (version := await schema.version_of(db, self.name)):
+                raise StoreError(
+                    f"{self.name} has no tables in a schema `unknot`: it is not an unknot store"
+                )
+            else:
+                self._views = schema.VIEWS_OF_VERSION_1 if version == 1 else {}
         if create:
             # A statement's first use takes tens of milliseconds, which a standby should not spend
             # while callers wait. No lease has the epoch 0, so this changes nothing.
@@ -186,6 +195,8 @@ class PostgresStore(Store):
         return len(await self._fetch(self._readers, _PURGE, domain, now, limit))
 
     async def revive(self, call: ScheduledCall) -> bool:
+        if self._views:
+            await self.open()
         async with self._writers.connection(_STATEMENT_SECONDS) as db:
             return bool(await db.fetchval("SELECT unknot.revive($1)", to_columns(call)))
 
@@ -195,7 +206,7 @@ class PostgresStore(Store):
             await db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             for table in tables:
                 kind, which = _SCANS[table]
-                query = f"SELECT * FROM unknot.{TABLE_OF[kind]} {which}"
+                query = f"SELECT * FROM {self._table(kind)} {which}"
                 # No address holds the last code point, which is not printable.
                 cursor = await db.cursor(query, prefix, prefix + "\U0010ffff")
                 rows = 16
@@ -223,8 +234,11 @@ class PostgresStore(Store):
                     )
             await db.execute("COMMIT")
 
+    def _table(self, kind: type[Row]) -> str:
+        return self._views.get(TABLE_OF[kind], f"unknot.{TABLE_OF[kind]}")
+
     async def _find(self, kind: type[Row], which: str, *arguments: object) -> Any:
-        query = f"SELECT * FROM unknot.{TABLE_OF[kind]} WHERE {which}"
+        query = f"SELECT * FROM {self._table(kind)} WHERE {which}"
         records = await self._fetch(self._readers, query, *arguments)
         return from_columns(kind, records[0]) if records else None
 

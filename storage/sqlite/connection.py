@@ -37,10 +37,11 @@ def fold_log(db: sqlite3.Connection) -> bool:
 class Connection:
     """Jobs run in the order given, and each runs to its end even if its caller is cancelled."""
 
-    def __init__(self, path: Path, name: str, *, create: bool = False) -> None:
+    def __init__(self, path: Path, name: str, *, create: bool = False, views: str = "") -> None:
         self._path = path
         self._name = name
         self._create = create
+        self._views = views
         self._loop = asyncio.get_running_loop()
         self._jobs: queue.SimpleQueue[tuple[Callable[..., Any] | None, Any, asyncio.Future[Any]]]
         self._jobs = queue.SimpleQueue()
@@ -112,6 +113,7 @@ class Connection:
             db.execute("PRAGMA fullfsync = ON")  # on macOS, a plain sync stops at the disk's cache
             db.execute("PRAGMA secure_delete = ON")  # or a forgotten state stays in free pages
             db.execute(f"PRAGMA journal_size_limit = {64 << 20}")
+            db.executescript(self._views)
         except sqlite3.Error:
             db.close()
             raise

@@ -74,6 +74,17 @@ _SCHEMA = (
 )
 _PEER = "substr(target, 1, instr(target, '/') - 1)"
 _REST = "substr(target || '/', length(domain) + 2)"
+# Version 1 did not say which calls are reminders. One that has no name or beat, and is due already,
+# is taken for a message.
+_CALLS_OF_VERSION_1 = f"""SELECT *,
+    CASE WHEN {_PEER} = domain THEN domain || '/' || substr({_REST}, 1, instr({_REST}, '/') - 1)
+        ELSE {_PEER} END AS destination,
+    0 AS crashes, name IS NOT NULL OR every IS NOT NULL OR due > strftime('%s') + 1 AS reminder,
+    NULL AS delay, failures > 0 AS aside"""
+VIEWS_OF_VERSION_1 = f"""
+    CREATE TEMP VIEW calls AS {_CALLS_OF_VERSION_1} FROM main.calls;
+    CREATE TEMP VIEW receipts AS SELECT *, 'done' AS status FROM main.receipts;"""
+"""They let a connection read such a store without changing it."""
 _FROM_VERSION_1 = (
     "ALTER TABLE leases ADD clock REAL NOT NULL DEFAULT 0",
     "UPDATE leases SET epoch = epoch + 1, expires = 0",  # fences an owner that is only frozen
@@ -81,13 +92,7 @@ _FROM_VERSION_1 = (
     "CREATE TABLE calls_1 AS SELECT * FROM calls",
     *(f"DROP TABLE {table}" for table in ("calls", "queues", "backlog")),
     *_CALLS,
-    # Version 1 did not say which calls are reminders. One that has no name or beat, and is due
-    # already, is taken for a message.
-    f"""INSERT INTO calls SELECT *,
-        CASE WHEN {_PEER} = domain THEN domain || '/' || substr({_REST}, 1, instr({_REST}, '/') - 1)
-            ELSE {_PEER} END,
-        0, name IS NOT NULL OR every IS NOT NULL OR due > strftime('%s') + 1, NULL, failures > 0
-        FROM calls_1""",
+    f"INSERT INTO calls {_CALLS_OF_VERSION_1} FROM calls_1",
     "DROP TABLE calls_1",
 )
 

@@ -44,6 +44,7 @@ class SqliteStore(Store):
         self._path = Path(os.path.expanduser(path)).absolute()
         self._writer: Connection | None = None
         self._reader: Connection | None = None
+        self._views = ""
         self._log_holds_forgotten = False
 
     async def open(self, *, create: bool = True) -> None:
@@ -52,14 +53,13 @@ class SqliteStore(Store):
             version = await writer.run(schema.version_of, self.name)
             if not (version or create):
                 raise StoreError(f"{self.name} is empty: it is not an unknot store")
-            if 0 < version < SCHEMA_VERSION:
-                await wait_until_unused(self.name, partial(writer.run, schema.expiries))
-            if version < SCHEMA_VERSION:
-                await writer.run(schema.prepare, self.name)
+            self._views = schema.VIEWS_OF_VERSION_1 if version == 1 else ""
+            if create and version < SCHEMA_VERSION:
+                await self._prepare()
         except BaseException:
             await self.close()
             raise
-        self._reader = Connection(self._path, self.name)
+        self._reader = Connection(self._path, self.name, views=self._views)
 
     async def close(self) -> None:
         # The writer goes last: the last connection folds the log into the file and removes it.
@@ -104,10 +104,13 @@ class SqliteStore(Store):
         return await self._opened(self._writer).run(queries.purge, domain, now, limit)
 
     async def revive(self, call: ScheduledCall) -> bool:
+        if self._views:
+            await self._prepare()
         return await self._write(queries.revive, call)
 
     async def scan(self, tables: Sequence[Table], prefix: str = "") -> AsyncGenerator[list[Row]]:
-        async with contextlib.aclosing(Connection(self._path, self.name)) as connection:
+        own = Connection(self._path, self.name, views=self._views)
+        async with contextlib.aclosing(own) as connection:
             pages = await connection.run(queries.scan, tables, prefix)
             try:
                 while page := await connection.run(lambda _: next(pages, None)):
@@ -136,6 +139,16 @@ class SqliteStore(Store):
             raise
         self.away = None
         return result
+
+    async def _prepare(self) -> None:
+        writer = self._opened(self._writer)
+        if self._views:
+            await wait_until_unused(self.name, partial(writer.run, schema.expiries))
+        await writer.run(schema.prepare, self.name)
+        self._views = ""
+        if (reader := self._reader) is not None:  # its views would hide the new columns
+            self._reader = Connection(self._path, self.name)
+            await reader.aclose()
 
     async def _empty_log(self) -> None:
         """The log keeps earlier forms of each page. If a reader needs them, a renewal retries."""

@@ -274,7 +274,7 @@ async def test_a_change_that_follows_a_commit_at_once_joins_those_that_waited(tm
 
 
 async def test_what_is_forgotten_leaves_the_file_and_its_log(tmp_path):
-    await (store := SqliteStore(tmp_path / "shop.db")).open()
+    await (store := store_at(tmp_path / "shop.db")).open()
     lease, secret = await store.acquire("shop", "me", 9), b"a diagnosis"
     receipt = Receipt("shop/ann", "k", "f", secret, 1e12)
     for revision in range(3):

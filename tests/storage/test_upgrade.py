@@ -13,7 +13,7 @@ from tests.storage import earlier_app
 from tests.storage.earlier_app import PAYMENT, Account, Book, Payment
 from unknot import AlreadyRan, Federation, StoreError, once
 from unknot.storage.opening import store_at
-from unknot.storage.rows import Backlog
+from unknot.storage.rows import TABLES, Backlog
 
 pytestmark = pytest.mark.one_loop
 
@@ -58,13 +58,19 @@ async def test_states_keys_and_calls_all_carry_on(location):
         assert (await shop.ref(Account, "bank/account/bob").read()).notes == ["first", "second"]
 
 
-async def test_it_is_not_upgraded_under_a_process_that_uses_it(location):
+async def test_under_a_process_that_uses_it_it_is_copied_but_not_upgraded(location, tmp_path):
     with earlier(location, "stay") as process:
         try:
             assert process.stdout.readline() == b"ready\n"
             with pytest.raises(StoreError, match=r"earlier release.*stop that process"):
                 await (store := store_at(location)).open()
             await store.close()
+            await (store := store_at(location)).open(create=False)
+            await (copy := store_at(tmp_path / "copy.db")).open()
+            await copy.fill(store.scan(TABLES))
+            assert await copy.state("shop/account/ann")
+            assert [each.reminder for each in await pending(copy)] == [False, False, True, True]
+            await asyncio.gather(store.close(), copy.close())
         finally:
             process.kill()
     await (store := store_at(location)).open()

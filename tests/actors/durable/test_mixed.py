@@ -97,8 +97,11 @@ async def test_a_task_is_evicted_only_until_it_commits(store, shop, moment, is_e
 
 
 @pytest.mark.virtual
-async def test_a_drain_does_not_say_that_a_commit_was_undone(store, federation, shop, events):
-    asked = await shop.spawn(Counter, "asked")
+async def test_a_drain_does_not_say_that_a_commit_was_undone(
+    store, federation, shop, callee_domain, events
+):
+    await callee_domain.spawn(Counter, "asked")
+    asked = shop.ref(Counter, f"{callee_domain.name}/asked")
     told = await shop.spawn(Counter, "told")
     store.seconds = 1
     await tell(told.add)
@@ -304,3 +307,18 @@ async def test_a_compensation_that_cannot_start_lets_a_shutdown_end():
         began = loop.time()
     assert (log, len(lost(events))) == (["first"], 20)
     assert loop.time() - began < 2.1
+
+
+@pytest.mark.virtual
+async def test_tells_wait_for_a_spawned_actor_to_be_loaded_again(store, shop, events):
+    counter = await shop.spawn(Counter, "counter")
+    store.fail_before.append(OutcomeUnknown("no answer"))
+    store.failed_reads = 0
+    doubtful = asyncio.gather(counter.add(0.1), return_exceptions=True)
+    await asyncio.sleep(0)
+    await tell(counter.add)
+    await asyncio.sleep(10)
+    store.failed_reads = None
+    await doubtful
+    await asyncio.sleep(2)
+    assert (await counter.read(), lost(events)) == (1, [])
