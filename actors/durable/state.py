@@ -7,12 +7,12 @@ never be written back trimmed. There is one `StateType` for each class, and it n
 import sys
 import types
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar, Final, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 from unknot.actors.kernel.instance import Instance
 from unknot.actors.kernel.outcome import text_of
-from unknot.actors.values import Codec, Refs, Unfit, encode, to_plain
+from unknot.actors.values import Codec, Refs, Unfit, encode, migrated
 from unknot.storage.rows import State
 from unknot.transport.checks import require_count
 from unknot.transport.errors import StoreError
@@ -41,11 +41,13 @@ class DurableInstance(Instance, Generic[S]):
                 return data
 
         Args:
-            data: The stored state, with each record as a dict.
+            data: The stored state, with each record as a dict and each enum's member as its value.
+                These remember their classes, so what is kept or moved comes back as it was.
             version: The `state_version` under which it was stored.
 
         Returns:
-            Plain data that fits the state's class.
+            Plain data that fits the state's class. A new dict or value is read by its annotation,
+            so give an instance where that leaves a choice, as in a union.
         """
         raise NotImplementedError(f"{cls.__name__} does not define it")
 
@@ -87,7 +89,8 @@ class StateType:
             if version == self.version:
                 state = self._codec.decode(stored.data, refs)
             else:
-                state = self._codec.from_plain(self._migrate(stored, refs), refs)
+                plain = migrated(stored.data, partial(self._migrate, stored), refs)
+                state = self._codec.from_plain(plain, refs)
             return state, encode(state, refs)
         except Unfit as error:
             if version == self.version:
@@ -96,8 +99,8 @@ class StateType:
             problem = f"does not fit {self._name} after migrating from version {version}: {error}"
             raise _unreadable(stored, problem, f"Mend {actor}.migrate") from None
 
-    def _migrate(self, stored: State, refs: Refs) -> Any:
-        plain, migrate = to_plain(stored.data, refs), f"{self._cls.__name__}.migrate"
+    def _migrate(self, stored: State, plain: Any) -> Any:
+        migrate = f"{self._cls.__name__}.migrate"
         try:
             return self._cls.migrate(plain, stored.state_version)
         except Exception as error:

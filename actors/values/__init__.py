@@ -14,6 +14,7 @@ from unknot.actors.values.families import family_of, find_class, lineage_of
 from unknot.actors.values.format import MARK, MAX_DEPTH, VERSION, is_exact
 from unknot.actors.values.hints import hint_in_method
 from unknot.actors.values.legacy import as_plain_data, encode_legacy
+from unknot.actors.values.migration import migrated
 from unknot.actors.values.models import is_model
 from unknot.actors.values.outline import outline
 from unknot.actors.values.untyped import to_json, to_plain
@@ -38,6 +39,7 @@ __all__ = [
     "is_exact",
     "is_model",
     "lineage_of",
+    "migrated",
     "outline",
     "to_json",
     "to_plain",

@@ -18,12 +18,14 @@ from unknot.actors.values.format import (
     TOO_DEEP,
     check_depth,
     open_document,
+    pack,
+    pack_if_plain,
 )
 from unknot.actors.values.legacy import read_extension
 from unknot.actors.values.reader import Reader
 from unknot.actors.values.records import AppClass, expect, report_dropped
 from unknot.actors.values.verify import verify
-from unknot.actors.values.writer import pack, pack_if_plain, write
+from unknot.actors.values.writer import write
 
 _HARMLESS: Final[Collection[Loss]] = ("name", "private", "changed")
 """What strict reading lets pass. A class may be renamed, private attributes are transient, and a
@@ -32,15 +34,22 @@ new validator may tidy what is stored."""
 _MARK: Final = MARK[0]
 
 
-def encode(value: object, refs: Refs = NO_REFS) -> bytes:
-    """The bytes of `value`. Raises `Unfit`, which names the part that cannot be encoded."""
+def encode(value: object, refs: Refs = NO_REFS, *, verbatim: bool = False) -> bytes:
+    """The bytes of `value`. Raises `Unfit`, which names the part that cannot be encoded.
+
+    With `verbatim`, what an agent library's message holds is not turned into data (`messages`).
+    Such bytes describe a value, and may not decode.
+    """
     cls = type(value)
     try:
         if cls in ATOMS:
-            return pack(value)
+            try:
+                return pack(value)
+            except OverflowError:
+                return write(value, refs)
         if (cls is list or cls is dict) and (data := pack_if_plain(value)) is not None:
             return data
-        return write(value, refs)
+        return write(value, refs, verbatim=verbatim)
     except RecursionError:
         raise Unfit(TOO_DEEP) from None
     except Unfit:
@@ -102,7 +111,7 @@ class Codec:
         return data
 
     def from_plain(self, plain: object, refs: Refs = NO_REFS) -> Any:
-        """The value for data such as `to_plain` gives. An unknown field raises `Unfit`."""
+        """The value for data such as `migrated` gives. An unknown field raises `Unfit`."""
         return self._decode(encode(plain, refs), refs, None, (*_HARMLESS, "class"))
 
     def verify(self, refs: Refs = NO_REFS) -> None:

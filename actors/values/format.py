@@ -8,6 +8,7 @@ Anything else is in the exact form: `PREFIX`, then a `Document` in msgpack. Its 
     ["rows", data]                  a list of tuples that hold only scalars of plain data
     [collection, nodes, *options]   see `standard.COLLECTIONS`; a mapping lists key, value, key, ...
     [scalar, *parts]                see `standard.SCALARS`
+    ["int", bytes]                  an integer past 64 bits, signed and big-endian
     ["ref", address, streams]       a ref to an actor
     [number, content, *unset]       an instance of `Document.classes[number]`. Its content is a map
                                     from fields to nodes, or one node. `unset` names the fields that
@@ -46,6 +47,8 @@ class Document(Struct, array_like=True):
     withheld: Annotated[list[Trim], Meta(max_length=MAX_NOTES)] = []
 
 
+pack: Final = msgpack.Encoder().encode
+PACK_ERRORS: Final = (TypeError, ValueError, OverflowError)
 _decode = msgpack.Decoder(Document).decode
 
 
@@ -73,6 +76,18 @@ def all_plain(level: list[Any], depth: int) -> bool:
         if level and depth > MAX_DEPTH:
             raise Unfit(TOO_DEEP)
     return True
+
+
+def pack_if_plain(value: Any, depth: int = 0) -> bytes | None:
+    """`value` is a list or a dict."""
+    level = inside(value)
+    if not (classes := set(map(type, level))) <= PLAIN:
+        return None
+    try:
+        data = pack(value)  # before looking deeper, since this notices a value that contains itself
+    except PACK_ERRORS:
+        return None
+    return data if classes <= ATOMS or all_plain(inside(*level), depth + 2) else None
 
 
 def are_rows(items: list[Any], cls: type) -> bool:

@@ -164,6 +164,19 @@ def _needs_arguments(method: Callable[..., object]) -> bool:
     return any(each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters)
 
 
+class UsageLayout(DataclassLayout):
+    """pydantic-ai's usage, which keeps a provider's further counts as attributes."""
+
+    unknown = "keep"
+
+    def other_attributes(self, value: object) -> list[str]:
+        return []
+
+    def make(self, values: Any, unset: Collection[str] | None) -> Any:
+        kept = {k: v for k, v in values.items() if k in self.keys or not hasattr(self.cls, k)}
+        return super().make(self._defaults(kept) | kept, unset)
+
+
 class PydanticDataclassLayout(DataclassLayout):
     validates = True
     is_root = writes_itself = False
@@ -426,6 +439,8 @@ def layout_of(cls: type) -> Layout | None:
         return None if is_root(cls) else ModelLayout(cls)
     if issubclass(cls, Struct):
         return None if cls is Struct else StructLayout(cls)
+    if "pydantic_ai.usage:UsageBase" in lineage_of(cls):
+        return UsageLayout(cls)
     if dataclasses.is_dataclass(cls):
         return (PydanticDataclassLayout if models.is_pydantic_dataclass(cls) else DataclassLayout)(
             cls

@@ -171,14 +171,20 @@ class Reader:
                 return content
             if type(content) is dict and (root := _bare_root(expected)):
                 raise Unfit(f"`{root}` is too general to build a {sent}: name its class", at)
-            reason = f"the annotation does not allow {sent}, so it arrived as plain data"
+            reason = (
+                f"the annotation does not allow {sent}, so it arrived as plain data: "
+                f"annotate this place with {sent}, or with a union that has it"
+            )
             self._reading.trim(at, "class", reason)
             if type(content) is dict:
                 same = _common_parts(expected).value
                 return self.fields(
                     content, lambda key: same or self._part(expected, (key,)), at, depth
                 )
-            return self.node(content, expected, at, depth + 1)
+            value = self.node(content, expected, at, depth + 1)
+            if len(enums := _enums_with(value, expected)) > 1:
+                raise Unfit(f"{sent} is not known here, and could be {' or '.join(enums)}", at)
+            return value
         keys = record.layout.keys
         extra = [key for key in content if key not in keys] if type(content) is dict else []
         reason = f"{sent} is not known here, so it arrived as {record.name}"
@@ -301,6 +307,13 @@ def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match:
             )
             return found[-1], records[found[-1]], same
     return _NO_MATCH
+
+
+def _enums_with(value: object, expected: Expected) -> list[str]:
+    """The names of the annotation's enums that have a member with this value."""
+    classes = {each.cls: None for each in expected.options if isinstance(each, AppClass)}
+    enums = (cls for cls in classes if issubclass(cls, Enum))
+    return [cls.__name__ for cls in enums if any(each.value == value for each in cls)]
 
 
 def _bare_root(expected: Expected) -> str | None:

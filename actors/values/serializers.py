@@ -7,11 +7,15 @@ fields go as the model writes them, and a field goes as it is only if that shows
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 from unknot.actors.values import models
 from unknot.actors.values.context import Place, Unfit, UnknownType, attempt
 from unknot.actors.values.layouts import PydanticLayout
+
+_REMEDY: Final = (
+    "Put plain data, a dataclass or a model there, or annotate the field with a serializer"
+)
 
 
 class OwnForm:
@@ -57,7 +61,7 @@ class OwnForm:
             if not forms[-1][1]:
                 break
         if not forms:
-            raise failures[0]
+            raise type(failures[0])(f"{failures[0]}. {_REMEDY}")
         return min(forms, key=lambda form: len(form[1]))
 
     def _read_back(self, dumped: Any) -> dict[str, Any]:

@@ -97,7 +97,13 @@ SCALARS: Final = (
     _from_one("ipv6 interface", ipaddress.IPv6Interface),
 )
 SCALAR_BY_CLASS: Final = {scalar.cls: scalar for scalar in SCALARS}
-SCALAR_BY_NAME: Final = {scalar.name: scalar for scalar in SCALARS}
+LARGE_INT: Final = ScalarForm(
+    "int",
+    int,
+    lambda number: [number.to_bytes(number.bit_length() // 8 + 1, signed=True)],
+    lambda content: int.from_bytes(content, signed=True),
+)
+SCALAR_BY_NAME: Final = {scalar.name: scalar for scalar in (*SCALARS, LARGE_INT)}
 
 
 class Collection(NamedTuple):

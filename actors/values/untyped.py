@@ -1,11 +1,11 @@
-"""Encoded values read with none of the app's classes: for migrations, and for people."""
+"""Encoded values read with none of the app's classes: for people, and for peers that lack them."""
 
 import base64
 import math
 from collections import deque
 from datetime import date, datetime, time, timedelta
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 from msgspec import Raw, msgpack, to_builtins
 
@@ -14,13 +14,24 @@ from unknot.actors.values.expected import ANYTHING, Expected
 from unknot.actors.values.format import TOO_DEEP, Document, is_exact, open_document, short_name
 from unknot.actors.values.legacy import read_extension
 from unknot.actors.values.reader import Reader
-from unknot.actors.values.writer import Fields
+
+_MAX_JSON_BITS: Final = 14_000
+"""Python refuses to print an integer of over 4,300 digits."""
 
 
-class _PlainReader(Reader):
+class Fields(dict[str, Any]):
+    """A record as plain data. It knows the name of its class."""
+
+    lineage: tuple[str, ...]
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        """The record may have been a key, or a member of a set."""
+        return hash(self.lineage)
+
+
+class PlainReader(Reader):
     def __init__(self, document: Document, refs: Refs) -> None:
         super().__init__(document, Reading(refs))
-        self._classes = document.classes
 
     def instance(
         self, number: int, content: Any, unset: list[str], expected: Expected, at: Place, depth: int
@@ -28,14 +39,23 @@ class _PlainReader(Reader):
         if type(content) is not dict:
             return self.node(content, ANYTHING, at, depth + 1)
         fields = Fields(self.fields(content, lambda key: None, at, depth))
-        fields.lineage, fields.unset = self._classes[number], unset
+        fields.lineage = self._document.classes[number]
         return fields
 
 
-def _read(data: bytes, refs: Refs) -> Any:
+class _NamingReader(PlainReader):
+    """Reads an enum's member as `Paid(1)`, so that it differs from another's with that value."""
+
+    def instance(self, number: int, *rest: Any, **named: Any) -> Any:
+        value = super().instance(number, *rest, **named)
+        name = short_name(self._document.classes[number][0])
+        return value if isinstance(value, Fields) else f"{name}({value!r})"
+
+
+def read_untyped(data: bytes, refs: Refs, reader: type[PlainReader] = PlainReader) -> Any:
     try:
         if is_exact(data):
-            return _PlainReader(attempt(None, open_document, data), refs).read(ANYTHING)
+            return reader(attempt(None, open_document, data), refs).read(ANYTHING)
         return attempt(None, msgpack.Decoder(ext_hook=partial(read_extension, refs)).decode, data)
     except RecursionError:
         raise Unfit(TOO_DEEP) from None
@@ -44,10 +64,9 @@ def _read(data: bytes, refs: Refs) -> Any:
 def to_plain(data: bytes, refs: Refs = NO_REFS) -> Any:
     """The value with each record as a dict, and each enum as its value. Raises `Unfit`.
 
-    Dates, sets and the other standard types stay as they are. The dict of a nested record
-    remembers its class, so `Codec.from_plain` gives the same subclass or member of a union.
+    Dates, sets and the other standard types stay as they are.
     """
-    value = _read(data, refs)
+    value = read_untyped(data, refs)
     return dict(value) if type(value) is Fields else value
 
 
@@ -84,7 +103,12 @@ def to_json(data: bytes, *, classes: bool = False) -> Any:
             return value.isoformat()
         if isinstance(value, timedelta):
             return to_builtins(value)
+        if isinstance(value, int) and value.bit_length() > _MAX_JSON_BITS:
+            return hex(value)
         finite = isinstance(value, float) and math.isfinite(value)
         return value if finite or isinstance(value, str | int | None) else str(value)
 
-    return show(_read(data, _RefsAsText()))
+    try:
+        return show(read_untyped(data, _RefsAsText()))
+    except Unfit:  # two keys of a dict may differ only in their classes
+        return show(read_untyped(data, _RefsAsText(), _NamingReader))

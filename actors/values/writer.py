@@ -7,9 +7,9 @@ from datetime import datetime, time
 from enum import Enum
 from typing import Any, Final
 
-from msgspec import UNSET, Raw, msgpack
+from msgspec import UNSET, Raw
 
-from unknot.actors.values import models, standard
+from unknot.actors.values import messages, models, standard
 from unknot.actors.values.context import Loss, Place, Refs, Trim, Unfit, UnknownType, attempt, spell
 from unknot.actors.values.families import lineage_of
 from unknot.actors.values.format import (
@@ -17,27 +17,25 @@ from unknot.actors.values.format import (
     MAX_CLASSES,
     MAX_DEPTH,
     MAX_NOTES,
-    PLAIN,
+    PACK_ERRORS,
     PREFIX,
     TOO_DEEP,
     Document,
-    all_plain,
     are_rows,
-    inside,
+    pack,
+    pack_if_plain,
 )
 from unknot.actors.values.layouts import (
     Layout,
     ModelLayout,
     PydanticDataclassLayout,
     PydanticLayout,
+    UsageLayout,
     attributes_of,
     layout_of,
 )
 from unknot.actors.values.legacy import cannot_encode
 from unknot.actors.values.serializers import OwnForm
-
-pack: Final = msgpack.Encoder().encode
-PACK_ERRORS: Final = (TypeError, ValueError, OverflowError)
 
 _UNWRAP: Final[dict[type, Callable[[Any], object]]] = {
     str: str.__str__,
@@ -50,42 +48,39 @@ _BUILT_IN: Final = (*_UNWRAP, *standard.COLLECTION_BY_CLASS)
 _NOT_A_FIELD: Final = "an attribute that is not a field is not sent"
 
 
-class Fields(dict[str, Any]):
-    """A record as plain data. It remembers its class, so that it can be written as one again."""
+class Remembered:
+    """Plain data that was read from an instance, and is written as one again. See `migration`."""
 
-    lineage: tuple[str, ...]
-    unset: list[str]
+    lineages: tuple[tuple[str, ...], ...]
+    """Of its class, and then of any root models around it."""
+    is_record = False
 
-    def __hash__(self) -> int:  # type: ignore[override]
-        """The record may have been a key, or a member of a set."""
-        return hash(self.lineage)
+    def content(self) -> tuple[Any, list[str]]:
+        """Its fields or its one value, and the names of the fields that are unset."""
+        raise NotImplementedError
 
 
-def pack_if_plain(value: Any, depth: int = 0) -> bytes | None:
-    """`value` is a list or a dict."""
-    level = inside(value)
-    if not (classes := set(map(type, level))) <= PLAIN:
-        return None
+def write(value: object, refs: Refs, *, verbatim: bool = False) -> bytes:
     try:
-        data = pack(value)  # before looking deeper, since this notices a value that contains itself
-    except PACK_ERRORS:
-        return None
-    return data if classes <= ATOMS or all_plain(inside(*level), depth + 2) else None
-
-
-def write(value: object, refs: Refs) -> bytes:
-    try:
-        return Writer(refs).document(value)
+        return Writer(refs, verbatim=verbatim).document(value)
     except Unfit:
         raise
     except PACK_ERRORS:  # msgpack refused a scalar, and does not say which
-        return Writer(refs, test_scalars=True).document(value)
+        return Writer(refs, test_scalars=True, verbatim=verbatim).document(value)
 
 
 class Writer:
-    __slots__ = ("_classes", "_in_model", "_refs", "_trusted", "_withheld")
+    __slots__ = ("_classes", "_in_model", "_refs", "_trusted", "_verbatim", "_withheld")
 
-    def __init__(self, refs: Refs, *, test_scalars: bool = False, in_model: bool = False) -> None:
+    def __init__(
+        self,
+        refs: Refs,
+        *,
+        test_scalars: bool = False,
+        in_model: bool = False,
+        verbatim: bool = False,
+    ) -> None:
+        self._verbatim = verbatim
         self._in_model = in_model
         self._refs = refs
         self._trusted = frozenset() if test_scalars else ATOMS
@@ -100,6 +95,8 @@ class Writer:
         cls = type(value)
         if cls in ATOMS:
             if cls not in self._trusted:
+                if cls is int and not -(2**63) <= value < 2**64:
+                    return self._scalar(standard.LARGE_INT, value, at)
                 attempt(at, pack, value)
             return value
         if depth > MAX_DEPTH:
@@ -121,10 +118,17 @@ class Writer:
             return self._scalar(scalar, value, at)
         if (ref := self._refs.describe(value)) is not None:
             return ["ref", *ref]
-        if cls is Fields:
-            return [self._number(value.lineage), self._fields(value, at, depth), *value.unset]
+        if isinstance(value, Remembered):
+            return self._remembered(value, at, depth)
         content = self._content(value, at, depth)
         return [self._number(lineage_of(cls)), content]
+
+    def _remembered(self, value: Remembered, at: Place, depth: int) -> Any:
+        content, unset = value.content()
+        node = (self._fields if value.is_record else self._node)(content, at, depth)
+        for lineage in value.lineages:
+            node, unset = [self._number(lineage), node, *unset], []
+        return node
 
     def _scalar(self, scalar: standard.ScalarForm, value: Any, at: Place) -> list[Any]:
         if isinstance(value, datetime | time) and standard.loses_zone(value):
@@ -159,7 +163,7 @@ class Writer:
                 return self._model(layout, value, at, depth)
             finally:
                 self._in_model = outer
-        fields = layout.take_apart(value)
+        fields = self._take_apart(layout, value)
         if type(layout) is PydanticDataclassLayout and layout.serialized:
             fields |= self._own_form(layout, value, fields, set(layout.serialized), at)
         omitted = layout.omitted(fields) if layout.omittable else ()
@@ -172,6 +176,14 @@ class Writer:
             kind = "tuple" if isinstance(value, tuple) else "list"
             return [number, [kind, [*nodes.values()]], *omitted]
         return [number, nodes, *omitted]
+
+    def _take_apart(self, layout: Layout, value: object) -> dict[str, Any]:
+        fields = layout.take_apart(value)
+        if self._verbatim:
+            return fields
+        if messages.open_fields(layout.cls):
+            return messages.as_persisted(value, fields, self._refs)
+        return fields | vars(value) if type(layout) is UsageLayout else fields
 
     def _sendable(
         self,
@@ -229,7 +241,7 @@ class Writer:
         raise UnknownType(cannot_encode(value), at)
 
     def _model(self, layout: ModelLayout, model: Any, at: Place, depth: int) -> list[Any]:
-        held = layout.take_apart(model)
+        held = self._take_apart(layout, model)
         given = model.model_fields_set
         unset = [name for name in held if name not in given]
         head = self._number(layout.lineage)
@@ -266,7 +278,8 @@ class Writer:
         return dumped
 
     def _rehearse(self, value: object, at: Place) -> bytes:
-        return Writer(self._refs, test_scalars=True, in_model=True).document(value, at)
+        writer = Writer(self._refs, test_scalars=True, in_model=True, verbatim=self._verbatim)
+        return writer.document(value, at)
 
     def _note_private(self, model: Any, at: Place) -> None:
         for name, value in (model.__pydantic_private__ or {}).items():

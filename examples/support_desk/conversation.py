@@ -23,6 +23,14 @@ class Refund:
 
 
 @dataclass
+class Ticket:
+    """What the tool tells the model. In stored messages it is a dict, as in pydantic-ai's JSON."""
+
+    refund: str | None
+    note: str
+
+
+@dataclass
 class Chat:
     messages: list[ModelMessage] = field(default_factory=list)
     refunds: dict[str, Refund] = field(default_factory=dict)
@@ -63,12 +71,12 @@ class Conversation(DurableActor[Chat]):
     async def mark_paid(self, refund: str) -> None:
         self.state.refunds[refund].status = "paid"
 
-    async def _request_refund(self, order: str, cents: int) -> str:
+    async def _request_refund(self, order: str, cents: int) -> Ticket:
         """Ask a person to approve a refund of `cents` for an order."""
         if not 0 < cents <= MAX_CENTS:  # the model chooses the amount
-            return f"A refund must be above $0, and at most ${MAX_CENTS // 100:,}."
+            return Ticket(None, f"A refund must be above $0, and at most ${MAX_CENTS // 100:,}.")
         # Waiting for the person holds no slot and no task: it is only state and a scheduled call.
         refund = f"R{len(self.state.refunds) + 1}"
         self.state.refunds[refund] = Refund(order, cents)
         self.schedule(self.expire, after=self._approval_seconds, name=f"expire {refund}")(refund)
-        return f"Refund {refund} is waiting for approval."
+        return Ticket(refund, f"Refund {refund} is waiting for approval.")

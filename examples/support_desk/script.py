@@ -12,7 +12,7 @@ async def respond(messages: list[ModelMessage], info: AgentInfo) -> AsyncIterato
     parts = [part for message in messages for part in message.parts]
     prompts = [part.content for part in parts if isinstance(part, UserPromptPart)]
     if isinstance(parts[-1], ToolReturnPart):
-        reply = f"I am sorry about that. {parts[-1].content}"
+        reply = f"I am sorry about that. {parts[-1].model_response_object()['note']}"
     elif request := re.search(r"refund \$(\d+) for order (\w+)", prompts[-1], re.IGNORECASE):
         arguments = {"order": request[2], "cents": 100 * int(request[1])}
         yield {0: DeltaToolCall("request_refund", json.dumps(arguments))}

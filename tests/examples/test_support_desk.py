@@ -53,6 +53,7 @@ def test_a_refund_is_paid_once_though_the_desk_is_killed_before_and_after_its_ap
         desk.wait_for("ann", "R1", "paid")
 
         assert "must be above $0" in desk.say("bob", "refund $0 for order B1")
+        assert "must be above $0" in desk.say("bob", f"refund ${10**30} for order B1")
         desk.say("bob", "refund $5 for order B2")
         desk.wait_for("bob", "R1", "expired")
         assert json.loads(desk.send("/bob/refunds/R1/approve", b""))["status"] == "expired"

@@ -1,6 +1,7 @@
 """Stored state meets a class that has changed."""
 
 from dataclasses import dataclass, field
+from enum import Enum
 
 import pydantic
 import pytest
@@ -99,3 +100,19 @@ async def test_state_that_does_not_fit_is_never_overwritten(store, shop, cls, wo
     assert caught.value.started is False
     assert await store.state("shop/ann") == before
     assert not (await (await shop.spawn(cls, "bob")).read()).balance
+
+
+Paid, Failed = Enum("Paid", "BY_CARD"), Enum("Failed", "DECLINED")
+
+
+@dataclass
+class Outcomes:
+    balance: Paid | Failed = Paid.BY_CARD
+
+
+async def test_a_migration_that_returns_its_input_changes_nothing(shop):
+    bob = await shop.spawn(actor_with(Outcomes), "bob")
+    await bob.put(Failed.DECLINED)
+    await stop(bob)
+    later = actor_with(Outcomes, state_version=2, migrate=lambda cls, data, version: data)
+    assert await (await shop.spawn(later, "bob")).read() == Outcomes(Failed.DECLINED)

@@ -24,6 +24,7 @@ ZONES = [
     dt.timezone(dt.timedelta(hours=5, minutes=45), "NPT"),
     ZoneInfo("America/New_York"),
 ]
+EDGES = [-(2**63) - 1, -(2**63), 2**64 - 1, 2**64, 10**40]
 
 
 class Colour(enum.Enum):
@@ -34,6 +35,21 @@ class Colour(enum.Enum):
 class Level(enum.IntEnum):
     LOW = 1
     HIGH = 2
+
+
+class Rank(enum.Enum):
+    """Its values are those of other enums, and of plain data."""
+
+    FIRST = 1
+    RED = "red"
+    NONE = None
+    PAIR = (1, "a")
+    DAY = dt.timedelta(1)
+
+
+class Answer(enum.Enum):
+    YES = True
+    NO = False
 
 
 class Kind(NamedTuple):
@@ -55,7 +71,7 @@ class Generator:
     def scalar(self, *, standard=False):
         random = self.random
         draws = {
-            int: lambda: random.choice([0, 1, -(2**63), 2**64 - 1, random.randrange(1000)]),
+            int: lambda: random.choice([0, 1, *EDGES, random.randrange(1000)]),
             float: lambda: random.choice([1.0, float("inf"), random.random()]),
             bool: lambda: random.random() < 0.5,
             str: lambda: random.choice(["", "red", "1", "2026-01-01", "ünï\0", "plain"]),
@@ -72,7 +88,12 @@ class Generator:
             PurePosixPath: lambda: PurePosixPath("a/b"),
         }
         if not standard:
+            alike = [*Rank, *Level, *Colour, *Answer, "red", 1, None]
+            mixed = Rank | Level | Colour | Answer | str | int | None
             draws |= {
+                mixed: lambda: random.choice(alike),
+                frozenset[mixed]: lambda: frozenset(random.sample(alike, 6)),
+                dict[mixed, int]: lambda: dict.fromkeys(random.sample(alike, 6), 0),
                 Colour: lambda: random.choice(list(Colour)),
                 Level: lambda: random.choice(list(Level)),
                 Literal["a", 7]: lambda: random.choice(["a", 7]),

@@ -21,7 +21,16 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypeAliasType
 
 from tests.actors.values.generated import Colour, portrait
-from unknot.actors.values import Codec, Unfit, encode, encode_legacy, is_exact, to_json, to_plain
+from unknot.actors.values import (
+    NO_REFS,
+    Codec,
+    Unfit,
+    encode,
+    encode_legacy,
+    is_exact,
+    migrated,
+    to_json,
+)
 
 T = TypeVar("T")
 
@@ -467,7 +476,7 @@ def test_what_cannot_be_encoded_is_refused_with_its_place():
     loop += [loop] * 1000
     for value, cause in [
         ({"a": [1, Box(object())]}, r"object cannot be encoded.* at `\$\['a'\]\[1\].item`"),
-        ([1, [2**80]], r"at `\$\[1\]\[0\]`"),
+        ([1, ["\ud800"]], r"at `\$\[1\]\[0\]`"),
         (Box("\ud800"), r"surrogate.* at `\$.item`"),
         (Box(pydantic.SecretStr("a")), "would arrive masked"),
         (loop, "contains itself"),
@@ -499,7 +508,7 @@ def test_a_zone_that_this_host_lacks_keeps_its_offset():
 def test_plain_data_for_a_migration_keeps_the_classes_of_what_is_left_alone():
     before = make_dataclass("Before", ["old", "steps", "day"])
     after = make_dataclass("After", [("new", int), ("steps", list[Step]), ("day", dt.date)])
-    plain = to_plain(encode(before(1, [REFUND], dt.date.min)))
+    plain = migrated(encode(before(1, [REFUND], dt.date.min)), lambda data: data, NO_REFS)
     assert plain == {"old": 1, "steps": [{"name": "r", "cents": 5}], "day": dt.date.min}
     with pytest.raises(Unfit, match=r"\$.old"):
         Codec(after).from_plain(plain | {"new": 1})

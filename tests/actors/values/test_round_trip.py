@@ -98,3 +98,22 @@ def test_langchain_messages(annotation):
     }
     Codec(annotation).verify()
     assert portrait(Codec(annotation).decode(encode(state))) == portrait(state)
+
+
+@pytest.mark.parametrize("number", [2**64, -(2**63) - 1, -(2**71), 7**9000], ids=range(4))
+def test_an_integer_may_be_of_any_size(number):
+    for annotation, value in [
+        (int, number),
+        (list[tuple[int, str]], [(number, "")]),
+        (dict[int, set[int]], {number: {1, number}}),
+    ]:
+        assert Codec(annotation).decode(encode(value)) == value
+        json.dumps(to_json(encode(value)))
+
+
+def test_verbatim_bytes_name_the_classes_inside_a_message():
+    message = ToolMessage("", tool_call_id="1", artifact=ai.CachePoint())
+    assert (
+        to_json(encode(message, verbatim=True), classes=True)["artifact"]["$class"] == "CachePoint"
+    )
+    assert "$class" not in to_json(encode(message), classes=True)["artifact"]
