@@ -71,7 +71,7 @@ def _as_data(value: Any, expected: Expected, refs: Refs) -> Any:
     if cls in ATOMS or (cls in (list, dict) and pack_if_plain(value) is not None):
         return value
     if cls not in standard.COLLECTION_BY_CLASS:
-        return value if _is_kept(value, expected, refs) else _dump(value, refs)
+        return value if _is_kept(value, expected, refs) else dump(value, refs)
     if not isinstance(value, dict):
         items = [_as_data(item, part_of(expected, i), refs) for i, item in enumerate(value)]
         return value if all(map(is_, items, value)) else tuple(items) if cls is tuple else items
@@ -93,7 +93,7 @@ def _is_kept(value: Any, expected: Expected, refs: Refs) -> bool:
     return is_named or isinstance(value, Iterator) or refs.describe(value) is not None
 
 
-def _dump(value: Any, refs: Refs) -> Any:
+def dump(value: Any, refs: Refs) -> Any:
     """A value that has no form as data is returned, for the writer to refuse by its place."""
     for mode in ("python", "json"):
         with suppress(ValueError, TypeError):

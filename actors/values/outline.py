@@ -9,8 +9,9 @@ from typing import Any
 
 from msgspec import UNSET, msgpack
 
+from unknot.actors.values import messages
 from unknot.actors.values.codec import encode
-from unknot.actors.values.context import Refs
+from unknot.actors.values.context import Refs, Unfit
 from unknot.actors.values.defaults import defaults_of, is_default
 from unknot.actors.values.hints import parts_of
 from unknot.actors.values.layouts import Layout, layout_of
@@ -43,8 +44,13 @@ def outline(value: Any, hint: Any, refs: Refs, *, lean: bool) -> Any:
         ]
     if isinstance(value, Enum):
         return [name, outline(value.value, Any, refs, lean=lean)]
+    if isinstance(value, int):  # it may be too large for msgpack
+        return [name, hex(value)]
     if not isinstance(value, list | tuple | deque | dict | set | frozenset):
-        return [name, to_json(encode(value, refs))]
+        try:
+            return [name, to_json(encode(value, refs))]
+        except Unfit:  # it is in a message, which is written with its dump
+            return [name, to_json(encode(messages.dump(value, refs), refs))]
     items = [
         outline(item, hint, refs, lean=lean)
         for item in (value.items() if isinstance(value, dict) else value)

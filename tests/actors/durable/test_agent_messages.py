@@ -29,7 +29,7 @@ from pydantic_ai import messages as ai
 from pydantic_ai.models.function import FunctionModel
 from typing_extensions import TypedDict
 
-from unknot import DurableActor, Federation, StoreError
+from unknot import DurableActor, Federation, InvalidCall, StoreError, once
 
 ADAPTER = ai.ModelMessagesTypeAdapter
 PICTURE = ai.BinaryImage(b"\x89PNG", media_type="image/png")
@@ -220,6 +220,20 @@ async def test_a_providers_own_results_and_counts(reloaded):
     made, loaded = await reloaded(step)
     assert loaded.pydantic_ai == ADAPTER.validate_json(ADAPTER.dump_json(made.pydantic_ai))
     assert loaded.pydantic_ai[1].usage.web_searches == 2
+
+
+async def test_messages_as_the_arguments_of_a_call_that_is_made_once(shop, callee_domain):
+    await callee_domain.spawn(Conversation, "ann")
+    ann = shop.ref(Conversation, f"{callee_domain.name}/ann")
+
+    def chat(share):
+        artifact = [Receipt(), Fraction(1, share), ValueError("no"), 10**30]
+        return Chat(langchain=[ToolMessage("", id="1", tool_call_id="1", artifact=artifact)])
+
+    await once(ann.write, key="key")(chat(3))
+    await once(ann.write, key="key")(chat(3))
+    with pytest.raises(InvalidCall, match="other arguments"):
+        await once(ann.write, key="key")(chat(4))
 
 
 class FakeModel(GenericFakeChatModel):
