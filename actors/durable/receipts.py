@@ -116,7 +116,7 @@ def _as_version_1(call: Call, handler: Handler) -> str:
     given = handler.signature.bind(*call.args, **call.kwargs).arguments
     try:
         described = {
-            name: to_json(encode(value, _REFS), classes=True)
+            name: to_json(encode(value, _REFS, verbatim=True), classes=True)
             for name, value in given.items()
             if not _is_default(handler, name, value)
         }

@@ -102,7 +102,6 @@ BAD_VALUES = {
     "surrogate": lambda: "\ud800",
     "cannot be encoded": object,
     "no dump": Unsendable,
-    "serialize": lambda: 2**80,
 }
 DAY = datetime.date(2030, 1, 2)
 
