@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from unknot.cli.output import BadInput, console
+from unknot.journal.writer import private
 
 if TYPE_CHECKING:
     from unknot.dashboard.view import Recording
@@ -55,7 +56,7 @@ def check_html(path: Path, inputs: Iterable[Path] = ()) -> None:
                 f"--html would overwrite {path}, which is not a page that unknot wrote: "
                 "name the page to write straight after --html, as in `--html page.html`"
             )
-        path.open("ab").close()
+        open(path, "ab", opener=private).close()
         if not existed:
             path.unlink()
     except OSError as error:
@@ -73,8 +74,10 @@ def first_bytes(path: Path) -> bytes:
 def write_html(path: Path, recording: "Recording") -> None:
     from unknot.dashboard.page import render
 
+    page = render(recording)
     try:
-        path.write_bytes(render(recording))
+        with open(path, "wb", opener=private) as file:  # it may show all that a journal holds
+            file.write(page)
     except OSError as error:
         raise _unwritable(path, error) from None
     console(stderr=True).print(f"unknot: wrote {path}", soft_wrap=True)

@@ -30,7 +30,7 @@ class Journal:
 
     Args:
         federation: The one to record. It need not have been entered yet.
-        path: The file. It is made if it does not exist.
+        path: The file. If it does not exist, it is made private to its owner.
         interval: Seconds between samples of the waits and the actors.
         buffer: Bytes that may wait for the disk. A record that does not fit is dropped.
 
@@ -133,4 +133,9 @@ def _open_for_append(path: Path) -> BinaryIO:
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":
                 file.write(b"\n")
-    return path.open("ab", buffering=0)
+    return open(path, "ab", buffering=0, opener=private)
+
+
+def private(path: str, flags: int) -> int:
+    """An `opener` for `open`. Only its owner can use a new file, and an old one keeps its mode."""
+    return os.open(path, flags, 0o600)

@@ -17,25 +17,59 @@ from unknot.transport.gil import GilSharing
 T = TypeVar("T")
 
 LOCK_SECONDS = 5.0
+LEAST_VERSION = (3, 24, 0)
+"""The first with `ON CONFLICT DO UPDATE`, which the schema's triggers use."""
 _HELP_AFTER_SECONDS = 0.003
+_CREATING = threading.Lock()
 
 
 class DiskFull(StoreError):
     """It is not `StoreUnavailable`, since a smaller write may still fit."""
 
 
+def check_library() -> None:
+    """Refuse a SQLite that cannot run our SQL, before it touches a file."""
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        try:
+            db.execute("SELECT * FROM json_each('[]')")
+            lacks = ""
+        except sqlite3.OperationalError:  # they were an option of the build until 3.38
+            lacks = " without them"
+    if lacks or sqlite3.sqlite_version_info < LEAST_VERSION:
+        raise StoreError(
+            f"a store needs SQLite {'.'.join(map(str, LEAST_VERSION))} or later with its JSON "
+            f"functions, and this Python has {sqlite3.sqlite_version}{lacks}: use a Python with "
+            "a newer SQLite, or a postgresql:// store"
+        )
+
+
+def _create_private(path: Path) -> None:
+    """SQLite gives the log and its index the mode of this file, and reports what fails here.
+
+    Closing a descriptor drops all of the process's locks on its file. So a file that exists is
+    never opened, and another thread that would create this one waits until it is closed.
+    """
+    with _CREATING, contextlib.suppress(OSError):
+        Path(os.path.realpath(path)).touch(0o600, exist_ok=False)
+
+
 def fold_log(db: sqlite3.Connection) -> bool:
     """Move the log's commits into the file and empty it. False if a reader or the disk forbids."""
     is_held_up = True
+    (patience,) = db.execute("PRAGMA busy_timeout").fetchone()
     db.execute("PRAGMA busy_timeout = 0")  # or a long scan would hold up every write
     with contextlib.suppress(sqlite3.OperationalError):
         is_held_up = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-    db.execute(f"PRAGMA busy_timeout = {round(LOCK_SECONDS * 1000)}")
+    db.execute(f"PRAGMA busy_timeout = {patience}")
     return not is_held_up
 
 
 class Connection:
-    """Jobs run in the order given, and each runs to its end even if its caller is cancelled."""
+    """Jobs run in the order given, and each runs to its end even if its caller is cancelled.
+
+    One job waits `LOCK_SECONDS` for another process's lock. If that is in vain, later jobs try
+    once without waiting until the lock is gone, so that their waits do not add up.
+    """
 
     def __init__(self, path: Path, name: str, *, create: bool = False, views: str = "") -> None:
         self._path = path
@@ -46,6 +80,7 @@ class Connection:
         self._jobs: queue.SimpleQueue[tuple[Callable[..., Any] | None, Any, asyncio.Future[Any]]]
         self._jobs = queue.SimpleQueue()
         self._closed = False
+        self._locked_out = False
         self._open_jobs = 0
         self._sharing = GilSharing(_HELP_AFTER_SECONDS)
         threading.Thread(target=self._serve, name="unknot-sqlite", daemon=True).start()
@@ -88,7 +123,7 @@ class Connection:
                 if job is not None:
                     db = db or self._connect()
                     self._check_still_there()
-                    value = job(db, *args)
+                    value = self._try(db, job, args)
                 elif db is not None:
                     db.close()
             except sqlite3.Error as error:
@@ -103,11 +138,24 @@ class Connection:
                 return
             del args, result, value, failure  # an idle thread should not keep the last rows alive
 
+    def _try(self, db: sqlite3.Connection, job: Callable[..., T], args: tuple[object, ...]) -> T:
+        if not self._locked_out:
+            return job(db, *args)
+        db.execute("PRAGMA busy_timeout = 0")
+        written = db.total_changes
+        value = job(db, *args)
+        if db.total_changes > written or not written:  # for a writer, a read proves nothing
+            self._locked_out = False
+            db.execute(f"PRAGMA busy_timeout = {round(LOCK_SECONDS * 1000)}")
+        return value
+
     def _connect(self) -> sqlite3.Connection:
+        if self._create:
+            _create_private(self._path)
         if os.path.isfile(self._path) and os.path.getsize(self._path) == 1:
             raise self._not_a_database()  # SQLite would take it for empty, and overwrite it
-        uri = f"{self._path.as_uri()}?mode={'rwc' if self._create else 'rw'}"
-        db = sqlite3.connect(uri, uri=True, timeout=LOCK_SECONDS, isolation_level=None)
+        uri, timeout = f"{self._path.as_uri()}?mode=rw", 0 if self._locked_out else LOCK_SECONDS
+        db = sqlite3.connect(uri, uri=True, timeout=timeout, isolation_level=None)
         try:
             db.execute("PRAGMA synchronous = FULL")
             db.execute("PRAGMA fullfsync = ON")  # on macOS, a plain sync stops at the disk's cache
@@ -137,6 +185,7 @@ class Connection:
             case sqlite3.SQLITE_FULL:
                 return DiskFull(f"the disk that holds {name} is full: free some space")
             case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED | sqlite3.SQLITE_PROTOCOL:
+                self._locked_out = True
                 return StoreUnavailable(f"{name} is locked by another process")
             case sqlite3.SQLITE_NOTADB:
                 return self._not_a_database()

@@ -8,7 +8,7 @@ import contextlib
 import sqlite3
 import time
 
-from unknot.storage.sqlite.connection import fold_log
+from unknot.storage.sqlite import connection
 from unknot.storage.store import SCHEMA_VERSION, known_version
 from unknot.transport.errors import StoreError
 
@@ -99,7 +99,7 @@ _FROM_VERSION_1 = (
 
 def prepare(db: sqlite3.Connection, name: str) -> None:
     """Make the schema in an empty file, or upgrade an earlier one."""
-    _use_write_ahead_log(db)
+    use_write_ahead_log(db, name)
     with db:
         db.execute("BEGIN IMMEDIATE")
         if (version := version_of(db, name)) == SCHEMA_VERSION:  # another process was first
@@ -111,7 +111,7 @@ def prepare(db: sqlite3.Connection, name: str) -> None:
         # Its free pages may hold old states, which `forget` could never reach.
         with contextlib.suppress(sqlite3.OperationalError):
             db.execute("VACUUM")
-    fold_log(db)  # on a disk that has filled up, the file could not grow to take the schema
+    connection.fold_log(db)  # on a full disk, the file could not grow to take the schema
 
 
 def version_of(db: sqlite3.Connection, name: str) -> int:
@@ -133,13 +133,17 @@ def expiries(db: sqlite3.Connection) -> list[float]:
     return [expires for (expires,) in rows]
 
 
-def _use_write_ahead_log(db: sqlite3.Connection) -> None:
+def use_write_ahead_log(db: sqlite3.Connection, name: str) -> None:
+    """A new file has none, and nor has a copy that `VACUUM INTO` made."""
     # When two processes make one file together, this pragma can fail without waiting for the lock.
-    for tries_left in reversed(range(50)):
+    deadline = time.monotonic() + connection.LOCK_SECONDS
+    while True:
         try:
-            db.execute("PRAGMA journal_mode = WAL").fetchone()
-            return
+            (mode,) = db.execute("PRAGMA journal_mode = WAL").fetchone()
+            break
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not tries_left:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(0.02)
+    if mode != "wal":
+        raise StoreError(f"SQLite cannot keep a write-ahead log for {name}: use a local disk")

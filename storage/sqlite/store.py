@@ -23,7 +23,7 @@ from unknot.storage.rows import (
     Table,
 )
 from unknot.storage.sqlite import queries, schema
-from unknot.storage.sqlite.connection import Connection, DiskFull, fold_log
+from unknot.storage.sqlite.connection import Connection, DiskFull, check_library, fold_log
 from unknot.storage.store import (
     SCHEMA_VERSION,
     OutcomeUnknown,
@@ -48,6 +48,7 @@ class SqliteStore(Store):
         self._log_holds_forgotten = False
 
     async def open(self, *, create: bool = True) -> None:
+        check_library()
         writer = self._writer = Connection(self._path, self.name, create=create)
         try:
             version = await writer.run(schema.version_of, self.name)
@@ -56,6 +57,8 @@ class SqliteStore(Store):
             self._views = schema.VIEWS_OF_VERSION_1 if version == 1 else ""
             if create and version < SCHEMA_VERSION:
                 await self._prepare()
+            elif create:
+                await writer.run(schema.use_write_ahead_log, self.name)
         except BaseException:
             await self.close()
             raise

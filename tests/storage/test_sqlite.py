@@ -5,6 +5,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -223,6 +224,50 @@ async def test_a_locked_file_is_named_and_does_not_block_the_loop(tmp_path, monk
             await commit
     await store.commit(lease, [write("a")])
     await store.close()
+
+
+async def test_waits_for_a_lock_do_not_add_up_and_resume_once_it_is_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(connection, "LOCK_SECONDS", 0.2)
+    await (store := store_at(tmp_path / "shop.db")).open()
+    leases = [await store.acquire(f"d{n}", "me", 99) for n in range(100)]
+    with closing(sqlite3.connect(tmp_path / "shop.db", isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        async with asyncio.timeout(10):  # in turn, they would wait for 20 s
+            for lease in leases:
+                with pytest.raises(StoreUnavailable, match="locked by another process"):
+                    await store.renew(lease, 99)
+                await store.acquire(lease.domain, "a standby", 9)  # it only reads
+        other.rollback()
+        await store.renew(leases[0], 99)
+        other.execute("BEGIN IMMEDIATE")
+        began = time.monotonic()
+        with pytest.raises(StoreUnavailable, match="locked by another process"):
+            await store.renew(leases[0], 99)
+        assert time.monotonic() - began > 0.15
+    await store.close()
+
+
+async def test_a_copy_with_no_log_gets_one_or_is_called_locked(tmp_path, monkeypatch):
+    monkeypatch.setattr(connection, "LOCK_SECONDS", 0.2)
+    await make(tmp_path / "shop.db")
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as db:
+        db.execute("VACUUM INTO ?", (str(copy := tmp_path / "copy.db"),))
+    with closing(sqlite3.connect(copy, isolation_level=None)) as other:
+        assert other.execute("PRAGMA journal_mode").fetchone() == ("delete",)
+        other.execute("BEGIN")
+        other.execute("SELECT * FROM states").fetchall()
+        with pytest.raises(StoreUnavailable, match="locked by another process"):
+            await asyncio.wait_for(make(copy), 5)
+    await make(copy)
+    assert execute(copy, "PRAGMA journal_mode") == [("wal",)]
+
+
+async def test_too_old_a_sqlite_is_named_before_a_file_is_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 22, 0))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.22.0")
+    with pytest.raises(StoreError, match=r"needs SQLite 3\.24\.0 or later.* has 3\.22\.0"):
+        await make(tmp_path / "shop.db")
+    assert os.listdir(tmp_path) == []
 
 
 async def test_every_commit_is_synced_to_a_write_ahead_log(tmp_path):
