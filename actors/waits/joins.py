@@ -1,7 +1,13 @@
 """How tasks wait for each other. It adapts to asyncio and anyio, and reads their private names.
 
-It owns nothing. It walks up from a task through done-callbacks. A callback that it does not
-recognise leads nowhere, which makes the wait presumed: slower to break, but never broken wrongly.
+It owns nothing. It walks up from a task through done-callbacks. Whatever it cannot read makes a
+wait presumed, which is slower to break but never broken wrongly:
+
+- a callback that it does not recognise leads nowhere;
+- a callback, group or cancel scope that lacks a name counts as a group with an unknown task in it;
+- a timeout that cannot be ruled out counts as due.
+
+So no private name has a default that could pass for "there is none".
 """
 
 import asyncio
@@ -11,20 +17,22 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from math import inf
-from types import AsyncGeneratorType, CellType, CoroutineType, FrameType, GeneratorType, MethodType
+from types import CellType, FrameType
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from unknot.actors.kernel.instance import Instance
+from unknot.actors.waits.frames import UNREADABLE, are_readable, open_blocks, suspended_in
 
 _MAX_FUTURES = 10_000
-_MAX_DEPTH = 1000
 _MAX_HELD = 16
-_HOLDERS = frozenset({list, tuple, set, dict, MethodType})
-_SUSPENDED = (CoroutineType, GeneratorType, AsyncGeneratorType, asyncio.Task)
+_HOLDERS = frozenset({list, tuple, set, dict})
 _SHIELD_CALLBACK = "shield.<locals>._inner_done_callback"
 _ANYIO = "anyio._backends._asyncio"
+
+UNKNOWN_TASK = object()
+"""Stands for the tasks of a group that cannot be read. It waits for nothing that is known."""
 
 
 class Group(Struct, frozen=True):
@@ -38,12 +46,16 @@ class Group(Struct, frozen=True):
         return getattr(self.scope, "_parent_task" if is_asyncio else "_host_task", None)
 
     def children(self) -> Iterator[Any]:
-        host = self.host
-        yield from (task for task in getattr(self.scope, "_tasks", ()) if task is not host)
-        # anyio lists a child that is inside a cancel scope of its own under that scope.
-        for inner in getattr(self.scope, "_child_scopes", ()):
-            if inner._host_task is not host:
-                yield inner._host_task
+        try:
+            host = self.host
+            yield from (task for task in self.scope._tasks if task is not host)
+            if not isinstance(self.scope, asyncio.TaskGroup):
+                # anyio lists a child that is inside a cancel scope of its own under that scope.
+                for inner in self.scope._child_scopes:
+                    if inner._host_task is not host:
+                        yield inner._host_task
+        except UNREADABLE:
+            yield UNKNOWN_TASK
 
 
 class Join(Struct, frozen=True):
@@ -62,19 +74,28 @@ class Join(Struct, frozen=True):
     """For "group", whether `waiter` is the future of the group's exit. If not, it is the host."""
 
 
+_UNKNOWN_GROUP = Group(None)
+_UNKNOWN_JOIN = Join(None, "group", group=_UNKNOWN_GROUP)
+
+
 def joins_of(future: Any) -> Iterator[Join]:
-    for callback, _ in getattr(future, "_callbacks", None) or ():
-        owner = getattr(callback, "__self__", None)
-        if isinstance(owner, asyncio.Task):
-            if getattr(owner, "_fut_waiter", None) is future:
-                yield Join(owner)
-        elif isinstance(owner, asyncio.TaskGroup):
-            yield _group_join(owner, Group(owner))
-        elif isinstance(callback, functools.partial):
-            if getattr(callback.func, "__name__", "") == "_release_waiter":  # wait_for, in 3.11
-                yield Join(callback.args[0])
-        else:
-            yield from _joins_by_name(callback, owner)
+    if future is None:
+        return
+    try:
+        for callback, _ in future._callbacks or ():
+            owner = getattr(callback, "__self__", None)
+            if isinstance(owner, asyncio.Task):
+                if getattr(owner, "_fut_waiter", None) is future:
+                    yield Join(owner)
+            elif isinstance(owner, asyncio.TaskGroup):
+                yield _group_join(owner, Group(owner))
+            elif isinstance(callback, functools.partial):
+                if getattr(callback.func, "__name__", "") == "_release_waiter":  # 3.11's wait_for
+                    yield Join(callback.args[0])
+            else:
+                yield from _joins_by_name(callback, owner)
+    except UNREADABLE:
+        yield _UNKNOWN_JOIN
 
 
 def waiters_of(task: "asyncio.Task[Any] | None") -> list[Any]:
@@ -97,34 +118,46 @@ def groups_around(task: Any) -> list[Group]:
     They are the group that started it, and the groups of anyio's whose body it is running.
     """
     groups = []
-    for scope in _scopes_around(task):
-        if getattr(scope, "_host_task", None) is not task:
-            break
-        if next(Group(scope).children(), None) is not None:
-            groups.append(Group(scope))
-    groups += [join.group for join in joins_of(task) if join.group is not None]
+    started_by = [join.group for join in joins_of(task) if join.group is not None]
+    try:
+        for scope in _scopes_around(task):
+            if scope._host_task is not task:
+                started_by = started_by or [_UNKNOWN_GROUP]
+                break
+            if next(Group(scope).children(), None) is not None:
+                groups.append(Group(scope))
+    except UNREADABLE:
+        return [_UNKNOWN_GROUP]
+    groups += started_by
     return groups[::-1]
 
 
 def given_up_at(join: Join) -> float:
     """When a timer will end the wait and leave the future running, on the loop's clock."""
+    if not are_readable():  # then neither a timeout nor a task that could cancel it can be seen
+        return -inf
     if join.cancels:
         return inf
     tasks = (each for each in waiters_of(join.waiter) if isinstance(each, asyncio.Task))
-    return min([join.ends_at, *map(_timeout_of, tasks)])
+    try:
+        return min([join.ends_at, *map(_timeout_of, tasks)])
+    except UNREADABLE:
+        return -inf
 
 
 def _timeout_of(task: Any) -> float:
     """When a timeout around what `task` awaits will cancel it."""
     times = [inf, *(scope.deadline for scope in _scopes_around(task))]
-    for coroutine, frame in suspended_in(task):
-        if frame.f_code is asyncio.wait_for.__code__:  # in 3.11 it sets a timer of its own
-            times.append(_time_of(frame.f_locals.get("timeout_handle")))
-        # An open `async with asyncio.timeout(...)` is in no variable, but its coroutine holds it.
-        for held in gc.get_referents(coroutine):
-            if type(held) is MethodType and type(held.__self__) is asyncio.Timeout:
-                times.append(_time_of(held.__self__))
+    for coroutine, frame in suspended_in(task, to_the_end=True):
+        if sys.version_info < (3, 12) and frame.f_code is asyncio.wait_for.__code__:
+            times.append(_time_of(_timer_of_wait_for(frame)))
+        times += [_time_of(b) for b in open_blocks(coroutine) if type(b) is asyncio.Timeout]
     return min(times)
+
+
+def _timer_of_wait_for(frame: FrameType) -> object:
+    variables = frame.f_locals
+    return None if variables["timeout"] is None else variables["timeout_handle"]
 
 
 def futures_held_by(task: Any) -> list[Any]:
@@ -133,7 +166,12 @@ def futures_held_by(task: Any) -> list[Any]:
     Each is in a variable or an actor's attribute, or in a short collection or an open task group
     that is in one of those.
     """
-    held = [each for coroutine, _ in suspended_in(task) for each in gc.get_referents(coroutine)]
+    held: list[Any] = []
+    for coroutine, _ in suspended_in(task):
+        held += gc.get_referents(coroutine)
+        for block in open_blocks(coroutine):
+            if type(block) is asyncio.TaskGroup:
+                held += islice(Group(block).children(), _MAX_HELD)
     for callback, _ in getattr(task, "_callbacks", None) or ():
         if not (getattr(callback, "__module__", None) or "").startswith(("asyncio", "anyio")):
             held += getattr(callback, "__closure__", None) or ()
@@ -141,7 +179,11 @@ def futures_held_by(task: Any) -> list[Any]:
     actors = [each for each in held if issubclass(type(each), Instance)]  # a ref fools `isinstance`
     held += [value for actor in actors for value in getattr(actor, "__dict__", {}).values()]
     held += [each for thing in held if type(thing) in _HOLDERS for each in _contents(thing)]
-    return [each for each in held if isinstance(each, asyncio.Future) and not each.done()]
+    return [
+        each
+        for each in held
+        if each is UNKNOWN_TASK or (isinstance(each, asyncio.Future) and not each.done())
+    ]
 
 
 def gathered_by(task: Any) -> Iterable[Any]:
@@ -150,37 +192,7 @@ def gathered_by(task: Any) -> Iterable[Any]:
 
 
 def _contents(thing: Any) -> Iterable[Any]:
-    if type(thing) is not MethodType:
-        return gc.get_referents(thing) if len(thing) <= _MAX_HELD else ()
-    if type(thing.__self__) is asyncio.TaskGroup:  # the `__aexit__` of an open group
-        return islice(Group(thing.__self__).children(), _MAX_HELD)
-    return ()
-
-
-def suspended_in(awaited: object) -> Iterator[tuple[object, FrameType]]:
-    """The coroutines and generators that a task is suspended in, from the outermost inwards."""
-    for _ in range(_MAX_DEPTH):
-        current, frame = awaited, None
-        match current:
-            case None:
-                return
-            case asyncio.Task():
-                awaited = current.get_coro()
-            case CoroutineType():
-                frame, awaited = current.cr_frame, current.cr_await
-            case GeneratorType():
-                frame, awaited = current.gi_frame, current.gi_yieldfrom
-            case AsyncGeneratorType():
-                frame, awaited = current.ag_frame, current.ag_await
-            case _:
-                # What awaits a task or a generator's next item has no attribute that leads to it.
-                awaited = next(filter(_is_suspended, gc.get_referents(current)), None)
-        if frame is not None:
-            yield current, frame
-
-
-def _is_suspended(thing: object) -> bool:
-    return isinstance(thing, _SUSPENDED) or type(thing).__name__ == "async_generator_asend"
+    return gc.get_referents(thing) if len(thing) <= _MAX_HELD else ()
 
 
 def is_plainly_awaited(task: Any, by: Any) -> bool:
@@ -201,7 +213,8 @@ def is_plainly_awaited(task: Any, by: Any) -> bool:
 def is_abandoned(task: "asyncio.Task[Any] | None") -> bool:
     """Whether something that had to wait for `task` has ended first, as a failed `gather` does."""
     return any(
-        join.kind != "first" and join.waiter is not None and join.waiter.done()
+        join is _UNKNOWN_JOIN
+        or (join.kind != "first" and join.waiter is not None and join.waiter.done())
         for future in waiters_of(task)
         for join in joins_of(future)
     )
@@ -216,9 +229,10 @@ def is_shielded_itself(future: object) -> bool:
 
 def _scopes_around(task: Any) -> Iterator[Any]:
     """anyio's cancel scopes, innermost first."""
-    states = getattr(sys.modules.get(_ANYIO), "_task_states", None)
-    if states and task is not None:
-        scope = getattr(states.get(task), "cancel_scope", None)
+    backend = sys.modules.get(_ANYIO)
+    if backend is not None and task is not None and (states := backend._task_states):
+        state = states.get(task)
+        scope = state and state.cancel_scope
         while scope is not None:
             yield scope
             scope = scope._parent_scope
@@ -228,7 +242,8 @@ def _joins_by_name(callback: Any, owner: Any) -> Iterator[Join]:
     enclosed = functools.partial(_enclosed, callback)
     match getattr(callback, "__module__", ""), getattr(callback, "__qualname__", ""):
         case "asyncio.tasks", "gather.<locals>._done_callback":
-            yield Join(enclosed("outer"))
+            if enclosed("outer")._children:  # which `gathered_by` needs
+                yield Join(enclosed("outer"))
         case "asyncio.tasks", "shield.<locals>._inner_done_callback":
             yield Join(enclosed("outer"), cancels=False)
         case "asyncio.tasks", "_wait.<locals>._on_completion":
@@ -242,7 +257,7 @@ def _joins_by_name(callback: Any, owner: Any) -> Iterator[Join]:
             yield from _as_completed(owner._done, owner._todo, owner._timeout_handle)
         case "anyio._backends._asyncio", "TaskGroup._spawn.<locals>.task_done":
             group = enclosed("self")
-            yield _group_join(group, Group(getattr(group, "cancel_scope", None)))
+            yield _group_join(group, Group(group.cancel_scope))
 
 
 def _as_completed(done: Any, pending: Any, timer: object) -> Iterator[Join]:
@@ -264,5 +279,4 @@ def _time_of(timer: Any) -> float:
 
 
 def _enclosed(function: Any, name: str) -> Any:
-    names = function.__code__.co_freevars
-    return function.__closure__[names.index(name)].cell_contents if name in names else None
+    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents

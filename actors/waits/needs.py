@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from unknot.actors.kernel.wait import Wait
 from unknot.actors.waits.joins import (
+    UNKNOWN_TASK,
     Group,
     Join,
     futures_held_by,
@@ -139,13 +140,15 @@ class JoinTree:
 
     def _find_holders(self) -> dict[Any, dict[Any, None]]:
         """For each future, the tasks beside it that have it at hand and do not wait for it."""
+        holders: dict[Any, dict[Any, None]] = {}
         nearby: list[Any] = []
         for waiter in self._below:
             held = futures_held_by(waiter) if isinstance(waiter, asyncio.Task) else []
             # A waiter that has none of its tasks at hand has given none to a task beside it.
             if any(each in self._places and each is not waiter for each in held):
                 nearby += [*held, *gathered_by(waiter)]
-        holders: dict[Any, dict[Any, None]] = {}
+            if UNKNOWN_TASK in held:
+                holders |= {each: {UNKNOWN_TASK: None} for each in held if each is not waiter}
         for task in dict.fromkeys(nearby):
             for future in futures_held_by(task) if isinstance(task, asyncio.Task) else ():
                 if future in self._places and task not in waiters_of(future):

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Activity, Task, Vertex
-from unknot.actors.waits.joins import groups_around, joins_of, suspended_in, waiters_of
+from unknot.actors.waits.frames import suspended_in
+from unknot.actors.waits.joins import groups_around, joins_of, waiters_of
 from unknot.actors.waits.parts import TaskPart
 from unknot.actors.waits.view import View
 from unknot.policies.events import TurnStalled

@@ -240,6 +240,8 @@ def _check_scenario(scenario: Scenario[Any]) -> None:
     require_async("a simulation", scenario)
     try:
         inspect.signature(scenario, follow_wrapped=False).bind("federation")
+    except NameError:
+        pass  # from Python 3.14, an annotation may name what is imported only for type checkers
     except TypeError:
         name = getattr(scenario, "__name__", "scenario")
         raise TypeError(

@@ -1,15 +1,18 @@
 """Which ways of awaiting a call make a certain wait, and which a presumed one."""
 
 import asyncio
-from contextlib import suppress
+import gc
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from types import CodeType, FunctionType, SimpleNamespace
 
 import anyio
 import pytest
 
 from tests.actors.cast import Cast, outcomes
-from tests.world import passes
+from tests.world import World, passes
 from unknot import DeadlockError, Recovery
 from unknot.actors.kernel.wait import current_activity
+from unknot.actors.waits import frames, joins
 from unknot.policies.recovery.reading import stands
 
 
@@ -179,7 +182,34 @@ async def _moving_on(task):
         await asyncio.shield(task)
 
 
+@asynccontextmanager
+async def _briefly():
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(asyncio.timeout(1))
+        yield
+
+
+async def _under_a_wrapped_timeout(task):
+    async with _briefly():
+        await asyncio.shield(task)
+
+
+class _Opaque:
+    """It hides the coroutine that it runs, as one that is compiled does."""
+
+    def __init__(self, coroutine):
+        self.send, self.throw = coroutine.send, coroutine.throw
+
+    def __await__(self):
+        return self
+
+    def __next__(self):
+        return self.send(None)
+
+
 PRESUMED = {
+    "shield under a wrapped timeout": _polling(_under_a_wrapped_timeout),
+    "shield under a hidden timeout": _polling(lambda task: _Opaque(_under_a_timeout(task))),
     "first completed": lambda call: _wait(call, _never(), return_when=asyncio.FIRST_COMPLETED),
     "as completed": lambda call: _as_completed(call, _never()),
     "beside a sibling": _beside_a_sibling,
@@ -228,6 +258,54 @@ async def test_a_presumed_wait_is_reported_at_once_and_broken_after_grace(open_w
         (detected,) = world.seen("deadlock.detected")
         assert not detected.certain
         assert detected.time - start < 0.01
+
+
+def _renamed(code, name):
+    def rename(each):
+        if isinstance(each, CodeType):
+            return _renamed(each, name)
+        return "gone" if isinstance(each, str) and each.rpartition(".")[2] == name else each
+
+    names = tuple("gone" if each == name else each for each in code.co_names)
+    return code.replace(co_names=names, co_consts=tuple(map(rename, code.co_consts)))
+
+
+INSIDES = [
+    *("_callbacks", "_fut_waiter", "_children", "_tasks", "_parent_task", "_on_completed_fut"),
+    *("_on_completion", "_inner_done_callback", "return_when", "timeout_handle", "counter"),
+    *("_task_states", "_host_task", "_child_scopes", "_parent_scope", "cancel_scope", "task_done"),
+]
+
+
+@pytest.fixture(params=[*INSIDES, "variables", "blocks"])
+def unreadable(request, monkeypatch):
+    """As if a later Python or anyio had renamed one thing, or no longer showed it."""
+    if request.param in INSIDES:
+        functions = [*vars(joins).values(), joins.Group.children, joins.Group.host.fget]
+        ours = [f for f in functions if type(f) is FunctionType and f.__module__ == joins.__name__]
+        assert any(_renamed(each.__code__, request.param) != each.__code__ for each in ours)
+        for each in ours:
+            monkeypatch.setattr(each, "__code__", _renamed(each.__code__, request.param))
+    else:
+
+        def shown(*things):
+            hidden = request.param == "blocks"
+            return [each for each in gc.get_referents(*things) if callable(each) != hidden]
+
+        for module in (frames, joins):
+            monkeypatch.setattr(module, "gc", SimpleNamespace(get_referents=shown))
+    frames.are_readable.cache_clear()
+    yield
+    frames.are_readable.cache_clear()
+
+
+@pytest.mark.virtual
+async def test_insides_that_cannot_be_read_make_no_wait_certain_and_leave_no_knot(unreadable):
+    for name, join in (CERTAIN | PRESUMED).items():
+        async with World(across=False, recovery=Recovery(grace=2.0)) as world:
+            start = asyncio.get_running_loop().time()
+            took = await _time_to_break(world, join) - start
+            assert (2.0 if name in PRESUMED else 0) <= took <= 2.01, name
 
 
 @pytest.mark.virtual
