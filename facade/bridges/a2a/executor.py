@@ -91,14 +91,14 @@ class Executor(AgentExecutor):
             reply = await self._gateway.call(origin, skill, arguments, delegated)
             await task.add_artifact([reply_part(skill, reply)], _ARTIFACT, last_chunk=True)
             return
-        begun = ended = False
+        begun = False
         async with aclosing(self._gateway.stream(origin, skill, arguments, delegated)) as batches:
+            # An item is not held back to learn whether it is the last, and a chunk must have a
+            # part. So a stream that ends after a pause has no last chunk, only the task's status.
             async for batch, ended in batches:
                 parts = [reply_part(skill, item) for item in batch]
                 await task.add_artifact(parts, _ARTIFACT, append=begun, last_chunk=ended)
                 begun = True
-        if begun and not ended:  # an item is not held back to learn whether it is the last
-            await task.add_artifact([], _ARTIFACT, append=True, last_chunk=True)
 
 
 def _updater(context: RequestContext, event_queue: EventQueue) -> TaskUpdater:

@@ -26,6 +26,7 @@ from a2a.utils.errors import (
     TaskNotFoundError,
     UnsupportedOperationError,
 )
+from a2a.utils.proto_utils import validate_proto_required_fields
 from google.protobuf.json_format import MessageToDict
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -243,8 +244,8 @@ async def test_a_stream_arrives_in_chunks_as_it_runs():
                     lasts.append(event.artifact_update.last_chunk)
                     shop.opened.set()
             state = state_of(event.status_update)
-            assert lasts == [False] * (len(chunks) - 1) + [state == "completed"][: len(chunks)]
-            return [chunk for chunk in chunks if chunk], state
+            assert not any(lasts[:-1] if state == "completed" else lasts)
+            return chunks, state
 
         assert await read(skill("drip")) == ([["first"], ["let go"]], "completed")
         shop.opened.clear()
@@ -253,6 +254,28 @@ async def test_a_stream_arrives_in_chunks_as_it_runs():
         chunks, state = await read(skill("count", to=3000, fail=True))
         assert ([item for chunk in chunks for item in chunk], state) == ([*range(3000)], "failed")
         assert len(chunks) < 1024  # the SDK drops a reader that is this many events behind
+
+
+async def test_every_event_and_stored_task_passes_the_sdks_validator():
+    async with open_shop() as (_, ref, shop), serving(app(ref)) as url, http_client() as http:
+        validate_proto_required_fields(await A2ACardResolver(http, url).get_agent_card())
+        async with connect(url, streaming=True) as client:
+            for part in [
+                skill("linger"),
+                skill("count", to=0),
+                skill("count", to=3),
+                skill("count", to=3, fail=True),
+                *(skill("echo", value=empty, wraps=0) for empty in (None, "", [], {})),
+                skill("fail"),
+                skill("unknown"),
+            ]:
+                async for event in client.send_message(request_of(part)):
+                    validate_proto_required_fields(event)
+                    if event.HasField("artifact_update"):
+                        shop.opened.set()
+                stored = await client.get_task(GetTaskRequest(id=event.status_update.task_id))
+                validate_proto_required_fields(stored)
+                assert all(p.WhichOneof("content") for a in stored.artifacts for p in a.parts)
 
 
 @pytest.mark.parametrize("name", ["hold", "drip"])
