@@ -39,6 +39,7 @@ from unknot.actors.kernel.handlers import (
 from unknot.actors.kernel.instance import Instance
 from unknot.actors.kernel.log import log
 from unknot.actors.kernel.outcome import text_of
+from unknot.actors.kernel.patience import next_pause
 from unknot.actors.kernel.stamps import random_keys
 from unknot.actors.kernel.tracer import Tracer
 from unknot.actors.kernel.wait import Home, Reply, current_activity
@@ -79,6 +80,7 @@ __all__ = [
     "is_too_old",
     "joining",
     "log",
+    "next_pause",
     "payload_of",
     "place",
     "published_envelope",

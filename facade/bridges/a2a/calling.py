@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import anyio
 import httpx
 from a2a.client import A2ACardResolver, ClientCallContext, ClientConfig, ClientFactory
+from a2a.compat.v0_3.versions import is_legacy_version
 from a2a.extensions.common import HTTP_EXTENSION_HEADER
 from a2a.helpers import new_message
 from a2a.types import (
@@ -30,7 +31,7 @@ from unknot.bridges.a2a.card import SKILLS_EXTENSION, extensions_of
 from unknot.bridges.a2a.card_tools import offered_tools
 from unknot.bridges.a2a.parts import MAX_DEPTH, part_from
 from unknot.bridges.a2a.sla import SLA_EXTENSION, Negotiation
-from unknot.bridges.a2a.tasks import TaskFollower, protocol_error
+from unknot.bridges.a2a.tasks import TaskFollower, protocol_error, repeat
 from unknot.bridges.outside.exchanges import (
     HTTP_TIMEOUTS,
     MAX_BYTES,
@@ -44,6 +45,7 @@ from unknot.bridges.outside.exchanges import (
 )
 from unknot.bridges.outside.foreign_tools import as_tools
 from unknot.bridges.outside.replies import File, Reply
+from unknot.bridges.outside.retries import Retries
 from unknot.bridges.outside.schemas import Json
 from unknot.bridges.outside.shapes import as_json
 from unknot.bridges.outside.skills import measure
@@ -73,6 +75,7 @@ class ForeignAgent:
         config = partial(ClientConfig, httpx_client=http, supported_protocol_bindings=_BINDINGS)
         self._streaming = ClientFactory(config(streaming=True)).create(card)
         self._plain = ClientFactory(config(streaming=False)).create(card)
+        self._is_legacy = _speaks_legacy(card)
 
     async def call(
         self,
@@ -155,12 +158,13 @@ class ForeignAgent:
     async def list_tasks(self, context_id: str | None = None) -> list[Task]:
         """Every page of this caller's tasks, or of one conversation's. Raises what `call` does."""
 
-        async def fetch(cursor: str | None) -> tuple[list[Task], str | None]:
+        async def fetch(exchange: Exchange, cursor: str | None) -> tuple[list[Task], str | None]:
             request = ListTasksRequest(context_id=context_id, page_token=cursor, history_length=0)
-            page = await self._plain.list_tasks(request)
+            send = partial(self._plain.list_tasks, request)
+            page = await repeat(send, exchange, Retries(), self._party.closed)
             return list(page.tasks), page.next_page_token or None
 
-        return await _ask(self._party, lambda exchange: read_pages(exchange, fetch))
+        return await _ask(self._party, lambda each: read_pages(each, partial(fetch, each)))
 
     def tools(
         self,
@@ -254,19 +258,26 @@ class ForeignAgent:
                 request.message.extensions.append(SLA_EXTENSION)
                 context.service_parameters = {HTTP_EXTENSION_HEADER: SLA_EXTENSION}
             # A cancel needs the task's id. A new task's comes first in a stream, and otherwise only
-            # in an answer that does not wait.
+            # in an answer that does not wait. But a 0.3 agent that cannot stream tells of its
+            # failure only in an answer that does wait.
             is_new = not request.message.task_id
             streams = self.card.capabilities.streaming and (is_new or emit is not None)
-            request.configuration.return_immediately = is_new and not streams
+            request.configuration.return_immediately = is_new and not (streams or self._is_legacy)
+            exchange.awaits_work = is_new and not streams and self._is_legacy
             request.configuration.history_length = 0
             sdk = self._streaming if streams else self._plain
-            follower = TaskFollower(sdk, exchange, emit or (lambda _: None))
+            follower = TaskFollower(
+                sdk,
+                exchange,
+                emit or (lambda _: None),
+                fails_silently=self._is_legacy and streams and bool(request.message.parts),
+            )
             running = self._tasks.start(follower, request, context)
             try:
                 await asyncio.wait([running], timeout=patience)
             finally:
                 self._tasks.stop(running)
-            if self._party.closed:
+            if self._party.closed.is_set():
                 raise self._party.closed_error(exchange.started)
             if not running.done():
                 raise DeadlineExceeded(
@@ -362,13 +373,27 @@ async def _connected(party: Party, url: str | AgentCard, own: Any) -> AsyncItera
         try:
             yield agent
         finally:
-            party.closed = True
+            party.closed.set()
             await tasks.close()
 
 
 async def _fetch_card(party: Party, url: str, http: Any) -> AgentCard:
     resolver = A2ACardResolver(http, url.removesuffix(AGENT_CARD_WELL_KNOWN_PATH))
-    return await _ask(party, lambda _: asyncio.wait_for(resolver.get_agent_card(), OPEN_SECONDS))
+
+    async def fetch() -> AgentCard:
+        return await asyncio.wait_for(resolver.get_agent_card(), OPEN_SECONDS)
+
+    return await _ask(party, lambda exchange: repeat(fetch, exchange, Retries(), is_first=True))
+
+
+def _speaks_legacy(card: AgentCard) -> bool:
+    """Whether the SDK will use A2A 0.3. It takes the card's first binding, in 1.0 if it can."""
+    usable = [each for each in card.supported_interfaces if each.protocol_binding in _BINDINGS]
+    return all(
+        is_legacy_version(each.protocol_version)
+        for each in usable
+        if each.protocol_binding == usable[0].protocol_binding
+    )
 
 
 def _keep_to_origin(card: AgentCard, url: str, name: str) -> None:

@@ -1,9 +1,10 @@
 """One message to a foreign agent, and the task that it makes, followed to its end."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from a2a.client import Client, ClientCallContext
 from a2a.types import (
@@ -25,8 +26,16 @@ from unknot.bridges.a2a.parts import reply_from, value_of
 from unknot.bridges.outside.exchanges import CANCEL_SECONDS, Exchange
 from unknot.bridges.outside.failures import MAX_TEXT, error_from, remote_error
 from unknot.bridges.outside.replies import Reply
+from unknot.bridges.outside.retries import Retries
 from unknot.transport.errors import CallDenied, DomainUnreachable, InvalidCall, UnknotError
 
+T = TypeVar("T")
+
+SILENCE_SECONDS = 5.0
+"""How long an A2A 0.3 task whose stream has ended early may stay unchanged before it is given up.
+
+Such an agent that raises only cuts the stream, as a proxy might, and leaves the task `working`.
+"""
 _FIRST_POLL_SECONDS = 0.02
 _LONGEST_POLL_SECONDS = 1.0
 _REFUSALS = (
@@ -71,7 +80,11 @@ class AuthRequired(InputRequired):
 class TaskFollower:
     """Owns what is known of the task: its ids, its status, and its artifacts so far."""
 
-    def __init__(self, sdk: Client, exchange: Exchange, emit: Callable[[Any], None]) -> None:
+    def __init__(
+        self, sdk: Client, exchange: Exchange, emit: Callable[[Any], None], *, fails_silently: bool
+    ) -> None:
+        """`fails_silently` says that a stream's early end may be the only sign of a failure."""
+        self._fails_silently = fails_silently
         self._sdk = sdk
         self._exchange = exchange
         self._emit = emit
@@ -104,8 +117,10 @@ class TaskFollower:
                     await self._named.wait()  # the cancel needs the id, which may be on its way
                 running.cancel()
                 if self._task_id and not self._is_over() and self._exchange.started is not False:
-                    with suppress(*_NOT_RUNNING), self._exchange.follow_up().current():
-                        await self._sdk.cancel_task(CancelTaskRequest(id=self._task_id))
+                    cancel = partial(self._sdk.cancel_task, CancelTaskRequest(id=self._task_id))
+                    exchange = self._exchange.follow_up()
+                    with suppress(*_NOT_RUNNING), exchange.current():
+                        await repeat(cancel, exchange, Retries())
         except Exception as error:
             log.warning(
                 "a task of %s may still be running, since it could not be cancelled (%s)",
@@ -133,7 +148,14 @@ class TaskFollower:
                 raise
 
     async def _poll(self, context: ClientCallContext) -> None:
-        pause = 0.0
+        async def get_task() -> Task:
+            self._exchange.count_anew()
+            request = GetTaskRequest(id=self._task_id, history_length=0)
+            return await self._sdk.get_task(request, context=context)
+
+        self._exchange.awaits_work = False
+        clock = asyncio.get_running_loop().time
+        pause, last, changed_at = 0.0, None, clock()
         while not self._is_over():
             if not self._task_id:
                 raise DomainUnreachable(
@@ -141,9 +163,16 @@ class TaskFollower:
                 )
             await asyncio.sleep(pause)
             pause = min(max(2 * pause, _FIRST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
-            self._exchange.count_anew()
-            request = GetTaskRequest(id=self._task_id, history_length=0)
-            self._take_task(await self._sdk.get_task(request, context=context))
+            task = await repeat(get_task, self._exchange, Retries(polls=True))
+            self._take_task(task)
+            if task != last:
+                last, changed_at = task, clock()
+            elif self._fails_silently and clock() - changed_at >= SILENCE_SECONDS:
+                raise DomainUnreachable(
+                    f"{self._exchange.label} cut its stream, and the task has not changed in "
+                    f"{SILENCE_SECONDS:g} s. An A2A 0.3 agent does that when it raises",
+                    started=self._exchange.started,
+                )
 
     def _take(self, event: StreamResponse) -> None:
         match event.WhichOneof("payload"):
@@ -227,6 +256,30 @@ class TaskFollower:
                 started=bool(self._exchange.started),
             )
         raise remote_error(label, "TaskFailed", text, started=True)
+
+
+async def repeat(
+    send: Callable[[], Awaitable[T]],
+    exchange: Exchange,
+    retries: Retries,
+    closed: asyncio.Event | None = None,
+    *,
+    is_first: bool = False,
+) -> T:
+    """Make a request that does no harm if it runs twice, through failures that may pass.
+
+    If a client's first request finds nobody, the address is likely wrong, so it fails at once.
+    """
+    while True:
+        try:
+            return await send()
+        except Exception as error:
+            may_pass = exchange.may_pass() or isinstance(error, errors.InternalError)
+            if not may_pass or (is_first and exchange.found_nobody()):
+                raise
+            if not await retries.pause(exchange.not_before, closed or asyncio.Event()):
+                raise
+            is_first = False
 
 
 def protocol_error(error: Exception, exchange: Exchange, *, is_taken: bool = False) -> UnknotError:

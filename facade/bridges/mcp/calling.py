@@ -1,8 +1,6 @@
 """A client of a foreign MCP server, whose calls keep their chain."""
 
-import asyncio
 import base64
-import contextvars
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -12,19 +10,15 @@ from typing import Any, cast
 import anyio
 import httpx2
 from mcp import Client, StdioServerParameters, types
-from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import ConnectionClosedError
 
-from unknot.bridges.mcp.failures import ToolCall, protocol_error, tool_error
+from unknot.bridges.mcp.failures import ToolCall, tool_error
+from unknot.bridges.mcp.sessions import Sessions, keep
 from unknot.bridges.outside.exchanges import (
     HTTP_TIMEOUTS,
     MAX_BYTES,
-    OPEN_SECONDS,
     Exchange,
-    ObservedHttp,
     Party,
     host_of,
-    read_pages,
     streamed,
 )
 from unknot.bridges.outside.failures import remote_error
@@ -33,9 +27,8 @@ from unknot.bridges.outside.replies import File, Progress, Reply
 from unknot.bridges.outside.shapes import as_json
 from unknot.bridges.tool_calls import Tool
 from unknot.transport.checks import require_type
-from unknot.transport.errors import DomainUnreachable, InvalidCall, UnknotError
+from unknot.transport.errors import InvalidCall
 
-_CLOSE_SECONDS = 5.0
 _PROGRESS_BYTES = 100
 """About the size of a progress report with no message."""
 
@@ -43,17 +36,16 @@ _PROGRESS_BYTES = 100
 class Toolbox:
     """A foreign MCP server. `client` makes one. Any number of calls may be open at once.
 
+    If the server restarts or its process dies, the next call starts a new session.
+
     Attributes:
         name: What errors, events and the dashboard call the server.
     """
 
-    def __init__(self, party: Party, sdk: Client, *, over_http: bool) -> None:
+    def __init__(self, party: Party, sessions: Sessions) -> None:
         self.name = party.name
         self._party = party
-        self._sdk = sdk
-        self._over_http = over_http
-        self._is_lost = False
-        self._listed: dict[str, types.Tool] = {}
+        self._sessions = sessions
 
     async def call(self, tool: str, arguments: Mapping[str, Any] | None = None) -> Reply:
         """Call a tool, as a wait on an outside party. If this is cancelled, so is the tool.
@@ -93,19 +85,10 @@ class Toolbox:
     async def list_tools(self) -> list[types.Tool]:
         """Read every page of the server's tools anew. Raises what `call` does."""
         async with self._party.exchange(only_reads=True) as exchange:
-
-            async def fetch(cursor: str | None) -> tuple[list[types.Tool], str | None]:
-                page = await self._sdk.list_tools(cursor=cursor, cache_mode="refresh")
-                _keep(page, exchange)
-                return page.tools, page.next_cursor
-
-            try:
-                self._listed = {tool.name: tool for tool in await read_pages(exchange, fetch)}
-            except UnknotError:
-                raise
-            except Exception as error:
-                raise self._error_for(error, exchange) from error
-        return list(self._listed.values())
+            await self._sessions.run(
+                exchange, partial(self._sessions.list_tools, exchange=exchange)
+            )
+        return list(self._sessions.listed.values())
 
     def tools(self, *, only: Iterable[str] | None = None, prefix: str = "") -> list[Tool]:
         """The tools as they were last listed, as functions for pydantic-ai and LangGraph.
@@ -126,7 +109,7 @@ class Toolbox:
 
         offered = (
             ForeignTool(name, tool.description or "", tool.input_schema, partial(call, name))
-            for name, tool in self._listed.items()
+            for name, tool in self._sessions.listed.items()
         )
         return as_tools(self.name, offered, only, prefix)
 
@@ -135,16 +118,16 @@ class Toolbox:
     ) -> Reply:
         require_type("tool", tool, str)
         data = as_json(dict(arguments or {}), f"{self.name}.{tool}")
-        call = ToolCall(tool, data, self._listed.get(tool))
+        call = ToolCall(tool, data, self._sessions.listed.get(tool))
         async with self._party.exchange(tool) as exchange:
-            if self._is_lost:
-                raise DomainUnreachable(f"{self.name} has ended: open a new client")
-            result = await self._send(call, exchange, emit)
-            _keep(result, exchange)
+            result = await self._sessions.run(
+                exchange, partial(self._send, call, exchange, emit), call
+            )
+            keep(result, exchange)
         return _reply_from(result, call, exchange)
 
     async def _send(
-        self, call: ToolCall, exchange: Exchange, emit: Callable[[Progress], None]
+        self, call: ToolCall, exchange: Exchange, emit: Callable[[Progress], None], sdk: Client
     ) -> types.CallToolResult:
         async def report(progress: float, total: float | None, message: str | None) -> None:
             exchange.note_started()
@@ -155,23 +138,12 @@ class Toolbox:
             else:
                 emit(Progress(progress, total, message))
 
-        if not self._over_http:
+        if not self._sessions.over_http:
             exchange.note_sent()
         meta = cast(Any, exchange.headers)
         with anyio.CancelScope() as sending:
-            try:
-                return await self._sdk.call_tool(call.tool, call.arguments, None, report, meta=meta)
-            except Exception as error:
-                raise self._error_for(error, exchange, call) from error
+            return await sdk.call_tool(call.tool, call.arguments, None, report, meta=meta)
         raise exchange.too_large()
-
-    def _error_for(
-        self, error: Exception, exchange: Exchange, call: ToolCall | None = None
-    ) -> UnknotError:
-        if self._party.closed:
-            return self._party.closed_error(exchange.started)
-        self._is_lost |= isinstance(error, ConnectionClosedError) and not self._over_http
-        return protocol_error(error, exchange, call)
 
 
 def client(
@@ -221,66 +193,14 @@ def client(
 async def _connected(
     party: Party, server: Any, http: httpx2.AsyncClient | None, settings: dict[str, Any]
 ) -> AsyncIterator[Toolbox]:
-    over_http = isinstance(server, str)
     async with AsyncExitStack() as stack:
-        if over_http:
-            if http is None:
-                http = httpx2.AsyncClient(timeout=httpx2.Timeout(**HTTP_TIMEOUTS))
-                await stack.enter_async_context(http)
-            server = streamable_http_client(
-                server,
-                http_client=cast(Any, ObservedHttp(http, httpx2.DecodingError)),
-                max_sse_event_size=party.max_bytes,
-                keep_open_on_network_error=True,
-            )
-        sdk = Client(server, **settings)
-        opened, closing = asyncio.Event(), asyncio.Event()
-        async with party.exchange(only_reads=True) as exchange:
-            hosting = _host(sdk, exchange, opened, closing)
-            host = asyncio.create_task(hosting, context=contextvars.Context())
-            host.add_done_callback(lambda _: opened.set())
-            stack.push_async_callback(_close, party, host, opened, closing)
-            await opened.wait()
-            if host.done():
-                host.result()
-        toolbox = Toolbox(party, sdk, over_http=over_http)
-        if sdk.server_capabilities.tools is not None:
-            await toolbox.list_tools()
-        yield toolbox
-
-
-async def _host(
-    sdk: Client, opening: Exchange, opened: asyncio.Event, closing: asyncio.Event
-) -> None:
-    """Holds the SDK's task groups, which would cancel the user's block and wrap its errors."""
-    try:
-        async with AsyncExitStack() as stack:
-            with opening.current():
-                async with asyncio.timeout(OPEN_SECONDS):
-                    await stack.enter_async_context(sdk)
-            opened.set()
-            await closing.wait()
-    except Exception as error:
-        raise protocol_error(error, opening) from error
-
-
-async def _close(
-    party: Party, host: asyncio.Task[None], opened: asyncio.Event, closing: asyncio.Event
-) -> None:
-    party.closed = True
-    closing.set()
-    with anyio.CancelScope(shield=True):
-        try:
-            if opened.is_set():
-                await asyncio.wait([host], timeout=_CLOSE_SECONDS)
-        finally:
-            host.cancel()
-            await asyncio.gather(host, return_exceptions=True)
-
-
-def _keep(result: types.Result, exchange: Exchange) -> None:
-    """What comes over stdio, or on a resumed HTTP stream, has not been counted as it was read."""
-    exchange.keep(len(result.model_dump_json(exclude_unset=True)))
+        if isinstance(server, str) and http is None:
+            http = httpx2.AsyncClient(timeout=httpx2.Timeout(**HTTP_TIMEOUTS))
+            await stack.enter_async_context(http)
+        sessions = Sessions(party, server, http, settings)
+        stack.push_async_callback(sessions.close)
+        await sessions.open()
+        yield Toolbox(party, sessions)
 
 
 def _reply_from(result: types.CallToolResult, call: ToolCall, exchange: Exchange) -> Reply:

@@ -32,6 +32,8 @@ _REFUSAL_WORDS: Final = (
     r"MCP error -32602: Tool {tool} (not found|disabled)\Z",
     r"MCP error -32602: Input validation error: Invalid arguments for tool {tool}: ",
 )
+_NO_SESSION: Final = re.compile(r"session|not initialized|returned an error response", re.I)
+"""The last is the SDK's stand-in for a body that is not JSON-RPC."""
 
 
 class ToolCall(Struct, frozen=True):
@@ -74,9 +76,11 @@ def protocol_error(
     """Our error for one that the SDK raised."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    if isinstance(error, UnknotError):
+        return error
     label, started = exchange.label, exchange.started
     if isinstance(error, SessionNotFoundError):
-        return DomainUnreachable(f"{label} has ended the session: open a new client")
+        return DomainUnreachable(f"{label} has ended the session", started=started)
     # "Not Found" is the SDK's stand-in for a bare status 404.
     if isinstance(error, MCPError) and error.code in _REFUSAL_CODES and str(error) != "Not Found":
         never_ran = call is None or call.is_refused_by(str(error)) or call.fits() is False
@@ -88,6 +92,12 @@ def protocol_error(
     if isinstance(error, OSError) or getattr(error, "code", None) == types.CONNECTION_CLOSED:
         return DomainUnreachable(f"{label} cannot be reached: {text_of(error)}", started=started)
     return remote_error(label, type(error).__name__, text_of(error), started)
+
+
+def may_mean_no_session(error: Exception, exchange: Exchange) -> bool:
+    """Some servers answer a session that they do not know with status 400, where MCP says 404."""
+    is_refusal = not isinstance(error, MCPError) or error.code in _REFUSAL_CODES
+    return exchange.status == 400 and not is_refusal and bool(_NO_SESSION.search(str(error)))
 
 
 def _refusal(label: str, reason: object, started: bool | None) -> UnknotError:

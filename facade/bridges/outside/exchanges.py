@@ -13,6 +13,7 @@ from typing import Any, Final, TypeVar
 from urllib.parse import urlsplit
 
 from unknot.bridges.outside.chains import calling_out, check_party
+from unknot.bridges.outside.retries import retry_after
 from unknot.transport.checks import require_count
 from unknot.transport.errors import (
     ActorNotFound,
@@ -46,6 +47,8 @@ _REFUSALS: Final[dict[int, tuple[type[UnknotError], str]]] = {
 """The statuses which say that a request was not acted on. A gateway's 502 or 503 does not."""
 _NEVER_SENT: Final = ("ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol")
 """By name, since httpx and httpx2 each have their own classes."""
+_LASTING: Final = ("DecodingError", "LocalProtocolError", "UnsupportedProtocol")
+"""The network errors that another try would only repeat."""
 _UNBOUNDED_CODING: Final = re.compile(r",|br|zstd", re.IGNORECASE)
 """A chunk is counted after it has been unpacked. One layer of gzip grows at most 1,032 times."""
 
@@ -53,6 +56,14 @@ _current: ContextVar["Exchange | None"] = ContextVar("unknot.exchange", default=
 
 
 class Exchange:
+    """What is known of one call to an outside party.
+
+    Attributes:
+        status: The HTTP status of its last request, if that was answered.
+        not_before: When that answer's `Retry-After` ends, by the loop's clock.
+        awaits_work: Its answer comes only when the work is done, so no silence is too long.
+    """
+
     def __init__(self, label: str, max_bytes: int, *, only_reads: bool) -> None:
         self.label = label
         self.headers: dict[str, str] = {}
@@ -60,7 +71,9 @@ class Exchange:
         self._only_reads = only_reads
         self._started: bool | None = False
         self._received = self._kept = 0
-        self._status: int | None = None
+        self.status: int | None = None
+        self.not_before: float | None = None
+        self.awaits_work = False
         self._network_error: Exception | None = None
 
     @property
@@ -95,6 +108,10 @@ class Exchange:
         """The next answer takes the place of those before it."""
         self._received = 0
 
+    def forget_answers(self) -> None:
+        """Like `count_anew`, when nothing of the earlier answers is held either."""
+        self._received = self._kept = 0
+
     def keep(self, size: int) -> None:
         """Count what is held for the caller, however it came. Raises once that is too much."""
         self._kept += size
@@ -109,7 +126,8 @@ class Exchange:
         )
 
     async def request(self, send: Callable[[], Awaitable[Any]]) -> Any:
-        before, self._status, self._network_error = self._started, None, None
+        before, self.status, self._network_error = self._started, None, None
+        self.not_before = None
         self.note_sent()
         try:
             response = await send()
@@ -118,13 +136,25 @@ class Exchange:
             if type(error).__name__ in _NEVER_SENT:
                 self._started = before
             raise
-        self._status = response.status_code
-        if self._status in _REFUSALS or response.is_redirect:
+        self.status = response.status_code
+        if response.is_error and (seconds := retry_after(response.headers)) is not None:
+            self.not_before = asyncio.get_running_loop().time() + seconds
+        if self.status in _REFUSALS or response.is_redirect:
             self._started = before
         return response
 
     def note_network_error(self, error: Exception) -> None:
         self._network_error = error
+
+    def may_pass(self) -> bool:
+        """Whether the last request failed in a way that another try might not."""
+        if self._network_error is not None:
+            return type(self._network_error).__name__ not in _LASTING
+        return self.status in (408, 429) or ((self.status or 0) >= 500 and self.status != 501)
+
+    def found_nobody(self) -> bool:
+        """Whether the last request got no connection."""
+        return type(self._network_error).__name__ in _NEVER_SENT
 
     def failure(self) -> UnknotError | None:
         """The error for what went wrong beneath the protocol, if anything did."""
@@ -140,13 +170,16 @@ class Exchange:
                     started=started,
                 )
             return DomainUnreachable(f"{label} cannot be reached ({cause})", started=started)
-        if self._status is None or self._status < 300:
+        if self.status is None or self.status < 300:
             return None
         usual: tuple[type[UnknotError], str] = (ActorNotFound, "give the URL that it redirects to")
-        if self._status >= 400:
+        if self.status >= 400:
             usual = (DomainUnreachable, "try again later")
-        cls, remedy = _REFUSALS.get(self._status, usual)
-        return cls(f"{label} answered with HTTP status {self._status}: {remedy}", started=started)
+        cls, remedy = _REFUSALS.get(self.status, usual)
+        if cls is DomainUnreachable and self.not_before is not None:
+            seconds = max(0.0, self.not_before - asyncio.get_running_loop().time())
+            remedy = f"try again in {seconds:,.0f} s"
+        return cls(f"{label} answered with HTTP status {self.status}: {remedy}", started=started)
 
 
 class Party:
@@ -157,7 +190,7 @@ class Party:
         require_count("max_bytes", max_bytes)
         self.name = name
         self.max_bytes = max_bytes
-        self.closed = False
+        self.closed = asyncio.Event()
         self._grace = grace
 
     @asynccontextmanager
@@ -165,7 +198,7 @@ class Party:
         self, what: str = "", *, only_reads: bool = False
     ) -> AsyncIterator[Exchange]:
         """A wait on the party, to which the requests made in the block belong."""
-        if self.closed:
+        if self.closed.is_set():
             raise self.closed_error(started=False)
         label = f"{self.name}.{what[:200]}" if what else self.name
         exchange = Exchange(label, self.max_bytes, only_reads=only_reads)
@@ -209,6 +242,8 @@ class ObservedHttp:
         if (exchange := _current.get()) is None or is_lasting:
             return await self._http.send(request, stream=stream, **settings)
         request.headers.update({**exchange.headers, "accept-encoding": "gzip"})
+        if exchange.awaits_work:
+            request.extensions["timeout"] = {**request.extensions.get("timeout", {}), "read": None}
         response = await exchange.request(lambda: self._http.send(request, stream=True, **settings))
         # Every way to read a response leads here, after decompression.
         response.aiter_bytes = self._counting(response, exchange)

@@ -56,8 +56,8 @@ class Party:
         await asyncio.Event().wait()
 
     @asynccontextmanager
-    async def running(self, make_app):
-        listener = socket.create_server(("127.0.0.1", 0))
+    async def running(self, make_app, port=0):
+        listener = socket.create_server(("127.0.0.1", port))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         ended = threading.Event()
@@ -133,6 +133,10 @@ def workshop(party):
         return [request.meta.get("baggage"), request.request and request.request.headers["baggage"]]
 
     @server.tool()
+    async def pid() -> int:
+        return os.getpid()
+
+    @server.tool()
     async def die() -> str:
         return await party.die() if party.url else os._exit(1)
 
@@ -149,9 +153,9 @@ def workshop(party):
 
 
 @asynccontextmanager
-async def open_workshop(tokens="pass", wrap=lambda app: app, **settings):
+async def open_workshop(tokens="pass", wrap=lambda app: app, port=0, **settings):
     party = Party(tokens)
-    async with party.running(lambda: wrap(workshop(party).streamable_http_app(**settings))):
+    async with party.running(lambda: wrap(workshop(party).streamable_http_app(**settings)), port):
         party.url += "/mcp"
         yield party
 

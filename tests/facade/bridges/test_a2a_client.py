@@ -36,6 +36,7 @@ from unknot import (
 )
 from unknot.bridges import a2a
 from unknot.bridges.a2a import AuthRequired, File, InputRequired, tasks
+from unknot.bridges.outside import retries
 
 pytestmark = pytest.mark.one_loop
 
@@ -107,7 +108,9 @@ async def test_calls_streams_and_pauses(kind):
 
 
 @streaming_or_polling
-async def test_failures_say_whether_the_task_started(streaming):
+async def test_failures_say_whether_the_task_started(streaming, monkeypatch):
+    for bound in ("RETRY_SECONDS", "POLL_RETRY_SECONDS"):
+        monkeypatch.setattr(retries, bound, 0.15)
     async with open_supplier(streaming=streaming) as party, connect(party.url, name="s") as agent:
         for message, cls, match, started in [
             ("reject too busy", CallDenied, "s rejected the task: too busy", False),

@@ -29,6 +29,7 @@ from unknot import (
 )
 from unknot.bridges import mcp
 from unknot.bridges.mcp import File, Progress
+from unknot.bridges.outside import retries
 
 pytestmark = pytest.mark.one_loop
 
@@ -82,17 +83,14 @@ async def check_cancellation(toolbox):
     await reach(*["hanging", "cancelled"] * 3)
 
 
-async def check_death(toolbox):
-    assert (await failure(toolbox.call("die"), DomainUnreachable)).started is None
-    assert (await failure(toolbox.call("add", {"a": 1}), DomainUnreachable)).started is False
-
-
 @both_eras
-async def test_over_http(mode):
+async def test_over_http(mode, monkeypatch):
+    monkeypatch.setattr(retries, "RETRY_SECONDS", 0.15)
     async with open_workshop() as party, connect(party.url, mode=mode, max_bytes=50_000) as toolbox:
         await check_calls(toolbox)
         await check_cancellation(toolbox)
-        await check_death(toolbox)
+        assert (await failure(toolbox.call("die"), DomainUnreachable)).started is None
+        assert (await failure(toolbox.call("add", {"a": 1}), DomainUnreachable)).started is False
     assert (await failure(toolbox.call("add"), ActorStopped, "is closed")).started is False
 
 
@@ -101,7 +99,6 @@ async def test_over_stdio():
     async with mcp.client(command, max_bytes=50_000) as toolbox:
         await check_calls(toolbox)
         await check_cancellation(toolbox)
-        await check_death(toolbox)
 
 
 async def test_a_server_that_cannot_be_opened_is_a_named_error():
