@@ -27,22 +27,17 @@ _RARER_NAMES = {
     " endtimestamp endtimeunixnano",
 }
 """These count only where no column has a usual name for the role."""
-_TIMED = ("time", "end", "duration", "deadline")
-_NEEDED = ("time", "end", "duration", "input", "output")
+UNIT_OPTIONS = {"time": "time", "end": "time", "duration": "duration", "deadline": "duration"}
+NEEDED = ("time", "end", "duration", "input", "output")
 _TOKENS = {"input", "output"}
 _KNOWN = {
-    name + ending: (role, UNITS.get(ending))
-    for table in (_USUAL_NAMES, _RARER_NAMES)
+    name + ending: (role, ending, 0 if name in ("proposer", "method") else rank)
+    for rank, table in enumerate((_USUAL_NAMES, _RARER_NAMES), 1)
     for role, names in table.items()
     for name in names.split()
-    for ending in (("", *UNITS) if role in _TIMED else ("",))
+    for ending in (("", *UNITS) if role in UNIT_OPTIONS else ("",))
 }
-_RARER = {
-    name + ending
-    for names in _RARER_NAMES.values()
-    for name in names.split()
-    for ending in ("", *UNITS)
-}
+"""Each name's role, unit and rank."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +55,14 @@ class Layout:
     skip_bad_rows: bool = False
     hints: dict[str, str] = field(default_factory=dict)
     """Names by role, from the tool that wrote the file. They fill what nothing else does."""
+    tool_unit: Unit | None = None  # of that tool's durations
+
+    def unit(self, role: str, name: str) -> float | None:
+        """Seconds in the unit of a column's bare numbers, or None if nothing states it."""
+        if UNIT_OPTIONS.get(role) == "time":
+            return UNITS.get(self.time_unit or "") or _unit_in(name)
+        unit = self.duration_unit or (self.tool_unit if role == "duration" else None)
+        return _unit_in(name) or UNITS.get(unit or "")
 
     def candidates(self, names: Collection[str]) -> dict[str, list[str]]:
         """For each role that can be filled, the names that could fill it."""
@@ -97,29 +100,28 @@ class Layout:
         present = set(map(plain, names))
         for marks, tool in _TOOLS:
             if marks <= present:
-                filtered = set(map(plain, self.where))
-                where = {
-                    name: each for name, each in tool.where.items() if plain(name) not in filtered
-                }
-                unit = self.duration_unit or tool.duration_unit
-                return replace(self, hints=tool.hints, duration_unit=unit, where=where | self.where)
+                where = {key: tool.where[key] for key in tool.where if not matches(key, self.where)}
+                own = replace(self, columns=tool.columns | self.columns, where=where | self.where)
+                return replace(own, hints=tool.hints, tool_unit=tool.tool_unit)
         return self
 
 
-_JMETER = Layout(hints={"duration": "elapsed", "method": "label"}, duration_unit="ms")
+_JMETER = Layout(hints={"duration": "elapsed", "method": "label"}, tool_unit="ms")
 _K6_JSON = Layout(
     hints={"duration": "data.value", "method": "data.tags.name"},
-    duration_unit="ms",
+    tool_unit="ms",
     where={"type": ["Point"], "metric": ["http_req_duration"]},
 )
 _K6_CSV = Layout(
     hints={"duration": "metric_value", "method": "name"},
-    duration_unit="ms",
+    tool_unit="ms",
     where={"metric_name": ["http_req_duration"]},
 )
 _SPANS = Layout(hints={"method": "name"})
 _CONSOLE_SPANS = Layout(hints={"method": "name", "end": "end_time"})
-_JAEGER = Layout(hints={"method": "operationName"}, duration_unit="us")
+_JAEGER = Layout(hints={"method": "operationName"}, tool_unit="us")
+_ENVOY = Layout(tool_unit="ms")
+_TRAEFIK = Layout(columns={"time": "StartUTC"}, tool_unit="ns")  # its `time` is that of the end
 _TOOLS = [
     ({"timestamp", "elapsed", "label"}, _JMETER),
     ({"timestamp", "elapsed", "responsecode"}, _JMETER),
@@ -130,6 +132,8 @@ _TOOLS = [
     ({"name", "starttime", "endtime", "contextspanid"}, _CONSOLE_SPANS),
     ({"name", "starttime", "endtime"}, _SPANS),
     ({"name", "starttimeunixnano", "endtimeunixnano"}, _SPANS),
+    ({"starttime", "duration", "responseflags"}, _ENVOY),
+    ({"startutc", "duration", "downstreamstatus"}, _TRAEFIK),
 ]
 """Each is told by the names in its first row."""
 
@@ -146,12 +150,11 @@ def matches(wanted: str, names: Iterable[str]) -> list[str]:
 
 def _guess(name: str) -> tuple[str, int] | None:
     """The role that a name suggests, and its rank among such names. The lowest wins."""
-    if known := _KNOWN.get(key := plain(name)):
-        is_own_name = key in ("proposer", "method")
-        return known[0], 0 if is_own_name else 2 if key in _RARER else 1
+    if known := _KNOWN.get(plain(name)):
+        return known[0], known[2]
     # An optional role is not guessed from a nested field: `http.method` is no handler's name.
     known = _KNOWN.get(plain(name.rpartition(".")[2]))
-    return (known[0], 2 + name.count(".")) if known and known[0] in _NEEDED else None
+    return (known[0], 2 + name.count(".")) if known and known[0] in NEEDED else None
 
 
 def plain(name: str) -> str:
@@ -164,9 +167,9 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold() or name.strip()
 
 
-def unit_in(name: str) -> float | None:
+def _unit_in(name: str) -> float | None:
     """Seconds in the unit that ends a name, as in `duration_ms`, `tookMs` or `Wait (min)`."""
-    if known := _KNOWN.get(plain(name)):
-        return known[1]
+    if (known := _KNOWN.get(plain(name))) and len(known[1]) > 1:  # `durations` names no unit
+        return UNITS[known[1]]
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
     return UNITS.get(words[-1].casefold()) if words else None

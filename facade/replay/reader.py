@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unicodedata import normalize
 
-from unknot.replay.layout import MAX_NAME_LENGTH, Layout, plain, unit_in
+from unknot.replay.layout import MAX_NAME_LENGTH, NEEDED, UNIT_OPTIONS, Layout, plain
 from unknot.replay.rows import BadRow, Row, Rows
 from unknot.replay.trace import (
     MAX_NAMES,
@@ -18,7 +19,7 @@ from unknot.replay.trace import (
     Trace,
     token_cost,
 )
-from unknot.replay.values import SECONDS, Clock, Mark, Numbers
+from unknot.replay.values import Clock, Mark, Numbers
 from unknot.replay.where import Where
 
 _NO_VALUE = frozenset(["", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
@@ -29,7 +30,7 @@ _SPREADSHEET_DAYS = (36_526, 73_051)  # the years 2000 to 2099
 def read(paths: Sequence[Path], layout: Layout) -> Recording:
     """Where no column names a task's proposer or method, its file does."""
     trace, files, in_tokens, skipped = Trace(), [], {}, Skipped()
-    names = _Names("proposer", trace.proposers), _Names("method", trace.methods)
+    names = [_Names("proposer", trace.proposers), _Names("method", trace.methods)]
     for path, name in zip(paths, _file_names(paths), strict=True):
         first = len(trace)
         tasks = _read_file(path, name, layout, trace, names, skipped)
@@ -45,12 +46,7 @@ def read(paths: Sequence[Path], layout: Layout) -> Recording:
 
 
 def _read_file(
-    path: Path,
-    name: str,
-    layout: Layout,
-    trace: Trace,
-    names: tuple["_Names", "_Names"],
-    skipped: Skipped,
+    path: Path, name: str, layout: Layout, trace: Trace, names: list["_Names"], skipped: Skipped
 ) -> "_Tasks":
     rows, before, proposers, methods = Rows(path, layout), len(trace), *names
     tasks = where = first_bad = None
@@ -139,10 +135,7 @@ class _Tasks:
         if self._has_end:  # so that a later row with tokens is still timed by its end
             self._layout = replace(layout, columns=layout.columns | {"end": self._names["end"]})
         self._unfilled = {role for role, name in layout.columns.items() if name} - set(self._names)
-        self._time_unit = SECONDS.get(layout.time_unit or "") or self._units["time"]
-        self._clock = Clock(self._numbers["time"], self._time_unit, layout.time_format)
-        end_unit = SECONDS.get(layout.time_unit or "") or self._units.get("end") or self._time_unit
-        self._end_clock = self._clock.in_unit(end_unit)
+        self._clock = Clock(layout.time_format)
 
     def _find_columns(self) -> None:
         self._keys = set(self._row)
@@ -153,19 +146,14 @@ class _Tasks:
                 alike = plain(names[0]) == plain(names[1])
                 fix = "rename one" if alike else f"choose with --{role}-column"
                 raise ValueError(f"{names[0]!r} or {names[1]!r} could be the {role}: {fix}")
-            self._names[role], self._units[role] = names[0], unit_in(names[0])
+            self._names[role], self._units[role] = names[0], self._layout.unit(role, names[0])
             self._numbers.setdefault(role, Numbers(self._layout.decimal, self._usual_mark))
 
     def _check_columns(self, *, all_known: bool) -> None:
         has = "Its columns are " + ", ".join(map(repr, filter(None, self._row)))[:300]
         for role, name in self._layout.columns.items():
-            needed = all_known or role in ("time", "end", "duration", "input", "output")
-            if name and needed and role not in self._names:
+            if name and (all_known or role in NEEDED) and role not in self._names:
                 raise ValueError(f"there is no column {name!r} for --{role}-column. {has}")
-        if all_known and not self._names and len(self._row) == 1:
-            raise ValueError(f"it is neither JSON nor CSV with a header. {has}")
-        if all_known and not self._names and any(map(str.isdigit, self._row)):
-            raise ValueError(f"it has no header: add a first line that names the columns. {has}")
         if "time" not in self._names:
             raise ValueError(f"there is no arrival time: name it with --time-column. {has}")
         if self.in_tokens and not {"input", "output"} <= self._names.keys():
@@ -180,7 +168,7 @@ class _Tasks:
         if row.keys() != self._keys:  # in JSON, fields come and go
             self._find_columns()
             self._unfilled -= self._names.keys()
-        arrival = self._value("time", lambda _, text: self._clock.seconds(text))
+        arrival = self._moment("time")
         size = deadline = math.nan
         if self.in_tokens or self._has("input"):
             size = self._value("input", Numbers.count)
@@ -208,24 +196,34 @@ class _Tasks:
         if role := min(self._unfilled, default=""):
             name = self._layout.columns[role]
             raise BadTrace(f"{self._path}: no line has a field {name!r} for --{role}-column")
+        if unitless := [role for role, numbers in self._numbers.items() if numbers.all_whole]:
+            names = " and ".join(repr(self._names.get(role, role)) for role in unitless)
+            options = " and ".join(sorted({f"--{UNIT_OPTIONS[role]}-unit" for role in unitless}))
+            raise BadTrace(
+                f"{self._path}: the whole numbers in {names} have no unit, so are ambiguous: "
+                f"give {options}, such as s or ms, or end a column's name with its unit, as in _ms"
+            )
         first, last = min(arrivals), max(arrivals)
         in_days = _SPREADSHEET_DAYS[0] <= first < last <= _SPREADSHEET_DAYS[1] and last - first < 60
-        if in_days and self._time_unit is None and self._layout.time_format is None:
+        if in_days and not self._units.get("time") and self._layout.time_format is None:
             raise BadTrace(
                 f"{self._path}: times such as {first:.5f} may be a spreadsheet's days: "
                 "give --time-unit d, or --time-unit s"
             )
 
+    def _moment(self, role: str) -> float:
+        unit = self._units.get(role) or self._units.get("time")
+        return self._value(role, partial(self._clock.seconds, unit=unit))
+
     def _time_until_end(self, start: float) -> float:
-        end = self._value("end", lambda _, text: self._end_clock.seconds(text))
+        end = self._moment("end")
         if not 0 <= end - start <= MAX_SECONDS:
             when = "before" if end < start else f"over {MAX_SECONDS / 86_400:g} days after"
             raise ValueError(f"{self._names['end']!r} is {when} {self._names['time']!r}")
         return round(end - start, 6)  # as a float, a date is exact only to the microsecond
 
     def _seconds(self, role: str) -> float:
-        unit = self._units.get(role) or SECONDS[self._layout.duration_unit or "s"]
-        seconds = self._value(role, lambda numbers, text: numbers.seconds(text, unit))
+        seconds = self._value(role, partial(Numbers.seconds, unit=self._units.get(role)))
         if seconds > MAX_SECONDS:
             raise ValueError(
                 f"the {role} is over {MAX_SECONDS / 86_400:g} days: "

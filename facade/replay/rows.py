@@ -22,6 +22,7 @@ HEADER_WITHIN_LINES = 30
 _SEPARATORS = ",;\t|"
 _JSON = re.compile(r"\s*(\{|\[[\s\[]*([{\]]|$))")
 _OBJECT = re.compile(r'\{"\w')
+_VALUE = re.compile(r"^\W*+\d[\d\W]*+$|\d:\d\d")  # a number or a time, which names no column
 _ROWS_SAMPLED = 20
 
 
@@ -64,11 +65,6 @@ class Rows:
             line += error.object.count(b"\n", 0, error.start)  # decoding runs a block ahead
             cause = "it is not UTF-8 text: save the file as uncompressed CSV UTF-8 or JSON"
             raise BadRow(self._path, line, cause) from None
-
-    def _check_length(self, line: int, characters: int) -> None:
-        if characters > MAX_ROW_CHARACTERS:
-            cause = f"the row is over {MAX_ROW_CHARACTERS:,} characters: give one task a line"
-            raise BadRow(self._path, line, f"{cause}, and drop long columns")
 
     def _check_width(self, line: int, columns: int) -> None:
         if columns > MAX_COLUMNS:
@@ -134,6 +130,11 @@ class Rows:
         if isinstance(names, ValueError):
             raise BadRow(self._path, line, names)
         self._check_width(line, len(names))
+        if not self._layout.is_task(names) and any(map(_VALUE.search, names)):
+            cause = f"it has no header, but values such as {separator.join(names)[:60]!r}"
+            raise BadTrace(f"{self._path}: {cause}. Add a first line that names the columns")
+        if len(names) == 1 and not self._layout.score(names):
+            raise BadRow(self._path, line, "it is neither JSON nor CSV, or it has no header")
         for name, times in Counter(filter(None, names)).items():
             if times > 1:
                 raise BadRow(self._path, line, f"two columns are called {name[:60]!r}: rename one")
@@ -159,7 +160,9 @@ class Rows:
             nonlocal start, last, length
             for line, text in lines:
                 start, last, length = start if length else line, line, length + len(text)
-                self._check_length(start, length)
+                if length > MAX_ROW_CHARACTERS:
+                    cause = f"the row is over {MAX_ROW_CHARACTERS:,} characters: give one task"
+                    raise BadRow(self._path, start, f"{cause} a line, and drop long columns")
                 yield text
 
         reader = csv.reader(texts(), delimiter=separator, skipinitialspace=True, strict=True)

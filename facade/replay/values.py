@@ -4,7 +4,7 @@ import math
 import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -13,22 +13,20 @@ from unknot.replay.trace import BadTrace
 Unit = Literal["ns", "us", "ms", "s", "min", "h", "d"]
 Mark = Literal[".", ","]
 
-SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86_400.0}
 _SPELLINGS = {
-    "ns": "nanos nanoseconds",
-    "us": "μs usec micros microseconds",
-    "ms": "msec millis milliseconds",
-    "s": "sec secs second seconds",
-    "min": "mins minute minutes",
-    "h": "hr hrs hour hours",
-    "d": "day days",
+    1e-9: "ns nanos nanoseconds",
+    1e-6: "us μs usec micros microseconds",
+    1e-3: "ms msec millis milliseconds",
+    1.0: "s sec secs second seconds",
+    60.0: "min mins minute minutes",
+    3600.0: "h hr hrs hour hours",
+    86_400.0: "d day days",
 }
-UNITS = {
-    word: SECONDS[unit] for unit, words in _SPELLINGS.items() for word in [unit, *words.split()]
-}
+UNITS = {word: seconds for seconds, words in _SPELLINGS.items() for word in words.split()}
 """Seconds in a unit, by each of its spellings."""
 
 _MAX_NUMBER = 1e19
+_NOT_A_TIME = "is not a time: write 2024-01-31 14:05:09.25, or give --time-format"
 _SPACERS = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))")
 _ONE_GROUP = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPS = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
@@ -43,7 +41,7 @@ _CLOCK = re.compile(
 )
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)")
 _DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%a %d %b %Y", "%d %b %y")
-_LATEST_UNIX_SECONDS = 1e11
+_UNIX_SECONDS = (946_684_800, 4_102_444_800)  # the years 2000 to 2099
 _PACKED = re.compile(r"((?:199|20\d)\d{5})(|\d\d|\d{4}|\d{6}(?:\d{3}|[.,]\d+)?)")
 
 
@@ -59,6 +57,8 @@ class Numbers:
         self._assumed: str | None = None
         self.doubt: str | None = None
         """The first value that still reads two ways."""
+        self.all_whole: bool | None = None
+        """Whether all its times with no unit, zeros apart, are whole. None if there are none."""
 
     def count(self, text: str) -> float:
         """A count is whole, so a mark before three digits groups thousands, unless they are 000."""
@@ -73,17 +73,21 @@ class Numbers:
             raise ValueError("must be a whole number")
         return value
 
-    def seconds(self, text: str, unit: float) -> float:
+    def seconds(self, text: str, unit: float | None) -> float:
         if text.startswith("P"):  # ISO 8601, such as PT1.5S
             with suppress(msgspec.ValidationError):
                 return msgspec.convert(text, timedelta).total_seconds()
         if text[-1] == "s" and (found := _IN_PARTS.fullmatch(text)):  # as Go writes 1m2.5s
             return _add_up("0", *found.groups("0"))
         if text[-1].isalpha() and (found := _WITH_UNIT.fullmatch(text)):
-            return self.number(found[1]) * _unit(found[2])
+            if (word := found[2].casefold()) not in UNITS:
+                raise ValueError(f"has an unknown unit: use one of {', '.join(get_args(Unit))}")
+            return self.number(found[1]) * UNITS[word]
         if ":" in text and (found := _ELAPSED.fullmatch(text)):
             return _add_up(*found.groups("0"))
-        return self.number(text) * unit
+        if (value := self.number(text)) and unit is None:
+            self.all_whole = value.is_integer() and self.all_whole is not False
+        return value * (unit or 1.0)
 
     def number(self, text: str) -> float:
         digits = text if text.isdigit() else self._with_a_dot(_SPACERS.sub("", text))
@@ -126,34 +130,23 @@ def _add_up(*parts: str) -> float:
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
-def _unit(word: str) -> float:
-    if (seconds := UNITS.get(word.casefold())) is None:
-        raise ValueError(f"has an unknown unit: use one of {', '.join(SECONDS)}")
-    return seconds
-
-
 class Clock:
-    """Reads one file's arrival times as seconds. A time with no zone is taken as UTC."""
+    """Reads one file's starts and ends as seconds. A time with no zone is taken as UTC."""
 
-    def __init__(self, numbers: Numbers, unit: float | None, time_format: str | None) -> None:
-        self._numbers, self._unit, self._format = numbers, unit, time_format
+    def __init__(self, time_format: str | None) -> None:
+        self._format = time_format
         self._day_first: bool | None = None
         self._last_date = ("", "")
         self._zoned: bool | None = None
-        self._packed: bool | None = None if unit is None else False
 
-    def in_unit(self, unit: float | None) -> "Clock":
-        """For a second column. In one unit they share a clock, and so must agree on zones."""
-        return self if unit == self._unit else Clock(self._numbers, unit, self._format)
-
-    def seconds(self, text: str) -> float:
+    def seconds(self, numbers: Numbers, text: str, unit: float | None) -> float:
         if self._format is not None:
             try:
                 moment = datetime.strptime(re.sub(r"(\.\d{6})\d+", r"\1", text), self._format)
             except (ValueError, re.error):
                 raise ValueError(f"does not match --time-format {self._format!r}") from None
         elif ":" not in text and text[8:9] != "T" and text.count("-") + text.count("/") < 2:
-            return self._from_number(text)
+            return _from_number(numbers, text, unit)
         else:
             try:
                 moment = datetime.fromisoformat(text)
@@ -164,22 +157,6 @@ class Clock:
         self._zoned = zoned
         return (moment if zoned else moment.replace(tzinfo=UTC)).timestamp()
 
-    def _from_number(self, text: str) -> float:
-        if not any(map(str.isdigit, text)):
-            raise _not_a_time()
-        if self._packed is not False:  # the first row decides: a later number may look like a date
-            moment = _packed_date(text)
-            if self._packed is None:
-                self._packed = moment is not None
-            if moment is not None:
-                return moment.timestamp()
-            if self._packed:
-                raise ValueError("is not a date like those above: for numbers, give --time-unit")
-        value = self._numbers.seconds(text, self._unit or 1.0)
-        while self._unit is None and value > _LATEST_UNIX_SECONDS:  # Unix time in a finer unit
-            value = round(value / 1000, 6)
-        return value
-
     def _from_words(self, text: str) -> datetime:
         if found := _CLOCK.fullmatch(text):
             date, hour = self._date(found["date"]), int(found["hour"])
@@ -188,7 +165,7 @@ class Clock:
             zone = found["offset"] or ("Z" if text.upper().endswith(("Z", "UTC", "GMT")) else "")
             with suppress(ValueError):
                 return datetime.fromisoformat(f"{date} {hour:02}:{found['rest']}{zone}")
-        raise _not_a_time()
+        raise ValueError(_NOT_A_TIME)
 
     def _date(self, text: str | None) -> str:
         """In ISO form, or empty if it is no date."""
@@ -218,6 +195,20 @@ class Clock:
         return (f"%d %m {year}" if self._day_first else f"%m %d {year}",)
 
 
+def _from_number(numbers: Numbers, text: str, unit: float | None) -> float:
+    if not any(map(str.isdigit, text)):
+        raise ValueError(_NOT_A_TIME)
+    if unit is None and not text[-1].isalpha():
+        if moment := _packed_date(text):
+            return moment.timestamp()
+        value = numbers.number(text)
+        for _ in ("s", "ms", "us", "ns"):  # Unix time is in this century in only one of them
+            if _UNIX_SECONDS[0] <= value < _UNIX_SECONDS[1]:
+                return value
+            value = round(value / 1000, 6)
+    return numbers.seconds(text, unit)
+
+
 def _packed_date(text: str) -> datetime | None:
     """Such as 20240314130509. As Unix time, in any unit, that would be centuries or decades off."""
     if not (found := _PACKED.fullmatch(text)):
@@ -232,7 +223,3 @@ def _packed_date(text: str) -> datetime | None:
         date_format = "%Y%m%d%H" if time else "%Y%m%d"
         raise ValueError(f"may be a date: give --time-format {date_format}, or --time-unit")
     return moment
-
-
-def _not_a_time() -> ValueError:
-    return ValueError("is not a time: write 2024-01-31 14:05:09.25, or give --time-format")

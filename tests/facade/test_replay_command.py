@@ -24,7 +24,7 @@ def trace(tmp_path):
     """A task each 10 s. One in four cannot meet its deadline."""
     path = tmp_path / "trace.csv"
     rows = [f"{10 * n},2,1,[/red]" if n % 4 == 3 else f"{10 * n},2,5,ann" for n in range(12)]
-    path.write_text("\n".join(["time,duration,deadline,proposer", *reversed(rows)]))
+    path.write_text("\n".join(["time_s,duration_s,deadline_s,proposer", *reversed(rows)]))
     return path
 
 

@@ -127,6 +127,25 @@ LOGS = {
         + "vus,1,1,\n",
         "",
     ),
+    "Envoy": (
+        lines(
+            {"start_time": iso(at), "method": name, "response_flags": "-", "duration": ms}
+            for at, name, ms in TASKS
+        ),
+        "",
+    ),
+    "Traefik": (
+        lines(
+            {"StartUTC": iso(at), "Duration": ms * 10**6, "time": iso(at, ms)[:19] + "Z"}
+            | {"DownstreamStatus": 200, "RouterName": name}
+            for at, name, ms in TASKS
+        ),
+        "--method-column RouterName",
+    ),
+    "whole milliseconds": (
+        table("time method duration", lambda t, n, ms: (epoch_ms(t), n, ms)),
+        "--duration-unit ms",
+    ),
     "other lines": (lines(MIXED), "--where kind=request"),
     "either value": (CLEAN + "2025-06-01,ping,\n", "--where method=plan --where METHOD=draft"),
 }
@@ -175,8 +194,8 @@ def test_bad_rows_stop_a_replay_or_are_skipped_and_counted(replay, capsys, name)
 @pytest.mark.parametrize(
     ("row", "fix"),
     [
-        (lambda at, name, ms: (iso(at), ms), "--duration-unit"),
-        (lambda at, name, ms: (epoch_ms(at) - epoch_ms(START), ms / 1000), "--time-unit"),
+        (lambda at, name, ms: (iso(at), ms + 0.5), "--duration-unit"),
+        (lambda at, name, ms: (epoch_ms(at) - epoch_ms(START) + 0.5, ms / 1000), "--time-unit"),
     ],
 )
 def test_an_absurd_load_gets_a_warning_that_names_the_option(replay, row, fix, more):
@@ -194,6 +213,9 @@ def test_an_absurd_load_gets_a_warning_that_names_the_option(replay, row, fix, m
         ('web-1 | {"time": 1, "duration": 2}', {}, "not a JSON object, but starts 'web-1"),
         ('<?xml version="1.0"?>\n<testResults/>', {}, "neither JSON nor CSV"),
         ("1773493500157,473,search\n1773493500626,931,book\n", {}, "it has no header"),
+        ("2025-06-01T09:30:00Z;0,5;plan\n", {}, "it has no header"),
+        ("1,1,a\n2,1,a\n", {"skip_bad_rows": True}, "it has no header"),
+        ("USER\tChat\tSTART\t1773493500000\nREQUEST\t\ta\t1\t2\tOK\n", {}, "it has no header"),
         ('time,duration\n1,"2\n2,2\n3,2\n', {"skip_bad_rows": True}, "check its quotes$"),
         ("start,end\n5,4\n", {}, "'end' is before 'start'"),
         ("timestamp,start,end\n9,1,2\n", {}, "choose with --time-column"),

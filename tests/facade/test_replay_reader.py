@@ -1,4 +1,5 @@
 import math
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,11 @@ def load(file):
     return lambda content, **layout: read([file(content)], Layout(**layout)).trace
 
 
+@pytest.fixture
+def in_seconds(load):
+    return partial(load, time_unit="s", duration_unit="s")
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -56,13 +62,13 @@ def load(file):
     ],
 )
 def test_files_as_people_save_them_read_alike(load, content):
-    trace = load(content)
+    trace = load(content, time_unit="s")
     assert (list(trace.arrival), list(trace.service)) == ([0, 2], [1.5, 0.25])
     assert (trace.proposers, list(trace.proposer)) == (["ann", "bob"], [0, 1])
 
 
 def test_a_duration_may_be_written_in_parts(load):
-    trace = load("time,duration\n0,1m2.5s\n1,1h0m3s\n2,1h 2min 3s\n3,12ms\n")
+    trace = load("time,duration\n0,1m2.5s\n1,1h0m3s\n2,1h 2min 3s\n3,12ms\n", time_unit="s")
     assert list(trace.service) == [62.5, 3603, 3723, 0.012]
 
 
@@ -88,7 +94,7 @@ def test_a_duration_may_be_written_in_parts(load):
     ],
 )
 def test_spellings_of_a_time(load, text, layout):
-    trace = load(f"time\tduration\n{text}\t1\n", **layout)
+    trace = load(f"time\tduration\n{text}\t1s\n", **layout)
     assert trace.arrival[0] == pytest.approx(MOMENT, abs=1e-5)
 
 
@@ -100,7 +106,7 @@ def test_spellings_of_a_time(load, text, layout):
         (["1.234", "0.5"], ";", {}, [1.234, 0.5]),
         (["0.5", "1,234"], "\t", {}, [0.5, 1234]),
         (["1,234"], ";", {"decimal": ","}, [1.234]),
-        (["1.234"], ";", {"decimal": ","}, [1234]),
+        (["1.234"], ";", {"decimal": ",", "duration_unit": "s"}, [1234]),
         (["1,234.5", "1 234", "1\xa0234", "1e-3"], "\t", {}, [1234.5, 1234, 1234, 0.001]),
         (["250", "2 min", "5µs"], ",", {"duration_unit": "ms"}, [0.25, 120, 5e-6]),
     ],
@@ -112,9 +118,9 @@ def test_spellings_of_a_duration(load, cells, separator, layout, seconds):
 
 @pytest.mark.parametrize(
     ("name", "seconds"),
-    [("tookMs", 0.002), ("Took (min)", 120), ("took_us", 2e-6), ("items", 2), ("durations", 2)],
+    [("tookMs", 0.002), ("Took (min)", 120), ("took_us", 2e-6), ("durationms", 0.002)],
 )
-def test_only_a_whole_last_word_of_a_name_is_a_unit(load, name, seconds):
+def test_a_name_may_end_with_a_unit(load, name, seconds):
     assert load(f"time,{name}\n0,2\n", columns={"duration": name}).service[0] == seconds
 
 
@@ -133,28 +139,28 @@ def test_tokens_give_a_cost_and_a_size(file, content):
     assert (recording.trace.service[0], recording.trace.size[0]) == (2.25, 5000)
 
 
-def test_options_name_the_columns_and_beat_the_usual_names(load):
+def test_options_name_the_columns_and_beat_the_usual_names(in_seconds):
     columns = {"time": "AT", "duration": "time", "proposer": "who", "method": "", "size": "n"}
-    trace = load("at,time,who,proposer,method,n\n7,3,ann,bob,plan,12\n", columns=columns)
+    trace = in_seconds("at,time,who,proposer,method,n\n7,3,ann,bob,plan,12\n", columns=columns)
     assert (trace.arrival[0], trace.service[0], trace.size[0]) == (7, 3, 12)
     assert (trace.proposers, trace.methods) == (["ann"], ["trace"])
 
 
-def test_optional_fields_come_and_go(load):
+def test_optional_fields_come_and_go(in_seconds):
     lines = ["", ', "due_ms": 500, "size": 3', ', "due_ms": null, "size": "N/A"', ', "dueMs": 250']
     content = "".join(f'{{"time": 0, "duration": 1{more}}}\n' for more in lines)
-    trace = load(content, columns={"deadline": "due_ms"})
+    trace = in_seconds(content, columns={"deadline": "due_ms"})
     assert list(trace.deadline) == pytest.approx([math.nan, 0.5, math.nan, 0.25], nan_ok=True)
     assert list(trace.size) == pytest.approx([math.nan, 3, math.nan, math.nan], nan_ok=True)
 
 
-def test_letter_case_makes_no_new_proposer(load):
-    trace = load("time,duration,proposer\n0,1,Ann\n1,1,ANN \n2,1,ａｎｎ\n3,1,\n")
+def test_letter_case_makes_no_new_proposer(in_seconds):
+    trace = in_seconds("time,duration,proposer\n0,1,Ann\n1,1,ANN \n2,1,ａｎｎ\n3,1,\n")
     assert (trace.proposers, list(trace.proposer)) == (["Ann", "trace"], [0, 0, 0, 1])
 
 
 def test_each_file_is_a_proposer_and_a_method(file):
-    paths = [file("time,duration\n0,1\n1,1\n", name) for name in ("a/x.csv", "b/x.csv", "y.csv")]
+    paths = [file("time,duration\n0,1s\n1s,1s\n", name) for name in ("a/x.csv", "b/x.csv", "y.csv")]
     recording = read(paths, Layout())
     assert recording.files == [range(2), range(2, 4), range(4, 6)]
     assert recording.trace.proposers == recording.trace.methods == [*map(str, paths[:2]), "y"]
@@ -215,7 +221,7 @@ def test_a_bad_row_is_reported_with_its_file_line_and_cause(load, content, line,
         ("time,timestamp,duration\n0,1,2\n", {}, "choose with --time-column"),
         (CLEAN, {"size": "bytes"}, "no column 'bytes' for --size-column"),
         (JSON, {"size": "bytes"}, "no line has a field 'bytes'"),
-        ("time,duration\n45365.541,1\n45365.542,1\n", {}, "--time-unit d"),
+        ("time,duration\n45365.541,1s\n45365.542,1s\n", {}, "--time-unit d"),
     ],
 )
 def test_a_bad_file_is_reported_with_its_fix(load, content, columns, cause):
@@ -228,12 +234,12 @@ def test_files_must_be_distinct_and_of_one_kind(file):
     with pytest.raises(BadTrace, match="given twice"):
         read([timed, timed], Layout())
     with pytest.raises(BadTrace, match=r"tokens\.csv has tokens and .*trace\.csv has durations"):
-        read([timed, tokens], Layout())
+        read([timed, tokens], Layout(time_unit="s"))
 
 
 def test_rows_past_the_limit_are_refused(load, monkeypatch):
     monkeypatch.setattr("unknot.replay.trace.MAX_TASKS", 2)
-    assert len(load(CLEAN)) == 2
+    assert len(load(CLEAN, time_unit="s")) == 2
     with pytest.raises(BadTrace, match="line 4: a replay takes at most 2 tasks"):
         load(CLEAN + "3,1,ann\n")
 
@@ -257,12 +263,38 @@ def test_the_azure_traces_need_no_options():
     ],
 )
 def test_a_date_without_separators_is_not_taken_for_unix_time(load, text, moment):
-    assert list(load(f"time,duration\n{text},1\n").arrival) == [moment]
+    assert list(load(f"time,duration\n{text},1s\n").arrival) == [moment]
 
 
 def test_digits_that_may_be_a_date_or_a_number_name_the_option(load):
     for rows in ("20240314,1", "2024031413,1", "20240314130509,1\n20240314130575,1"):
         with pytest.raises(BadTrace, match="--time-unit"):
             load(f"time,duration\n{rows}\n")
-    assert list(load("time,duration\n20240314,1\n", time_unit="s").arrival) == [20240314]
-    assert list(load("time,duration\n5,1\n20240314,1\n").arrival) == [5, 20240314]
+    assert list(load("time,duration\n20240314,1s\n", time_unit="s").arrival) == [20240314]
+
+
+@pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.parametrize(
+    ("content", "names", "options"),
+    [
+        ("time,duration\n0.5,30\n1,45\n", "'duration'", "--duration-unit"),
+        ("time,duration\n0.5,30.0\n1,45.0\n", "'duration'", "--duration-unit"),
+        ("time,duration\n0.5,1.5s\n1,45\n", "'duration'", "--duration-unit"),
+        ("time,durations\n0.5,30\n", "'durations'", "--duration-unit"),
+        ('{"ts": 1710421509, "duration": 30}', "'duration'", "--duration-unit"),
+        ("time,duration_ms,deadline\n0.5,30,900\n", "'deadline'", "--duration-unit"),
+        ("timeStamp,elapsed,label,deadline\n0.5,30,a,9\n", "'deadline'", "--duration-unit"),
+        ("time,duration\n0,0.5\n250,1\n", "'time'", "--time-unit"),
+        ("time,duration\n500000000000,0.5\n", "'time'", "--time-unit"),
+        ("time,input_tokens,output_tokens\n250,1,1\n", "'time'", "--time-unit"),
+        ("start,end\n10,40\n", "'start' and 'end'", "--time-unit"),
+        ("time,duration\n5,30\n", "'time' and 'duration'", "--duration-unit and --time-unit"),
+    ],
+)
+def test_whole_numbers_with_no_unit_are_refused_until_it_is_given(
+    load, content, names, options, skip
+):
+    with pytest.raises(BadTrace, match=f"in {names} have no unit.*ambiguous: give {options},"):
+        load(content, skip_bad_rows=skip)
+    units = {option[2:].replace("-", "_"): "ms" for option in options.split(" and ")}
+    assert len(load(content, **units)) >= 1

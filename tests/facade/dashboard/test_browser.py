@@ -160,7 +160,7 @@ def test_a_replay_has_the_reports_figures_under_the_traces_names(
     visit, write_page, tmp_path, capsys, options
 ):
     rows = [
-        {"time": n / 4, "duration": 1 + n % 7, "deadline": 9, "method": HOSTILE_ERROR}
+        {"time": n / 4, "duration_s": 1 + n % 7, "deadline_s": 9, "method": HOSTILE_ERROR}
         for n in range(300)
     ]
     trace = tmp_path / "<i>.jsonl"
