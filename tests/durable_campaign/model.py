@@ -1,13 +1,17 @@
-"""Judges a run by what its clients saw and by the logs that were left. It imports no unknot.
+"""Judges a run by what was seen from outside: by clients, by the world and on the store's disk.
 
-Every actor's state is a log of marks, so a log is the history of its commits. The model replays
-each log, works out which scheduled calls must therefore have run, and holds the replies against it.
+Every actor's state is a log of its handlers' runs, so the stored logs give the history of its
+commits. The model works out what must therefore have run, been undone or been refused, and holds
+the replies and the outside effects against that. It imports no unknot.
 """
 
+import math
 from collections import Counter
-from dataclasses import dataclass
 
-from tests.durable_campaign.plans import Request
+TRIES = 6
+"""Of a scheduled call whose handler fails."""
+PROMPTLY = 30
+"""Seconds. A step of the clock, and the retries of a handler that fails, take far longer."""
 
 
 class Violation(AssertionError):
@@ -16,102 +20,214 @@ class Violation(AssertionError):
         self.promise = promise
 
 
-@dataclass
-class Outcome:
-    """One attempt at a request. `fate` is "replied", "undone" or "unknown"."""
-
-    request: Request
-    began: float
-    """For a repeat with `once`, when the first attempt began."""
-    ended: float
-    fate: str
-    log: list[int] | None = None
-    error: str = ""
-
-
-def require(holds, promise, details):
+def require(holds, promise, *details):
     if not holds:
-        raise Violation(promise, details)
+        raise Violation(promise, "; ".join(map(str, details)))
 
 
-def check(plan, outcomes, logs):
-    for address, log in logs.items():
-        repeated = [mark for mark, count in Counter(log).items() if count > 1]
-        require(not repeated, "nothing is applied twice", f"{address} has {log}")
-    for request in plan.requests:
+class History:
+    """All the entries that one actor has committed, including those that it has forgotten."""
+
+    def __init__(self, address, world):
+        self.address, self.world = address, world
+        self.entries, self.times, last = [], [], []
+        for time, log in world.stored[address]:
+            fresh = log[: len(last)] != last
+            story = f"{address} stored {last} and then {log}"
+            require(log or not fresh, "what follows forget() is kept", story)
+            require(not fresh or self.forgets(log[0]), "a commit is never taken back", story)
+            require(not any(map(self.forgets, log[1:])), "forget() leaves nothing", story)
+            self.entries += log if fresh else log[len(last) :]
+            self.times += [time] * (len(self.entries) - len(self.times))
+            last = log
+
+    def __str__(self):
+        marks = [f"{self.world.step_of(each).mark}{'e' * (each < 0)}" for each in self.entries]
+        return f"{self.address} has runs {self.entries}, of steps [{', '.join(marks)}]"
+
+    def forgets(self, entry):
+        return entry > 0 and self.world.step_of(entry).forgets
+
+    def places(self, step, early=False):
+        return [
+            place
+            for place, entry in enumerate(self.entries)
+            if (entry < 0) == early and self.world.step_of(entry) is step
+        ]
+
+    def forgotten_at(self, place):
+        """When the entry at this place was forgotten."""
+        later = range(place + 1, len(self.entries))
+        return next((self.times[n] for n in later if self.forgets(self.entries[n])), math.inf)
+
+
+def check_safety(plan, world):
+    """What holds at every moment, also in a run that never ends."""
+    histories = {address: History(address, world) for address in plan.addresses}
+    call_backs = {step.call_back.mark for step in plan.steps if step.call_back}
+    for step in plan.steps:
+        history = histories[step.address]
+        if not step.every and step.mark not in call_backs:
+            most = max(len(history.places(step)), len(history.places(step, early=True)))
+            require(most <= 1, "nothing is applied twice", f"step {step.mark}", history)
+        runs = world.runs_of(step)
+        require(len(runs) <= 4 * TRIES, "a failing handler is given up", len(runs), step)
+    for run in world.runs.values():
+        _check_run(run, histories[world.steps[run.mark].address])
+    for outcome in world.outcomes:
+        if outcome.fate == "replied":
+            _check_reply(world, outcome, histories[outcome.request.address])
+    return histories
+
+
+def check(plan, world):
+    histories = check_safety(plan, world)
+    for request in plan.all_requests():
         if request.step is not None:
-            attempts = [each for each in outcomes if each.request is request]
-            _check_request(request, attempts, logs[request.address])
-    _check_replies([each for each in outcomes if each.fate == "replied"], logs)
-    _check_scheduled_calls(plan, logs)
+            _check_request(plan, world, request, histories[request.address])
+    for history in histories.values():
+        _check_new_field(world, history)
+        _check_scheduled_calls(plan, world, history, histories)
+    if plan.is_steady():
+        _check_steady(world, histories)
     if plan.is_calm():
-        _check_calm(plan, outcomes, logs)
+        _check_calm(plan, world, histories)
 
 
-def _check_request(request, attempts, log):
-    step, fates = request.step, {each.fate for each in attempts}
-    story = f"{request} ended as {[(each.fate, each.error) for each in attempts]}; the log is {log}"
-    if "replied" in fates:
-        require(step.mark in log, "nothing confirmed is lost", story)
-    elif step.fails or fates <= {"undone"}:
-        require(step.mark not in log, "a failed turn leaves nothing", story)
-    if step.early is not None and (step.mark in log or attempts[0].error == "KeyError"):
-        require(step.early in log, "an early commit is kept", story)
+def _check_run(run, history):
+    kept = run.id in history.entries
+    if run.host is None:
+        require(not (kept and run.raised), "a failed turn leaves nothing", run, history)
+    else:
+        together = kept == (run.host.id in history.entries)
+        require(together, "a call-back shares its host's fate", run, run.host, history)
+    require(not run.saved or -run.id in history.entries, "an early commit is kept", run, history)
+    require(not (kept and run.put_back), "a kept turn is not compensated", run, history)
+    require(run.put_back <= 1, "a compensation runs once", run)
 
 
-def _check_replies(replies, logs):
-    for reply in replies:
-        address, step = reply.request.address, reply.request.step
-        story = f"{reply} against {logs[address]}"
-        require(logs[address][: len(reply.log)] == reply.log, "a reply is never taken back", story)
-        require(step is None or reply.log[-1] == step.mark, "a repeat gets the first reply", story)
-        for earlier in replies:
-            if earlier.request.address == address and earlier.ended < reply.began:
-                require(
-                    len(earlier.log) <= len(reply.log), "no stale answer", f"{earlier}, {story}"
-                )
+def _check_reply(world, reply, history):
+    request, log, entries = reply.request, reply.log, history.entries
+    require(set(log) <= set(entries), "nothing confirmed is lost", reply, history)
+    end = entries.index(log[-1]) + 1 if log else 0
+    start = max((n for n in range(end) if history.forgets(entries[n])), default=0)
+    require(log == entries[start:end], "a reply is never taken back", reply, history)
+    require(reply.verdict == "Failed", "a migration keeps each value's class", reply)
+    if request.step is not None:
+        own = [n for n in history.places(request.step) if start <= n < end]
+        require(own, "a repeat gets the first reply", reply, history)
+        forgotten = history.forgotten_at(own[0]) < reply.began
+        require(not forgotten, "forget() deletes the replies", reply, history)
+    if request.how != "once":
+        known = sum(time < reply.began for time in history.times)
+        require(end >= known, "no stale answer", reply, history)
 
 
-def _check_scheduled_calls(plan, logs):
-    steps = {each.step.mark: each.step for each in plan.requests if each.step}
-    reminders = {step.reminder for step in steps.values()}
-    owed = {address: set() for address in logs}
-    for sender, log in logs.items():
-        sent, reminder = {address: [] for address in logs}, None
-        for mark in log:
-            if mark in steps:
-                step = steps[mark]
-                for target, sent_mark in step.sends:
-                    sent[target].append(sent_mark)
-                if step.cancels_reminder or step.reminder is not None:
-                    reminder = step.reminder
-            elif mark in reminders:
-                require(mark == reminder, "an unscheduled call never starts", f"{mark} in {log}")
-                reminder = None
-        require(reminder is None, "every scheduled call runs", f"{reminder} is not in {log}")
-        for target, marks in sent.items():
-            arrived = [mark for mark in logs[target] if mark in marks]
-            story = f"{sender} sent {marks} to {target}, which has {logs[target]}"
-            require(len(arrived) == len(marks), "every scheduled call runs", story)
-            require(arrived == marks, "scheduled calls keep their order", story)
-            owed[target].update(marks)
-    sendable = {mark for step in steps.values() for _, mark in step.sends}
-    for address, log in logs.items():
-        stray = sendable.intersection(log) - owed[address]
-        require(not stray, "a failed turn leaves nothing", f"{stray} reached {address}")
+def _check_request(plan, world, request, history):
+    attempts = [each for each in world.outcomes if each.request is request]
+    kept, early = history.places(request.step), history.places(request.step, early=True)
+    story = request, attempts, history
+    if all(each.fate == "undone" for each in attempts):
+        evicted = any(each.error == "Evicted" for each in attempts)
+        require(
+            not kept, f"{'an evicted task' if evicted else 'a failed turn'} leaves nothing", *story
+        )
+    for each in attempts:
+        require(each.error != "InvalidCall", "once knows a repeat", *story)
+        if each.error == "AlreadyRan":
+            forgotten = any(history.forgotten_at(place) < math.inf for place in kept or early)
+            in_part = "ran in part" in each.text and early and not kept
+            is_true = in_part or ("forgotten" in each.text and forgotten)
+            require(is_true and each.started, "a refused repeat is told why", *story)
+        elif each.fate == "taken" and plan.is_calm():
+            require(world.runs_of(request.step), "a tell that was taken runs", *story)
 
 
-def _check_calm(plan, outcomes, logs):
+def _check_new_field(world, history):
+    """It keeps the value that any reply has shown, until the state is forgotten."""
+    tokens = {}
+    for each in world.outcomes:
+        if each.token and each.request.address == history.address:
+            era = each.log[0] if each.log and history.forgets(each.log[0]) else None
+            same = tokens.setdefault(era, each.token) == each.token
+            require(same, "a new field keeps its value", each, history)
+
+
+def _check_scheduled_calls(plan, world, sender, histories):
+    made, removed, reminder = [], {}, None
+    for place, entry in enumerate(sender.entries):
+        if entry > 0:
+            step = world.step_of(entry)
+            if step.forgets:
+                removed = {sent.mark: place for sent, _ in made} | removed
+            if step.cancels_reminder or step.reminder:
+                removed = ({reminder.mark: place} if reminder else {}) | removed
+                reminder = step.reminder
+            made += [(sent, sender.times[place]) for sent in step.scheduled()]
+    for step in plan.steps:
+        if step.address == sender.address and not sender.places(step):
+            stray = [run for sent in step.scheduled() for run in world.runs_of(sent)]
+            require(not stray, "a failed turn leaves nothing", stray, sender)
+    reminders = {step.reminder.mark for step in plan.steps if step.reminder}
+    last = Counter()
+    for step, made_at in made:
+        target, runs = histories[step.address], world.runs_of(step)
+        kept, early = target.places(step), target.places(step, early=True)
+        story = step, runs, sender, target
+        if step.mark not in removed:
+            _check_delivery(plan, world, step, kept, early, story)
+            if step.every and not any(each.clock or each.upgrade for each in plan.upsets):
+                on_beat = target.times[kept[1]] > made_at + step.every - 1
+                require(on_beat, "a repeating call keeps its beat", *story)
+            if step.mark not in reminders or not any(at >= made_at for at in world.clock_steps):
+                require(runs[0].began < made_at + PROMPTLY, "no call is held up", made_at, *story)
+        elif target is sender:
+            is_late = max(kept + early, default=0) > removed[step.mark]
+            require(not is_late, "an unscheduled call never starts", *story)
+        failed = any(run.raised not in ("", "CancelledError") for run in runs)
+        if kept and not (failed or step.every or step.mark in reminders):
+            require(kept[0] >= last[step.address], "scheduled calls keep their order", *story)
+            last[step.address] = kept[0]
+
+
+def _check_delivery(plan, world, step, kept, early, story):
+    if step.every:
+        require(len(kept) == 2, "a bad tick does not end a repeating call", *story)
+        return
+    hopeless = step.failures == math.inf or (step.failures and step.fault == "unstorable")
+    require(kept or hopeless or early, "every scheduled call runs", *story)
+    runs = world.runs_of(step)
+    require(runs and bool(kept) != (step.mark in world.dead), "a call is kept or dead", *story)
+    if hopeless and not early and plan.is_calm():
+        tries = 1 if step.fault == "unstorable" else TRIES
+        require(len(runs) == tries, "a failing handler gets its tries", *story)
+        patient = tries == 1 or world.clock_steps or runs[-1].began - runs[0].began > 15 * 60
+        require(patient, "the tries are spread out", *story)
+
+
+def _check_steady(world, histories):
+    """A store that fails some commits can still say what became of each."""
+    for run in world.runs.values():
+        history = histories[world.steps[run.mark].address]
+        if run.took_stock and run.id not in history.entries:
+            require(run.put_back, "a failed turn is compensated", run, history)
+    for each in world.outcomes:
+        in_doubt = each.error == "StoreError" and each.started is None
+        require(not in_doubt, "a lost acknowledgement is looked into", each)
+
+
+def _check_calm(plan, world, histories):
     """With no fault, passivation must fail no call and reorder none."""
-    expected = ("", "KeyError", "DeadlockError", "DeadlineExceeded")
-    for outcome in outcomes:
-        require(outcome.error in expected, "passivation fails no call", outcome)
-    for domain in plan.domains:
-        for address, log in logs.items():
-            marks = [
-                each.step.mark
-                for each in plan.requests
-                if each.step and not each.once and (each.domain, each.address) == (domain, address)
-            ]
-            in_order = [mark for mark in log if mark in marks] == [m for m in marks if m in log]
-            require(in_order, "passivation reorders no call", f"{marks} became {log}")
+    expected = {"", "KeyError", "DeadlockError", "DeadlineExceeded", "AlreadyRan"}
+    expected |= {"CallDenied"} if plan.max_active < len(plan.addresses) else set()
+    expected |= {"Evicted", "SLALoadAssumptionUncertifiable"} if plan.admission else set()
+    for each in world.outcomes:
+        unstorable = each.error == "StoreError" and "cannot be stored" in each.text
+        require(each.error in expected or unstorable, "passivation fails no call", each)
+    last = Counter()
+    for each in plan.requests:
+        if each.step and each.how in ("ask", "tell") and not each.sibling:
+            for place in histories[each.address].places(each.step):
+                in_order = place >= last[each.domain, each.address]
+                require(in_order, "passivation reorders no call", each, histories[each.address])
+                last[each.domain, each.address] = place

@@ -1,64 +1,60 @@
-"""The app, and the simulated processes that run it on one store and one network."""
+"""The simulated processes that run the app on one store and one network."""
 
 import asyncio
 import contextlib
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from functools import partial
 
-from tests.durable_campaign.plans import PACE, Step
-from unknot import DurableActor, Federation, Recovery, StoreError, UnknotError
+from tests.durable_campaign import app
+from unknot import Admission, Federation, Recovery, StoreError
 from unknot.actors.api.support import kill, make_keys_repeatable
+from unknot.actors.values import to_json
 from unknot.storage.simulated import SimulatedStore
 from unknot.storage.store import StoreUnavailable
 
-
-@dataclass
-class Ledger:
-    log: list[int] = field(default_factory=list)
-
-
-class Account(DurableActor[Ledger]):
-    async def perform(self, step: Step) -> list[int]:
-        if step.early is not None:
-            self.state.log.append(step.early)
-            await self.commit()
-        self.state.log.append(step.mark)
-        for address, mark in step.sends:
-            self.schedule(self.ref(Account, address).note)(mark)
-        if step.cancels_reminder:
-            self.unschedule("reminder")
-        if step.reminder is not None:
-            self.schedule(self.note, after=2 * PACE, name="reminder")(step.reminder)
-        if step.pause:
-            await asyncio.sleep(step.pause)
-        if step.asks is not None:
-            await self.ref(Account, step.asks).read()
-        if step.fails:
-            raise KeyError(step.mark)
-        return self.state.log
-
-    async def note(self, mark: int) -> None:
-        self.state.log.append(mark)
-
-    async def read(self) -> list[int]:
-        return self.state.log
-
-
-class SlowToPassivate(Account):
-    async def on_start(self):
-        await asyncio.sleep(PACE / 2)
-
-    async def on_stop(self):
-        await asyncio.sleep(PACE / 2)
+_EPOCH = 1e6
+"""So that a clock which is set back still shows a time after 1970."""
+_by_the_servers_clock = ContextVar("by_the_servers_clock", default=False)
 
 
 class Connection(SimulatedStore):
-    """One process's way to the shared rows. It can be frozen, and it dies with the process."""
+    """One process's way to the shared rows. It has its own clock, can be frozen, and can die."""
 
-    def __init__(self, store):
-        vars(self).update(vars(store))
+    def __init__(self, trial, clock, shared):
+        vars(self).update(vars(trial.store))
+        self.is_shared = shared
+        self.clock = clock
         self.thawed = asyncio.Event()
         self.thawed.set()
         self.dead = False
+        self._trial = trial
+
+    def now(self):
+        return _EPOCH + super().now() + (0 if _by_the_servers_clock.get() else self.clock)
+
+    async def acquire(self, *args):
+        return await self._lease(super().acquire(*args))
+
+    async def renew(self, *args):
+        return await self._lease(super().renew(*args))
+
+    async def _lease(self, operation):
+        """A lease that is left to run out needs a steady clock, such as a database server's."""
+        token = _by_the_servers_clock.set(self._trial.plan.has("crash", "freeze"))
+        try:
+            return await operation
+        finally:
+            _by_the_servers_clock.reset(token)
+
+    def _apply(self, change):
+        super()._apply(change)
+        if change.state or change.forget:
+            state = self._states.get(change.address)
+            log = to_json(state.data)["log"] if state else []
+            self._trial.world.stored[change.address].append((super().now(), log))
+
+    def _strikes(self, share):
+        return super().now() < self._trial.plan.network["until"] and super()._strikes(share)
 
     async def _travel(self):
         await super()._travel()
@@ -70,18 +66,26 @@ class Connection(SimulatedStore):
 class Process:
     """Hosts one domain. `domain` is None until it serves."""
 
-    def __init__(self, name, plan, store, network, on_event):
-        self.connection = Connection(store)
+    def __init__(self, trial, name, release, clock, shared):
+        self.release = release
+        self.cls, self.order = app.release(release, trial.plan.hooks)
+        self.connection = Connection(trial, clock, shared)
         self.federation = Federation(
-            recovery=Recovery(grace=None), transport=network, store=self.connection, shutdown=0.05
+            recovery=Recovery(grace=None),
+            transport=trial.network,
+            store=self.connection,
+            shutdown=0.05,
         )
         make_keys_repeatable(self.federation)
-        self.federation.subscribe(on_event)
+        self.federation.subscribe(lambda event: trial.events.update([event.kind]))
         self.domain = None
         self.ready = asyncio.Event()
-        self._network = network
+        self._network = trial.network
         self._leave = asyncio.Event()
-        self._task = asyncio.ensure_future(self._run(name, plan))
+        self._task = asyncio.ensure_future(self._run(name, trial.plan, trial.world))
+
+    def ref(self, address):
+        return self.domain.ref(self.cls, address)
 
     async def crash(self):
         self._network.unplug(self.domain.name)
@@ -98,18 +102,27 @@ class Process:
         self.connection.thawed.set()
         await self._task
 
-    async def _run(self, name, plan):
-        cls = SlowToPassivate if plan.hooks else Account
+    async def _run(self, name, plan, world):
+        account = partial(self.cls, world)
+        options = {"reentrant": plan.reentrant}
+        if plan.admission:
+            options["admission"] = Admission(evictable=["perform"])
         with contextlib.suppress(ValueError):  # it has lost its lease
             async with self.federation:
                 domain = None
-                while domain is None:
+                while domain is None and not self._leave.is_set():
                     with contextlib.suppress(StoreError):  # the last owner's renewal was under way
                         domain = await self.federation.domain(name)
-                await domain.host(cls, "account", idle=plan.idle)
-                if f"{name}/spawned" in plan.addresses:
-                    with contextlib.suppress(UnknotError):
-                        await domain.spawn(cls, "spawned")
+                if domain is None:
+                    return
+                await domain.host(app.Desk, "desk", concurrency=100)
+                await domain.host(
+                    account, "account", idle=plan.idle, max_active=plan.max_active, **options
+                )
+                while f"{name}/spawned" in plan.addresses and not self._leave.is_set():
+                    with contextlib.suppress(StoreError):  # its first commit has failed
+                        await domain.spawn(account, "spawned", **options)
+                        break
                 self.domain = domain
                 self.ready.set()
                 await self._leave.wait()

@@ -19,7 +19,7 @@ def test_the_promises_hold_under_random_faults():
         totals.update(run_trial(seed))
     assert totals["unknown outcomes"] > 50
     assert totals["new owners"] > 100
-    assert totals["victims"] > 10
+    assert min(totals.values()) > 0, f"the campaign no longer tries everything: {totals}"
 
 
 def test_one_seed_gives_one_run():

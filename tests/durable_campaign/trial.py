@@ -2,14 +2,30 @@
 
 import asyncio
 import contextlib
+import math
 import random
 from collections import Counter
 from unittest import mock
 
 from tests.durable_campaign import model
-from tests.durable_campaign.plans import LEASE, PACE, random_plan
-from tests.durable_campaign.processes import Account, Process
-from unknot import DeadlockError, StoreError, UnknotError, call_options, once, stop
+from tests.durable_campaign.app import Desk
+from tests.durable_campaign.plans import LEASE, PACE, RELEASES, Request, Upset, random_plan
+from tests.durable_campaign.processes import Process
+from tests.durable_campaign.world import Outcome, World
+from unknot import (
+    SLA,
+    DeadlockError,
+    Evictable,
+    Evicted,
+    StoreError,
+    UnknotError,
+    call_options,
+    delegate,
+    once,
+    stop,
+    tell,
+)
+from unknot.actors.api.support import payload_of
 from unknot.actors.durable import storage
 from unknot.actors.values import to_json
 from unknot.storage.simulated import SimulatedStore
@@ -17,7 +33,7 @@ from unknot.testing import Faults
 from unknot.testing.loop import SeededLoop
 from unknot.testing.network import SimulatedNetwork
 
-LIMIT = 120
+LIMIT = 12 * 3600
 
 
 def run_trial(seed):
@@ -35,147 +51,215 @@ def run_trial(seed):
 class Trial:
     def __init__(self, plan, seed):
         self.plan = plan
+        self.world = World(plan.steps)
         self.store = SimulatedStore(seed=seed, **plan.store)
-        self.outcomes = []
         self.events = Counter()
         self.processes = []
         self.serving = {}
         """Where each domain's clients go. A frozen process keeps them until it has thawed."""
         self.zombies = []
+        # Nothing renews or polls on a store that is not shared, so hours of retries cost little.
+        self.shared = bool(plan.upsets) or not any(
+            sent.failures or sent.every for step in plan.steps for sent in step.scheduled()
+        )
 
     async def run(self, rng):
-        plan, self.loop = self.plan, asyncio.get_running_loop()
+        plan, world, self.loop = self.plan, self.world, asyncio.get_running_loop()
         self.loop.when_spinning(lambda _: model.require(False, "every run ends", "it spins"))
         self.network = SimulatedNetwork(Faults(**plan.network), rng)
         try:
-            async with asyncio.timeout(LIMIT):
+            async with asyncio.timeout(60) as limit:
                 for name in plan.domains:
-                    self.serving[name] = await self.start(name)
+                    await self.start(name, plan.release, 0)
                 self.began = self.loop.time()
                 await asyncio.gather(
                     self.suffer(),
                     *map(self.make, plan.requests),
                     *(self.passivate(*each) for each in plan.passivations),
                 )
-                await self.let_abandoned_requests_arrive()
-                await self.drain()
-                logs = {address: await self.stored_log(address) for address in plan.addresses}
+                await self.let_requests_arrive()
+                if self.shared and not await self.drain(50 * PACE):
+                    await self.stop_sharing()
+                limit.reschedule(LIMIT)
+                await self.drain(math.inf)
+                for address in plan.addresses:
+                    await self.read(address)
         except TimeoutError:
-            raise model.Violation("every run ends", await self.pending()) from None
+            model.check_safety(plan, world)
+            raise model.Violation("every run ends", await self.calls("pending")) from None
         finally:
             for process in self.processes:
                 await process.leave()
-        model.check(plan, self.outcomes, logs)
-        model.require(not self.events["schedule.dead"], "every scheduled call runs", "one is dead")
+        world.dead = {
+            to_json(payload_of(each).args[0])["mark"] for each in await self.calls("dead")
+        }
+        model.check(plan, world)
+        errors, runs = Counter(each.error for each in world.outcomes), world.runs.values()
         return {
-            "calls": len(self.outcomes),
-            "marks kept": sum(map(len, logs.values())),
-            "unknown outcomes": sum(each.fate == "unknown" for each in self.outcomes),
+            "calls": len(world.outcomes),
+            "runs": len(runs),
+            "unknown outcomes": sum(each.fate == "unknown" for each in world.outcomes),
+            "refused repeats": errors["AlreadyRan"],
+            "call-backs": sum(each.host is not None for each in runs),
+            "compensations": sum(each.put_back for each in runs),
+            "evictions": errors["Evicted"],
+            "denials": errors["CallDenied"],
+            "dead letters": len(world.dead),
             "victims": self.events["deadlock.broken"],
-            "new owners": len(plan.upsets),
+            "clock steps": len(world.clock_steps),
+            "new owners": len(self.processes) - len(plan.domains),
         }
 
-    async def start(self, name):
-        def count(event):
-            self.events[event.kind] += 1
-
-        process = Process(name, self.plan, self.store, self.network, count)
+    async def start(self, name, release, clock):
+        process = Process(self, name, min(release, RELEASES - 1), clock, self.shared)
         self.processes.append(process)
         await process.ready.wait()
-        return process
+        self.serving[name] = process
 
     async def until(self, at):
-        await asyncio.sleep(self.began + at - self.loop.time())
+        if (seconds := self.began + at - self.loop.time()) > 0:
+            await asyncio.sleep(seconds)
+
+    # Misfortunes.
 
     async def suffer(self):
         for upset in self.plan.upsets:
             await self.until(upset.at)
-            old = self.serving[upset.domain]
-            if upset.kind == "freeze":
-                old.freeze()
-                self.zombies.append(old)
-            else:
-                await (old.crash() if upset.kind == "crash" else old.leave())
-                await asyncio.sleep(upset.seconds)
-            self.serving[upset.domain] = await self.start(upset.domain)
-            if upset.kind == "freeze":
-                await asyncio.sleep(upset.seconds)
-                old.connection.thawed.set()
-                await asyncio.sleep(10 * PACE)
-                self.zombies.remove(old)
-                await old.leave()
+            await self.upset(upset)
+
+    async def upset(self, upset):
+        old = self.serving[upset.domain]
+        if upset.kind == "freeze":
+            old.freeze()
+            self.zombies.append(old)
+        elif upset.kind != "clock":
+            await (old.crash() if upset.kind == "crash" else old.leave())
+            await asyncio.sleep(upset.seconds)
+        clock, began = (
+            old.connection.clock if upset.clock is None else upset.clock,
+            self.loop.time(),
+        )
+        if upset.kind == "clock":
+            old.connection.clock = clock
+        else:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(10):
+                    await self.start(upset.domain, old.release + upset.upgrade, clock)
+            model.require(self.loop.time() < began + 9, "a successor starts", upset)
+        if upset.clock is not None:
+            self.world.clock_steps.append(self.loop.time())
+        if upset.kind == "freeze":
+            await asyncio.sleep(upset.seconds)
+            old.connection.thawed.set()
+            await asyncio.sleep(10 * PACE)
+            self.zombies.remove(old)
+            await old.leave()
+
+    async def stop_sharing(self):
+        self.shared = False
+        for name in self.plan.domains:
+            self.plan.upsets.append(last := Upset(self.loop.time(), "deploy", name))
+            await self.upset(last)
+        for address in self.plan.addresses:  # such a store sends nothing until an actor is made
+            await self.read(address)
 
     async def passivate(self, at, address):
         await self.until(at)
         if "/account/" in address:
             with contextlib.suppress(UnknotError):
-                await stop(self.serving[address.partition("/")[0]].domain.ref(Account, address))
+                await stop(self.serving[address.partition("/")[0]].ref(address))
+
+    # Clients.
 
     async def make(self, request):
-        """With `once`, a request is sent until it has an answer, and then once more."""
         await self.until(request.at)
-        began, timeout = self.loop.time(), request.timeout
         zombies = [each for each in self.zombies if each.domain.name == request.domain]
-        process = zombies[0] if zombies and round(request.at * 1e6) % 2 else None
-        answers = 0
-        for tries in range(8):
-            outcome = await self.attempt(request, process, began, timeout)
-            self.outcomes.append(outcome)
-            answers += outcome.fate == "replied"
-            if not request.once or answers == 2 or outcome.error == "KeyError":
-                return
-            process = timeout = None
-            await asyncio.sleep(PACE * 2**tries)
+        stale = zombies and round(request.at * 1e6) % 2
+        process = zombies[0] if stale else self.serving[request.domain]
+        requests = [request, request.sibling] if request.sibling else [request]
 
-    async def attempt(self, request, process, began, timeout):
-        ref = (process or self.serving[request.domain]).domain.ref(Account, request.address)
-        method = once(ref.perform, key=str(request.step.mark)) if request.once else ref.perform
+        async def attempt_all():
+            await asyncio.gather(*(self.attempt(each, process, each.timeout) for each in requests))
+
+        if request.sibling:
+            with contextlib.suppress(UnknotError):
+                await process.domain.ref(Desk, f"{request.domain}/desk/front").serve(attempt_all)
+        else:
+            await self.attempt(request, process, request.timeout)
+        for each in requests:
+            if each.how == "once":
+                await self.repeat(each)
+
+    async def repeat(self, request):
+        """Send it again until a repeat has had an answer."""
+        for tries in range(7):
+            await asyncio.sleep(PACE * 3 * 2**tries)
+            outcome = await self.attempt(request, self.serving[request.domain])
+            if outcome.fate == "replied" or outcome.error == "AlreadyRan":
+                return
+            if len(self.world.runs_of(request.step)) > 2:
+                return
+
+    async def attempt(self, request, process, timeout=None):
+        await self.until(request.at)
+        self.world.outcomes.append(outcome := Outcome(request, self.loop.time()))
         try:
             with call_options(timeout=timeout):
-                log = await (ref.read() if request.step is None else method(request.step))
+                view = await self.send(request, process)
         except (KeyError, UnknotError) as error:
-            undone = (
-                isinstance(error, KeyError | DeadlockError)
-                or error.started is False
-                or (isinstance(error, StoreError) and error.started is True)
-            )
-            fate = "undone" if undone else "unknown"
-            return model.Outcome(request, began, self.loop.time(), fate, None, type(error).__name__)
-        return model.Outcome(request, began, self.loop.time(), "replied", list(log))
+            outcome.error, outcome.text = type(error).__name__, str(error)
+            outcome.started = getattr(error, "started", True)
+            if (
+                isinstance(error, KeyError | DeadlockError | Evicted)
+                or outcome.started is False
+                or (isinstance(error, StoreError) and outcome.started)
+            ):
+                outcome.fate = "undone"
+        else:
+            outcome.fate = "replied" if view else "taken"
+            outcome.log, outcome.token, outcome.verdict = view or (None, 0, "")
+        return outcome
 
-    async def let_abandoned_requests_arrive(self):
-        """One whose client has timed out may be on its way. A later call cannot overtake it."""
-        for outcome in self.outcomes:
-            if outcome.error == "DeadlineExceeded":
-                domain = self.serving[outcome.request.domain].domain
-                with contextlib.suppress(UnknotError):
-                    await domain.ref(Account, outcome.request.address).read()
+    def send(self, request, process):
+        ref = process.ref(request.address)
+        if request.step is None:
+            return ref.read()
+        order = process.order(request.step.mark)
+        match request.how:
+            case "once":
+                return once(ref.perform, key=str(order.mark))(order)
+            case "tell":
+                return tell(ref.perform, order)
+            case "delegate":
+                sla = SLA(deadline=1)
+                return delegate(ref.perform, sla, accept=lambda c: isinstance(c, Evictable))(order)
+        return ref.perform(order)
 
-    async def drain(self):
-        """Wait until no call is open and none is scheduled."""
-        pause = PACE
-        while (
-            any(
-                not each.federation.__unknot__.scheduler.is_idle() for each in self.serving.values()
-            )
-            or await self.pending()
-        ):
+    async def read(self, address, domain=None):
+        request = Request(0, domain or address.partition("/")[0], address, None)
+        while True:
+            if (await self.attempt(request, self.serving[request.domain])).fate == "replied":
+                return
+            await asyncio.sleep(10 * PACE)
+
+    # The end.
+
+    async def let_requests_arrive(self):
+        """A tell, or a call whose client has left, may be on its way. A read cannot overtake it."""
+        for outcome in list(self.world.outcomes):
+            if outcome.fate in ("taken", "unknown"):
+                await self.read(outcome.request.address, outcome.request.domain)
+
+    async def drain(self, seconds):
+        """Wait until no call is open and none is scheduled. False if that takes too long."""
+        pause, end = PACE, self.loop.time() + seconds
+        schedulers = [each.federation.__unknot__.scheduler for each in self.serving.values()]
+        while not all(each.is_idle() for each in schedulers) or await self.calls("pending"):
+            if self.loop.time() > end:
+                return False
             await asyncio.sleep(pause)
             pause *= 1.5
+        return True
 
-    async def pending(self):
-        return [call async for page in self.store.scan(["pending"]) for call in page]
-
-    async def stored_log(self, address):
-        """From the store itself. What the actor says must agree."""
-        while True:
-            with contextlib.suppress(UnknotError):
-                domain = self.serving[address.partition("/")[0]].domain
-                in_memory = await domain.ref(Account, address).read()
-                break
-            await asyncio.sleep(10 * PACE)
-        state = await self.store.state(address)
-        stored = to_json(state.data)["log"] if state else []
-        story = f"{address} says {in_memory}, and the store {stored}"
-        model.require(in_memory == stored, "memory agrees with the store", story)
-        return stored
+    async def calls(self, table):
+        return [call async for page in self.store.scan([table]) for call in page]
