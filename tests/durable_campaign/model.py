@@ -169,8 +169,9 @@ def _check_scheduled_calls(plan, world, sender, histories):
             stray = [run for sent in step.scheduled() for run in world.runs_of(sent)]
             require(not stray, "a failed turn leaves nothing", stray, sender)
     reminders = {step.reminder.mark for step in plan.steps if step.reminder}
-    last = Counter()
+    last_place, last_try = Counter(), Counter()
     for step, made_at in made:
+        is_message = not step.every and step.mark not in reminders
         target, runs = histories[step.address], world.runs_of(step)
         kept, early = target.places(step), target.places(step, early=True)
         story = step, runs, sender, target
@@ -179,15 +180,16 @@ def _check_scheduled_calls(plan, world, sender, histories):
             if step.every and not any(each.clock or each.upgrade for each in plan.upsets):
                 on_beat = target.times[kept[1]] > made_at + step.every - 1
                 require(on_beat, "a repeating call keeps its beat", *story)
-            if step.mark not in reminders or not any(at >= made_at for at in world.clock_steps):
-                require(runs[0].began < made_at + PROMPTLY, "no call is held up", made_at, *story)
+            free_at = max(made_at, last_try[step.address]) if is_message else made_at
+            require(runs[0].began < free_at + PROMPTLY, "no call is held up", made_at, *story)
         elif target is sender:
             is_late = max(kept + early, default=0) > removed[step.mark]
             require(not is_late, "an unscheduled call never starts", *story)
-        failed = any(run.raised not in ("", "CancelledError") for run in runs)
-        if kept and not (failed or step.every or step.mark in reminders):
-            require(kept[0] >= last[step.address], "scheduled calls keep their order", *story)
-            last[step.address] = kept[0]
+        if is_message and runs:
+            last_try[step.address] = runs[-1].began
+        if is_message and kept:
+            require(kept[0] >= last_place[step.address], "messages keep their order", *story)
+            last_place[step.address] = kept[0]
 
 
 def _check_delivery(plan, world, step, kept, early, story):

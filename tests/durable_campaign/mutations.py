@@ -7,6 +7,7 @@ from unknot.actors.durable.transactions import ActorTransactions
 from unknot.storage.simulated import SimulatedStore
 
 _rollback, _commit = ActorTransactions.rollback, ActorTransactions.commit
+_is_repeat = receipts.is_repeat
 
 
 def _keep_the_failed_turns_state(self, call, error):
@@ -20,8 +21,8 @@ async def _reply_and_then_commit(self, call, result):
     await _commit(self, call, result)
 
 
-def _know_only_once(call, once, receipt, earlier):
-    return once.tick is None
+def _know_only_once(call, *args):
+    return call.once.tick is None and _is_repeat(call, *args)
 
 
 MUTATIONS = {
