@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import random
 from collections import Counter
@@ -80,7 +81,8 @@ class Trial:
                 await self.let_requests_arrive()
                 if self.shared and not await self.drain(50 * PACE):
                     await self.stop_sharing()
-                limit.reschedule(LIMIT)
+                if not self.shared:
+                    limit.reschedule(LIMIT)
                 await self.drain(math.inf)
                 for address in plan.addresses:
                     await self.read(address)
@@ -237,10 +239,10 @@ class Trial:
 
     async def read(self, address, domain=None):
         request = Request(0, domain or address.partition("/")[0], address, None)
-        while True:
+        for tries in itertools.count():
             if (await self.attempt(request, self.serving[request.domain])).fate == "replied":
                 return
-            await asyncio.sleep(10 * PACE)
+            await asyncio.sleep(5 * PACE * 2**tries)
 
     # The end.
 
