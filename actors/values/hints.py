@@ -111,7 +111,7 @@ def bindings_by_class(cls: type, annotated: Any) -> dict[type, Bindings]:
 def hint_of(cls: type, name: str, bindings: Mapping[type, Bindings]) -> Any:
     """One field's annotation, resolved alone so that a bad one spoils no other."""
     for owner in cls.__mro__:
-        if name in (written := _own_annotations(owner)):
+        if name in (written := own_annotations(owner)):
             local = {key: value for key, value in vars(owner).items() if isinstance(value, type)}
             local |= {each.__name__: each for each in getattr(owner, "__type_params__", ())}
             hint = written[name]
@@ -135,7 +135,7 @@ def hint_in_method(cls: type, method: str, written: Any, namespace: dict[str, An
     return with_self(substitute(hint, bindings_by_class(cls, cls).get(owner, {})), cls)
 
 
-def _own_annotations(cls: type) -> Mapping[str, Any]:
+def own_annotations(cls: type) -> Mapping[str, Any]:
     if sys.version_info >= (3, 14):
         from annotationlib import Format, get_annotations
 

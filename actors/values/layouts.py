@@ -13,7 +13,7 @@ from msgspec import UNSET, Struct
 
 from unknot.actors.values import models
 from unknot.actors.values.families import cached_by_class, is_root, lineage_of
-from unknot.actors.values.hints import Bindings, hint_of, is_typed_dict, parts_of
+from unknot.actors.values.hints import Bindings, hint_of, is_typed_dict, own_annotations, parts_of
 
 _ATTRS_HASH: Final = "_attrs_cached_hash"
 """Where the `__init__` of an attrs class with `cache_hash` makes room for it."""
@@ -160,8 +160,9 @@ class DataclassLayout(_AssignedLayout):
 
 
 def _needs_arguments(method: Callable[..., object]) -> bool:
-    parameters = list(inspect.signature(method).parameters.values())[1:]
-    return any(each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters)
+    """Not by `inspect.signature`, which from Python 3.14 evaluates the annotations."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return code is not None and code.co_argcount + code.co_kwonlyargcount > 1
 
 
 class UsageLayout(DataclassLayout):
@@ -374,7 +375,7 @@ PydanticLayout = ModelLayout | PydanticDataclassLayout
 
 class TypedDictLayout(Layout):
     def __init__(self, cls: Any) -> None:
-        super().__init__(cls, {n: Field(n, _is_required(cls, n)) for n in cls.__annotations__})
+        super().__init__(cls, {n: Field(n, _is_required(cls, n)) for n in own_annotations(cls)})
         self.unknown = unknown_fields_of(getattr(cls, "__pydantic_config__", {}))
         self.omittable = self.keys - self.required
 
@@ -388,7 +389,7 @@ def _is_required(typed_dict: Any, key: str) -> bool:
         if (name := getattr(part, "__name__", None)) in ("Required", "NotRequired"):
             return bool(name == "Required")
     # It may name something that is imported only for type checkers.
-    written = getattr(typed_dict.__annotations__[key], "__forward_arg__", "")
+    written = getattr(own_annotations(typed_dict)[key], "__forward_arg__", "")
     return key in typed_dict.__required_keys__ and "NotRequired[" not in written
 
 
@@ -420,7 +421,7 @@ def _changes_form(parts: list[Any], seen: set[type]) -> bool:
             return True
         if (is_typed_dict(part) or _is_named_tuple(part)) and part not in seen:
             seen.add(part)
-            names = getattr(part, "__annotations__", ())
+            names = own_annotations(part)
             if any(_changes_form(_parts_of_field(part, name), seen) for name in names):
                 return True
     return False
