@@ -63,9 +63,13 @@ class _Lock(aiorwlock.RWLock.core):  # type: ignore[misc,valid-type]
 
     def release_for(self, holder: Task | None, *, writes: bool) -> None:
         """A block may end in another task: asyncio closes an abandoned generator in a new one."""
-        kind = self._WL if writes else self._RL
-        self._owning[self._owning.index((holder, kind))] = (asyncio.current_task(), kind)
-        self._release(kind)
+        if holder is not (task := asyncio.current_task()):  # only this needs the private names
+            kind = self._WL if writes else self._RL
+            self._owning[self._owning.index((holder, kind))] = (task, kind)
+        if writes:
+            self.release_write()
+        else:
+            self.release_read()
 
 
 class LockState:
