@@ -7,8 +7,15 @@ BIN := $(VENV)/bin
 RELEASE := 322d952
 REPOSITORY ?= .
 SOURCE := actors facade policies storage transport
+EXTRAS := a2a,dashboard,mcp,nats,otel,postgres
+LOWEST_TESTS := \
+	$(patsubst %,tests/actors/test_%.py,calls joins lock_cancellation border_values) \
+	tests/actors/values tests/actors/durable/test_turns.py \
+	$(patsubst %,tests/facade/test_%.py,cli store_command store_command_postgres) \
+	$(patsubst %,tests/facade/bridges/test_%.py,a2a mcp tools_threads) \
+	tests/facade/otel/test_spans.py tests/transport/nats/test_names.py
 
-.PHONY: demo test released compat lint bench soak campaign kills deploys install
+.PHONY: demo test released compat lowest lint bench soak campaign kills deploys install
 
 demo: $(VENV)/.base
 	$(BIN)/unknot demo
@@ -27,6 +34,11 @@ compat: released
 	cd $(VENV)/released/source/examples && \
 		$(abspath $(BIN))/python travel_agency.py > trips && grep "deadlock broken" trips && \
 		$(abspath $(BIN))/python interlock_two_domains.py
+
+# The tests that lean most on each dependency, on the lowest versions that pyproject.toml allows.
+# Those have wheels only for the oldest Python.
+lowest: $(VENV)/.lowest
+	$(VENV)/lowest/bin/pytest --numprocesses $(JOBS) $(LOWEST_TESTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -65,12 +77,18 @@ $(VENV)/.base: $(LAYOUT) | $(BIN)/uv
 	@touch $@
 
 $(VENV)/.dev: $(LAYOUT) | $(BIN)/uv
-	$(INSTALL) --editable '.[a2a,dashboard,mcp,nats,otel,postgres]' --group dev
+	$(INSTALL) --editable '.[$(EXTRAS)]' --group dev
 	@touch $@ $(VENV)/.base
 
 $(VENV)/.bench: $(LAYOUT) | $(BIN)/uv
 	@$(INSTALL) --editable '.[nats,otel,postgres]' --group bench
 	@touch $@ $(VENV)/.base
+
+$(VENV)/.lowest: $(LAYOUT) | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/lowest
+	$(BIN)/uv pip install --quiet --python $(VENV)/lowest/bin/python --resolution lowest-direct \
+		--editable '.[$(EXTRAS)]' --group dev
+	@touch $@
 
 # Without the history, as in a shallow clone, the tests that need the last release skip.
 $(VENV)/released/lib: | $(BIN)/uv
