@@ -4,7 +4,7 @@ import operator
 import sys
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -25,14 +25,31 @@ def is_typed_dict(cls: object) -> bool:
     return isinstance(cls, type) and issubclass(cls, dict) and hasattr(cls, "__required_keys__")
 
 
-def parts_of(annotation: Any, aliases: tuple[Any, ...] = ()) -> Iterator[Any]:
-    """All that is written in it, metadata too, but not the fields of the classes that it names."""
-    head = get_origin(annotation) or annotation
-    yield head
-    if is_alias(annotation) and head not in aliases:
-        yield from parts_of(head.__value__, (*aliases, head))
-    for argument in get_args(annotation):
-        yield from parts_of(argument, aliases)
+def walk(annotation: Any, opens: Callable[[type], bool] = lambda _: False) -> Iterator[Any]:
+    """The annotation, and all that is written in it: arguments, metadata and what aliases mean.
+
+    It goes on into the fields of each class that `opens` accepts, and raises if one of those cannot
+    be resolved. An alias or a class is entered once, so it may refer to itself.
+    """
+    pending, entered = [annotation], set()
+    while pending:
+        yield (node := pending.pop())
+        pending += reversed(get_args(node))
+        head = get_origin(node) or node
+        if (is_alias(head) or (isinstance(head, type) and opens(head))) and head not in entered:
+            entered.add(head)
+            pending += [head.__value__] if is_alias(head) else _field_hints(head)
+
+
+def parts_of(annotation: Any, opens: Callable[[type], bool] = lambda _: False) -> Iterator[Any]:
+    """What `walk` finds, without arguments: `list` and then `int` for `list[int]`."""
+    return (get_origin(node) or node for node in walk(annotation, opens))
+
+
+def _field_hints(cls: type) -> list[Any]:
+    names = {name: None for owner in cls.__mro__ for name in _own_annotations(owner)}
+    hints = (hint_of(cls, name, {}) for name in names)
+    return [hint for hint in hints if get_origin(hint) is not typing.ClassVar]
 
 
 def resolve(written: Any, module: str, local: Mapping[str, Any]) -> Any:
