@@ -47,7 +47,7 @@ def parts_of(annotation: Any, opens: Callable[[type], bool] = lambda _: False) -
 
 
 def _field_hints(cls: type) -> list[Any]:
-    names = {name: None for owner in cls.__mro__ for name in _own_annotations(owner)}
+    names = {name: None for owner in cls.__mro__ for name in own_annotations(owner)}
     hints = (hint_of(cls, name, {}) for name in names)
     return [hint for hint in hints if get_origin(hint) is not typing.ClassVar]
 
