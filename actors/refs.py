@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from unknot.actors.kernel.handlers import Handler, Handlers, handlers_of
 from unknot.actors.kernel.instance import Instance
-from unknot.actors.kernel.wait import Home
+from unknot.actors.kernel.wait import Sender
 from unknot.actors.waits.streams import open_stream
 from unknot.transport.address import MAX_ACTOR_NAME, domain_of
 from unknot.transport.errors import InvalidCall
@@ -26,15 +26,15 @@ class _NoSuchHandler(InvalidCall, AttributeError):
 class Ref:
     """Each actor class gets a subclass with one stub for each handler."""
 
-    __slots__ = ("__unknot_home__", "address")
+    __slots__ = ("__unknot_router__", "address")
     __unknot_handlers__: ClassVar[Handlers]
     __unknot_tell__: Any = None
     """A group's own way to send a tell."""
 
-    def __init__(self, address: str, home: Home) -> None:
+    def __init__(self, address: str, router: Sender) -> None:
         self.address = address
-        self.__unknot_home__ = home
-        """The domain that it calls as, when it is used outside any turn."""
+        self.__unknot_router__ = router
+        """The router of the domain that it calls as, when it is used outside any turn."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -70,8 +70,8 @@ class UntypedRef(Ref):
     __slots__ = ("__unknot_streams__",)
     __unknot_handlers__ = handlers_of(_Unknown)
 
-    def __init__(self, address: str, home: Home, streams: list[str]) -> None:
-        super().__init__(address, home)
+    def __init__(self, address: str, router: Sender, streams: list[str]) -> None:
+        super().__init__(address, router)
         self.__unknot_streams__ = streams
 
     def __getattr__(self, name: str) -> Any:
@@ -87,7 +87,7 @@ class GroupRef(Ref):
 
     def __init__(self, members: dict[str, Ref]) -> None:
         named = ", ".join([*members][:3]) + (", ..." if len(members) > 3 else "")
-        super().__init__(f"group({named})", next(iter(members.values())).__unknot_home__)
+        super().__init__(f"group({named})", next(iter(members.values())).__unknot_router__)
         self.__unknot_members__ = members
 
     def __eq__(self, other: object) -> bool:
@@ -115,14 +115,14 @@ def _untyped_stub(name: str, streams: bool) -> Callable[..., Any]:
 def _stub(handler: Handler) -> Callable[..., Any]:
     async def call(self: Ref, /, *args: Any, **kwargs: Any) -> Any:
         reply: Future[Any] = Future()  # a third cheaper than `create_future`
-        wait = self.__unknot_home__.router.send(self.address, handler, "ask", args, kwargs, reply)
+        wait = self.__unknot_router__.send(self.address, handler, "ask", args, kwargs, reply)
         try:
             return await reply
         finally:
             wait.leave()
 
     def stream(self: Ref, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        return open_stream(self.__unknot_home__, self.address, handler, args, kwargs)
+        return open_stream(self.__unknot_router__, self.address, handler, args, kwargs)
 
     return describe_stub(stream if handler.streams else call, handler)
 
@@ -145,12 +145,12 @@ def _build_ref_class(cls: type) -> type[Ref]:
 ref_class: Callable[[type], type[Ref]] = lru_cache(maxsize=4096)(_build_ref_class)
 
 
-def make_ref(cls: object, address: str, home: Home) -> Ref:
+def make_ref(cls: object, address: str, router: Sender) -> Ref:
     cls = getattr(cls, "__origin__", cls)  # a generic class, given with its parameters
     if not isinstance(cls, type):
         raise TypeError(f"ref(cls, address) takes an actor class or a Protocol first, not {cls!r}")
     domain_of(address)
-    return ref_class(cls)(address, home)
+    return ref_class(cls)(address, router)
 
 
 def stream_names(ref: Ref) -> list[str]:
@@ -164,7 +164,7 @@ def as_ref(target: object) -> Ref | None:
     if isinstance(target, Ref):
         return target
     if isinstance(target, Instance) and (mailbox := getattr(target, "__unknot__", None)):
-        return ref_class(type(target))(mailbox.address, mailbox.home)
+        return ref_class(type(target))(mailbox.address, mailbox.site.router)
     return None
 
 

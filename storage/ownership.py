@@ -55,6 +55,7 @@ class Ownership:
         *,
         seconds: float = LEASE_SECONDS,
         on_lost: Callable[[LeaseLost], None] | None = None,
+        before_renewal: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self.store = store
         self.domain = domain
@@ -64,7 +65,7 @@ class Ownership:
         self.clock = DomainClock(store)
         self.lost: LeaseLost | None = None
         self.seconds = seconds
-        self.before_renewal: Callable[[], Awaitable[None]] | None = None
+        self._before_renewal = before_renewal
         """It may hold a renewal up, so that the lease lapses."""
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
@@ -250,8 +251,8 @@ class Ownership:
             await asyncio.sleep(self.seconds / 3)
 
     async def _renew(self, *, unless_certain: bool = False) -> None:
-        if self.before_renewal is not None:
-            await self.before_renewal()
+        if self._before_renewal is not None:
+            await self._before_renewal()
         async with self._renewing:
             if self.lost is None and not (unless_certain and self.is_certain()):
                 asked_at = self._loop.time()

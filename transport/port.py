@@ -54,15 +54,17 @@ class Listener(Protocol):
 class Port:
     link: Link
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self) -> None:
+        self.clock = LamportClock()
+
+    async def attach(self, transport: Transport, domain: str, listener: Listener) -> None:
+        """Begin an incarnation of the domain, with a new link and a new clock."""
         self.clock = LamportClock()
         self._listener = listener
         self.on_peer_lost = listener.on_peer_lost
         self.on_refused = listener.on_refused
         self.on_repeat = listener.on_repeat
         self.is_engaged = listener.is_engaged
-
-    async def attach(self, transport: Transport, domain: str) -> None:
         self.link = await transport.attach(domain, self)
 
     def send_call(self, peer: str, message: Request | Reply) -> None:

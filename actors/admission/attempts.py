@@ -106,14 +106,14 @@ class _Attempts:
 
     def send(self, reply: Reply | None) -> Wait:
         ref, terms = self._course.begin()
-        home = ref.__unknot_home__
+        home = ref.__unknot_router__.home
         changes: dict[str, Any] = {**self._changes, "terms": terms}
         if self._first_sent_at is None:
             self._first_sent_at = home.time()
         elif "timeout" in changes:
             changes["timeout"] = max(0.0, changes["timeout"] - (home.time() - self._first_sent_at))
         with changed_options(**changes):
-            wait = self._wait = home.router.send(ref.address, *self._call, reply)
+            wait = self._wait = ref.__unknot_router__.send(ref.address, *self._call, reply)
         # A deferred task's deadline starts only when it is accepted, which is not known here.
         if terms and isinstance(wait, RemoteCall) and type(terms.taken) is not ReducedConcurrency:
             self._patience.append(_Patience(wait, terms.sla.deadline, until_first_item=False))

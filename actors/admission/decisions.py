@@ -32,7 +32,8 @@ class Decider:
         self._mailbox = mailbox
         self._home = mailbox.home
         self._capacity = capacity
-        self._order = mailbox.order = DeadlineOrder(executor, on_task_ended)
+        self._order = DeadlineOrder(executor, on_task_ended)
+        mailbox.use_order(self._order)
         self._keys: dict[str, KeyTable] = {}
 
     def decide(self, call: Call, from_turn: bool) -> None:

@@ -98,7 +98,7 @@ class Failover:
     """The course of one call through a group."""
 
     def __init__(self, ref: GroupRef, method: str, terms: Terms | None = None) -> None:
-        home = ref.__unknot_home__
+        home = ref.__unknot_router__.home
         self._members, self._terms, self._time = ref.__unknot_members__, terms, home.time
         self._label = f"{ref.address}.{method}"
         self._balancer = _balancers.get(home) or _balancers.setdefault(home, Balancer())

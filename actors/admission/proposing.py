@@ -197,21 +197,23 @@ class _Holder:
     async def held(self, accept: Accept | None) -> AsyncIterator[Callable[..., Any]]:
         # The contract belongs to a domain, and is renewed and released outside any turn.
         activity = current_activity.get()
-        home = (activity and activity.home) or self._ref.__unknot_home__
-        self._own_ref = UntypedRef(self._ref.address, home, [])
+        site = activity.site if activity is not None else None
+        router = site.router if site is not None else self._ref.__unknot_router__
+        home = router.home
+        self._own_ref = UntypedRef(self._ref.address, router, [])
         self._number = next(home.ids)
         try:
             await self._sign(accept)
         except (asyncio.CancelledError, DeadlineExceeded):  # it may have been signed all the same
             if not home.halted:
-                home.background.start(home.name, "contract", self._release)
+                router.start_background("contract", self._release)
             raise
-        renewing = home.background.start(home.name, "contract", self._renew)
+        renewing = router.start_background("contract", self._renew)
         try:
             yield self._run
         finally:
             renewing.cancel()
-            releasing = home.background.start(home.name, "contract", self._release)
+            releasing = router.start_background("contract", self._release)
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([renewing, releasing])
 

@@ -18,16 +18,16 @@ _MAX_TRIES = 32
 
 def check_member(ref: Ref, member: Member) -> None:
     """Ask its domain until that answers, unless a check is under way."""
-    home = ref.__unknot_home__
+    home = ref.__unknot_router__.home
     is_remote = ref.address.partition("/")[0] != home.name
     if is_remote and not (member.is_being_checked or home.halted):
         member.is_being_checked = True
-        task = home.background.start(home.name, "group", partial(_check, ref, member))
+        task = ref.__unknot_router__.start_background("group", partial(_check, ref, member))
         task.add_done_callback(lambda _: setattr(member, "is_being_checked", False))
 
 
 async def _check(ref: Ref, member: Member) -> None:
-    time = ref.__unknot_home__.time
+    time = ref.__unknot_router__.home.time
     for _ in range(_MAX_TRIES):
         if await _answers(ref):
             if member.is_unreachable:

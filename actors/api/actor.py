@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, ParamSpec, TypeVar, TypeVarTuple, cast
 
-from unknot.actors.api.domain import Domain
+from unknot.actors.api.domain import Domain, domain_at
 from unknot.actors.domain.lifecycle import Lifecycle
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.handlers import require_async
@@ -45,7 +45,7 @@ class Actor(Instance):
     @property
     def domain(self) -> Domain:
         """The domain that this actor lives in. Use it to spawn others."""
-        return cast(Domain, mailbox_of(self).home.domain)
+        return domain_at(mailbox_of(self).site)
 
     def ref(self, cls: Callable[..., T], address: str) -> T:
         """A ref to the actor at `address`. Making one sends nothing.
@@ -57,7 +57,7 @@ class Actor(Instance):
         Raises:
             TypeError, ValueError: `cls` is not a class, or `address` is malformed.
         """
-        return cast(T, make_ref(cls, address, mailbox_of(self).home))
+        return cast(T, make_ref(cls, address, mailbox_of(self).site.router))
 
     def start_soon(self, fn: Callable[[*Ts], Awaitable[object]], *args: *Ts) -> None:
         """Run `fn(*args)` in the background, until it or this instance ends.
@@ -109,4 +109,4 @@ class Actor(Instance):
 
 def _lifecycle(actor: Actor) -> Lifecycle:
     mailbox = mailbox_of(actor)
-    return cast(Domain, mailbox.home.domain).__unknot__.spawner.lifecycle_of(mailbox)
+    return domain_at(mailbox.site).__unknot__.spawner.lifecycle_of(mailbox)

@@ -3,11 +3,11 @@
 import enum
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, ParamSpec, cast
+from typing import Any, ParamSpec
 
 from unknot.actors.admission.groups import group as group
 from unknot.actors.api.context import current_budget, require_amount
-from unknot.actors.api.domain import Domain
+from unknot.actors.api.domain import domain_at
 from unknot.actors.domain.lifecycle import Lifecycle
 from unknot.actors.domain.router import STOP
 from unknot.actors.kernel.baggage import RESERVED, problem_with
@@ -45,7 +45,7 @@ async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: 
     if ref.__unknot_tell__ is not None:
         await ref.__unknot_tell__(handler, args, kwargs)
         return
-    wait = ref.__unknot_home__.router.send(ref.address, handler, "tell", args, kwargs, None)
+    wait = ref.__unknot_router__.send(ref.address, handler, "tell", args, kwargs, None)
     if (taken := wait.reply) is None:
         return
     try:
@@ -73,10 +73,10 @@ async def stop(ref: object) -> None:
     if (own := _self_or_ancestor(target.address)) is not None:
         own.stop()  # it cannot end before the caller has
         return
-    home = target.__unknot_home__
-    stopped = home.loop.create_future()
+    router = target.__unknot_router__
+    stopped = router.home.loop.create_future()
     try:
-        wait = home.router.send(target.address, STOP, "stop", (), {}, stopped)
+        wait = router.send(target.address, STOP, "stop", (), {}, stopped)
         try:
             await stopped
         finally:
@@ -88,9 +88,9 @@ async def stop(ref: object) -> None:
 def _self_or_ancestor(address: str) -> Lifecycle | None:
     """The actor at `address`, if the running code is its own or one of its descendants'."""
     activity = current_activity.get()
-    if activity is None or activity.home is None:
+    if activity is None or activity.site is None:
         return None
-    domain = cast(Domain, activity.home.domain).__unknot__
+    domain = domain_at(activity.site).__unknot__
     own = activity.mailbox if isinstance(activity, Call) else None
     if not isinstance(mailbox := own or domain.directory.find(activity.address), Mailbox):
         return None

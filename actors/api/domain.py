@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
+from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.border.access import domain_names
 from unknot.actors.domain.restarts import Restart
-from unknot.actors.domain.runtime import DomainRuntime
 from unknot.actors.domain.spawner import SpawnOptions
 from unknot.actors.kernel.instance import Instance, mailbox_of
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.wait import Site
 from unknot.actors.refs import Ref, make_ref, ref_class
 from unknot.policies.admission.settings import Admission
 from unknot.transport.address import check_actor_name, check_kind
@@ -27,7 +28,6 @@ class Domain:
 
     def __init__(self, runtime: DomainRuntime) -> None:
         self.__unknot__ = runtime
-        runtime.home.domain = self
 
     @property
     def name(self) -> str:
@@ -47,7 +47,7 @@ class Domain:
         Raises:
             TypeError, ValueError: `cls` is not a class, or `address` is malformed.
         """
-        return cast(T, make_ref(cls, address, self.__unknot__.home))
+        return cast(T, make_ref(cls, address, self.__unknot__.router))
 
     async def spawn(
         self,
@@ -89,10 +89,19 @@ class Domain:
         check_factory("spawn", factory)
         check_actor_name(name)
         allowed = domain_names("allow", allow)
-        options = SpawnOptions(concurrency, mailbox, reentrant, restart, admission, allowed)
+        options = SpawnOptions(
+            runtime.site,
+            runtime.storage.adopt,
+            concurrency,
+            mailbox,
+            reentrant,
+            restart,
+            admission,
+            allowed,
+        )
         address = f"{runtime.name}/{name}"
         spawned = await runtime.spawner.spawn(address, factory, options, self._mailbox_of(parent))
-        return cast(A, ref_class(type(spawned.actor))(address, runtime.home))
+        return cast(A, ref_class(type(spawned.actor))(address, runtime.router))
 
     async def host(
         self,
@@ -132,9 +141,9 @@ class Domain:
         require_positive("idle", idle)
         require_count("max_active", max_active)
         allowed = domain_names("allow", spawn_options.pop("allow", None))
-        options = SpawnOptions(**spawn_options, allow=allowed)
+        options = SpawnOptions(runtime.site, runtime.storage.adopt, **spawn_options, allow=allowed)
         if isinstance(cls := getattr(factory, "func", factory), type):  # also through a `partial`
-            runtime.spawner.durability.check(cls, options.concurrency)
+            runtime.storage.check(cls, options.concurrency)
         runtime.hosting.host(kind, factory, options, idle, max_active)
 
     def _mailbox_of(self, parent: object) -> Mailbox | None:
@@ -150,6 +159,11 @@ class Domain:
         if found is None or found.home is not runtime.home:
             raise ValueError(f"a parent must be an actor that runs in domain {runtime.name}")
         return found
+
+
+def domain_at(site: Site) -> Domain:
+    domain: Domain = site.domain
+    return domain
 
 
 def check_factory(user: str, factory: object) -> None:

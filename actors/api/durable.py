@@ -12,7 +12,6 @@ from unknot.actors.api.actor import Actor
 from unknot.actors.durable.receipts import check_key, fingerprint_of
 from unknot.actors.durable.scheduled import check_times
 from unknot.actors.durable.state import DurableInstance
-from unknot.actors.durable.storage import DomainStorage
 from unknot.actors.durable.transactions import ActorTransactions, outside_turn
 from unknot.actors.kernel.chain import changed_options
 from unknot.actors.kernel.instance import mailbox_of
@@ -129,7 +128,7 @@ class DurableActor(Actor, DurableInstance[S]):
             check_key("name", name)
         transactions = _transactions(self, "self.schedule()")
         transactions.current("self.schedule()")
-        storage = cast(DomainStorage, transactions.storage)
+        storage = self.domain.__unknot__.storage
 
         def add(*args: P.args, **kwargs: P.kwargs) -> None:
             turn, transaction = transactions.current("self.schedule()")

@@ -7,21 +7,19 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Self, TypeVar, TypeVarTuple, cast
+from typing import Any, Self, TypeVar, TypeVarTuple
+from weakref import WeakValueDictionary
 
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.meter import Meter
 from unknot.actors.api.snapshot import Snapshot, take_snapshot
+from unknot.actors.assembly import open_calls, startup
+from unknot.actors.assembly.runtime import DomainRuntime, FederationRuntime
+from unknot.actors.assembly.shutdown import abandon, shut_down
 from unknot.actors.border.access import Access, domain_names
 from unknot.actors.border.declared import DeclaredErrors
-from unknot.actors.domain import open_calls, startup
-from unknot.actors.domain.runtime import DomainRuntime, FederationRuntime
-from unknot.actors.domain.shutdown import abandon, shut_down
-from unknot.actors.durable.delivery import Delivery
-from unknot.actors.durable.storage import DomainStorage
 from unknot.actors.kernel.handlers import require_async
 from unknot.actors.kernel.log import log
-from unknot.actors.kernel.wait import Home
 from unknot.policies.events import Event
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery
 from unknot.storage.opening import store_at
@@ -35,6 +33,9 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _DEFAULT_RECOVERY = Recovery()
+
+federations: "WeakValueDictionary[object, Federation]" = WeakValueDictionary()
+"""Each by its token, which is all that a ref knows of it."""
 
 
 class Federation:
@@ -84,9 +85,13 @@ class Federation:
         if transport is not None:
             require_type("transport", transport, Transport)
         self.__unknot__ = FederationRuntime(
-            recovery, transport or InProcessTransport(), shutdown, DeclaredErrors(errors)
+            recovery,
+            transport or InProcessTransport(),
+            shutdown,
+            DeclaredErrors(errors),
+            _context_variables(carry),
         )
-        self._carry = _context_variables(carry)
+        federations[self.__unknot__.token] = self
         self._store = None if store is None else store_at(store)
         self._meter = Meter()
         self._entered = False
@@ -161,7 +166,7 @@ class Federation:
             closed = Access(DEFAULT_COORDINATOR, frozenset())
             await startup.offer_coordinator(runtime, partial(self._new_domain, closed, None))
         made = self._new_domain(access, self._store, lambda reason: self._interrupt(made, reason))
-        domain = cast(Domain, made.home.domain)
+        domain: Domain = made.site.domain
         if runtime.is_standby_app:
             made.intake.hold_for_setup(exempt=runtime.domains)
         await startup.start(
@@ -221,21 +226,7 @@ class Federation:
     def _new_domain(
         self, access: Access, store: Store | None, on_displaced: Callable[[str], None]
     ) -> DomainRuntime:
-        shared = self.__unknot__
-        home = Home(access.domain, self, self._carry)
-        runtime = DomainRuntime(shared, home, access, on_displaced)
-        runtime.spawner.durability = DomainStorage(
-            store,
-            shared.transport,
-            shared.closing,
-            home,
-            Delivery(home, runtime.router, runtime.decoders),
-            runtime.intake,
-            runtime.spawner,
-            on_displaced,
-        )
-        self._domain_class(runtime)  # it makes itself the home's `domain`
-        return runtime
+        return DomainRuntime(self.__unknot__, access, store, on_displaced, self._domain_class)
 
     def _interrupt(self, displaced: DomainRuntime, reason: str) -> None:
         """A process that only serves makes no call that could fail, and would never find out."""

@@ -4,15 +4,12 @@ import heapq
 from collections import Counter
 from collections.abc import Container, Iterator
 from itertools import islice
-from typing import cast
 
 from unknot.actors.api.activity import THE_STORE, TurnInfo, is_held_up
+from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.border.outbound import RemoteCall
-from unknot.actors.domain.runtime import DomainRuntime
 from unknot.actors.kernel.call import Call
-from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Activity
-from unknot.actors.waits.history import History
 from unknot.actors.waits.lock import LockWait
 from unknot.actors.waits.stacks import activity_behind, trace
 from unknot.actors.waits.streams import ItemWait, RoomWait
@@ -39,7 +36,7 @@ def long_turns(
         busy = (mailbox for mailbox in domain.directory.mailboxes() if mailbox.running)
         for turn in (turn for mailbox in busy for turn in mailbox.turns() if turn.started):
             age = now - turn.started_at
-            if turn in stalled or (_is_overdue(turn, age) and turn.address not in knotted):
+            if turn in stalled or (_is_overdue(turn, age, domain) and turn.address not in knotted):
                 stuck.append((turn, domain))
             elif age >= SLOW_AFTER and turn.address not in knotted:
                 slow.append((turn, domain))
@@ -57,15 +54,15 @@ def _stalled(domains: list[DomainRuntime]) -> Iterator[Activity | None]:
             yield vertex.owner if isinstance(vertex, RemoteCall) else activity_behind(vertex)[0]
 
 
-def _is_overdue(turn: Call, age: float) -> bool:
+def _is_overdue(turn: Call, age: float, domain: DomainRuntime) -> bool:
     if age < STUCK_AFTER or turn.kind == "stream":  # a stream may rightly be open for hours
         return False
-    return age >= TIMES_USUAL * cast(History, turn.home.history).usual(turn)
+    return age >= TIMES_USUAL * domain.view.history.usual(turn)
 
 
 def _rank(turn: Call) -> tuple[bool, int, float]:
     """Causes come first, or the pool that waits behind one could crowd it out of the list."""
-    return is_held_up(_waits_for(turn)), -_mailbox(turn).queued, turn.started_at
+    return is_held_up(_waits_for(turn)), -turn.mailbox.queued, turn.started_at
 
 
 def _waits_for(turn: Call) -> Iterator[str]:
@@ -74,12 +71,8 @@ def _waits_for(turn: Call) -> Iterator[str]:
             yield "a lock" if isinstance(wait, LockWait) else wait.label
 
 
-def _mailbox(turn: Call) -> Mailbox:
-    return cast(Mailbox, turn.mailbox)
-
-
 def _info(turn: Call, domain: DomainRuntime) -> TurnInfo:
-    mailbox, where = _mailbox(turn), trace(turn.runner)
+    mailbox, where = turn.mailbox, trace(turn.runner)
     behind = Counter(
         f"{call.method} from {(call.owner and call.owner.address) or call.caller_domain}"
         for call in mailbox.waiting()

@@ -4,12 +4,10 @@ The meter owns two earlier readings of the turn counts, from which it works out 
 """
 
 from collections.abc import Iterable
-from typing import cast
 
 from unknot.actors.api.activity import ActorInfo, KindInfo, StoreInfo
+from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.domain.hosting import HostedKind
-from unknot.actors.domain.runtime import DomainRuntime
-from unknot.actors.durable.storage import DomainStorage
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.storage.rows import Backlog
 
@@ -60,7 +58,7 @@ class Meter:
                 kind = domain.hosting.kinds[name]
                 ended = sum(each.completed + each.guest_turns for each in members)
                 turns = counts[kind.prefix] = kind.turns_of_passivated + ended
-                backlog = _storage(domain).backlog.get(name, _NO_BACKLOG)
+                backlog = domain.storage.backlog.get(name, _NO_BACKLOG)
                 turns = max(0, turns - before.get(kind.prefix, 0))
                 kinds.append(_kind(kind, members, rate(turns), backlog))
         actors.sort(key=lambda actor: (-actor.queued, -actor.turns_per_second))
@@ -71,7 +69,7 @@ def stores(domains: list[DomainRuntime]) -> list[StoreInfo]:
     """Only of domains that have scheduled calls, or whose store is away."""
     found = []
     for domain in domains:
-        storage = _storage(domain)
+        storage = domain.storage
         pending = sum(backlog.pending for backlog in storage.backlog.values())
         dead = sum(backlog.dead for backlog in storage.backlog.values())
         if pending or dead or storage.away_since is not None:
@@ -99,7 +97,3 @@ def _kind(kind: HostedKind, members: list[Mailbox], rate: float, backlog: Backlo
 def _since(mailboxes: Iterable[Mailbox]) -> float | None:
     turns = (turn for mailbox in mailboxes for turn in mailbox.running if turn.started)
     return min((turn.started_at for turn in turns), default=None)
-
-
-def _storage(domain: DomainRuntime) -> DomainStorage:
-    return cast(DomainStorage, domain.spawner.durability)

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from unknot.actors.api.domain import Domain
+from unknot.actors.api.domain import domain_at
 from unknot.actors.kernel.chain import (
     NO_HOP_LIMIT,
     TRAIL_LENGTH,
@@ -52,19 +52,22 @@ def joining(
 async def waiting_outside(party: str, grace: float) -> AsyncIterator[Outgoing]:
     loop, label = asyncio.get_running_loop(), f"{OUTSIDE}/{party}"
     owner, options = current_activity.get(), current_options.get() or Options()
-    home = None if owner is None else owner.home
     chain, hops, trail = _trip(owner, options, label, loop.time())
     timeout = None if chain.deadline is None else chain.deadline - loop.time()
     if timeout is not None and timeout <= 0:
         raise deadline_error(label, started=False)
     hops_left = None if chain.max_hops == NO_HOP_LIMIT else chain.max_hops - hops + 1
     async with _interruptible(chain.deadline, label) as interruption:
-        if owner is None or home is None:  # there is no domain for a call-back to ask
+        if (
+            owner is None or (site := owner.site) is None
+        ):  # there is no domain for a call-back to ask
             yield Outgoing(chain.tokens, timeout, hops_left)
             return
-        wait = OutsideWait(interruption, owner, home, party, grace, chain, hops, trail)
-        wait.joined, wait.shielded = options.joined, is_shielded(asyncio.current_task())
-        waits = cast(Domain, home.domain).__unknot__.outside.waits
+        wait = OutsideWait(interruption, owner, site.router.home, party, grace, chain, hops, trail)
+        wait.joined = options.joined
+        if is_shielded(asyncio.current_task()):
+            wait.mark_shielded()
+        waits = domain_at(site).__unknot__.outside.waits
         waits.open(wait)
         record_pass(owner, chain, wait)
         ending: Ending = "returned"

@@ -57,7 +57,7 @@ def retrying(
 
     @functools.wraps(stub, updated=())
     async def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        job = _Job(ref.__unknot_home__, label)
+        job = _Job(ref.__unknot_router__.home, label)
         return await job.run(functools.partial(stub, *args, **kwargs), attempts)
 
     return call

@@ -10,8 +10,8 @@ from unknot.actors.admission.keys import SharedRun
 from unknot.actors.api.activity import ActorInfo, KindInfo, StoreInfo, TurnInfo
 from unknot.actors.api.long_turns import long_turns
 from unknot.actors.api.meter import Meter, stores
+from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.border.outbound import RemoteCall
-from unknot.actors.domain.runtime import DomainRuntime
 from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.wait import Wait
 from unknot.actors.outside.call_backs import CallBack
@@ -156,7 +156,7 @@ def take_snapshot(domains: list[DomainRuntime], meter: Meter) -> Snapshot:
 
 
 def count(domains: list[DomainRuntime]) -> Counters:
-    tally = sum((domain.events.counts for domain in domains), Counter[str]())
+    tally = sum((domain.home.events.counts for domain in domains), Counter[str]())
     live = [domain for domain in domains if not domain.home.halted]
     return Counters(
         actors=sum(len(domain.directory) for domain in domains),

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import cast
 
 from msgspec import Struct
 
@@ -16,15 +15,15 @@ from unknot.actors.admission.proposing import (
 )
 from unknot.actors.api.actor import Actor
 from unknot.actors.api.domain import Domain
-from unknot.actors.api.federation import Federation
+from unknot.actors.api.federation import Federation, federations
 from unknot.actors.api.outside import joining, waiting_outside
+from unknot.actors.assembly import startup
+from unknot.actors.assembly.open_calls import fail_open_calls
+from unknot.actors.assembly.runtime import DomainRuntime
+from unknot.actors.assembly.shutdown import halt
 from unknot.actors.border import failures
 from unknot.actors.border.values import annotation_of
-from unknot.actors.domain import startup
-from unknot.actors.domain.open_calls import fail_open_calls
 from unknot.actors.domain.restarts import Restart
-from unknot.actors.domain.runtime import DomainRuntime
-from unknot.actors.domain.shutdown import halt
 from unknot.actors.durable.scheduled import is_too_old, payload_of, resent
 from unknot.actors.kernel.call import Body, Call
 from unknot.actors.kernel.chain import Chain, changed_options, current_options
@@ -37,8 +36,7 @@ from unknot.actors.kernel.handlers import (
     require_plain,
 )
 from unknot.actors.kernel.instance import Instance
-from unknot.actors.kernel.log import log
-from unknot.actors.kernel.outcome import text_of
+from unknot.actors.kernel.log import log, text_of
 from unknot.actors.kernel.patience import next_pause
 from unknot.actors.kernel.stamps import random_keys
 from unknot.actors.kernel.tracer import Tracer
@@ -110,16 +108,16 @@ def addresses_behind(ref: Ref) -> list[str]:
 
 
 def home_of(ref: Ref) -> Home:
-    return ref.__unknot_home__
+    return ref.__unknot_router__.home
 
 
 def federation_of(ref: Ref) -> Federation:
-    return cast(Federation, home_of(ref).federation)
+    return federations[home_of(ref).federation]
 
 
 def domains_of(federation: Federation) -> dict[str, Domain]:
     domains = federation.__unknot__.domains
-    return {name: cast(Domain, runtime.home.domain) for name, runtime in domains.items()}
+    return {name: runtime.site.domain for name, runtime in domains.items()}
 
 
 def standby_app(federation: Federation) -> AbstractContextManager[None]:

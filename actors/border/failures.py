@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from unknot.actors.border.declared import DeclaredErrors
-from unknot.actors.kernel.outcome import MAX_ERROR_TEXT, text_of
+from unknot.actors.kernel.log import MAX_ERROR_TEXT, text_of
 from unknot.transport import errors
 from unknot.transport.admission import Counter
 from unknot.transport.errors import ActorNotFound, CallDenied, InvalidCall, RemoteError, UnknotError

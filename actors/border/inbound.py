@@ -12,6 +12,7 @@ from unknot.actors.border.access import Access
 from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.once import mark_once
 from unknot.actors.border.peers import Peers
+from unknot.actors.border.refs import DomainRefs
 from unknot.actors.kernel.call import BLOCKED, Call
 from unknot.actors.kernel.chain import NO_HOP_LIMIT, Chain, check_hops
 from unknot.actors.kernel.handlers import Handler
@@ -122,9 +123,10 @@ class RemoteReply:
             self._table.bytes -= self._size
             if (call := self.call) is not None:
                 if call.kind == "stop":
-                    call.home.watcher.forget(call)
+                    call.site.watcher.forget(call)
                 # The turn may run on, but the caller's edge must no longer lead to it.
-                call.key, self.call = "", None
+                call.home.vertices.withdraw(call)
+                self.call = None
 
     def start_over(self) -> None:
         """Put a held call in the place of this one, which was cancelled before it started."""
@@ -142,6 +144,7 @@ class Inbound:
         home: Home,
         peers: Peers,
         routes: Routes,
+        refs: DomainRefs,
         decoders: values.Decoders,
         budgets: Budgets,
         access: Access,
@@ -149,19 +152,21 @@ class Inbound:
         self._home = home
         self._peers = peers
         self._routes = routes
+        self._refs = refs
         self._decoders = decoders
         self._budgets = budgets
         self._access = access
         self._is_guarded = access.allow is not None or access.admins is not None
         self._tables: dict[str, OpenCalls] = {}
-        self.must_hold: Callable[[str], bool] | None = None
-        """Asked, with the sender, about each call that arrives. The intake sets it."""
 
     def find(self, key: str) -> Call | None:
         reply = self._reply(key.partition(":")[0], key)
         return reply.call if reply is not None else None
 
-    def receive(self, sender: str, request: Request, size: int) -> None:
+    def receive(
+        self, sender: str, request: Request, size: int, must_hold: Callable[[str], bool] | None
+    ) -> None:
+        """`must_hold` is asked, with the sender, whether the call must wait to be let in."""
         try:
             if self._is_guarded:
                 self._access.check_domain(sender, request.kind)
@@ -179,7 +184,7 @@ class Inbound:
             self._home.events.report_refused(sender, problem)
             return
         reply = RemoteReply(self._peers, table, request, size)
-        if self.must_hold is not None and self.must_hold(sender):
+        if must_hold is not None and must_hold(sender):
             reply.arrived, reply.held = self._home.time(), True
             return
         try:
@@ -256,7 +261,9 @@ class Inbound:
         exempt = self._is_guarded and self._access.is_admin_stop(kind)
         mailbox = self._routes.resolve_inbound(address, kind, chain, None if exempt else sender)
         handler = self._routes.handler_for(mailbox, kind, method)
-        args, kwargs = self._decoders.arguments(handler, address, encoded, named, not request.reads)
+        args, kwargs = self._decoders.arguments(
+            self._refs, handler, address, encoded, named, not request.reads
+        )
         call = reply.call = (StreamCall if kind == "stream" else Call)(
             reply,
             None,
@@ -270,8 +277,10 @@ class Inbound:
             kwargs,
             None,
             sender,
+            None,
+            request.id,
+            key=request.id,
         )
-        call.key = call.id = request.id
         if request.trail or request.terms:
             call.trail = request.trail
             call.terms = request.terms if kind in ("ask", "stream") else None

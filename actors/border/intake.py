@@ -12,7 +12,7 @@ import asyncio
 import contextvars
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Final, Literal, Protocol, cast
+from typing import Final, Literal, Protocol
 
 from unknot.actors.border import failures
 from unknot.actors.border.inbound import Inbound, RemoteReply
@@ -20,10 +20,10 @@ from unknot.actors.border.outbound import Outbound
 from unknot.actors.border.peers import Peers
 from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.chain import Chain
-from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Home, Wait
+from unknot.actors.waits.view import View
 from unknot.transport.errors import ActorStopped, DeadlockError, DomainUnreachable
-from unknot.transport.recovery import Node, NodeId
+from unknot.transport.recovery import NodeId
 from unknot.transport.standby import HandoverLink
 from unknot.transport.workload import MAX_NEEDED_KEYS, Failure, Needed
 
@@ -44,12 +44,18 @@ class Outside(Protocol):
 
 
 class Intake:
-    node: Callable[[str], Node | None]
-    """Reads this domain's wait graph."""
-
     def __init__(
-        self, home: Home, peers: Peers, inbound: Inbound, outbound: Outbound, outside: Outside
+        self,
+        home: Home,
+        peers: Peers,
+        inbound: Inbound,
+        outbound: Outbound,
+        outside: Outside,
+        view: View,
     ) -> None:
+        self.must_hold: Callable[[str], bool] | None = None
+        """None while it is open. Otherwise it says whether a sender's new call must be held."""
+        self._view = view
         self._home = home
         self._peers = peers
         self._inbound = inbound
@@ -133,7 +139,7 @@ class Intake:
             if reply := self._inbound.held(key) or self._inbound.held(key.rpartition("#")[0]):
                 visited.add(key)
                 reached.add(reply)
-            elif (node := self.node(key)) is not None:
+            elif (node := self._view.node(key)) is not None:
                 visited.add(key)
                 stack += [edge.key for edge in node.edges if edge.domain == self._home.name]
                 onward += [(e.domain, e.key) for e in node.edges if e.domain != self._home.name]
@@ -148,7 +154,7 @@ class Intake:
 
     def _enter(self, phase: Phase, exempt: Container[str] = ()) -> None:
         self._phase, self._exempt = phase, exempt
-        self._inbound.must_hold = None if phase == "open" else self._must_hold
+        self.must_hold = None if phase == "open" else self._must_hold
         if self._look is not None:
             self._look.cancel()
             self._look = None
@@ -172,7 +178,7 @@ class Intake:
         }
         for mailbox in dict.fromkeys(call.mailbox for call in queued):
             stay: set[str] = set()
-            for call in reversed(list(cast(Mailbox, mailbox).waiting())):
+            for call in reversed(list(mailbox.waiting())):
                 if call.caller in stay or call not in queued or call.terms is not None:
                     stay.add(call.caller)
                     queued.pop(call, None)

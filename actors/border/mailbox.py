@@ -6,37 +6,38 @@ unless a recovery holds the domain actor's turn, which happens only in the modes
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple
 
 from unknot.actors.border.inbound import MAX_OPEN_BYTES, MAX_OPEN_CALLS, Inbound
+from unknot.actors.border.intake import Intake
 from unknot.actors.border.peers import Peers
 from unknot.transport.errors import CallDenied, UnknotError
-from unknot.transport.recovery import Abort, Control
 from unknot.transport.workload import Request
 
-Message = Request | Abort | None
-"""None is the domain's own recovery, asking for a turn."""
+
+class Recovering(NamedTuple):
+    """A step of a recovery that waits in line with the requests."""
+
+    id: object
+    run: Callable[[], None]
+    takes_turn: bool = False
 
 
-class Recoverer(Protocol):
-    def receive(self, sender: str, message: Control) -> None: ...
-
-    def take_turn(self) -> None: ...
+Message = Request | Recovering
 
 
 class DomainMailbox:
-    recoverer: Recoverer
-
-    def __init__(self, name: str, inbound: Inbound, peers: Peers) -> None:
+    def __init__(self, name: str, inbound: Inbound, intake: Intake, peers: Peers) -> None:
         self._name = name
         self._inbound = inbound
+        self._intake = intake
         self._peers = peers
         self._held = False
         # Keyed by sender and id, so that a cancel finds its call and a repeated abort merges.
         self._queue: OrderedDict[tuple[str, object], tuple[Message, int]] = OrderedDict()
         self._bytes = 0
 
-    def put(self, sender: str, message: Request | Abort) -> None:
+    def put(self, sender: str, message: Message) -> None:
         if self._queue:
             self.withdraw(sender, message.id)
             if len(self._queue) >= MAX_OPEN_CALLS or self._bytes >= MAX_OPEN_BYTES:
@@ -58,15 +59,17 @@ class DomainMailbox:
         else:
             self._open(sender, message, size)
 
-    def ask_turn(self) -> None:
-        self._queue["", object()] = (None, 0)
+    def ask_turn(self, take_turn: Callable[[], None]) -> None:
+        """The domain's own recovery asks for a turn, which it holds until `end_turn`."""
+        turn = Recovering(object(), take_turn, takes_turn=True)
+        self._queue["", turn.id] = (turn, 0)
         self._drain()
 
     def end_turn(self) -> None:
         self._held = False
         self._drain()
 
-    def withdraw(self, sender: str, message_id: object) -> Message:
+    def withdraw(self, sender: str, message_id: object) -> Message | None:
         message, size = self._queue.pop((sender, message_id), (None, 0))
         self._bytes -= size
         return message
@@ -88,14 +91,12 @@ class DomainMailbox:
             self._open(sender, message, size)
 
     def _open(self, sender: str, message: Message, size: int) -> None:
-        if type(message) is Request:
-            self._inbound.receive(sender, message, size)
-        elif isinstance(message, Abort):
-            self.recoverer.receive(sender, message)
+        if isinstance(message, Request):
+            self._inbound.receive(sender, message, size, self._intake.must_hold)
         else:
-            self._held = True
-            self.recoverer.take_turn()
+            self._held = message.takes_turn
+            message.run()
 
-    def _refuse(self, sender: str, message: Request | Abort, error: UnknotError) -> None:
+    def _refuse(self, sender: str, message: Message, error: UnknotError) -> None:
         if isinstance(message, Request):
             self._peers.send_failure(sender, message.id, error)

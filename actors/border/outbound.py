@@ -10,6 +10,7 @@ from typing import Any
 from unknot.actors.border import arguments, chains, failures, features, values
 from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.peers import Peers
+from unknot.actors.border.refs import DomainRefs
 from unknot.actors.kernel.chain import NO_HOP_LIMIT, Chain, Options
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Wait
@@ -77,8 +78,6 @@ class RemoteCall(Wait):
             error.started = None
         self.close()
         self.deliver(error)
-        if isinstance(error, DeadlockError):
-            self.home.watcher.gave_way((self.peer, self.key))
 
     def refuse_reply(self, why: str) -> None:
         declared = f"{self.handler.cls.__name__}.{self.method}{self.handler.signature}"
@@ -190,9 +189,21 @@ class Outbound:
         if reply is None:
             reply = home.loop.create_future()
         call = RemoteCall(
-            reply, owner, home, self, peer, address, handler, kind, request, now, needs, exact
+            reply,
+            owner,
+            home,
+            self,
+            peer,
+            address,
+            handler,
+            kind,
+            request,
+            now,
+            needs,
+            exact,
+            key=key,
         )
-        call.key, self.calls[key] = key, call
+        self.calls[key] = call
         if chain.deadline is not None:
             home.deadlines.watch(call, chain.deadline)
         # The call must be in the table first, since a domain on this loop can answer at once.
@@ -203,7 +214,7 @@ class Outbound:
             raise
         return call
 
-    def take_reply(self, sender: str, message: workload.Reply) -> None:
+    def take_reply(self, sender: str, message: workload.Reply, refs: DomainRefs) -> None:
         call = self._answered(sender, message.id)
         if call is None or (reply := call.reply) is None or reply.done():
             return
@@ -213,7 +224,7 @@ class Outbound:
         if call.kind in _VALUED:
             try:
                 result = self._decoders.decode(
-                    call.handler, call.address, "return", message.value, not message.reads
+                    refs, call.handler, call.address, "return", message.value, not message.reads
                 )
             except ValueError as error:
                 call.refuse_reply(str(error))
@@ -221,24 +232,29 @@ class Outbound:
         call.close()
         reply.set_result(result)
 
-    def receive(self, sender: str, message: workload.Failure | workload.Item) -> None:
+    def receive(
+        self, sender: str, message: workload.Failure | workload.Item, refs: DomainRefs
+    ) -> bool:
+        """Returns whether the call has given way in a deadlock."""
         call = self._answered(sender, message.id)
         if call is None or (reply := call.reply) is None:
-            return
+            return False
         if isinstance(message, workload.Failure):
             if not message.handed_back:
-                call.answer_with(self._revive(call, message.error))
+                call.answer_with(revived := self._revive(call, message.error))
+                return isinstance(revived, DeadlockError)
         elif not isinstance(reply, Inlet) or reply.received - reply.acknowledged >= STREAM_WINDOW:
             call.refuse_reply("it sent an item that was not asked for")
         elif not reply.done():
             try:
                 reply.push(
                     self._decoders.decode(
-                        call.handler, call.address, "return", message.value, not message.reads
+                        refs, call.handler, call.address, "return", message.value, not message.reads
                     )
                 )
             except ValueError as error:
                 call.refuse_reply(str(error))
+        return False
 
     def awaited(self) -> Iterator[NodeId]:
         for call in self.calls.values():

@@ -1,6 +1,6 @@
 """The way from a domain to its peers.
 
-It owns the port, which is new for each incarnation, and what is known of each peer's release.
+It owns the port, and what is known of each peer's release.
 """
 
 import logging
@@ -21,9 +21,8 @@ _MAX_KNOWN: Final = 4096
 
 
 class Peers:
-    port: Port
-
     def __init__(self, errors: DeclaredErrors) -> None:
+        self.port = Port()
         self.errors = errors
         self._failure_log = FailureLog()
         self._reads_exact: dict[str, tuple[bool, float]] = {}

@@ -5,16 +5,16 @@ from typing import Any
 
 from unknot.actors.kernel.handlers import is_protocol
 from unknot.actors.kernel.instance import Instance
-from unknot.actors.kernel.wait import Home
+from unknot.actors.kernel.wait import Sender
 from unknot.actors.refs import GroupRef, Ref, UntypedRef, as_ref, ref_class, stream_names
 from unknot.transport.address import domain_of
 
 
 class DomainRefs:
-    """A ref that is read calls as `home`. Writing needs no home."""
+    """A ref that is read calls through `router`. Writing needs none."""
 
-    def __init__(self, home: Home | None = None) -> None:
-        self._home = home
+    def __init__(self, router: Sender | None = None) -> None:
+        self._router = router
 
     def describe(self, value: object, /) -> tuple[str, list[str]] | None:
         ref = as_ref(value)
@@ -28,8 +28,8 @@ class DomainRefs:
         return is_protocol(cls) or issubclass(cls, Instance | Ref)
 
     def make(self, address: str, streams: list[str], cls: type | None, /) -> Any:
-        assert self._home is not None
+        assert self._router is not None
         domain_of(address)
         if cls is None or cls in (Ref, UntypedRef):
-            return UntypedRef(address, self._home, streams)
-        return (cls if issubclass(cls, Ref) else ref_class(cls))(address, self._home)
+            return UntypedRef(address, self._router, streams)
+        return (cls if issubclass(cls, Ref) else ref_class(cls))(address, self._router)

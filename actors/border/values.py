@@ -78,15 +78,15 @@ class _Parameter:
 
 
 class Decoders:
-    """A domain's own, since a ref that is decoded calls as that domain."""
+    """A domain's decoders of arguments and replies. They report what they trim as its events."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._refs = DomainRefs(home)
         self._parameters: dict[Handler, dict[str, _Parameter]] = {}
 
     def arguments(
         self,
+        refs: DomainRefs,
         handler: Handler,
         address: str,
         args: Sequence[bytes],
@@ -102,16 +102,16 @@ class Decoders:
         try:
             if len(args) == 1 and not kwargs:  # the loops cost more than a small value's decoding
                 name = names[0]
-                return [self.decode(handler, address, name, args[0], legacy)], {}
+                return [self.decode(refs, handler, address, name, args[0], legacy)], {}
             decoded = []
             for name, data in zip(names, args):  # noqa: B905
-                decoded.append(self.decode(handler, address, name, data, legacy))
+                decoded.append(self.decode(refs, handler, address, name, data, legacy))
             named = {}
             for name, data in kwargs.items():
                 parameter = handler.signature.parameters.get(name)
                 ordinary = parameter is not None and parameter.kind in _BY_KEYWORD
                 slot = name if ordinary else _variadic(handler, "VAR_KEYWORD")
-                named[name] = self.decode(handler, address, slot, data, legacy)
+                named[name] = self.decode(refs, handler, address, slot, data, legacy)
         except ValueError as error:
             raise InvalidCall(
                 f"argument {name[:80]!r} of {address}.{handler.name} was refused: {error}. "
@@ -119,7 +119,9 @@ class Decoders:
             ) from None
         return decoded, named
 
-    def decode(self, handler: Handler, address: str, name: str, data: bytes, legacy: bool) -> Any:
+    def decode(
+        self, refs: DomainRefs, handler: Handler, address: str, name: str, data: bytes, legacy: bool
+    ) -> Any:
         """`name` is a parameter's, or "return". `legacy` is true for bytes from release 0.1.0.
 
         Raises `ValueError`, with the cause.
@@ -130,7 +132,7 @@ class Decoders:
             parameter = self._add(handler, name)
         parameter.address = address
         try:
-            return parameter.codec.decode(data, self._refs, parameter.report, legacy)
+            return parameter.codec.decode(data, refs, parameter.report, legacy)
         except ValueError:
             # A bridge or an agent library fills in defaults, and a default need not fit.
             for default in _defaults(handler, name):
@@ -146,7 +148,7 @@ class Decoders:
             except KeyError:
                 returned = self._add(handler, "return")
             if not returned.verified:
-                returned.codec.verify(self._refs)
+                returned.codec.verify(_REFS)
                 returned.verified = True
         except Unfit as error:
             raise InvalidCall(

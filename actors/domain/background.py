@@ -1,101 +1,15 @@
-"""Work that nobody calls for: background tasks, compensations and ticks.
-
-`Background` starts such tasks for a domain, and reports the errors that they end in. `ActorWork`
-owns the list of those that belong to one instance of an actor, and of its timers.
-"""
+"""The background tasks and the timers of one instance of an actor. `ActorWork` owns both lists."""
 
 import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
+from unknot.actors.kernel.background import Work
 from unknot.actors.kernel.call import Body, Call
 from unknot.actors.kernel.mailbox import Mailbox
-from unknot.actors.kernel.patience import PATIENCE_SECONDS, next_pause
-from unknot.actors.kernel.scheduler import Scheduler
-from unknot.actors.kernel.tasks import OwnedTask
-from unknot.actors.kernel.wait import Activity, Home, Task
-from unknot.transport.errors import (
-    ActorNotFound,
-    ActorStopped,
-    CallDenied,
-    DeadlockError,
-    DomainUnreachable,
-    StoreError,
-)
-
-Work = Callable[[], Awaitable[object]]
-
-_MAY_PASS = (ActorNotFound, ActorStopped, CallDenied, DomainUnreachable, StoreError)
-_LAST_SECONDS = 0.5
-"""How long a compensation is kept once a shutdown has begun."""
-_LONGEST_PAUSE = 2.0
-"""A shutdown waits out a compensation's pause, so that it gets a last try."""
-
-
-class BackgroundActivity(Activity):
-    works_for: str
-
-    @property
-    def address(self) -> str:
-        return self.works_for
-
-
-class Background:
-    def __init__(self, home: Home, scheduler: Scheduler) -> None:
-        self._home = home
-        self._scheduler = scheduler
-
-    def start(self, address: str, name: str, work: Work, *, awaited: bool = False) -> Task:
-        home = self._home
-        activity = BackgroundActivity(None, None, home, home.new_chain(), 0, name, address)
-        run = partial(self._run, activity, work)
-        return self._scheduler.start_background(activity, run, awaited=awaited)
-
-    def compensate(self, address: str, calls: list[Callable[[], Awaitable[Any]]]) -> None:
-        if not self._home.halted:
-            self.start(address, "compensate", partial(self._undo, address, calls), awaited=True)
-
-    async def _run(self, activity: Activity, work: Work) -> None:
-        task = cast(OwnedTask, asyncio.current_task())
-        try:
-            await work()
-        except (asyncio.CancelledError, Exception) as error:
-            task.cancel_waits()
-            if isinstance(error, asyncio.CancelledError):
-                raise
-            self._home.events.report_lost(activity.address, activity.method, error)
-
-    async def _undo(self, address: str, calls: list[Callable[[], Awaitable[Any]]]) -> None:
-        """Newest first. One that cannot start yet holds up those before it."""
-        home, left = self._home, list(calls)
-        since: float | None = None
-        try:
-            while left:
-                try:
-                    await left[-1]()
-                except Exception as error:
-                    since = home.time() if since is None else since
-                    waited = home.time() - since
-                    patience = _LAST_SECONDS if home.router.is_closing() else PATIENCE_SECONDS
-                    if _may_start_later(error) and waited < patience:
-                        await asyncio.sleep(next_pause(waited, _LONGEST_PAUSE))
-                        continue
-                    home.events.report_lost(address, "compensate", error)
-                left.pop()
-                if not home.router.is_closing():  # in a shutdown they share their last seconds
-                    since = None
-        except asyncio.CancelledError:
-            cut = f"the domain shut down before {len(left)} of a turn's compensations had ended"
-            home.events.report_lost(address, "compensate", ActorStopped(cut, started=None))
-            raise
-
-
-def _may_start_later(error: Exception) -> bool:
-    if isinstance(error, DeadlockError):
-        return error.started is False and error.retryable
-    return isinstance(error, _MAY_PASS) and error.started is False
+from unknot.actors.kernel.wait import Task
 
 
 class ActorWork:
@@ -108,7 +22,9 @@ class ActorWork:
 
     def start_soon(self, fn: Callable[..., Awaitable[object]], args: tuple[Any, ...]) -> Task:
         mailbox = self._mailbox
-        task = mailbox.home.background.start(mailbox.address, _name(fn), partial(fn, *args))
+        task = mailbox.scheduler.start_background(
+            mailbox.home, mailbox.address, _name(fn), partial(fn, *args), site=mailbox.site
+        )
         self.tasks[task] = None
         task.add_done_callback(self.tasks.pop)
         return task

@@ -13,11 +13,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from unknot.actors.domain.background import Work
 from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.directory import Directory
 from unknot.actors.domain.lifecycle import Factory, Lifecycle, construct, not_started
 from unknot.actors.domain.spawner import Spawner, SpawnOptions
+from unknot.actors.kernel.background import Work
 from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.deadlines import Timer
 from unknot.actors.kernel.instance import has_hook

@@ -17,16 +17,17 @@ import anyio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from unknot.actors.domain.background import ActorWork, Work, new_hook
+from unknot.actors.domain.background import ActorWork, new_hook
 from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.directory import Directory
 from unknot.actors.domain.restarts import Restart, RestartHistory, is_fault
+from unknot.actors.kernel.background import Work
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.handlers import handlers_of, require_async
 from unknot.actors.kernel.instance import Instance, has_hook, under_construction
-from unknot.actors.kernel.log import log
+from unknot.actors.kernel.log import log, text_of
 from unknot.actors.kernel.mailbox import Mailbox
-from unknot.actors.kernel.outcome import text_of, with_started
+from unknot.actors.kernel.outcome import with_started
 from unknot.actors.kernel.patience import fail_all_but_tells
 from unknot.actors.kernel.scheduler import KeptTask
 from unknot.actors.kernel.wait import Graph, Reply, Task, current_activity
@@ -154,7 +155,7 @@ class Lifecycle:
         hook.enlist()
         self._begin_starting(hook)
         if spawner is not None and spawner.home is not hook.home:
-            hook.home.watcher.publish(hook)
+            hook.home.vertices.publish(hook)
         if hook.chain.deadline is not None:
             hook.home.deadlines.watch(hook, hook.chain.deadline)
         return hook
@@ -172,7 +173,7 @@ class Lifecycle:
         self.mailbox.park(call, _Stopping(self.mailbox))
         self.stop()
         if not call.is_done():
-            call.home.watcher.notice(call, from_turn)
+            call.site.watcher.notice(call, from_turn)
 
     async def stop_and_wait(self) -> None:
         """As a wait of the current activity, so that a knot through it is found."""
@@ -183,7 +184,7 @@ class Lifecycle:
         chain = (waiter and waiter.chain) or home.new_chain()
         call = Call(reply, waiter, home, chain, 1, "stop", mailbox, "stop", (), {})
         call.enlist()
-        home.watcher.publish(call)
+        home.vertices.publish(call)
         self.answer_when_stopped(call, waiter is not None)
         try:
             await reply
@@ -404,7 +405,7 @@ class _Stopping(Struct):
         return "stopping"
 
     def leave(self, call: Call) -> None:
-        call.home.watcher.forget(call)
+        call.site.watcher.forget(call)
 
     def describe(self, call: Call, key: str, graph: Graph) -> Node:
         return graph.node_for(key, "stop", graph.edges_to(self.mailbox.turns()), call)

@@ -6,7 +6,7 @@ domain joins the same path at `deliver`. The router owns no state.
 
 from asyncio import current_task
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.directory import Directory
 from unknot.actors.domain.hosting import Hosting
 from unknot.actors.domain.spawner import Spawner
+from unknot.actors.kernel.background import Work
 from unknot.actors.kernel.baggage import with_carried
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.chain import (
@@ -33,8 +34,18 @@ from unknot.actors.kernel.chain import (
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.reentry import record_pass, with_passes
+from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.tracer import Tracing
-from unknot.actors.kernel.wait import Activity, Home, Reply, Wait, current_activity, deadline_error
+from unknot.actors.kernel.wait import (
+    Activity,
+    Home,
+    Reply,
+    Sender,
+    Task,
+    Wait,
+    current_activity,
+    deadline_error,
+)
 from unknot.actors.outside.call_backs import CallBacks
 from unknot.actors.refs import untyped_handler
 from unknot.actors.waits.joins import is_plainly_awaited
@@ -61,8 +72,9 @@ class Router:
         call_backs: CallBacks,
         closing: Closing,
         tracing: Tracing,
+        scheduler: Scheduler,
     ) -> None:
-        self._home = home
+        self.home = home
         self._directory = directory
         self._find = directory.find
         self._spawner = spawner
@@ -72,6 +84,7 @@ class Router:
         self._call_backs = call_backs
         self._closing = closing
         self._tracing = tracing
+        self._scheduler = scheduler
 
     def send(
         self,
@@ -83,12 +96,12 @@ class Router:
         reply: Reply | None,
     ) -> Wait:
         """Send a call, or raise why it cannot start. A tell gets a `reply` only if it must wait."""
-        home, owner, options = self._home, current_activity.get(), current_options.get()
-        if owner is not None and owner.home is not home and _is_beside(own := owner.home, home):
-            return own.router.send(address, handler, kind, args, kwargs, reply)
+        home, owner, options = self.home, current_activity.get(), current_options.get()
+        if owner is not None and owner.home is not home and (own := _beside(owner, home)):
+            return own.send(address, handler, kind, args, kwargs, reply)
         if options is not None and options.incoming is not None and not options.new_chain:
             outgoing = (address, handler, kind, args, kwargs)  # it comes back here with its chain
-            return self._call_backs.send(outgoing, reply, options.incoming)
+            return self._call_backs.send(self, outgoing, reply, options.incoming)
         if self._tracing.tracer is not None and not _is_traced(options):
             traced = partial(self._send_traced, (address, handler, kind, args, kwargs, reply))
             return self._tracing.tracer.send(address, handler, kind, reply, traced)
@@ -154,6 +167,9 @@ class Router:
                 record_pass(owner, chain, call)
         return call
 
+    def start_background(self, name: str, work: Work) -> Task:
+        return self._scheduler.start_background(self.home, self.home.name, name, work)
+
     def is_closing(self) -> bool:
         return self._closing.begun
 
@@ -196,7 +212,7 @@ class Router:
         else:
             self._admission.receive(mailbox, call, from_turn)
         if call.chain.deadline is not None:
-            self._home.deadlines.watch(call, call.chain.deadline)
+            self.home.deadlines.watch(call, call.chain.deadline)
 
     def _resolve(self, address: str, kind: CallKind) -> Mailbox:
         """For an address of this domain at which no actor runs."""
@@ -208,7 +224,7 @@ class Router:
 
     def _apply_terms(self, chain: Chain, owner: Activity | None, options: Options | None) -> Chain:
         """The chain with the caller's options, and its carried variables."""
-        home = self._home
+        home = self.home
         if options is not None:
             above = None if owner is None else owner.chain
             if options.born is not None and (above is None or not chain.is_same(above)):
@@ -226,20 +242,23 @@ class Router:
         if options is not None:
             call.joined = options.joined
         if owner.home is None:  # any domain may come to ask what such a task waits for
-            self._home.watcher.publish(call)
+            self.home.vertices.publish(call)
         elif not isinstance(owner, Call) or call.task is not owner.runner:
             # One walk up from the first call of a `gather` finds the shield for all of them.
             is_first = len(owner.waits or ()) == 1
-            call.shielded = (is_shielded if is_first else remember_if_shielded)(call.task)
+            if (is_shielded if is_first else remember_if_shielded)(call.task):
+                call.mark_shielded()
 
     def _send_traced(self, call: tuple[Any, ...], trace: str, trace_state: str) -> Wait:
         with changed_options(trace=trace, trace_state=trace_state):
             return self.send(*call)
 
 
-def _is_beside(own: Home | None, home: Home) -> TypeGuard[Home]:
+def _beside(owner: Activity, home: Home) -> Sender | None:
     """An activity calls as its own domain, whichever domain of its federation made the ref."""
-    return own is not None and own.federation is home.federation
+    if (site := owner.site) is not None and site.router.home.federation is home.federation:
+        return site.router
+    return None
 
 
 def _is_traced(options: Options | None) -> bool:

@@ -1,7 +1,6 @@
 """Puts new actors into a domain. It makes each mailbox, and a lifecycle for one that needs it."""
 
 from collections.abc import Callable, Iterator
-from typing import Protocol
 
 from msgspec import Struct
 
@@ -14,14 +13,16 @@ from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.instance import has_hook
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.scheduler import Scheduler
-from unknot.actors.kernel.wait import Home, current_activity
+from unknot.actors.kernel.wait import Home, Site, current_activity
 from unknot.policies.admission.settings import Admission
-from unknot.storage.ownership import Ownership
 from unknot.transport.checks import require_count, require_type
 from unknot.transport.errors import ActorStopped
 
 
 class SpawnOptions(Struct, frozen=True):
+    site: Site
+    adopt: Callable[[Mailbox, Factory], None]
+    """Gives the mailbox its transactions, if its actor is durable."""
     concurrency: int = 1
     mailbox: int = 1024
     reentrant: bool = False
@@ -39,27 +40,7 @@ class SpawnOptions(Struct, frozen=True):
             require_type("admission", self.admission, Admission)
 
 
-class Durability(Protocol):
-    """The domain's part of the store."""
-
-    def new_ownership(self) -> Ownership | None:
-        """The hold on the store for the next incarnation, not yet acquired. None with no store."""
-
-    def start(self) -> None:
-        """The domain has been attached: begin to commit, and to send scheduled calls."""
-
-    async def release(self) -> None: ...
-
-    def check(self, cls: type, concurrency: int) -> None:
-        """Raise if `cls` is durable and cannot run here."""
-
-    def adopt(self, mailbox: Mailbox, factory: Factory) -> None:
-        """Give the mailbox its transactions, if its actor is durable."""
-
-
 class Spawner:
-    durability: Durability
-
     def __init__(
         self,
         home: Home,
@@ -109,20 +90,20 @@ class Spawner:
     ) -> Mailbox:
         """Make the actor and its mailbox, and enter it in the directory. No hook runs yet."""
         mailbox = Mailbox(
-            self._home,
+            options.site,
             self._scheduler,
             address,
             next(self._serials),
             concurrency=options.concurrency,
             capacity=options.mailbox,
             reentrant=options.reentrant,
+            allow=options.allow,
         )
-        mailbox.allow = options.allow
         if supervise is not None:
             supervise(mailbox)
         try:
             construct(mailbox, factory)
-            self.durability.adopt(mailbox, factory)
+            options.adopt(mailbox, factory)
             if options.admission is not None:
                 self._admission.register(mailbox, options.admission, options.mailbox)
         except BaseException:

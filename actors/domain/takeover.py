@@ -17,6 +17,7 @@ from unknot.storage.ownership import Ownership
 from unknot.storage.rows import Lease
 from unknot.transport.errors import StoreError
 from unknot.transport.link import Link, Receiver, Transport
+from unknot.transport.port import Port
 from unknot.transport.standby import HandoverLink, Standby, stand_by
 
 _ASK_EVERY: Final = 0.1
@@ -166,13 +167,13 @@ class StepAside:
     A standby that can still reach the other domains then takes it. If none does, the owner renews.
     """
 
-    def __init__(self, link: Link, lease_seconds: float) -> None:
-        self._link = link
+    def __init__(self, port: Port, lease_seconds: float) -> None:
+        self._port = port
         self._seconds = 2 * lease_seconds
         self._until = math.inf
 
     async def before_renewal(self) -> None:
-        link, loop = self._link, asyncio.get_running_loop()
+        link, loop = self._port.link, asyncio.get_running_loop()
         while isinstance(link, HandoverLink) and not link.is_connected() and link.has_standby():
             self._until = min(self._until, loop.time() + self._seconds)
             if loop.time() >= self._until:

@@ -28,11 +28,13 @@ _untyped = lru_cache(maxsize=1024)(untyped_handler)
 
 
 class Delivery:
-    def __init__(self, home: Home, router: Router, decoders: values.Decoders) -> None:
+    def __init__(
+        self, home: Home, router: Router, refs: DomainRefs, decoders: values.Decoders
+    ) -> None:
         self._home = home
         self._router = router
         self._decoders = decoders
-        self._refs = DomainRefs(home)
+        self._refs = refs
 
     def payload_for(
         self,
@@ -56,7 +58,7 @@ class Delivery:
         except ValueError as error:
             problem = f"the call to {address}.{handler.name} was not scheduled: {error}"
             raise InvalidCall(problem) from None
-        self._decoders.arguments(handler, address, encoded, named)
+        self._decoders.arguments(self._refs, handler, address, encoded, named)
         return payload
 
     async def send(self, call: ScheduledCall) -> None:
@@ -66,7 +68,7 @@ class Delivery:
             mailbox = router.resolve_inbound(call.target, "ask", home.new_chain())
             handler = router.handler_for(mailbox, "ask", call.method)
             args, kwargs = self._decoders.arguments(
-                handler, call.target, payload.args, payload.kwargs
+                self._refs, handler, call.target, payload.args, payload.kwargs
             )
         else:
             handler = _untyped(call.method)

@@ -12,13 +12,15 @@ import logging
 import math
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Final, Protocol
+from typing import Final
 
 from msgspec.structs import replace
 
 from unknot.actors.border.failure_log import FailureLog
+from unknot.actors.domain.closing import Closing
 from unknot.actors.durable import scheduled
 from unknot.actors.durable.window import SendWindow
+from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home
 from unknot.policies.events import ScheduleDead
 from unknot.storage.ownership import Ownership
@@ -32,10 +34,6 @@ _LEAST_PAUSE: Final = 1e-6
 Step = Callable[[ScheduledCall, float], ScheduledCall | None]
 
 
-class Closing(Protocol):
-    begun: bool
-
-
 class Outbox:
     """The loop that looks in the store for a domain's due calls, and sends them.
 
@@ -46,12 +44,14 @@ class Outbox:
     def __init__(
         self,
         home: Home,
+        scheduler: Scheduler,
         ownership: Ownership,
         closing: Closing,
         send: Callable[[ScheduledCall], Awaitable[None]],
         after_look: Callable[[], Awaitable[None]] | None,
     ) -> None:
         self._home = home
+        self._scheduler = scheduler
         self._ownership = ownership
         self._store = ownership.store
         self._closing = closing
@@ -106,7 +106,9 @@ class Outbox:
         for call in calls if self._may_send() else ():
             if self._window.start(call):
                 work = partial(self._attempt, call)
-                task = self._home.background.start(call.sender, "schedule", work, awaited=True)
+                task = self._scheduler.start_background(
+                    self._home, call.sender, "schedule", work, awaited=True
+                )
                 task.add_done_callback(partial(self._ended, call))
         return later
 

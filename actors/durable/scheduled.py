@@ -12,7 +12,7 @@ from typing import Final, Literal
 from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import replace
 
-from unknot.actors.kernel.outcome import text_of
+from unknot.actors.kernel.log import text_of
 from unknot.storage.rows import ScheduledCall
 from unknot.transport.checks import require_positive
 from unknot.transport.errors import (

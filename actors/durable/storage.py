@@ -14,16 +14,17 @@ from typing import Any, Final
 
 from unknot.actors.border import values as border
 from unknot.actors.border.intake import Intake
-from unknot.actors.border.refs import DomainRefs
 from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.lifecycle import Factory
 from unknot.actors.domain.spawner import Spawner
+from unknot.actors.domain.takeover import StepAside
 from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.outbox import Outbox
 from unknot.actors.durable.state import DurableInstance, state_type_of
 from unknot.actors.durable.transactions import ActorTransactions
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home
 from unknot.actors.values import Codec, Refs, Unfit
 from unknot.policies.events import StoreAway, StoreBack
@@ -32,6 +33,7 @@ from unknot.storage.rows import Backlog, ScheduledCall
 from unknot.storage.store import LEASE_SECONDS, Store
 from unknot.transport.errors import StoreError
 from unknot.transport.link import Transport
+from unknot.transport.port import Port
 from unknot.transport.standby import StandbyTransport
 
 _LOOK_SECONDS: Final = 1.0
@@ -58,6 +60,9 @@ class DomainStorage:
         transport: Transport,
         closing: Closing,
         home: Home,
+        scheduler: Scheduler,
+        port: Port,
+        refs: Refs,
         delivery: Delivery,
         intake: Intake,
         spawner: Spawner,
@@ -67,13 +72,15 @@ class DomainStorage:
         self.lease_seconds = LEASE_SECONDS
         if isinstance(transport, StandbyTransport):  # a failover takes about one lease
             self.lease_seconds = min(LEASE_SECONDS, transport.dead_after + 1)
-        self.refs: Refs = DomainRefs(home)
+        self.refs = refs
         self.delivery = delivery
         self.backlog: dict[str, Backlog] = {}
         """The scheduled calls by the kind of their sender, as of a second ago."""
         self.away_since: float | None = None
         """By the loop's clock."""
         self._home = home
+        self._scheduler = scheduler
+        self._port = port
         self._closing = closing
         self._intake = intake
         self._spawner = spawner
@@ -85,10 +92,12 @@ class DomainStorage:
     def new_ownership(self) -> Ownership | None:
         if (store := self.store) is None:
             return None
+        seconds = self.lease_seconds if store.is_shared else math.inf
         self.ownership = Ownership(
             store,
             self._home.name,
-            seconds=self.lease_seconds if store.is_shared else math.inf,
+            seconds=seconds,
+            before_renewal=StepAside(self._port, seconds).before_renewal,
             on_lost=lambda error: self._on_lost(f"{error}, so this process must stop"),
         )
         return self.ownership
@@ -97,10 +106,15 @@ class DomainStorage:
         # A simulation always has a store, so it pays for one only once a durable actor is made.
         if (store := self.store) is None or not (store.is_shared or self._has_had_actors):
             return
-        name, start = self._home.name, self._home.background.start
+        name, start = self._home.name, partial(self._scheduler.start_background, self._home)
         after_look = None if store.is_shared else partial(self._tidy, store)
         self._outbox = Outbox(
-            self._home, self.ownership, self._closing, self.delivery.send, after_look
+            self._home,
+            self._scheduler,
+            self.ownership,
+            self._closing,
+            self.delivery.send,
+            after_look,
         )
         start(name, "store", self.ownership.run)
         start(name, "outbox", self._send_once_set_up)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from unknot.actors.kernel.baggage import set_carried
 from unknot.actors.kernel.chain import Chain
-from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Task, Vertex
+from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Site, Task, Vertex
 from unknot.transport.admission import Terms
 from unknot.transport.errors import DeadlineExceeded, StoreError, UnknotError
 from unknot.transport.recovery import Node
@@ -60,6 +60,8 @@ class Callee(Vertex, Protocol):
 
     address: str
     actor: Any
+    site: Site
+    queued: int
     transactions: Transactions | None
 
     def waiting(self) -> Iterator["Call"]: ...
@@ -119,6 +121,10 @@ class Call(Activity):
         return self.mailbox.address
 
     @property
+    def site(self) -> Site:
+        return self.mailbox.site
+
+    @property
     def label(self) -> str:
         return f"{self.mailbox.address}.{self.method}"
 
@@ -132,7 +138,7 @@ class Call(Activity):
 
     def identify(self) -> str:
         if not self.id:
-            self.id = self.key or self.home.watcher.publish(self)
+            self.id = self.key or self.home.vertices.publish(self)
         return self.id
 
     def is_done(self) -> bool:

@@ -20,7 +20,7 @@ from unknot.actors.kernel.call import BLOCKED, PARKED, QUEUED, READY, Call, Park
 from unknot.actors.kernel.handlers import Handlers
 from unknot.actors.kernel.reentry import Reentry, record_pass, with_passes
 from unknot.actors.kernel.scheduler import KeptTask, Scheduler
-from unknot.actors.kernel.wait import Graph, Home
+from unknot.actors.kernel.wait import Graph, Site
 from unknot.transport.errors import ActorStopped
 from unknot.transport.recovery import Node
 
@@ -69,7 +69,6 @@ class Mailbox:
         "_queue",
         "_reentry",
         "_room",
-        "_scheduler",
         "_watch",
         "actor",
         "address",
@@ -86,7 +85,9 @@ class Mailbox:
         "queued",
         "reentrant",
         "running",
+        "scheduler",
         "serial",
+        "site",
         "supervisor",
         "transactions",
     )
@@ -96,7 +97,7 @@ class Mailbox:
 
     def __init__(
         self,
-        home: Home,
+        site: Site,
         scheduler: Scheduler,
         address: str,
         serial: int,
@@ -104,15 +105,17 @@ class Mailbox:
         concurrency: int,
         capacity: int,
         reentrant: bool,
+        allow: frozenset[str] | None,
     ) -> None:
-        self.home = home
+        self.site = site
+        self.home = site.router.home
         self.address = address
         self.serial = serial
         """Its place in the order in which the federation's actors were spawned."""
         self.concurrency = concurrency
         self.reentrant = reentrant
         self.key = ""
-        self.allow: frozenset[str] | None = None
+        self.allow = allow
         """The other domains that may call it, if not all that its domain allows."""
         self.order: Order | None = None
         self.supervisor: Supervisor | None = None
@@ -126,7 +129,7 @@ class Mailbox:
         self.completed = 0
         """Turns that have given a slot back."""
         self.guest_turns = 0
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self._open_slots = concurrency
         """0 while the mailbox is paused."""
         self._queue: deque[Call] | None = None
@@ -193,7 +196,7 @@ class Mailbox:
         self.guests[call] = None
         self._reentry.enter(call, host)
         call.take_slot()
-        self._scheduler.start(call)
+        self.scheduler.start(call)
         return True
 
     def enqueue(self, call: Call, from_turn: bool) -> None:
@@ -226,7 +229,7 @@ class Mailbox:
         if self.reentrant:
             self._index(hook)
         hook.take_slot()
-        self._scheduler.start_hook(hook, task)
+        self.scheduler.start_hook(hook, task)
 
     # Calls leave.
 
@@ -288,6 +291,10 @@ class Mailbox:
     def serve(self, actor: object, handlers: Handlers) -> None:
         self.actor, self.handlers = actor, handlers
 
+    def use_order(self, order: Order | None) -> None:
+        """The order must already know the calls that are queued."""
+        self.order = order
+
     def pause(self) -> None:
         """Calls queue, but none starts."""
         self._open_slots = 0
@@ -312,7 +319,7 @@ class Mailbox:
     def report_arrival(self, from_turn: bool) -> None:
         if self._watch <= from_turn and self._queue is not None:
             self._watch = _HAS_QUEUED_TURN if from_turn else _HAS_QUEUE
-            self.home.watcher.notice(self, from_turn)
+            self.site.watcher.notice(self, from_turn)
 
     def mark_looked_at(self, *, still_watched: bool) -> None:
         """Report the next arrival again and, if it is still watched, when the queue empties."""
@@ -332,7 +339,7 @@ class Mailbox:
         if self.reentrant:
             self._index(call)
         call.take_slot()
-        self._scheduler.start(call)
+        self.scheduler.start(call)
 
     def _after_leaving_queue(self, call: Call) -> None:
         self.queued -= 1
@@ -343,7 +350,7 @@ class Mailbox:
         if not self.queued:
             self._queue = self._blocked = None
             if self._looked_at:
-                self.home.watcher.forget(self)
+                self.site.watcher.forget(self)
 
     def _sweep(self) -> None:
         """Drop the calls that have left the queue, before they outnumber those in it."""

@@ -1,31 +1,20 @@
-"""What follows when a turn raises or is cancelled: its caller is told, and its work is undone."""
+"""What follows when a turn raises or is cancelled: its caller is told, and its slot is freed."""
 
 import asyncio
 
 from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.history import History
+from unknot.actors.kernel.log import text_of
 from unknot.transport.errors import RemoteError, UnknotError
 
-MAX_ERROR_TEXT = 16_384
 
-
-def fail_turn(call: Call, error: BaseException) -> None:
+def fail_turn(call: Call, error: BaseException, history: History) -> None:
     expected = call.cancelled and isinstance(error, asyncio.CancelledError | UnknotError)
     if not expected and not call.deliver(_as_reply(call, error)):
         call.home.events.report_lost(call.address, call.method, error)
     if call.hops == 1:
-        call.home.history.job_failed(call, error)
+        history.job_failed(call, error)
     call.mailbox.release(call, error)
-    if call.compensations:
-        call.home.background.compensate(call.address, call.compensations)
-
-
-def text_of(thing: object) -> str:
-    """Its text, cut to a bounded length, even if its `__str__` raises."""
-    try:
-        text = str(thing)
-    except Exception:
-        text = f"<unprintable {type(thing).__name__}>"
-    return text[:MAX_ERROR_TEXT].encode(errors="replace").decode()
 
 
 def with_started(error: UnknotError, started: bool) -> UnknotError:

@@ -13,16 +13,19 @@ import time
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
+from functools import partial
 from typing import Any, cast
 
 import anyio
 
+from unknot.actors.kernel.background import Background, Work, compensate
 from unknot.actors.kernel.call import Body, Call, Transactions
+from unknot.actors.kernel.history import History
 from unknot.actors.kernel.outcome import fail_turn
 from unknot.actors.kernel.patience import PATIENCE_SECONDS, fail_all_but_tells, next_pause
 from unknot.actors.kernel.tasks import OwnedTask, TaskRecord
 from unknot.actors.kernel.tracer import Tracing
-from unknot.actors.kernel.wait import Activity, Home, Task, current_activity
+from unknot.actors.kernel.wait import Home, Site, Task, current_activity
 from unknot.transport.errors import StoreError
 
 REUSE_TASKS = True
@@ -60,6 +63,7 @@ class Scheduler:
     def __init__(self, tracing: Tracing, is_shielded: Callable[[Task], bool]) -> None:
         self._tracing = tracing
         self._is_shielded = is_shielded
+        self.history = History()
         self._serials = itertools.count()
         self._tasks: dict[OwnedTask, None] = {}
         self._awaited: dict[OwnedTask, None] = {}
@@ -109,12 +113,23 @@ class Scheduler:
             kept.woken.set()
 
     def start_background(
-        self, activity: Activity, work: Callable[[], Coroutine[Any, Any, None]], *, awaited: bool
+        self,
+        home: Home,
+        address: str,
+        name: str,
+        work: Work,
+        *,
+        site: Site | None = None,
+        awaited: bool = False,
     ) -> Task:
-        """With `awaited`, a shutdown lets it finish as it does a turn."""
+        """Run `work` in no slot and on a new chain. A shutdown waits for it only if `awaited`.
+
+        Work that runs an actor's code needs that actor's `site`.
+        """
+        activity = Background(None, None, home, home.new_chain(), 0, name, address, site)
         context = self.new_context()
         context.run(current_activity.set, activity)
-        return self._new_task(work(), context, awaited=awaited)
+        return self._new_task(activity.run(work), context, awaited=awaited)
 
     def is_idle(self) -> bool:
         return not self._awaited
@@ -189,13 +204,13 @@ class Scheduler:
                 self._spare += 1
                 call.answer(result)
                 del result  # or it would live as long as the task's next turn
-                if call.hops == 1 and call.home.history.troubled:
-                    call.home.history.job_finished(call)
+                if call.hops == 1 and self.history.troubled:
+                    self.history.job_finished(call)
                 mailbox.release(call, None)
             now = stopwatch()
             self._turns_left -= 1
             if now - began >= SLICE_SECONDS or not self._turns_left:
-                call.home.history.turn_took(call, now - began)  # all long turns, and a few short
+                self.history.turn_took(call, now - began)  # all long turns, and a few short
                 self._end_slice_if_spent(now)
             began = now
         self._retire(task)
@@ -216,7 +231,12 @@ class Scheduler:
         if call.mailbox.transactions is not None:
             call.mailbox.transactions.rollback(call, error)
         task.cancel_waits()
-        fail_turn(call, error)
+        fail_turn(call, error, self.history)
+        if call.compensations and not call.home.halted:
+            undo = partial(compensate, call.site.router, call.address, call.compensations)
+            self.start_background(
+                call.home, call.address, "compensate", undo, site=call.site, awaited=True
+            )
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise error
 

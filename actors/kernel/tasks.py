@@ -90,8 +90,8 @@ class OwnedTask(asyncio.Task[Any]):
     def _unshielded_waits(self) -> list[Wait]:
         waits = (self.activity and self.activity.waits) or ()
         for wait in waits:
-            if not wait.shielded and wait.task is not None:
-                wait.shielded = self.record.is_shielded(wait.task)
+            if not wait.shielded and wait.task is not None and self.record.is_shielded(wait.task):
+                wait.mark_shielded()
         return [wait for wait in waits if not wait.shielded]
 
     __setattr__ = _touches(asyncio.Task.__setattr__)

@@ -12,15 +12,16 @@ import zlib
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, MutableMapping
 from contextvars import ContextVar
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
 from unknot.actors.kernel.baggage import Carry
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.deadlines import Deadlines
+from unknot.actors.kernel.events import DomainEvents, Publish
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.stamps import UnixClock
-from unknot.policies.events import Event
 from unknot.policies.timers import TimerEntry
 from unknot.transport.errors import DeadlineExceeded, DeadlockError, UnknotError
 from unknot.transport.recovery import Edge, Node, NodeId, NodeKind
@@ -128,6 +129,9 @@ class Wait(_WaitDefaults):
     def is_for(self, thing: object) -> bool:
         return False
 
+    def mark_shielded(self) -> None:
+        self.shielded = True
+
     def enlist(self) -> None:
         """Become one of the owner's waits."""
         if (owner := self.owner) is not None:
@@ -209,6 +213,11 @@ class Activity(_ActivityDefaults):
     def address(self) -> str:
         return ""
 
+    @property
+    def site(self) -> "Site | None":
+        """None unless it runs an actor's code."""
+        return None
+
     def count_giving_way(self, wait: Wait) -> None:
         """Waits that were open side by side count as one round, since none is a retry."""
         rounds = self.gave_way = self.gave_way or {}
@@ -239,6 +248,10 @@ def deadline_error(label: str, started: bool | None) -> UnknotError:
 
 
 class Sender(Protocol):
+    """A domain's router, as refs and the kernel see it."""
+
+    home: "Home"
+
     def send(
         self,
         address: str,
@@ -250,13 +263,15 @@ class Sender(Protocol):
     ) -> Wait:
         """Send a call, or raise why it cannot start. Its waiter must `leave` it in the end."""
 
+    def start_background(self, name: str, work: Callable[[], Awaitable[object]]) -> Task:
+        """Run `work` for the domain itself, so that its calls are no turn's."""
+
     def is_closing(self) -> bool:
         """Whether the federation has begun to shut down."""
 
 
 class WaitObserver(Protocol):
-    def publish(self, vertex: Vertex) -> str:
-        """Give the vertex a key, so that other domains' waits can lead to it."""
+    """A domain's watcher, as the things that are waited for see it."""
 
     def notice(self, vertex: Vertex, from_turn: bool) -> None:
         """Something has begun to wait at the vertex."""
@@ -264,74 +279,74 @@ class WaitObserver(Protocol):
     def forget(self, vertex: Vertex) -> None:
         """Nothing waits there any more."""
 
-    def gave_way(self, victim: NodeId) -> None:
-        """A call to another domain has ended in `DeadlockError`."""
 
+class Site(Struct, frozen=True):
+    """What an actor's own code reaches of its domain. Only mailboxes and activities hold it.
 
-class TurnHistory(Protocol):
-    """Is told how turns end. A *job* is the first call of a chain."""
-
-    @property
-    def troubled(self) -> Collection[str]:
-        """Empty unless jobs have lately failed. Until then, finished jobs need not be told."""
-
-    def turn_took(self, call: Any, seconds: float) -> None: ...
-
-    def job_finished(self, call: Any) -> None: ...
-
-    def job_failed(self, call: Any, error: BaseException) -> None: ...
-
-
-class Reporter(Protocol):
-    def emit(self, event: type[Event], about: Chain | None = None, /, **fields: Any) -> None:
-        """Make an event of this domain and publish it. `about` places it in a trace."""
-
-    def publish(self, event: Event, about: Chain | None = None) -> None: ...
-
-    def count(self, name: str, amount: int = 1) -> None: ...
-
-    def report_lost(self, address: str, method: str, error: BaseException) -> None:
-        """Log an error that nobody awaited, and emit `call.lost`."""
-
-    def report_refused(self, sender: str, reason: str) -> None: ...
-
-
-class BackgroundStarter(Protocol):
-    def start(
-        self,
-        address: str,
-        name: str,
-        work: Callable[[], Awaitable[object]],
-        *,
-        awaited: bool = False,
-    ) -> Task:
-        """Run `work` in no slot and on a new chain. A shutdown waits for it only if `awaited`."""
-
-    def compensate(self, address: str, calls: list[Callable[[], Awaitable[Any]]]) -> None: ...
-
-
-class Home:
-    """A domain, as the calls and waits inside it see it. It owns the domain's ids."""
+    It is made after the domain's parts, and each spawn passes it in.
+    """
 
     router: Sender
     watcher: WaitObserver
-    history: TurnHistory
-    keys: Iterator[str]
-    clock: UnixClock
-    events: Reporter
-    background: BackgroundStarter
-    domain: object
-    """The public `Domain`."""
+    domain: Any
+    """The public `Domain`, which only `api/` looks into."""
 
-    def __init__(self, name: str, federation: object, carry: Carry = ()) -> None:
+
+class Vertices:
+    """A domain's table of the vertices that have keys. Only it changes a key.
+
+    A call between domains is made with its key, and is in the border's tables instead.
+    """
+
+    def __init__(self, domain: str, keys: Iterator[str]) -> None:
+        self._prefix = f"{domain}:"
+        self._keys = keys
+        self._known: WeakValueDictionary[str, Vertex] = WeakValueDictionary()
+
+    def new_key(self) -> str:
+        """A name for a call or another vertex. Whoever knows it may ask what it waits for."""
+        return self._prefix + next(self._keys)
+
+    def publish(self, vertex: Vertex) -> str:
+        """Give the vertex a key, so that other domains' waits can lead to it."""
+        if not vertex.key:
+            vertex.key = self.new_key()
+        if self._known.get(vertex.key) is not vertex:  # saves making a weak reference each time
+            self._known[vertex.key] = vertex
+        return vertex.key
+
+    def withdraw(self, vertex: Vertex) -> None:
+        """Take its key away, so that no edge that holds the key leads to it."""
+        vertex.key = ""
+
+    def find(self, key: str) -> Vertex | None:
+        return self._known.get(key)
+
+
+class Home:
+    """What all the parts of a domain share: its name, time, ids and events. It knows no part."""
+
+    def __init__(
+        self,
+        name: str,
+        federation: object,
+        keys: Iterator[str],
+        clock: UnixClock,
+        carry: Carry,
+        publish: Publish,
+    ) -> None:
         self.name = name
+        self.federation = federation
+        """A token that its federation's domains share. Other domains share no chain or wait."""
         self.carry = carry
         """The context variables whose values travel with its calls."""
-        self.federation = federation
-        """The public `Federation`. Domains of different federations share no chain or wait."""
         self.loop = asyncio.get_running_loop()
         self.time = self.loop.time
+        self.clock = clock
         self.deadlines = Deadlines(self.loop)
+        self.vertices = Vertices(name, keys)
+        self.new_key = self.vertices.new_key
+        self.events = DomainEvents(name, self.time, publish)
         self.halted = True
         """True before the domain has been attached to a transport, and after it has ended."""
 
@@ -339,15 +354,12 @@ class Home:
         # Chains, probes and pins of an earlier incarnation must not pass for this one's.
         self.first_id = zlib.crc32(incarnation.encode()) % 2**22 << 40
         self.ids = itertools.count(self.first_id + 1)
-        self._key_prefix = f"{self.name}:"
         self.halted = False
+        self.events.mute(False)
 
     def halt(self) -> None:
         self.halted = True
-
-    def new_key(self) -> str:
-        """A name for a call or another vertex. Whoever knows it may ask what it waits for."""
-        return self._key_prefix + next(self.keys)
+        self.events.mute(True)
 
     def new_chain(self) -> Chain:
         return Chain(next(self.ids), self.name, self.time())

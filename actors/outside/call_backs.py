@@ -21,6 +21,7 @@ from unknot.actors.kernel.wait import (
     Graph,
     Home,
     Reply,
+    Sender,
     Wait,
     current_activity,
     deadline_error,
@@ -56,6 +57,7 @@ class CallBack(Activity):
     home: Home
     reply: Reply
     table: "CallBacks"
+    router: Sender
     outgoing: Outgoing
     incoming: Incoming
     context: contextvars.Context
@@ -136,7 +138,9 @@ class CallBacks:
         self._answers: OrderedDict[str, bool] = OrderedDict()
         """For each domain that has been asked, whether it has ever answered."""
 
-    def send(self, outgoing: Outgoing, reply: Reply | None, incoming: Incoming) -> Wait:
+    def send(
+        self, router: Sender, outgoing: Outgoing, reply: Reply | None, incoming: Incoming
+    ) -> Wait:
         """Like the router's `send`, for a call that is made in a `called_back` block."""
         home, owner, context = self._home, current_activity.get(), contextvars.copy_context()
         if incoming.is_given_up:  # its tokens are dead by now, but a retry must not run afresh
@@ -147,12 +151,12 @@ class CallBacks:
                 issuers.setdefault(issuer, []).append(token)
         if not issuers:
             context.run(_apply, incoming, None, 0, "", home.time())
-            return context.run(home.router.send, *outgoing, reply)
+            return context.run(router.send, *outgoing, reply)
         reply = reply or home.loop.create_future()
         call_back = CallBack(
-            reply, owner, home, None, 0, outgoing[1].name, self, outgoing, incoming, context
+            reply, owner, home, None, 0, outgoing[1].name, self, router, outgoing, incoming, context
         )
-        key = home.watcher.publish(call_back)
+        key = home.vertices.publish(call_back)
         self._open[key] = call_back
         for issuer, tokens in issuers.items():
             # Another app's domain never answers. It is still asked, in case it is ours after all.
@@ -263,7 +267,7 @@ class CallBacks:
         now = self._home.time()
         _apply(call_back.incoming, call_back.chain, call_back.hops, call_back.token, now)
         current_activity.set(call_back)
-        return self._home.router.send(*call_back.outgoing, call_back.reply)
+        return call_back.router.send(*call_back.outgoing, call_back.reply)
 
     def _leave(self, call_back: CallBack) -> None:
         if call_back.joined_at:

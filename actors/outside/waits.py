@@ -69,7 +69,7 @@ class OutsideWaits:
         wait.token = new_token(self._home.name)
         self._by_token[wait.token] = wait
         wait.enlist()
-        self._home.watcher.publish(wait)
+        self._home.vertices.publish(wait)
 
     def close(self, wait: OutsideWait, ending: Ending) -> None:
         del self._by_token[wait.token]

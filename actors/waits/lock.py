@@ -10,14 +10,15 @@ grow as readers × writers:
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import aiorwlock
 
 from unknot.actors.kernel.blocks import SingleUse
-from unknot.actors.kernel.wait import Graph, Home, Task, Wait, ensure_activity
+from unknot.actors.kernel.wait import Graph, Site, Task, Wait, ensure_activity
 from unknot.actors.waits.parts import TaskPart
 from unknot.transport.recovery import Edge, Node
 
@@ -95,7 +96,7 @@ class LockState:
                 break
         self.holders[holder] = None
         if holder.home is not None:
-            holder.home.watcher.publish(holder)
+            holder.home.vertices.publish(holder)
         try:
             yield
         finally:
@@ -113,14 +114,14 @@ class LockState:
             return
         woken: asyncio.Future[None] = granted.get_loop().create_future()
         granted.add_done_callback(lambda _: None if woken.done() else woken.set_result(None))
-        home = who.home or self._home_of_a_holder()
-        wait = LockWait(woken, who.owner, home, self, writes, granted)
+        site = _first_site(who, self.holders)
+        wait = LockWait(woken, who.owner, site.router.home if site else None, self, writes, granted)
         waiters = self._writers if writes else self._readers
         waiters[wait] = None
         wait.enlist()
-        if home is not None:
-            home.watcher.publish(wait)
-            home.watcher.notice(wait, True)
+        if site is not None:
+            site.router.home.vertices.publish(wait)
+            site.watcher.notice(wait, True)
         try:
             await woken
         except BaseException:
@@ -136,8 +137,8 @@ class LockState:
         finally:
             del waiters[wait]
             wait.delist()
-            if home is not None:
-                home.watcher.forget(wait)
+            if site is not None:
+                site.watcher.forget(wait)
 
     def _wake_readers(self) -> None:
         """aiorwlock leaves readers waiting behind a writer that has gone, until all have left."""
@@ -146,8 +147,13 @@ class LockState:
                 if wait.is_open():
                     wait.deliver(_AskAgain())
 
-    def _home_of_a_holder(self) -> Home | None:
-        return next((holder.home for holder in self.holders if holder.home is not None), None)
+
+def _first_site(waiter: TaskPart, holders: Iterable[TaskPart]) -> Site | None:
+    """A task outside any actor waits in the domain of a holder."""
+    for part in chain([waiter], holders):
+        if part.owner is not None and (site := part.owner.site) is not None:
+            return site
+    return None
 
 
 class LockWait(Wait):

@@ -24,7 +24,7 @@ _Entry = tuple[int, str, int, int, Call]
 def serve_oldest_first(mailbox: Mailbox) -> None:
     """An actor that has an order already, as for its SLAs, keeps it."""
     if mailbox.order is None and mailbox.has_waiting():
-        mailbox.order = OldestFirst(mailbox)
+        mailbox.use_order(OldestFirst(mailbox))
 
 
 class OldestFirst:
@@ -77,7 +77,7 @@ class OldestFirst:
 
     def _step_down_if_empty(self) -> None:
         if not self._arrivals and self._mailbox.order is self:
-            self._mailbox.order = None
+            self._mailbox.use_order(None)
 
 
 def _sender(call: Call) -> object:

@@ -22,6 +22,7 @@ from unknot.actors.kernel.scheduler import SLICE_SECONDS, stopwatch_for
 from unknot.actors.kernel.wait import (
     Graph,
     Home,
+    Sender,
     Task,
     Wait,
     current_activity,
@@ -47,6 +48,8 @@ class Source(Protocol):
 
     @property
     def home(self) -> Home: ...
+
+    def mark_shielded(self) -> None: ...
 
     def credit(self, taken: int) -> None: ...
 
@@ -77,7 +80,7 @@ class Inlet:
 
     def read_from(self, wait: Wait) -> None:
         self.source = source = cast(Source, wait)
-        source.home.watcher.publish(wait)  # the iterator may be handed to a turn of another domain
+        source.home.vertices.publish(wait)  # the iterator may be handed to a turn of another domain
 
     async def has_more(self) -> bool:
         reader, task = current_activity.get(), asyncio.current_task()
@@ -85,11 +88,12 @@ class Inlet:
             heirs: tuple[Task, ...] = ()
             if not isinstance(reader, Call) or task is not reader.runner:
                 heirs = _tasks_above(task)
-                self.source.shielded = self.source.shielded or is_shielded(task)
+                if not self.source.shielded and is_shielded(task):
+                    self.source.mark_shielded()
             # A reader that waits for this very stream has its items on the way.
             self._reader = TaskPart(reader, task, ignoring=self, heirs=heirs)
             if (home := self._reader.home) is not None and home is not self.source.home:
-                home.watcher.publish(self._reader)
+                home.vertices.publish(self._reader)
         if not self._items and not self._ended:
             self._arrival = asyncio.get_running_loop().create_future()
             wait = ItemWait(self._arrival, reader, None, self, joined=self.source.joined)
@@ -230,24 +234,24 @@ class RoomWait(Wait):
 
 
 def open_stream(
-    home: Home, address: str, handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]
+    router: Sender, address: str, handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> AsyncIterator[Any]:
     """The call is sent at the first read, under the options that are in force now."""
     inlet = Inlet()
-    items = _read(inlet, current_options.get(), home, (address, handler, "stream", args, kwargs))
+    items = _read(inlet, current_options.get(), router, (address, handler, "stream", args, kwargs))
     inlet.iterator = weakref.ref(items)
     return items
 
 
 async def _read(
-    inlet: Inlet, made_under: Options | None, home: Home, call: tuple[Any, Any, Any, Any, Any]
+    inlet: Inlet, made_under: Options | None, router: Sender, call: tuple[Any, Any, Any, Any, Any]
 ) -> AsyncIterator[Any]:
     ensure_activity()
     if made_under is None or made_under is current_options.get():
-        wait = home.router.send(*call, inlet)
+        wait = router.send(*call, inlet)
     else:
         with changed_options(**made_under.changes()):
-            wait = home.router.send(*call, inlet)
+            wait = router.send(*call, inlet)
     inlet.read_from(wait)
     try:
         while await inlet.has_more():

@@ -1,20 +1,18 @@
 """A domain's waits as nodes of the wait graph, read from the live objects only when asked.
 
-It owns the keys of its domain's vertices. It knows no kind of wait: each describes itself. It reads
-the key of a vertex in another domain, but never gives it one.
+It knows no kind of wait: each describes itself. It reads the key of a vertex in another domain, but
+never gives it one.
 
 A key may end in a *side*, which begins with `#`, `@` or `!`, and names one aspect of its vertex.
 """
 
-from collections.abc import Collection, Iterable
-from typing import Protocol
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Collection, Iterable
 
 from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.history import History
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Activity, Home, Task, Vertex, Wait
 from unknot.actors.waits.edges import Edges
-from unknot.actors.waits.history import History
 from unknot.policies.recovery.settings import DEFAULT_GRACE, Recovery
 from unknot.transport.recovery import MAX_SECONDS, Edge, Node, NodeId, NodeKind, Window
 
@@ -22,44 +20,27 @@ _LARGE_POOL = 8
 _FEW_WAITS = 8
 
 
-class CrossingCalls(Protocol):
-    """The calls that are open between this domain and others. They have keys from the start."""
-
-    def find(self, key: str) -> Wait | None: ...
-
-    def awaited(self) -> Iterable[NodeId]:
-        """What this domain's activities wait for in other domains."""
-
-
-class TurnCounts(Protocol):
-    def completed_at(self, address: str) -> int: ...
-
-
 class View:
     def __init__(
         self,
         home: Home,
-        crossing: CrossingCalls,
-        counts: TurnCounts,
+        find_crossing: Callable[[str], Wait | None],
+        outbound: Callable[[], Iterable[NodeId]],
+        completed: Callable[[str], int],
         history: History,
         settings: Recovery,
     ) -> None:
+        """`find_crossing` finds a call between domains by its key. `outbound` gives what this
+        domain waits for in others, and `completed` counts the ended turns at an address."""
         self.home = home
-        self._history = history
-        self.outbound = crossing.awaited
-        self.completed = counts.completed_at
-        self._crossing = crossing
-        self._known: WeakValueDictionary[str, Vertex] = WeakValueDictionary()
+        self.history = history
+        self.outbound = outbound
+        self.completed = completed
+        self._find_crossing = find_crossing
+        self.key_of = home.vertices.publish
         self._stall_after = settings.grace or DEFAULT_GRACE
         self._edges = Edges(self, self.find, self._stall_after)
         self._certain: dict[Call, set[Wait]] = {}
-
-    def key_of(self, vertex: Vertex) -> str:
-        if not vertex.key:
-            vertex.key = self.home.new_key()
-        if self._known.get(vertex.key) is not vertex:  # saves making a weak reference each time
-            self._known[vertex.key] = vertex
-        return vertex.key
 
     def find(self, key: str) -> Vertex | None:
         """What a key names, whatever its side."""
@@ -148,7 +129,7 @@ class View:
         now, running, usual = home.time(), None, 0.0
         if isinstance(activity, Call) and activity.runner is not None:
             running = max(0.0, now - activity.started_at)
-            usual = self._history.usual(activity) if running >= self._stall_after else 0.0
+            usual = self.history.usual(activity) if running >= self._stall_after else 0.0
         return Node(
             key,
             kind,
@@ -167,7 +148,7 @@ class View:
         )
 
     def _find(self, key: str) -> Vertex | None:
-        vertex = self._crossing.find(key) or self._known.get(key)
+        vertex = self._find_crossing(key) or self.home.vertices.find(key)
         return vertex if vertex is not None and vertex.key == key else None
 
     def _split(self, key: str) -> tuple[str, str]:

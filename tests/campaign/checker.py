@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from unittest import mock
 
 from tests.campaign import liar
+from unknot.actors.domain.watcher import Watcher
 from unknot.actors.waits.lock import LockWait
-from unknot.actors.waits.watcher import Watcher
 
 
 class Violation(AssertionError):

@@ -30,7 +30,7 @@ from unknot import (
     stop,
     tell,
 )
-from unknot.actors.domain import events as domain_events
+from unknot.actors.kernel import events as domain_events
 from unknot.testing import Crash, Faults
 from unknot.testing.simulation import Simulation
 from unknot.transport.port import WIRE_VERSION, Frame

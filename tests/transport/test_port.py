@@ -37,8 +37,8 @@ def request(call_id="peer:1"):
 
 
 async def connect(transport):
-    port = Port(peer := Peer())
-    await port.attach(transport, "peer")
+    port = Port()
+    await port.attach(transport, "peer", peer := Peer())
     return port, peer
 
 

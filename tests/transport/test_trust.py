@@ -219,7 +219,7 @@ def frame(body, version=WIRE_VERSION, time=0):
 
 
 async def test_bad_packets_and_frames_are_counted_and_do_no_harm(server, monkeypatch):
-    monkeypatch.setattr("unknot.actors.domain.events._MAX_REFUSALS_PER_SECOND", 1000)
+    monkeypatch.setattr("unknot.actors.kernel.events._MAX_REFUSALS_PER_SECOND", 1000)
     call, probe = request("gamma:1", "alpha/a", "run", "bad"), Probe(1, 0, (), 0.0)
     beat = packets.Beat(("x", 1), None, 0, True)
     async with three_domains(server) as world:

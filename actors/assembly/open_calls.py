@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.border.outbound import RemoteCall
-from unknot.actors.domain.runtime import DomainRuntime
 from unknot.actors.kernel.call import RUNNING, Call
 from unknot.actors.kernel.wait import Wait
 from unknot.actors.waits.verdicts import operator_error
@@ -46,7 +46,7 @@ def abort(domains: list[DomainRuntime], call_id: str) -> bool:
     # The callee's side comes first, since it knows whether the call has started.
     for wait, domain in sorted(found, key=lambda each: isinstance(each[0], RemoteCall)):
         if isinstance(wait, Wait) and (wait.is_open() or _runs_unawaited(wait)):
-            domain.events.emit(OperatorAborted, call_id=call_id, call=wait.label)
+            domain.home.events.emit(OperatorAborted, call_id=call_id, call=wait.label)
             error = operator_error(wait.label, "abort", wait.started)
             error.arose = "operator"
             wait.fail(error)
@@ -62,7 +62,7 @@ def _runs_unawaited(wait: Wait) -> bool:
 def drain(domains: list[DomainRuntime]) -> None:
     for domain in domains:
         calls = sum(call.kind != "hook" for call in open_calls([domain]))
-        domain.events.emit(OperatorDrained, calls=calls)
+        domain.home.events.emit(OperatorDrained, calls=calls)
     # Hooks and ticks are not cancelled, so whatever else they wait for must fail instead.
     hooks = [call for call in open_calls(domains) if isinstance(call, Call) and call.kind == "hook"]
     waits = [wait for hook in hooks for wait in hook.waits or () if not isinstance(wait, Call)]

@@ -12,9 +12,9 @@ from contextlib import suppress
 
 import anyio
 
+from unknot.actors.assembly.open_calls import fail_open_calls
+from unknot.actors.assembly.runtime import DomainRuntime, FederationRuntime
 from unknot.actors.border.outbound import RemoteCall
-from unknot.actors.domain.open_calls import fail_open_calls
-from unknot.actors.domain.runtime import DomainRuntime, FederationRuntime
 from unknot.actors.domain.spawner import lifecycle_if_any
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.instance import has_hook

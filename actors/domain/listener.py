@@ -4,17 +4,20 @@ Requests and in-band aborts go to the domain's mailbox. Replies, cancels, spends
 messages never wait there.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Protocol
+from collections.abc import Callable
+from functools import partial
 
+from unknot.actors.admission.actor import AdmissionActor
 from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.inbound import Inbound
 from unknot.actors.border.intake import Intake
-from unknot.actors.border.mailbox import DomainMailbox
+from unknot.actors.border.mailbox import DomainMailbox, Recovering
 from unknot.actors.border.outbound import Outbound
-from unknot.actors.kernel.wait import Home, Wait
-from unknot.transport.errors import UnknotError
-from unknot.transport.recovery import Abort, Control, NodeId
+from unknot.actors.border.refs import DomainRefs
+from unknot.actors.domain.watcher import Watcher
+from unknot.actors.kernel.wait import Home
+from unknot.actors.outside.wiring import Outside
+from unknot.transport.recovery import Abort, Control
 from unknot.transport.workload import (
     Cancel,
     Credit,
@@ -31,20 +34,6 @@ from unknot.transport.workload import (
 )
 
 
-class Contracts(Protocol):
-    def has_contract_with(self, proposer: str) -> bool: ...
-
-    def peer_lost(self, proposer: str) -> None: ...
-
-
-class OutsideChains(Protocol):
-    def receive(self, sender: str, message: Joining) -> None: ...
-
-    def is_engaged(self, peer: str) -> bool: ...
-
-    def peer_lost(self, peer: str) -> None: ...
-
-
 class Listener:
     def __init__(
         self,
@@ -54,8 +43,10 @@ class Listener:
         outbound: Outbound,
         intake: Intake,
         budgets: Budgets,
-        contracts: Contracts,
-        outside: OutsideChains,
+        admission: AdmissionActor,
+        outside: Outside,
+        watcher: Watcher,
+        refs: DomainRefs,
         on_displaced: Callable[[str], None],
     ) -> None:
         self._home = home
@@ -64,11 +55,11 @@ class Listener:
         self._outbound = outbound
         self._intake = intake
         self._budgets = budgets
-        self._contracts = contracts
+        self._admission = admission
         self._outside = outside
+        self._watcher = watcher
+        self._refs = refs
         self._on_displaced = on_displaced
-
-    # What the port reports.
 
     def on_workload(self, sender: str, message: Workload) -> None:
         if self._home.halted:
@@ -77,7 +68,7 @@ class Listener:
         if type(message) is Request:
             self._mailbox.put(sender, message)
         elif type(message) is Reply:
-            self._outbound.take_reply(sender, message)
+            self._outbound.take_reply(sender, message, self._refs)
         elif isinstance(message, Cancel):
             self._mailbox.withdraw(sender, message.id)
             self._inbound.cancel(sender, message.id)
@@ -85,11 +76,13 @@ class Listener:
             self._inbound.credit(sender, message.id, message.taken)
         elif isinstance(message, InBand):
             if isinstance(message.message, Abort):
-                self._mailbox.put(sender, message.message)
+                abort = partial(self._watcher.receive, sender, message.message)
+                self._mailbox.put(sender, Recovering(message.message.id, abort))
             else:
                 self.on_recovery(sender, message.message)
         elif isinstance(message, Failure | Item):
-            self._outbound.receive(sender, message)
+            if self._outbound.receive(sender, message, self._refs):
+                self._watcher.gave_way((sender, message.id))
         elif isinstance(message, Spend | Spent):
             self._budgets.receive(sender, message)
         elif isinstance(message, Joining):
@@ -99,7 +92,7 @@ class Listener:
 
     def on_recovery(self, sender: str, message: Control) -> None:
         if not self._home.halted:
-            self._mailbox.recoverer.receive(sender, message)
+            self._watcher.receive(sender, message)
 
     def on_repeat(self, sender: str) -> None:
         self._home.events.count("repeats_dropped")
@@ -123,7 +116,7 @@ class Listener:
     def _end_what_came_from(self, peer: str, reason: str) -> None:
         self._mailbox.peer_lost(peer)
         self._inbound.peer_lost(peer)
-        self._contracts.peer_lost(peer)
+        self._admission.peer_lost(peer)
         self._budgets.peer_lost(peer, reason)
 
     def is_engaged(self, peer: str) -> bool:
@@ -132,24 +125,5 @@ class Listener:
             or self._outbound.has_calls_to(peer)
             or self._budgets.awaits(peer)
             or self._outside.is_engaged(peer)
-            or self._contracts.has_contract_with(peer)
+            or self._admission.has_contract_with(peer)
         )
-
-    # What the wait graph and recovery ask of the border.
-
-    def find(self, key: str) -> Wait | None:
-        return self._inbound.find(key) or self._outbound.calls.get(key)
-
-    def awaited(self) -> Iterable[NodeId]:
-        return self._outbound.awaited()
-
-    def ask_turn(self) -> None:
-        self._mailbox.ask_turn()
-
-    def end_turn(self) -> None:
-        self._mailbox.end_turn()
-
-    def give_way(self, key: str, error: UnknotError) -> None:
-        # The copy of the error on the work lane may have come first.
-        if (call := self._outbound.calls.get(key)) is not None:
-            call.answer_with(error)

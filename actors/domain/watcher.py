@@ -8,8 +8,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
 
+from unknot.actors.border.mailbox import DomainMailbox
+from unknot.actors.border.outbound import Outbound
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.deadlines import Timer
 from unknot.actors.kernel.mailbox import Mailbox
@@ -40,61 +41,55 @@ from unknot.transport.workload import InBand
 Input = Callable[[float], Iterator[Effect]]
 
 
-class Border(Protocol):
-    """What recovery may ask of the domain's border."""
-
-    def ask_turn(self) -> None: ...
-
-    def end_turn(self) -> None: ...
-
-    def give_way(self, key: str, error: UnknotError) -> None:
-        """Fail a call to another domain, which has withdrawn it."""
-
-
 class Watcher:
-    """It serves one incarnation of its domain. Nothing that it knows carries over to the next."""
+    """Each incarnation of its domain gets a new detector, so nothing carries over to the next."""
 
     def __init__(
         self,
         view: View,
         settings: Recovery,
         port: Port,
-        border: Border,
+        mailbox: DomainMailbox,
+        outbound: Outbound,
         mailbox_at: Callable[[str], Mailbox | None],
-        local_views: Callable[[], Iterable[View]],
+        local_views: Iterable[View],
     ) -> None:
         home = self._home = view.home
         self._view = view
         self._port = port
-        self._border = border
+        self._settings = settings
+        self._mailbox = mailbox
+        self._outbound = outbound
         self._mailbox_at = mailbox_at
         self._local_views = local_views
-        self.detector = Detector(home.name, settings, view, port.clock, home.first_id)
-        self._detects = self.detector.mode.detects
         self._timer = Timer(home.loop, self._ring)
         self._inputs: deque[Input] = deque()
         self._now = 0.0
-        self._closed = False
+        self._closed = True
+        self._detects = False
 
-    def publish(self, vertex: Vertex) -> str:
-        return self._view.key_of(vertex)
+    def begin(self) -> None:
+        """The port has been attached."""
+        home, clock = self._home, self._port.clock
+        self.detector = Detector(home.name, self._settings, self._view, clock, home.first_id)
+        self._detects = self.detector.mode.detects
+        self._closed = False
 
     def notice(self, vertex: Vertex, from_turn: bool) -> None:
         if self._detects:
-            self._feed(partial(self.detector.notice, self.publish(vertex), from_turn=from_turn))
+            key = self._home.vertices.publish(vertex)
+            self._feed(partial(self.detector.notice, key, from_turn=from_turn))
 
     def forget(self, vertex: Vertex) -> None:
         if vertex.key:
             self._feed(partial(self.detector.forget, vertex.key))
 
     def gave_way(self, victim: NodeId) -> None:
+        """A call to another domain has ended in `DeadlockError`."""
         self._feed(partial(self.detector.gave_way, victim))
 
     def receive(self, sender: str, message: Control) -> None:
         self._feed(partial(self.detector.receive, sender, message))
-
-    def take_turn(self) -> None:
-        self._feed(self.detector.take_turn)
 
     def reset(self) -> None:
         self._feed(self.detector.reset)
@@ -140,14 +135,17 @@ class Watcher:
                 if isinstance(victim := self._view.find(verdict.victim[1]), Wait):
                     victim.fail(deadlock_error(verdict))
             case GiveWay(verdict):
-                if (call := self._view.find(verdict.victim[1])) is not None:
-                    self._border.give_way(call.key, deadlock_error(verdict))
+                # The copy of the error on the work lane may have come first.
+                found = self._view.find(verdict.victim[1])
+                if found is not None and (call := self._outbound.calls.get(found.key)) is not None:
+                    call.answer_with(deadlock_error(verdict))
+                    self.gave_way((call.peer, call.key))
             case AskTurn():
-                self._border.ask_turn()
+                self._mailbox.ask_turn(partial(self._feed, self.detector.take_turn))
             case EndTurn():
-                self._border.end_turn()
+                self._mailbox.end_turn()
             case TurnStalled():
-                self._home.events.publish(with_stack(effect, self._local_views()))
+                self._home.events.publish(with_stack(effect, self._local_views))
             case _:
                 self._home.events.publish(effect, self._chain_behind(effect))
 

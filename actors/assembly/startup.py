@@ -11,8 +11,8 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import anyio
 
-from unknot.actors.domain.runtime import DomainRuntime, FederationRuntime
-from unknot.actors.domain.shutdown import discard
+from unknot.actors.assembly.runtime import DomainRuntime, FederationRuntime
+from unknot.actors.assembly.shutdown import discard
 from unknot.actors.domain.takeover import Takeover
 from unknot.actors.kernel.log import log
 from unknot.policies.events import DomainStandby
@@ -101,7 +101,7 @@ async def _take_over(shared: FederationRuntime, runtime: DomainRuntime) -> None:
             event = DomainStandby(time=runtime.home.time(), domain=runtime.name)
             shared.subscribers.publish(event, None)
 
-    new_ownership = runtime.spawner.durability.new_ownership
+    new_ownership = runtime.storage.new_ownership
     in_app = shared.is_standby_app and not shared.is_coordinator(runtime.name)
     with _cancelled_by_shutdown(shared):
         async with (

@@ -1,0 +1,1 @@
+"""Whole domains: how their parts are put together, started and shut down."""

@@ -1,0 +1,209 @@
+"""Wires one domain's parts together, and attaches them to a transport. It decides nothing.
+
+Each part is given only parts that were made before it. The one late step is to attach the port,
+which is made early, to a link and to the listener, which is made last.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from functools import partial
+
+import anyio
+
+from unknot.actors.admission.actor import AdmissionActor
+from unknot.actors.border.access import Access
+from unknot.actors.border.budgets import Budgets
+from unknot.actors.border.declared import DeclaredErrors
+from unknot.actors.border.inbound import Inbound
+from unknot.actors.border.intake import Intake
+from unknot.actors.border.mailbox import DomainMailbox
+from unknot.actors.border.outbound import Outbound
+from unknot.actors.border.peers import Peers
+from unknot.actors.border.refs import DomainRefs
+from unknot.actors.border.values import Decoders
+from unknot.actors.domain.closing import Closing
+from unknot.actors.domain.directory import Directory
+from unknot.actors.domain.hosting import Hosting
+from unknot.actors.domain.listener import Listener
+from unknot.actors.domain.router import Router
+from unknot.actors.domain.spawner import Spawner
+from unknot.actors.domain.subscribers import Subscribers
+from unknot.actors.domain.takeover import Takeover
+from unknot.actors.domain.watcher import Watcher
+from unknot.actors.durable.delivery import Delivery
+from unknot.actors.durable.storage import DomainStorage
+from unknot.actors.kernel.baggage import Carry
+from unknot.actors.kernel.scheduler import Scheduler
+from unknot.actors.kernel.stamps import UnixClock, random_keys
+from unknot.actors.kernel.tracer import Tracing
+from unknot.actors.kernel.wait import Home, Site, Wait
+from unknot.actors.outside.wiring import Outside
+from unknot.actors.waits.shields import is_shielded
+from unknot.actors.waits.view import View
+from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery, check_round_trip
+from unknot.storage.store import Store
+from unknot.transport.link import Transport
+
+
+class Token:
+    """Stands for one federation, and leads to none of its parts."""
+
+
+class FederationRuntime:
+    """The parts that a federation's domains share, and the domains."""
+
+    def __init__(
+        self,
+        recovery: Recovery,
+        transport: Transport,
+        shutdown: float,
+        errors: DeclaredErrors,
+        carry: Carry,
+    ) -> None:
+        self.token = Token()
+        self.carry = carry
+        self.errors = errors
+        self.recovery = recovery
+        self.transport = transport
+        self.closing = Closing(shutdown)
+        self.tracing = Tracing()
+        self.subscribers = Subscribers(self.tracing)
+        self.scheduler = Scheduler(self.tracing, is_shielded)
+        self.keys = random_keys()
+        self._clock: UnixClock | None = None
+        self.spawn_serials = itertools.count()
+        self.domains: dict[str, DomainRuntime] = {}
+        self.views: dict[View, None] = {}
+        """Of the domains that are attached."""
+        self.resources = AsyncExitStack()
+        """Closed last, after every domain."""
+        self.standbys: list[anyio.CancelScope] = []
+        """The waits for a domain's name, which a shutdown ends."""
+        self.is_standby_app = False
+        """True while `unknot serve --standby` runs its app's `setup`."""
+        self.has_stood_by = False
+        self.app_takeover = asyncio.Lock()
+        """Such an app takes one name at a time. Otherwise two standbys could each win some of its
+        domains, and wait for the rest for ever."""
+
+    def is_coordinator(self, domain: str) -> bool:
+        """Whether this is the default coordinator, which any process may be hosting."""
+        recovery = self.recovery
+        has_default = recovery.mode == "coordinated" and recovery.coordinator is None
+        return has_default and domain == DEFAULT_COORDINATOR
+
+    def new_home(self, name: str) -> Home:
+        self._clock = self._clock or UnixClock(asyncio.get_running_loop().time())
+        return Home(name, self.token, self.keys, self._clock, self.carry, self.subscribers.publish)
+
+
+class DomainRuntime:
+    def __init__(
+        self,
+        shared: FederationRuntime,
+        access: Access,
+        store: Store | None,
+        on_displaced: Callable[[str], None],
+        make_public: Callable[["DomainRuntime"], object],
+    ) -> None:
+        home = self.home = shared.new_home(access.domain)
+        self.name = home.name
+        self._recovery, self._transport = shared.recovery, shared.transport
+        self._local_views = shared.views
+        closing, scheduler, recovery = shared.closing, shared.scheduler, shared.recovery
+        self.resources = AsyncExitStack()
+        """What this incarnation holds, such as its link. It is closed after the last task."""
+
+        admission = self.admission = AdmissionActor(home)
+        directory = self.directory = Directory(home, closing, admission.remove)
+        spawner = self.spawner = Spawner(
+            home, directory, scheduler, admission, closing, shared.spawn_serials
+        )
+        hosting = self.hosting = Hosting(home, directory, spawner, scheduler, closing)
+
+        peers = self.peers = Peers(shared.errors)
+        budgets = self.budgets = Budgets(home, peers)
+        decoders = Decoders(home)
+        outbound = self.outbound = Outbound(home, peers, decoders, budgets)
+        outside = self.outside = Outside(home, peers, budgets, recovery.timeout, closing.check_open)
+        router = self.router = Router(
+            home,
+            directory,
+            spawner,
+            hosting,
+            admission,
+            outbound,
+            outside.call_backs,
+            closing,
+            shared.tracing,
+            scheduler,
+        )
+
+        refs = DomainRefs(router)
+        inbound = self.inbound = Inbound(home, peers, router, refs, decoders, budgets, access)
+        crossing = partial(_find_crossing, inbound, outbound)
+        view = self.view = View(
+            home, crossing, outbound.awaited, directory.completed_at, scheduler.history, recovery
+        )
+        intake = self.intake = Intake(home, peers, inbound, outbound, outside, view)
+        mailbox = self.mailbox = DomainMailbox(home.name, inbound, intake, peers)
+        watcher = self.watcher = Watcher(
+            view, recovery, peers.port, mailbox, outbound, directory.find, shared.views
+        )
+        self.listener = Listener(
+            home,
+            mailbox,
+            inbound,
+            outbound,
+            intake,
+            budgets,
+            admission,
+            outside,
+            watcher,
+            refs,
+            on_displaced,
+        )
+
+        delivery = Delivery(home, router, refs, decoders)
+        self.storage = DomainStorage(
+            store,
+            shared.transport,
+            closing,
+            home,
+            scheduler,
+            peers.port,
+            refs,
+            delivery,
+            intake,
+            spawner,
+            on_displaced,
+        )
+        self.site = Site(router, watcher, make_public(self))
+
+    async def attach(self, takeover: Takeover | None = None) -> None:
+        """Begin an incarnation: now, or when `takeover` has won the name and the lease."""
+        port, storage = self.peers.port, self.storage
+        async with AsyncExitStack() as held:
+            if takeover is not None:
+                await port.attach(takeover, self.name, self.listener)
+            elif (ownership := storage.new_ownership()) is not None:
+                await ownership.acquire()
+            held.push_async_callback(storage.release)
+            if takeover is None:
+                await port.attach(self._transport, self.name, self.listener)
+            held.push_async_callback(port.link.close)
+            check_round_trip(self._recovery, port.link.round_trip)
+            self.resources.push_async_exit(held.pop_all())
+        self.resources.callback(self.budgets.close)
+        self._local_views[self.view] = None
+        self.resources.callback(self._local_views.pop, self.view, None)
+        self.home.begin(port.link.incarnation)
+        self.watcher.begin()
+        self.mailbox.end_turn()  # the last incarnation may have died inside a recovery
+        storage.start()
+
+
+def _find_crossing(inbound: Inbound, outbound: Outbound, key: str) -> Wait | None:
+    return inbound.find(key) or outbound.calls.get(key)
