@@ -56,6 +56,8 @@ class DomainMailbox:
             self._queue[sender, message.id] = (message, size)
             self._bytes += size
             self._drain()
+        elif type(message) is Request:  # the usual case, which saves a call of `_open`
+            self._inbound.receive(sender, message, size, self._intake.must_hold)
         else:
             self._open(sender, message, size)
 
