@@ -18,7 +18,7 @@ import anyio
 from msgspec.structs import replace
 
 from unknot.storage.clock import DomainClock
-from unknot.storage.rows import Change, Lease
+from unknot.storage.rows import MAX_CHANGE_BYTES, Change, Lease, batch_length
 from unknot.storage.store import LEASE_SECONDS, LeaseLost, OutcomeUnknown, Store, StoreUnavailable
 from unknot.transport.errors import StoreError
 
@@ -154,6 +154,13 @@ class Ownership:
         outcome: Outcome = self._loop.create_future()
         if self.lost is not None:
             outcome.set_result(self.lost)
+        elif (size := change.size) > MAX_CHANGE_BYTES:
+            outcome.set_result(
+                StoreError(
+                    f"one commit of {change.address} comes to {size:,} bytes, and the limit is "
+                    f"{MAX_CHANGE_BYTES >> 20} MiB: `await self.commit()` after fewer calls"
+                )
+            )
         else:
             self._waiting.append((change, outcome))
             self._newest[change.address] = change
@@ -175,8 +182,9 @@ class Ownership:
                 self.commit(_BARRIER)
             self._work.clear()
             while self._waiting:
-                self._unsettled = self._waiting[:_MAX_GROUP]
-                del self._waiting[:_MAX_GROUP]
+                count = batch_length(change.size for change, _ in self._waiting[:_MAX_GROUP])
+                self._unsettled = self._waiting[:count]
+                del self._waiting[:count]
                 await self._write(self._unsettled)
                 for change, _ in self._unsettled:
                     if self._newest.get(change.address) is change:

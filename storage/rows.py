@@ -1,8 +1,14 @@
 """What a store holds. Values are opaque bytes here, and times are seconds since 1970."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
+
+MAX_BATCH_BYTES = 32 << 20
+"""How much is written at once, unless one change or row alone is larger."""
+MAX_CHANGE_BYTES = 256 << 20
+"""A change cannot be split, and Postgres takes no message of 1 GiB."""
 
 
 class Lease(Struct, frozen=True):
@@ -114,6 +120,12 @@ class Change(Struct, gc=False):
     finish: str | None = None
     """Delete the call with this id, if it still exists."""
 
+    @property
+    def size(self) -> int:
+        """The bytes of the values that it writes."""
+        rows = (self.state, *self.receipts, *self.schedule, self.update)
+        return sum(map(size_of, rows))
+
 
 class Room(Struct, frozen=True):
     """How many more scheduled calls may be on their way."""
@@ -124,6 +136,8 @@ class Room(Struct, frozen=True):
     destinations: dict[str, int] = {}
     taken: frozenset[tuple[str, str]] = frozenset()
     """Each (sender, target) that has a call on its way, and so has no room."""
+    payload_bytes: int = MAX_BATCH_BYTES
+    """One answer may end with the call that brings its payloads to this size."""
 
 
 class Backlog(Struct, frozen=True):
@@ -136,6 +150,26 @@ class Backlog(Struct, frozen=True):
 Row = Lease | State | Receipt | ScheduledCall
 Table = Literal["leases", "states", "receipts", "pending", "dead"]
 TABLES: tuple[Table, ...] = ("leases", "states", "receipts", "pending", "dead")
+
+
+def size_of(row: Row | None) -> int:
+    """The bytes of the row's value. Its other fields are small."""
+    if isinstance(row, State):
+        return len(row.data)
+    if isinstance(row, Receipt):
+        return len(row.reply)
+    return len(row.payload) if isinstance(row, ScheduledCall) else 0
+
+
+def batch_length(sizes: Iterable[int]) -> int:
+    """How many of the first things with these sizes to write at once. The first always goes."""
+    count = total = 0
+    for size in sizes:
+        total += size
+        if count and total > MAX_BATCH_BYTES:
+            break
+        count += 1
+    return count
 
 
 def kind_of(address: str) -> str:

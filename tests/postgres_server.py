@@ -11,11 +11,21 @@ import pytest
 from benchmarks import postgres_server as launcher
 
 
+def _need(program, missing):
+    if program is None:
+        if os.environ.get("UNKNOT_NO_SKIPS"):
+            pytest.fail(missing, pytrace=False)
+        pytest.skip(missing)
+
+
+def need_pgbouncer():
+    _need(
+        launcher.PGBOUNCER, "needs PgBouncer: `apt install pgbouncer` or `brew install pgbouncer`"
+    )
+
+
 @pytest.fixture(scope="session")
 def postgres_server():
-    if launcher.PROGRAM is None:
-        if os.environ.get("UNKNOT_NO_SKIPS"):
-            pytest.fail(launcher.MISSING, pytrace=False)
-        pytest.skip(launcher.MISSING)
+    _need(launcher.PROGRAM, launcher.MISSING)
     with launcher.PostgresServer(fsync=False) as server:
         yield server

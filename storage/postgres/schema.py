@@ -13,6 +13,14 @@ from unknot.transport.errors import StoreError
 _BY_INDEX = """SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
     SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan"""
 
+ON_PRIMARY = "(SELECT CASE WHEN pg_is_in_recovery() THEN pg_current_xact_id() END) IS NULL"
+"""A condition that is true, or fails as a write on a replica does. Reads need it, since a pooler
+can put another server behind a connection that stays open."""
+NO_TIME_LIMITS = (
+    "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0"
+)
+"""For work that grows with the store, and that a role's limits would therefore always cut off."""
+
 # Keys, names and errors are UTF-8 in `bytea`, since `text` cannot hold a NUL.
 _TABLES = """
 CREATE TABLE unknot.version (version integer NOT NULL);
@@ -94,6 +102,11 @@ CREATE FUNCTION unknot.commit(
 ) RETURNS text LANGUAGE plpgsql {_BY_INDEX} AS $$
 DECLARE latest bigint; stale text;
 BEGIN
+    -- A reply promises that it is on disk, and on any synchronous replica. That goes for a repeat
+    -- too, whose first try may have been cancelled as it waited: the row's lock is a write.
+    IF current_setting('synchronous_commit') = 'off' THEN
+        SET LOCAL synchronous_commit = on;
+    END IF;
     SELECT last_commit INTO latest FROM unknot.leases
         WHERE domain = the_domain AND epoch = the_epoch FOR NO KEY UPDATE;
     IF NOT FOUND THEN RETURN 'lost'; END IF;
@@ -103,9 +116,6 @@ BEGIN
         WHERE c.revision <> coalesce(
             (SELECT s.revision FROM unknot.states s WHERE s.address = c.address), 0) LIMIT 1;
     IF FOUND THEN RETURN 'conflict ' || stale; END IF;
-    IF current_setting('synchronous_commit') = 'off' THEN  -- a reply promises that it is on disk
-        SET LOCAL synchronous_commit = on;
-    END IF;
     UPDATE unknot.leases SET last_commit = number WHERE domain = the_domain;
     IF forgotten <> '{{}}' THEN
         DELETE FROM unknot.states WHERE address = ANY (forgotten);
@@ -150,6 +160,36 @@ BEGIN
     IF NOT FOUND THEN RETURN false; END IF;
     PERFORM unknot.replace_calls(ARRAY[letter]);
     RETURN true;
+END $$;
+
+-- The recursion steps through the index from one destination to the next.
+CREATE FUNCTION unknot.due(
+    the_domain text, now float8, total integer, usual integer, destinations text[],
+    rooms integer[], senders text[], targets text[], bytes bigint,
+    OUT ready unknot.calls[], OUT later float8
+) LANGUAGE plpgsql STABLE {_BY_INDEX} AS $$
+BEGIN
+    WITH RECURSIVE places (place) AS (
+        SELECT min(destination) FROM unknot.queues WHERE domain = the_domain UNION ALL
+        SELECT (SELECT min(destination) FROM unknot.queues
+            WHERE domain = the_domain AND destination > place)
+        FROM places WHERE place IS NOT NULL
+    ), heads AS (
+        SELECT head, send_at, (SELECT length(payload) FROM unknot.calls WHERE id = head) AS size
+        FROM places, LATERAL (
+            SELECT head, send_at FROM unknot.queues
+            WHERE domain = the_domain AND destination = place AND send_at <= now
+            AND (sender, target) NOT IN (SELECT * FROM unnest(senders, targets))
+            ORDER BY send_at LIMIT coalesce(rooms[array_position(destinations, place)], usual)
+        ) each_place ORDER BY send_at LIMIT total)
+    SELECT array(
+        SELECT (SELECT c FROM unknot.calls c WHERE id = head) FROM (
+            SELECT *, sum(size) OVER (ORDER BY send_at, head) - size AS ahead FROM heads) sized
+        WHERE ahead < bytes ORDER BY send_at, head
+    ), (SELECT min((
+        SELECT min(send_at) FROM unknot.queues
+        WHERE domain = the_domain AND destination = place AND send_at > now)) FROM places)
+    INTO ready, later WHERE {ON_PRIMARY};
 END $$;
 
 CREATE FUNCTION unknot.acquire(the_domain text, asker text, seconds float8, lapsed float8)
@@ -209,6 +249,7 @@ async def prepare(db: asyncpg.Connection, name: str) -> None:
     elif (encoding := await db.fetchval("SHOW server_encoding")) not in ("UTF8", "SQL_ASCII"):
         raise StoreError(f"{name} has the encoding {encoding}: create a database with UTF8")
     async with db.transaction(isolation="read_committed"):
+        await db.execute(NO_TIME_LIMITS)
         await db.execute("SELECT pg_advisory_xact_lock($1)", _CREATION_LOCK)
         if (version := await version_of(db, name)) == SCHEMA_VERSION:  # another process was first
             return

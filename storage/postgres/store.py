@@ -6,6 +6,7 @@ fenced off before anything else is done, so that it cannot land after a read has
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import time
@@ -21,7 +22,8 @@ from unknot.storage.postgres.columns import (
     from_columns,
     to_columns,
 )
-from unknot.storage.postgres.connections import Interrupted, Pool, without_secrets
+from unknot.storage.postgres.connections import Interrupted, Pool
+from unknot.storage.postgres.url import without_secrets
 from unknot.storage.rows import (
     Backlog,
     Change,
@@ -32,6 +34,8 @@ from unknot.storage.rows import (
     ScheduledCall,
     State,
     Table,
+    batch_length,
+    size_of,
 )
 from unknot.storage.store import Conflict, LeaseLost, OutcomeUnknown, Store, StoreUnavailable
 from unknot.transport.errors import StoreError
@@ -39,6 +43,7 @@ from unknot.transport.errors import StoreError
 OUTAGE_SECONDS = 30.0
 
 _STATEMENT_SECONDS = 10.0
+_SLOWEST_BYTES_A_SECOND = 4 << 20
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.25
 _POOL_SIZE = 4
 _PAGE_ROWS, _PAGE_BYTES = 1000, 4 << 20
@@ -49,22 +54,8 @@ _RENEW = """UPDATE unknot.leases SET clock = $4,
     WHERE domain = $1 AND epoch = $2 RETURNING epoch"""
 _FENCE = """UPDATE unknot.leases SET last_commit = greatest(last_commit, $3::bigint + 1)
     WHERE domain = $1 AND epoch = $2"""
-# The recursion steps through the index from one destination to the next.
-_DUE = """WITH RECURSIVE places (place) AS (
-        SELECT min(destination) FROM unknot.queues WHERE domain = $1 UNION ALL
-        SELECT (
-            SELECT min(destination) FROM unknot.queues WHERE domain = $1 AND destination > place)
-        FROM places WHERE place IS NOT NULL)
-    SELECT array(
-        SELECT (SELECT c FROM unknot.calls c WHERE id = head) FROM places, LATERAL (
-            SELECT head, send_at FROM unknot.queues
-            WHERE domain = $1 AND destination = place AND send_at <= $2
-            AND (sender, target) NOT IN (SELECT * FROM unnest($7::text[], $8::text[]))
-            ORDER BY send_at LIMIT coalesce(($6::int[])[array_position($5::text[], place)], $4)
-        ) heads ORDER BY send_at LIMIT $3
-    ), (SELECT min((
-        SELECT min(send_at) FROM unknot.queues
-        WHERE domain = $1 AND destination = place AND send_at > $2)) FROM places)"""
+_DUE = f"SELECT * FROM unknot.due({', '.join(f'${n}' for n in range(1, 10))})"
+_PROBE = "UPDATE unknot.version SET version = version RETURNING version"
 _PURGE = """DELETE FROM unknot.receipts WHERE expires < $2 AND ctid = ANY (array(
     SELECT ctid FROM unknot.receipts WHERE split_part(address, '/', 1) = $1 AND expires < $2
     ORDER BY expires LIMIT $3)) RETURNING 1"""
@@ -91,13 +82,18 @@ class PostgresStore(Store):
         self._last_number = 0
         self._in_doubt: dict[tuple[str, int], int] = {}
         """For a domain and epoch, the number of a commit that may still be on its way."""
+        self._waiting = 0
+        """How many operations have failed, and are trying again."""
+        self._has_written = False
+        """Whether a write has succeeded since the latest failure."""
+        self._probe: asyncio.Task[None] | None = None
 
     async def open(self, *, create: bool = True) -> None:
-        async with self._writers.connection(OUTAGE_SECONDS) as db:
+        async with self._writers.connection(OUTAGE_SECONDS) as lent:
             if create:
-                await schema.prepare(db, self.name)
+                await schema.prepare(lent.db, self.name)
                 self._views = {}
-            elif not (version := await schema.version_of(db, self.name)):
+            elif not (version := await schema.version_of(lent.db, self.name)):
                 raise StoreError(
                     f"{self.name} has no tables in a schema `unknot`: it is not an unknot store"
                 )
@@ -116,8 +112,10 @@ class PostgresStore(Store):
                 async with lock:
                     pass
         finally:
-            self._writers.close()
-            self._readers.close()
+            if self._probe is not None:
+                self._probe.cancel()
+                await asyncio.wait([self._probe])
+            await asyncio.gather(self._writers.close(), self._readers.close())
 
     async def acquire(self, domain: str, holder: str, seconds: float, lapsed: float = 0) -> Lease:
         query = "SELECT * FROM unknot.acquire($1, $2, $3, $4)"
@@ -128,18 +126,23 @@ class PostgresStore(Store):
 
     async def renew(self, lease: Lease, seconds: float) -> None:
         arguments = (lease.domain, lease.epoch, seconds, lease.clock)
-        if not await self._fetch(self._writers, _RENEW, *arguments, wait=seconds > 0):
+        if not await self._fetch(self._writers, _RENEW, *arguments, wait=seconds > 0, writes=True):
             raise self._lost(lease)
 
     async def commit(self, lease: Lease, changes: Sequence[Change]) -> None:
-        arrays = commit_arguments(changes)
+        arrays, size = commit_arguments(changes), sum(change.size for change in changes)
         async with self._committing[lease.domain]:
             # Each number leaves the next one free for its fence.
             number = self._last_number = max(self._last_number + 2, time.time_ns())
             breaks: list[Interrupted] = []
             try:
                 ((verdict,),) = await self._fetch(
-                    self._writers, _COMMIT, lease.domain, lease.epoch, number, *arrays, log=breaks
+                    self._writers,
+                    _COMMIT,
+                    *(lease.domain, lease.epoch, number, *arrays),
+                    writes=True,
+                    size=size,
+                    log=breaks,
                 )
             except BaseException as error:
                 if breaks or not isinstance(error, StoreError):
@@ -181,9 +184,8 @@ class PostgresStore(Store):
     ) -> tuple[list[ScheduledCall], float | None]:
         places = [*room.destinations], [*room.destinations.values()]
         taken = [pair[0] for pair in room.taken], [pair[1] for pair in room.taken]
-        ((calls, later),) = await self._fetch(
-            self._readers, _DUE, domain, now, room.total, room.each, *places, *taken
-        )
+        arguments = (domain, now, room.total, room.each, *places, *taken, room.payload_bytes)
+        ((calls, later),) = await self._fetch(self._readers, _DUE, *arguments)
         return [from_columns(ScheduledCall, call) for call in calls], later
 
     async def backlog(self, domain: str) -> dict[str, Backlog]:
@@ -197,48 +199,57 @@ class PostgresStore(Store):
     async def revive(self, call: ScheduledCall) -> bool:
         if self._views:
             await self.open()
-        async with self._writers.connection(_STATEMENT_SECONDS) as db:
-            return bool(await db.fetchval("SELECT unknot.revive($1)", to_columns(call)))
+        async with self._writers.connection(_STATEMENT_SECONDS) as lent:
+            ((revived,),) = await lent.fetch("SELECT unknot.revive($1)", to_columns(call))
+        return bool(revived)
 
     async def scan(self, tables: Sequence[Table], prefix: str = "") -> AsyncGenerator[list[Row]]:
         await self._fence()
-        async with self._readers.connection(None) as db:
+        async with self._readers.connection(None) as lent:
+            db = lent.db
             await db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            await db.execute(f"{schema.NO_TIME_LIMITS}; SELECT {schema.ON_PRIMARY}")
             for table in tables:
                 kind, which = _SCANS[table]
-                query = f"SELECT * FROM {self._table(kind)} {which}"
+                # asyncpg's own cursors leave a named statement in the session.
+                query = f"DECLARE pages NO SCROLL CURSOR FOR SELECT * FROM {self._table(kind)}"
                 # No address holds the last code point, which is not printable.
-                cursor = await db.cursor(query, prefix, prefix + "\U0010ffff")
+                await db.execute(f"{query} {which}", prefix, prefix + "\U0010ffff")
                 rows = 16
-                while records := await cursor.fetch(rows):
-                    yield [from_columns(kind, record) for record in records]
-                    size = sum(len(c) for each in records for c in each if isinstance(c, bytes))
+                while records := await db.fetch(f"FETCH {rows} FROM pages"):
+                    page = [from_columns(kind, record) for record in records]
+                    size = sum(map(size_of, page))
+                    yield page
                     rows = max(1, min(4 * rows, _PAGE_ROWS, _PAGE_BYTES * rows // (size + 1)))
+                await db.execute("CLOSE pages")
             await db.execute("COMMIT")
 
     async def fill(self, pages: AsyncIterable[list[Row]]) -> None:
         tables = [f"unknot.{table}" for table in TABLE_OF.values()]
-        async with self._writers.connection(None) as db:
+        async with self._writers.connection(None) as lent:
+            db = lent.db
             # If this fails, the connection is dropped, and the transaction with it.
-            await db.execute(f"BEGIN; LOCK {', '.join(tables)} IN EXCLUSIVE MODE")
+            await db.execute(f"BEGIN; {schema.NO_TIME_LIMITS}")
+            await db.execute(f"LOCK {', '.join(tables)} IN EXCLUSIVE MODE")
             for table in tables:
                 if await db.fetchval(f"SELECT true FROM {table} LIMIT 1"):
                     raise StoreError(f"{self.name} is not empty: copy into a new store")
             async for page in pages:
-                for kind, rows in itertools.groupby(page, lambda row: row.__class__):
-                    await db.copy_records_to_table(
-                        TABLE_OF[kind],
-                        schema_name="unknot",
-                        columns=list(kind.__struct_fields__),
-                        records=map(to_columns, rows),
-                    )
+                for kind, group in itertools.groupby(page, lambda row: row.__class__):
+                    table, rows = f"unknot.{TABLE_OF[kind]}", list(group)
+                    # asyncpg's COPY leaves a named statement in the session.
+                    query = f"INSERT INTO {table} SELECT * FROM unnest($1::{table}[])"
+                    own = (0,) if kind is Lease else ()  # last_commit
+                    while count := batch_length(map(size_of, rows)):
+                        await db.execute(query, [(*to_columns(row), *own) for row in rows[:count]])
+                        del rows[:count]
             await db.execute("COMMIT")
 
     def _table(self, kind: type[Row]) -> str:
         return self._views.get(TABLE_OF[kind], f"unknot.{TABLE_OF[kind]}")
 
     async def _find(self, kind: type[Row], which: str, *arguments: object) -> Any:
-        query = f"SELECT * FROM {self._table(kind)} WHERE {which}"
+        query = f"SELECT * FROM {self._table(kind)} WHERE {which} AND {schema.ON_PRIMARY}"
         records = await self._fetch(self._readers, query, *arguments)
         return from_columns(kind, records[0]) if records else None
 
@@ -248,40 +259,64 @@ class PostgresStore(Store):
         query: str,
         *arguments: object,
         wait: bool = True,
+        writes: bool = False,
+        size: int = 0,
         log: list[Interrupted] | None = None,
     ) -> list[Any]:
         """Run one statement that is safe to repeat. `log` collects the tries that were cut off."""
         give_up_at = time.monotonic() + (OUTAGE_SECONDS if wait else 0)
         gap = _FIRST_RETRY_SECONDS
-        while True:
-            try:
-                if self._in_doubt:
-                    await self._fence()
-                async with pool.connection(_STATEMENT_SECONDS) as db:
-                    records = await db.fetch(query, *arguments)
-            except StoreUnavailable as error:
-                if log is not None and isinstance(error, Interrupted):
-                    log.append(error)
-                if self._closed:
-                    raise
-                if self.away is None:
-                    _log.warning("%s; waiting for it", error)
-                self.away = str(error)
-                if time.monotonic() >= give_up_at:
-                    raise
-                await asyncio.sleep(gap)
-                gap = min(2 * gap, _LONGEST_RETRY_SECONDS)
-            else:
-                if self.away is not None:
-                    self.away = None
-                    _log.warning("%s is back", self.name)
-                return records
+        seconds = _STATEMENT_SECONDS + size / _SLOWEST_BYTES_A_SECOND
+        has_failed = False
+        try:
+            while True:
+                try:
+                    if self._in_doubt:
+                        await self._fence()
+                    async with pool.connection(seconds) as lent:
+                        records = await lent.fetch(query, *arguments)
+                except StoreUnavailable as error:
+                    if log is not None and isinstance(error, Interrupted):
+                        log.append(error)
+                    if self._closed:
+                        raise
+                    if self.away is None:
+                        _log.warning("%s; waiting for it", error)
+                    self.away, self._has_written = str(error), False
+                    self._waiting += not has_failed
+                    has_failed = True
+                    if time.monotonic() >= give_up_at:
+                        raise
+                    await asyncio.sleep(gap)
+                    gap = min(2 * gap, _LONGEST_RETRY_SECONDS)
+                else:
+                    break
+        finally:
+            self._waiting -= has_failed
+        if self.away is not None:
+            self._on_success(writes and bool(records))
+        return records
+
+    def _on_success(self, was_a_write: bool) -> None:
+        """The outage is over once a write has succeeded and no operation is still held up."""
+        self._has_written |= was_a_write
+        if self._has_written and not self._waiting:
+            self.away = None
+            _log.warning("%s is back", self.name)
+        elif not (self._has_written or self._probe or self._closed):
+            self._probe = asyncio.create_task(self._try_a_write())
+
+    async def _try_a_write(self) -> None:
+        """A standby only reads, and would otherwise never learn that the store is back."""
+        with contextlib.suppress(StoreError):
+            await self._fetch(self._writers, _PROBE, wait=False, writes=True)
+        self._probe = None
 
     async def _fence(self) -> None:
         """Wait for each commit in doubt if it is running, and forbid it if it is not."""
         for key, number in list(self._in_doubt.items()):
-            async with self._writers.connection(_STATEMENT_SECONDS) as db:
-                await db.execute(_FENCE, *key, number)
+            async with self._writers.connection(_STATEMENT_SECONDS) as lent:
+                await lent.fetch(_FENCE, *key, number)
             if self._in_doubt.get(key) == number:
                 del self._in_doubt[key]
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from unknot.storage.ownership import LEASE_SECONDS, Ownership
-from unknot.storage.rows import Change, State
+from unknot.storage.rows import MAX_BATCH_BYTES, Change, Receipt, ScheduledCall, State
 from unknot.storage.simulated import SimulatedStore
 from unknot.storage.store import Conflict, LeaseLost, OutcomeUnknown
 from unknot.transport.errors import StoreError
@@ -121,3 +121,36 @@ async def test_an_owner_that_was_frozen_asks_before_it_trusts_its_memory(taken):
         await frozen.confirm()
     assert isinstance(await frozen.commit(write("a")), LeaseLost)
     assert len(losses) == 1
+
+
+LARGE = bytes(16 << 20)
+LARGE_CALL = ScheduledCall("1", "shop/a", None, "shop/b", "run", LARGE, 0, None, 0)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"state": State("shop/a", 1, 1, LARGE)},
+        {"receipts": (Receipt("shop/a", "key", "", LARGE, 0),)},
+        {"schedule": (LARGE_CALL,)},
+        {"update": LARGE_CALL},
+    ],
+)
+async def test_a_group_is_bounded_by_bytes(part, monkeypatch):
+    store, groups = SimulatedStore(), []
+
+    async def commit(lease, changes):
+        groups.append(len(changes))
+
+    monkeypatch.setattr(store, "commit", commit)
+    async with owning(store) as owner:
+        outcomes = [owner.commit(Change(f"shop/{key}", **part)) for key in range(72)]
+        assert await asyncio.gather(*outcomes, owner.commit(write("small"))) == [None] * 73
+    assert max(groups) == MAX_BATCH_BYTES // len(LARGE)
+
+
+async def test_a_change_too_large_for_one_commit_is_refused_alone():
+    async with owning(SimulatedStore()) as owner:
+        huge = owner.commit(Change("shop/a", schedule=(LARGE_CALL,) * 10_000))
+        assert await owner.commit(write("small")) is None
+        assert "the limit is 256 MiB: `await self.commit()`" in str(await huge)
