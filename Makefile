@@ -6,14 +6,14 @@ BIN := $(VENV)/bin
 # The last release, and a clone that has it in its history.
 RELEASE := 322d952
 REPOSITORY ?= .
-SOURCE := actors facade policies storage transport
+SOURCE := actors bridges core facade policies storage tools transport values
 EXTRAS := a2a,dashboard,mcp,nats,otel,postgres
 LOWEST_TESTS := \
 	$(patsubst %,tests/actors/test_%.py,calls joins lock_cancellation border_values) \
-	tests/actors/values tests/actors/durable/test_turns.py \
-	$(patsubst %,tests/facade/test_%.py,cli store_command store_command_postgres) \
-	$(patsubst %,tests/facade/bridges/test_%.py,a2a mcp tools_threads) \
-	tests/facade/otel/test_spans.py tests/transport/nats/test_names.py
+	tests/values tests/actors/durable/test_turns.py \
+	$(patsubst %,tests/tools/test_%.py,cli store_command store_command_postgres) \
+	$(patsubst %,tests/bridges/test_%.py,a2a mcp tools_threads) \
+	tests/tools/otel/test_spans.py tests/transport/nats/test_names.py
 
 .PHONY: demo test released compat lowest lint bench soak campaign kills deploys install
 

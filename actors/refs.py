@@ -15,8 +15,8 @@ from unknot.actors.kernel.handlers import Handler, Handlers, handlers_of
 from unknot.actors.kernel.instance import Instance
 from unknot.actors.kernel.wait import Sender
 from unknot.actors.waits.streams import open_stream
-from unknot.transport.address import MAX_ACTOR_NAME, domain_of
-from unknot.transport.errors import InvalidCall
+from unknot.core.address import MAX_ACTOR_NAME, domain_of
+from unknot.core.errors import InvalidCall
 
 
 class _NoSuchHandler(InvalidCall, AttributeError):

@@ -20,19 +20,7 @@ from unknot.actors.api.support import (
     published_envelope,
     residual_capacity,
 )
-from unknot.policies.admission.settings import Admission
-from unknot.policies.events import Event
-from unknot.policies.recovery.settings import Recovery
-from unknot.transport.admission import (
-    SLA,
-    ArrivalBound,
-    Evictable,
-    PublishedEnvelope,
-    ReducedConcurrency,
-    RelaxedDeadline,
-    ResidualCapacity,
-)
-from unknot.transport.errors import (
+from unknot.core.errors import (
     ActorNotFound,
     ActorStopped,
     AlreadyRan,
@@ -50,6 +38,18 @@ from unknot.transport.errors import (
     StoreError,
     UnknotError,
 )
+from unknot.core.events import Event
+from unknot.core.terms import (
+    SLA,
+    ArrivalBound,
+    Evictable,
+    PublishedEnvelope,
+    ReducedConcurrency,
+    RelaxedDeadline,
+    ResidualCapacity,
+)
+from unknot.policies.admission.settings import Admission
+from unknot.policies.recovery.settings import Recovery
 
 __all__ = [
     "SLA",

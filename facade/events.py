@@ -1,6 +1,6 @@
 """The classes of the events that `Federation.subscribe` delivers, for `isinstance` and `match`."""
 
-from unknot.policies.events import (
+from unknot.core.events import (
     ActorFailed,
     ActorRestarted,
     CallLost,

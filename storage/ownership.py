@@ -17,10 +17,10 @@ from collections.abc import Awaitable, Callable, Sequence
 import anyio
 from msgspec.structs import replace
 
+from unknot.core.errors import StoreError
 from unknot.storage.clock import DomainClock
 from unknot.storage.rows import MAX_CHANGE_BYTES, Change, Lease, batch_length
 from unknot.storage.store import LEASE_SECONDS, LeaseLost, OutcomeUnknown, Store, StoreUnavailable
-from unknot.transport.errors import StoreError
 
 _ASK_EVERY = 0.1
 _MAX_GROUP = 1000

@@ -14,6 +14,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from unknot.core.errors import StoreError
 from unknot.storage.rows import (
     Backlog,
     Change,
@@ -27,7 +28,6 @@ from unknot.storage.rows import (
     kind_of,
 )
 from unknot.storage.store import Conflict, LeaseLost, OutcomeUnknown, Store, StoreUnavailable
-from unknot.transport.errors import StoreError
 
 
 class SimulatedStore(Store):

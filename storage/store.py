@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Sequence
 from datetime import datetime
 
+from unknot.core.errors import StoreError
 from unknot.storage.rows import (
     Backlog,
     Change,
@@ -21,7 +22,6 @@ from unknot.storage.rows import (
     State,
     Table,
 )
-from unknot.transport.errors import StoreError
 
 SCHEMA_VERSION = 2
 LEASE_SECONDS = 3.0

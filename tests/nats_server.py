@@ -10,7 +10,7 @@ import os
 
 import pytest
 
-from benchmarks import nats_server as launcher
+from tests.support import nats_server as launcher
 
 
 def require_nats_server():

@@ -8,7 +8,7 @@ import os
 
 import pytest
 
-from benchmarks import postgres_server as launcher
+from tests.support import postgres_server as launcher
 
 
 def _need(program, missing):

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = {"facade": "unknot"} | {
-    name: f"unknot.{name}" for name in ("actors", "policies", "storage", "transport")
+PACKAGES = {"facade": "unknot", "tools": "unknot"} | {
+    name: f"unknot.{name}"
+    for name in ("actors", "bridges", "core", "policies", "storage", "transport", "values")
 }
 
 
@@ -91,9 +92,9 @@ def test_only_the_listed_adapters_read_another_objects_private_names():
     assert listed <= found.keys()
 
 
-def test_the_facade_imports_only_the_api_of_the_runtime():
+def test_the_outer_parts_import_only_the_api_of_the_runtime():
     for name, tree in TREES.items():
-        if FILES[name].is_relative_to(ROOT / "facade"):
+        if FILES[name].relative_to(ROOT).parts[0] in ("bridges", "facade", "tools"):
             inside = [each for each in imported(tree, TREES) if each.startswith("unknot.actors")]
             assert [each for each in inside if not each.startswith("unknot.actors.api")] == [], name
 

@@ -1,1 +1,1 @@
-"""Addresses, messages and the links that carry them between domains."""
+"""The links between domains, and the messages that they carry."""

@@ -12,7 +12,7 @@ import itertools
 from collections import deque
 from collections.abc import Hashable
 
-from unknot.transport.errors import ActorNotFound
+from unknot.core.errors import ActorNotFound
 from unknot.transport.link import MAX_CONTROL_BACKLOG, Receiver
 from unknot.transport.workload import Reply, Request
 

@@ -13,7 +13,7 @@ from typing import Annotated, Final, Literal
 
 from msgspec import Meta
 
-from unknot.transport.address import DOMAIN_NAME
+from unknot.core.address import DOMAIN_NAME
 
 OUTSIDE: Final = "(outside)"
 """An outside party's address is this, a slash and its name. No domain can be called so."""

@@ -4,10 +4,10 @@ from typing import Generic, Protocol, TypeVar, get_args
 
 from msgspec import DecodeError, Struct, msgpack
 
-from unknot.transport.clock import MAX_TIME, LamportClock
+from unknot.core.lamport import MAX_TIME, LamportClock
+from unknot.core.recovery import Control, Fragment, Probe
 from unknot.transport.inprocess import InProcessLink
 from unknot.transport.link import MAX_FRAME_BYTES, Link, Transport
-from unknot.transport.recovery import Control, Fragment, Probe
 from unknot.transport.workload import Reply, Request, Workload
 
 WIRE_VERSION = 1

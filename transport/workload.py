@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from unknot.transport.admission import Terms
+from unknot.core.recovery import MAX_SECONDS, Control, Seconds, UnixTime
+from unknot.core.terms import Terms
 from unknot.transport.outside import Ending, Token, Tokens
-from unknot.transport.recovery import MAX_SECONDS, Control, Seconds, UnixTime
 
 Name = Annotated[str, Meta(max_length=300)]
 Count = Annotated[int, Meta(ge=0)]

@@ -13,10 +13,10 @@ from unknot.actors.admission.decisions import Decider
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Home
+from unknot.core.errors import InvalidCall, UnknotError
 from unknot.policies.admission.executor import Executor
 from unknot.policies.admission.proposers import Proposer
 from unknot.policies.admission.settings import Admission
-from unknot.transport.errors import InvalidCall, UnknotError
 
 
 class _Request(Struct):

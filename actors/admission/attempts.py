@@ -16,9 +16,9 @@ from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Reply, Wait, ensure_activity
 from unknot.actors.refs import Ref
 from unknot.actors.waits.streams import Inlet
-from unknot.policies.timers import TimerEntry
-from unknot.transport.admission import Counter, ReducedConcurrency, Terms
-from unknot.transport.errors import DeadlineExceeded, UnknotError
+from unknot.core.errors import DeadlineExceeded, UnknotError
+from unknot.core.terms import Counter, ReducedConcurrency, Terms
+from unknot.core.timers import TimerEntry
 from unknot.transport.workload import CallKind
 
 _ANSWER_SLACK = 0.25

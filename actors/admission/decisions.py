@@ -11,11 +11,11 @@ from unknot.actors.admission.order import DeadlineOrder
 from unknot.actors.admission.refusals import misfit, refusal_error
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.core.errors import InvalidCall
+from unknot.core.events import DelegationAccepted, DelegationRefused
+from unknot.core.terms import Evictable, ReducedConcurrency, Terms
 from unknot.policies.admission.executor import Accepted, Executor, Refused
 from unknot.policies.admission.proposers import MAX_PROPOSERS, Proposer
-from unknot.policies.events import DelegationAccepted, DelegationRefused
-from unknot.transport.admission import Evictable, ReducedConcurrency, Terms
-from unknot.transport.errors import InvalidCall
 
 _FULL = Refused("as many tasks wait here as its mailbox allows", 0.0, 0.0, 1.0, ())
 

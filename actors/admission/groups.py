@@ -17,9 +17,7 @@ from unknot.actors.admission.refusals import joint_refusal
 from unknot.actors.kernel.handlers import Handler, handlers_of
 from unknot.actors.kernel.wait import Home
 from unknot.actors.refs import GroupRef, Ref, UntypedRef, as_ref, describe_stub
-from unknot.policies.balancing import Balancer, Key
-from unknot.transport.admission import Counter, Terms
-from unknot.transport.errors import (
+from unknot.core.errors import (
     ActorNotFound,
     ActorStopped,
     CallDenied,
@@ -28,6 +26,8 @@ from unknot.transport.errors import (
     SLALoadAssumptionUncertifiable,
     UnknotError,
 )
+from unknot.core.terms import Counter, Terms
+from unknot.policies.balancing import Balancer, Key
 
 T = TypeVar("T")
 

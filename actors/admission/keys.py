@@ -11,8 +11,8 @@ from typing import Any
 from unknot.actors.border import values
 from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.wait import Graph
-from unknot.transport.errors import UnknotError
-from unknot.transport.recovery import Node
+from unknot.core.errors import UnknotError
+from unknot.core.recovery import Node
 
 KEPT_SECONDS = 3600.0
 MAX_KEPT = 4096

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from unknot.actors.admission.attempts import Course
 from unknot.actors.refs import Ref
-from unknot.transport.admission import Counter, RelaxedDeadline, Terms
-from unknot.transport.errors import SLALoadAssumptionUncertifiable, UnknotError
+from unknot.core.errors import SLALoadAssumptionUncertifiable, UnknotError
+from unknot.core.terms import Counter, RelaxedDeadline, Terms
 
 Accept = Callable[[Counter], bool]
 

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from unknot.actors.admission.streams import StreamWatch
 from unknot.actors.kernel.call import COMMITTING, Call
 from unknot.actors.waits.streams import StreamCall
+from unknot.core.errors import DeadlineExceeded, Evicted, SLALoadAssumptionUncertifiable
+from unknot.core.events import DelegationEvicted, DelegationMissed
 from unknot.policies.admission.executor import Accepted, Executor
 from unknot.policies.admission.jobs import Job
 from unknot.policies.admission.proposers import Proposer
-from unknot.policies.events import DelegationEvicted, DelegationMissed
-from unknot.transport.errors import DeadlineExceeded, Evicted, SLALoadAssumptionUncertifiable
 
 _TIMER_ERROR = 0.002
 _MAX_CAUSES = 64

@@ -15,7 +15,6 @@ from unknot.actors.admission.refusals import misfit
 from unknot.actors.kernel.blocks import SingleUse
 from unknot.actors.kernel.chain import changed_options
 from unknot.actors.kernel.handlers import Handler, require_plain
-from unknot.actors.kernel.log import log
 from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import (
     GroupRef,
@@ -26,7 +25,10 @@ from unknot.actors.refs import (
     require_ref,
     target_of,
 )
-from unknot.transport.admission import (
+from unknot.core.checks import require_positive, require_type
+from unknot.core.errors import DeadlineExceeded, SLALoadAssumptionUncertifiable, UnknotError
+from unknot.core.log import log
+from unknot.core.terms import (
     MAX_KEY_LENGTH,
     SLA,
     ArrivalBound,
@@ -36,8 +38,6 @@ from unknot.transport.admission import (
     ResidualCapacity,
     Terms,
 )
-from unknot.transport.checks import require_positive, require_type
-from unknot.transport.errors import DeadlineExceeded, SLALoadAssumptionUncertifiable, UnknotError
 
 __all__ = ["Accept", "contract", "delegate", "published_envelope", "residual_capacity"]
 

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from unknot.actors.kernel.handlers import handlers_of
-from unknot.transport.admission import (
+from unknot.core.terms import (
     SLA,
     ArrivalBound,
     ContractLease,

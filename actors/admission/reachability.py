@@ -9,8 +9,8 @@ from functools import partial
 
 from unknot.actors.admission.attempts import ask_admission
 from unknot.actors.refs import Ref
+from unknot.core.errors import DomainUnreachable, UnknotError
 from unknot.policies.balancing import Member
-from unknot.transport.errors import DomainUnreachable, UnknotError
 
 _MAX_TRIES = 32
 """After that, the group's next call begins another check."""

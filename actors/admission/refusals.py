@@ -1,14 +1,14 @@
 """A refusal, in words that a person or a model can act on."""
 
-from unknot.policies.admission.executor import Refused
-from unknot.transport.admission import (
+from unknot.core.errors import SLALoadAssumptionUncertifiable
+from unknot.core.terms import (
     Counter,
     Evictable,
     ReducedConcurrency,
     RelaxedDeadline,
     Terms,
 )
-from unknot.transport.errors import SLALoadAssumptionUncertifiable
+from unknot.policies.admission.executor import Refused
 
 
 def refusal_error(what: str, refusal: Refused) -> SLALoadAssumptionUncertifiable:

@@ -2,10 +2,10 @@
 
 from unknot.actors.kernel.call import COMMITTING
 from unknot.actors.waits.streams import StreamCall
+from unknot.core.errors import DeadlineExceeded
+from unknot.core.timers import TimerEntry
 from unknot.policies.admission.executor import Executor
 from unknot.policies.admission.jobs import Job
-from unknot.policies.timers import TimerEntry
-from unknot.transport.errors import DeadlineExceeded
 
 
 class StreamWatch:

@@ -11,7 +11,7 @@ from unknot.actors.kernel.handlers import require_async
 from unknot.actors.kernel.instance import Instance, mailbox_of
 from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import make_ref, target_of
-from unknot.transport.checks import require_positive
+from unknot.core.checks import require_positive
 
 T = TypeVar("T")
 P = ParamSpec("P")

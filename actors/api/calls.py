@@ -16,9 +16,9 @@ from unknot.actors.kernel.chain import NO_HOP_LIMIT, changed_options
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import one_actor, require_ref, target_of
+from unknot.core.checks import require_count, require_positive, require_type
+from unknot.core.errors import ActorStopped
 from unknot.policies.budget import BudgetAccount
-from unknot.transport.checks import require_count, require_positive, require_type
-from unknot.transport.errors import ActorStopped
 
 P = ParamSpec("P")
 

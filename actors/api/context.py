@@ -9,9 +9,9 @@ from unknot.actors.kernel import baggage
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.chain import current_options
 from unknot.actors.kernel.wait import current_activity
+from unknot.core.checks import require_positive
+from unknot.core.errors import BudgetExceeded
 from unknot.policies.budget import MAX_AMOUNT, Budget, Refusal
-from unknot.transport.checks import require_positive
-from unknot.transport.errors import BudgetExceeded
 
 
 class CallInfo(Struct, frozen=True):

@@ -11,9 +11,9 @@ from unknot.actors.kernel.instance import Instance, mailbox_of
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Site
 from unknot.actors.refs import Ref, make_ref, ref_class
+from unknot.core.address import check_actor_name, check_kind
+from unknot.core.checks import require_count, require_positive
 from unknot.policies.admission.settings import Admission
-from unknot.transport.address import check_actor_name, check_kind
-from unknot.transport.checks import require_count, require_positive
 
 A = TypeVar("A", bound=Instance)
 T = TypeVar("T")

@@ -19,13 +19,13 @@ from unknot.actors.assembly.shutdown import abandon, shut_down
 from unknot.actors.border.access import Access, domain_names
 from unknot.actors.border.declared import DeclaredErrors
 from unknot.actors.kernel.handlers import require_async
-from unknot.actors.kernel.log import log
-from unknot.policies.events import Event
+from unknot.core.address import check_domain_name
+from unknot.core.checks import require_positive, require_type
+from unknot.core.events import Event
+from unknot.core.log import log
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery
 from unknot.storage.opening import store_at
 from unknot.storage.store import Store
-from unknot.transport.address import check_domain_name
-from unknot.transport.checks import require_positive, require_type
 from unknot.transport.inprocess import InProcessTransport
 from unknot.transport.link import Transport
 

@@ -16,8 +16,8 @@ from unknot.actors.kernel.chain import Options, changed_options, current_options
 from unknot.actors.kernel.wait import Home, current_activity
 from unknot.actors.refs import target_of
 from unknot.actors.waits.retry_window import RetryWindow
-from unknot.transport.checks import require_count
-from unknot.transport.errors import DeadlineExceeded, DeadlockError
+from unknot.core.checks import require_count
+from unknot.core.errors import DeadlineExceeded, DeadlockError
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -16,8 +16,8 @@ from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.wait import Wait
 from unknot.actors.outside.call_backs import CallBack
 from unknot.actors.waits.lock import LockWait
-from unknot.transport.admission import PublishedEnvelope, ResidualCapacity
-from unknot.transport.recovery import Ticket
+from unknot.core.recovery import Ticket
+from unknot.core.terms import PublishedEnvelope, ResidualCapacity
 
 WaitState = Literal["queued", "no room", "running", "stopping", "sent", "lock", "outside"]
 

@@ -36,17 +36,17 @@ from unknot.actors.kernel.handlers import (
     require_plain,
 )
 from unknot.actors.kernel.instance import Instance
-from unknot.actors.kernel.log import log, text_of
 from unknot.actors.kernel.patience import next_pause
 from unknot.actors.kernel.stamps import random_keys
 from unknot.actors.kernel.tracer import Tracer
 from unknot.actors.kernel.wait import Home, Reply, current_activity
 from unknot.actors.refs import GroupRef, Ref, UntypedRef, as_ref, require_ref, target_of
-from unknot.actors.values import MAX_DEPTH, as_plain_data, is_model, to_json
 from unknot.actors.waits.lock import RWLock
 from unknot.actors.waits.stacks import place
+from unknot.core.errors import DomainUnreachable
+from unknot.core.log import log, text_of
 from unknot.policies.recovery.settings import Recovery
-from unknot.transport.errors import DomainUnreachable
+from unknot.values import MAX_DEPTH, as_plain_data, is_model, to_json
 
 __all__ = [
     "MAX_DEPTH",

@@ -7,8 +7,8 @@ from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.kernel.call import RUNNING, Call
 from unknot.actors.kernel.wait import Wait
 from unknot.actors.waits.verdicts import operator_error
-from unknot.policies.events import OperatorAborted, OperatorDrained
-from unknot.transport.errors import UnknotError
+from unknot.core.errors import UnknotError
+from unknot.core.events import OperatorAborted, OperatorDrained
 
 
 def open_calls(domains: list[DomainRuntime]) -> Iterator[Call | RemoteCall]:

@@ -18,11 +18,11 @@ from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.domain.spawner import lifecycle_if_any
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.instance import has_hook
-from unknot.actors.kernel.log import log
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home
-from unknot.transport.errors import ActorStopped, DomainUnreachable, UnknotError
+from unknot.core.errors import ActorStopped, DomainUnreachable, UnknotError
+from unknot.core.log import log
 
 _UNWIND_SECONDS = 1.0
 _LEAST_PATIENCE = 0.05

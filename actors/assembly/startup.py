@@ -14,9 +14,9 @@ import anyio
 from unknot.actors.assembly.runtime import DomainRuntime, FederationRuntime
 from unknot.actors.assembly.shutdown import discard
 from unknot.actors.domain.takeover import Takeover
-from unknot.actors.kernel.log import log
-from unknot.policies.events import DomainStandby
-from unknot.transport.errors import UnknotError
+from unknot.core.errors import UnknotError
+from unknot.core.events import DomainStandby
+from unknot.core.log import log
 from unknot.transport.standby import StandbyTransport
 
 _RETRY_SECONDS = 1.0

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from unknot.transport.address import check_domain_name
-from unknot.transport.errors import CallDenied
+from unknot.core.address import check_domain_name
+from unknot.core.errors import CallDenied
 from unknot.transport.workload import CallKind
 
 Names = frozenset[str] | None

@@ -7,9 +7,9 @@ release's own. Until a reply has shown which a peer reads, a request carries bot
 from typing import Any, Final
 
 from unknot.actors.border import features, values
-from unknot.actors.values import MARK, is_exact
 from unknot.transport.link import MAX_MESSAGE_BYTES
 from unknot.transport.workload import Extras, Request
+from unknot.values import MARK, is_exact
 
 _MARK: Final = MARK[0]
 _MAX_ARGUMENTS: Final = 1024

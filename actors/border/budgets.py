@@ -13,9 +13,9 @@ from weakref import WeakValueDictionary
 
 from unknot.actors.border.peers import Peers
 from unknot.actors.kernel.wait import Home
+from unknot.core.address import check_domain_name
+from unknot.core.errors import InvalidCall, UnknotError
 from unknot.policies.budget import MAX_WAITING, Answer, Budget, BudgetAccount, Refusal
-from unknot.transport.address import check_domain_name
-from unknot.transport.errors import InvalidCall, UnknotError
 from unknot.transport.workload import Spend, Spent
 
 MAX_KEPT: Final = 100_000

@@ -14,7 +14,7 @@ from typing import Any, Final
 
 import msgspec
 
-from unknot.actors.values import Codec, Unfit, family_of, find_class, lineage_of
+from unknot.values import Codec, Unfit, family_of, find_class, lineage_of
 
 _PLAIN: Final = Codec(Any)
 _MAX_ATTRIBUTES: Final = 64

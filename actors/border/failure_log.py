@@ -8,7 +8,7 @@ import traceback
 from collections import Counter
 from typing import Final
 
-from unknot.actors.kernel.log import log
+from unknot.core.log import log
 
 PERIOD_SECONDS: Final = 10.0
 MAX_ALIKE: Final = 10

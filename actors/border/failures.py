@@ -7,10 +7,10 @@ from typing import Any, Literal
 import msgspec
 
 from unknot.actors.border.declared import DeclaredErrors
-from unknot.actors.kernel.log import MAX_ERROR_TEXT, text_of
-from unknot.transport import errors
-from unknot.transport.admission import Counter
-from unknot.transport.errors import ActorNotFound, CallDenied, InvalidCall, RemoteError, UnknotError
+from unknot.core import errors
+from unknot.core.errors import ActorNotFound, CallDenied, InvalidCall, RemoteError, UnknotError
+from unknot.core.log import MAX_ERROR_TEXT, text_of
+from unknot.core.terms import Counter
 from unknot.transport.workload import ErrorInfo
 
 _MAX_MEMBER_TEXT = 2048  # so that the widest and deepest group fits in a message

@@ -7,7 +7,7 @@ receiver then refuses it, with no handshake, and the caller reports the feature 
 
 from collections.abc import Iterable
 
-from unknot.transport.errors import InvalidCall
+from unknot.core.errors import InvalidCall
 from unknot.transport.workload import Extras, Request
 
 BUDGET = "a budget"

@@ -18,10 +18,10 @@ from unknot.actors.kernel.chain import NO_HOP_LIMIT, Chain, check_hops
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Home, deadline_error
-from unknot.actors.values import VERSION
 from unknot.actors.waits.streams import StreamCall
-from unknot.transport.errors import CallDenied, InvalidCall, UnknotError
+from unknot.core.errors import CallDenied, InvalidCall, UnknotError
 from unknot.transport.workload import CallKind, Item, Reply, Request, aged
+from unknot.values import VERSION
 
 MAX_OPEN_CALLS = 262_144
 MAX_OPEN_BYTES = 1024**3

@@ -22,8 +22,8 @@ from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.wait import Home, Wait
 from unknot.actors.waits.view import View
-from unknot.transport.errors import ActorStopped, DeadlockError, DomainUnreachable
-from unknot.transport.recovery import NodeId
+from unknot.core.errors import ActorStopped, DeadlockError, DomainUnreachable
+from unknot.core.recovery import NodeId
 from unknot.transport.standby import HandoverLink
 from unknot.transport.workload import MAX_NEEDED_KEYS, Failure, Needed
 

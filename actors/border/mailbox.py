@@ -11,7 +11,7 @@ from typing import NamedTuple
 from unknot.actors.border.inbound import MAX_OPEN_BYTES, MAX_OPEN_CALLS, Inbound
 from unknot.actors.border.intake import Intake
 from unknot.actors.border.peers import Peers
-from unknot.transport.errors import CallDenied, UnknotError
+from unknot.core.errors import CallDenied, UnknotError
 from unknot.transport.workload import Request
 
 

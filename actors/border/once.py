@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from unknot.actors.kernel.call import Call, Callee
-from unknot.transport.errors import InvalidCall, UnknotError
+from unknot.core.errors import InvalidCall, UnknotError
 from unknot.transport.workload import Once
 
 

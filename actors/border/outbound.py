@@ -14,12 +14,12 @@ from unknot.actors.border.refs import DomainRefs
 from unknot.actors.kernel.chain import NO_HOP_LIMIT, Chain, Options
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Wait
-from unknot.actors.values import VERSION
 from unknot.actors.waits.streams import Inlet
+from unknot.core.errors import DeadlockError, DomainUnreachable, InvalidCall, UnknotError
+from unknot.core.recovery import MAX_SECONDS, Node, NodeId
 from unknot.transport import workload
-from unknot.transport.errors import DeadlockError, DomainUnreachable, InvalidCall, UnknotError
-from unknot.transport.recovery import MAX_SECONDS, Node, NodeId
 from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Extras, Request, aged
+from unknot.values import VERSION
 
 _VALUED = ("ask", "admission")
 _ANSWERED_WITH_VALUES = (*_VALUED, "stream")

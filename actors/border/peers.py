@@ -11,7 +11,7 @@ from unknot.actors.border import failures
 from unknot.actors.border.declared import DeclaredErrors
 from unknot.actors.border.failure_log import FailureLog
 from unknot.actors.kernel.call import Call
-from unknot.transport.errors import UnknotError
+from unknot.core.errors import UnknotError
 from unknot.transport.port import Port
 from unknot.transport.workload import Failure, Workload
 

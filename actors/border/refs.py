@@ -7,7 +7,7 @@ from unknot.actors.kernel.handlers import is_protocol
 from unknot.actors.kernel.instance import Instance
 from unknot.actors.kernel.wait import Sender
 from unknot.actors.refs import GroupRef, Ref, UntypedRef, as_ref, ref_class, stream_names
-from unknot.transport.address import domain_of
+from unknot.core.address import domain_of
 
 
 class DomainRefs:

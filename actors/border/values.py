@@ -7,14 +7,14 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, Final, get_args
 
-from unknot.actors import values
+from unknot import values
 from unknot.actors.border.refs import DomainRefs
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Home
-from unknot.actors.values import Codec, Refs, Trim, Unfit
-from unknot.policies.events import ValueTrimmed
-from unknot.transport.errors import InvalidCall
+from unknot.core.errors import InvalidCall
+from unknot.core.events import ValueTrimmed
 from unknot.transport.link import MAX_MESSAGE_BYTES
+from unknot.values import Codec, Refs, Trim, Unfit
 
 _MAX_HANDLERS: Final = 4096
 _MAX_REPORTED: Final = 256

@@ -1,7 +1,7 @@
 """How far a federation's shutdown has come. Only the shutdown changes it."""
 
 from unknot.actors.kernel.chain import Chain
-from unknot.transport.errors import ActorStopped
+from unknot.core.errors import ActorStopped
 
 
 class Closing:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from unknot.actors.domain.closing import Closing
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Home
-from unknot.transport.errors import ActorNotFound, ActorStopped, DomainUnreachable, UnknotError
+from unknot.core.errors import ActorNotFound, ActorStopped, DomainUnreachable, UnknotError
 
 _MAX_REMEMBERED_STOPS = 10_000
 

@@ -26,8 +26,8 @@ from unknot.actors.kernel.outcome import with_started
 from unknot.actors.kernel.patience import PATIENCE_SECONDS, fail_all_but_tells, next_pause
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home, Task
-from unknot.transport.address import check_key
-from unknot.transport.errors import ActorNotFound, ActorStopped, CallDenied, UnknotError
+from unknot.core.address import check_key
+from unknot.core.errors import ActorNotFound, ActorStopped, CallDenied, UnknotError
 
 
 class Hosting:

@@ -25,16 +25,16 @@ from unknot.actors.kernel.background import Work
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.handlers import handlers_of, require_async
 from unknot.actors.kernel.instance import Instance, has_hook, under_construction
-from unknot.actors.kernel.log import log, text_of
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.outcome import with_started
 from unknot.actors.kernel.patience import fail_all_but_tells
 from unknot.actors.kernel.scheduler import KeptTask
 from unknot.actors.kernel.wait import Graph, Reply, Task, current_activity
 from unknot.actors.refs import Ref
-from unknot.policies.events import ActorFailed, ActorRestarted
-from unknot.transport.errors import ActorStopped, UnknotError
-from unknot.transport.recovery import Node
+from unknot.core.errors import ActorStopped, UnknotError
+from unknot.core.events import ActorFailed, ActorRestarted
+from unknot.core.log import log, text_of
+from unknot.core.recovery import Node
 
 Factory = Callable[[], Any]
 

@@ -17,7 +17,7 @@ from unknot.actors.border.refs import DomainRefs
 from unknot.actors.domain.watcher import Watcher
 from unknot.actors.kernel.wait import Home
 from unknot.actors.outside.wiring import Outside
-from unknot.transport.recovery import Abort, Control
+from unknot.core.recovery import Abort, Control
 from unknot.transport.workload import (
     Cancel,
     Credit,

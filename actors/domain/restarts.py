@@ -4,8 +4,8 @@ from collections import deque
 
 from msgspec import Struct
 
-from unknot.transport.checks import require_count, require_positive
-from unknot.transport.errors import UnknotError
+from unknot.core.checks import require_count, require_positive
+from unknot.core.errors import UnknotError
 
 MAX_BACKOFF_SECONDS = 5.0
 

@@ -52,7 +52,7 @@ from unknot.actors.waits.joins import is_plainly_awaited
 from unknot.actors.waits.shields import is_shielded, remember_if_shielded
 from unknot.actors.waits.streams import StreamCall
 from unknot.actors.waits.verdicts import self_call_error
-from unknot.transport.errors import ActorStopped, InvalidCall
+from unknot.core.errors import ActorStopped, InvalidCall
 from unknot.transport.workload import CallKind
 
 STOP = untyped_handler("stop")

@@ -14,9 +14,9 @@ from unknot.actors.kernel.instance import has_hook
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home, Site, current_activity
+from unknot.core.checks import require_count, require_type
+from unknot.core.errors import ActorStopped
 from unknot.policies.admission.settings import Admission
-from unknot.transport.checks import require_count, require_type
-from unknot.transport.errors import ActorStopped
 
 
 class SpawnOptions(Struct, frozen=True):

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from msgspec.structs import asdict
 
 from unknot.actors.kernel.chain import Chain
-from unknot.actors.kernel.log import log
 from unknot.actors.kernel.tracer import Tracing
-from unknot.policies.events import Event
+from unknot.core.events import Event
+from unknot.core.log import log
 
 
 class Subscribers:

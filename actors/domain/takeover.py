@@ -12,10 +12,10 @@ from typing import Final, Self
 
 import anyio
 
+from unknot.core.errors import StoreError
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR
 from unknot.storage.ownership import Ownership
 from unknot.storage.rows import Lease
-from unknot.transport.errors import StoreError
 from unknot.transport.link import Link, Receiver, Transport
 from unknot.transport.port import Port
 from unknot.transport.standby import HandoverLink, Standby, stand_by

@@ -19,7 +19,10 @@ from unknot.actors.waits.oldest_first import serve_oldest_first
 from unknot.actors.waits.stacks import with_stack
 from unknot.actors.waits.verdicts import deadlock_error
 from unknot.actors.waits.view import View
-from unknot.policies.events import DeadlockBroken, Event, RecoveryEscalated, TurnStalled
+from unknot.core.address import DOMAIN_NAME
+from unknot.core.errors import UnknotError
+from unknot.core.events import DeadlockBroken, Event, RecoveryEscalated, TurnStalled
+from unknot.core.recovery import Control, NodeId
 from unknot.policies.recovery.detector import Detector
 from unknot.policies.recovery.effects import (
     AskTurn,
@@ -32,10 +35,7 @@ from unknot.policies.recovery.effects import (
     Withdraw,
 )
 from unknot.policies.recovery.settings import Recovery
-from unknot.transport.address import DOMAIN_NAME
-from unknot.transport.errors import UnknotError
 from unknot.transport.port import Port
-from unknot.transport.recovery import Control, NodeId
 from unknot.transport.workload import InBand
 
 Input = Callable[[float], Iterator[Effect]]

@@ -19,8 +19,8 @@ from unknot.actors.kernel.chain import changed_options, current_options
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Home
 from unknot.actors.refs import untyped_handler
+from unknot.core.errors import InvalidCall
 from unknot.storage.rows import ScheduledCall
-from unknot.transport.errors import InvalidCall
 from unknot.transport.link import MAX_MESSAGE_BYTES
 from unknot.transport.workload import Once
 

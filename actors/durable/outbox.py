@@ -22,10 +22,10 @@ from unknot.actors.durable import scheduled
 from unknot.actors.durable.window import SendWindow
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home
-from unknot.policies.events import ScheduleDead
+from unknot.core.errors import StoreError
+from unknot.core.events import ScheduleDead
 from unknot.storage.ownership import Ownership
 from unknot.storage.rows import Change, ScheduledCall
-from unknot.transport.errors import StoreError
 
 POLL_SECONDS: Final = 1.0
 """The longest between two looks at the store, where another process may have resent a call."""

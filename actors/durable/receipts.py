@@ -14,10 +14,10 @@ from unknot.actors.border.values import annotation_of
 from unknot.actors.durable.scheduled import DAY, REMEMBERED_SECONDS
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.handlers import Handler
-from unknot.actors.values import Unfit, encode, outline, to_json
+from unknot.core.errors import AlreadyRan, InvalidCall
 from unknot.storage.rows import Receipt
-from unknot.transport.errors import AlreadyRan, InvalidCall
 from unknot.transport.workload import Once
+from unknot.values import Unfit, encode, outline, to_json
 
 ONCE_SECONDS: Final = DAY + 3600
 """An hour more than is promised, for a clock that is set forward."""

@@ -12,10 +12,8 @@ from typing import Final, Literal
 from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import replace
 
-from unknot.actors.kernel.log import text_of
-from unknot.storage.rows import ScheduledCall
-from unknot.transport.checks import require_positive
-from unknot.transport.errors import (
+from unknot.core.checks import require_positive
+from unknot.core.errors import (
     ActorNotFound,
     ActorStopped,
     AlreadyRan,
@@ -28,6 +26,8 @@ from unknot.transport.errors import (
     StoreError,
     UnknotError,
 )
+from unknot.core.log import text_of
+from unknot.storage.rows import ScheduledCall
 
 DAY: Final = 86_400.0
 RETRY_SECONDS: Final = 7 * DAY

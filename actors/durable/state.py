@@ -11,11 +11,11 @@ from functools import lru_cache, partial
 from typing import Any, ClassVar, Final, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 from unknot.actors.kernel.instance import Instance
-from unknot.actors.kernel.log import text_of
-from unknot.actors.values import Codec, Refs, Unfit, encode, migrated
+from unknot.core.checks import require_count
+from unknot.core.errors import StoreError
+from unknot.core.log import text_of
 from unknot.storage.rows import State
-from unknot.transport.checks import require_count
-from unknot.transport.errors import StoreError
+from unknot.values import Codec, Refs, Unfit, encode, migrated
 
 S = TypeVar("S")
 

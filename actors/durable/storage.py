@@ -26,15 +26,15 @@ from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home
-from unknot.actors.values import Codec, Refs, Unfit
-from unknot.policies.events import StoreAway, StoreBack
+from unknot.core.errors import StoreError
+from unknot.core.events import StoreAway, StoreBack
 from unknot.storage.ownership import Ownership
 from unknot.storage.rows import Backlog, ScheduledCall
 from unknot.storage.store import LEASE_SECONDS, Store
-from unknot.transport.errors import StoreError
 from unknot.transport.link import Transport
 from unknot.transport.port import Port
 from unknot.transport.standby import StandbyTransport
+from unknot.values import Codec, Refs, Unfit
 
 _LOOK_SECONDS: Final = 1.0
 _PURGE_ROWS: Final = 1000

@@ -5,8 +5,8 @@ from typing import Any, Final
 from msgspec import Struct
 
 from unknot.actors.kernel.call import RUNNING, Call
+from unknot.core.errors import InvalidCall
 from unknot.storage.rows import Change, Receipt, ScheduledCall, State
-from unknot.transport.errors import InvalidCall
 
 MAX_CALLS_PER_COMMIT: Final = 10_000
 UNREAD: Final = object()

@@ -22,12 +22,12 @@ from unknot.actors.kernel.call import RUNNING, Body, Call
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity, deadline_error
-from unknot.actors.values import Refs, Unfit, encode, has_varying_default
+from unknot.core.errors import AlreadyRan, InvalidCall, StoreError, UnknotError
 from unknot.storage.ownership import InDoubt, Outcome, Ownership
 from unknot.storage.rows import Change, Receipt, State
 from unknot.storage.store import Conflict, OutcomeUnknown
-from unknot.transport.errors import AlreadyRan, InvalidCall, StoreError, UnknotError
 from unknot.transport.workload import Once
+from unknot.values import Refs, Unfit, encode, has_varying_default
 
 _RUN_EVEN_WITHOUT_STATE: Final = ("on_stop", "restart")
 """`on_stop` must close what the instance holds. A restart begins with its back-off, without which

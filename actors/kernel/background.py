@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from unknot.actors.kernel.patience import PATIENCE_SECONDS, next_pause
 from unknot.actors.kernel.tasks import OwnedTask
 from unknot.actors.kernel.wait import Activity, Home, Sender, Site
-from unknot.transport.errors import (
+from unknot.core.errors import (
     ActorNotFound,
     ActorStopped,
     CallDenied,

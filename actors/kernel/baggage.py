@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, Final
 
-from unknot.transport.errors import InvalidCall
+from unknot.core.errors import InvalidCall
 
 MAX_PAIRS: Final = 64
 MAX_BYTES: Final = 8192

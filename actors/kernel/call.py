@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from unknot.actors.kernel.baggage import set_carried
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Site, Task, Vertex
-from unknot.transport.admission import Terms
-from unknot.transport.errors import DeadlineExceeded, StoreError, UnknotError
-from unknot.transport.recovery import Node
+from unknot.core.errors import DeadlineExceeded, StoreError, UnknotError
+from unknot.core.recovery import Node
+from unknot.core.terms import Terms
 from unknot.transport.workload import CallKind, Once
 
 Body = Callable[..., Awaitable[Any]]

@@ -12,9 +12,9 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from unknot.actors.kernel.baggage import NO_BAGGAGE, Baggage, checked
+from unknot.core.errors import HopLimitExceeded
+from unknot.core.terms import Terms
 from unknot.policies.budget import Budget
-from unknot.transport.admission import Terms
-from unknot.transport.errors import HopLimitExceeded
 from unknot.transport.workload import Once
 
 DEFAULT_MAX_HOPS: Final = 128

@@ -8,7 +8,7 @@ import contextvars
 from collections.abc import Callable
 from typing import Protocol
 
-from unknot.policies.timers import TimerEntry, TimerQueue
+from unknot.core.timers import TimerEntry, TimerQueue
 
 
 class Expiring(Protocol):

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from unknot.actors.kernel.chain import Chain
-from unknot.actors.kernel.log import log, text_of
-from unknot.policies.events import CallLost, Event, MessageRefused
+from unknot.core.events import CallLost, Event, MessageRefused
+from unknot.core.log import log, text_of
 
 Publish = Callable[[Event, Chain | None], None]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from unknot.transport.errors import InvalidCall
+from unknot.core.errors import InvalidCall
 
 RESERVED = frozenset(
     {"on_start", "on_stop", "address", "domain", "ref", "start_soon", "every", "compensate"}

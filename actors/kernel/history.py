@@ -6,9 +6,9 @@ It owns the recent durations of each method, and the tally of jobs that end in `
 from collections import deque
 
 from unknot.actors.kernel.call import Call
-from unknot.policies.events import RecoveryThrashing
+from unknot.core.errors import DeadlockError
+from unknot.core.events import RecoveryThrashing
 from unknot.policies.recovery.thrashing import Thrashing
-from unknot.transport.errors import DeadlockError
 
 _MAX_METHODS = 4096
 _DURATIONS_KEPT = 64

@@ -21,8 +21,8 @@ from unknot.actors.kernel.handlers import Handlers
 from unknot.actors.kernel.reentry import Reentry, record_pass, with_passes
 from unknot.actors.kernel.scheduler import KeptTask, Scheduler
 from unknot.actors.kernel.wait import Graph, Site
-from unknot.transport.errors import ActorStopped
-from unknot.transport.recovery import Node
+from unknot.core.errors import ActorStopped
+from unknot.core.recovery import Node
 
 # What the watcher already knows of a mailbox. It is told only of an arrival that says more, since
 # reading the clock and setting a timer for each call would cost 10 to 30%.

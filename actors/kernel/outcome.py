@@ -4,8 +4,8 @@ import asyncio
 
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.history import History
-from unknot.actors.kernel.log import text_of
-from unknot.transport.errors import RemoteError, UnknotError
+from unknot.core.errors import RemoteError, UnknotError
+from unknot.core.log import text_of
 
 
 def fail_turn(call: Call, error: BaseException, history: History) -> None:

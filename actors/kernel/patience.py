@@ -5,7 +5,7 @@ from typing import Final
 
 from unknot.actors.kernel.call import BLOCKED, Call
 from unknot.actors.kernel.outcome import with_started
-from unknot.transport.errors import UnknotError
+from unknot.core.errors import UnknotError
 
 PATIENCE_SECONDS: Final = 300.0
 _FIRST_PAUSE: Final = 0.1

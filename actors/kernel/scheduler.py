@@ -26,7 +26,7 @@ from unknot.actors.kernel.patience import PATIENCE_SECONDS, fail_all_but_tells, 
 from unknot.actors.kernel.tasks import OwnedTask, TaskRecord
 from unknot.actors.kernel.tracer import Tracing
 from unknot.actors.kernel.wait import Home, Site, Task, current_activity
-from unknot.transport.errors import StoreError
+from unknot.core.errors import StoreError
 
 REUSE_TASKS = True
 """Tests turn this off, to show that it changes nothing but speed."""

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from unknot.transport.recovery import MAX_CLOCK_DIFFERENCE, MAX_UNIX_TIME
+from unknot.core.recovery import MAX_CLOCK_DIFFERENCE, MAX_UNIX_TIME
 
 _KEY_DIGITS = 24
 _KEYS_PER_BATCH = 64

@@ -7,7 +7,7 @@ from unknot.actors.kernel.call import Body, Call
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Reply
-from unknot.policies.events import Event
+from unknot.core.events import Event
 from unknot.transport.workload import CallKind
 
 T = TypeVar("T")

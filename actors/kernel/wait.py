@@ -22,9 +22,9 @@ from unknot.actors.kernel.deadlines import Deadlines
 from unknot.actors.kernel.events import DomainEvents, Publish
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.stamps import UnixClock
-from unknot.policies.timers import TimerEntry
-from unknot.transport.errors import DeadlineExceeded, DeadlockError, UnknotError
-from unknot.transport.recovery import Edge, Node, NodeId, NodeKind
+from unknot.core.errors import DeadlineExceeded, DeadlockError, UnknotError
+from unknot.core.recovery import Edge, Node, NodeId, NodeKind
+from unknot.core.timers import TimerEntry
 from unknot.transport.workload import CallKind
 
 Task = asyncio.Task[Any]

@@ -29,9 +29,9 @@ from unknot.actors.kernel.wait import (
 from unknot.actors.outside.waits import MAX_CALL_BACKS
 from unknot.actors.outside.wire import read_chain
 from unknot.actors.waits.streams import Inlet, Source
-from unknot.transport.errors import CallDenied, DomainUnreachable, UnknotError
+from unknot.core.errors import CallDenied, DomainUnreachable, UnknotError
+from unknot.core.recovery import Edge, Node, NodeId
 from unknot.transport.outside import MAX_TOKENS, OUTSIDE, issuer_of
-from unknot.transport.recovery import Edge, Node, NodeId
 from unknot.transport.workload import (
     CallKind,
     Dismiss,

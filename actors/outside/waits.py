@@ -14,8 +14,8 @@ from unknot.actors.border.budgets import Budgets
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.wait import Graph, Home, Wait
 from unknot.actors.outside.wire import write_chain
+from unknot.core.recovery import PRESUMED, Edge, Node, NodeId
 from unknot.transport.outside import OUTSIDE, Ending, new_token
-from unknot.transport.recovery import PRESUMED, Edge, Node, NodeId
 from unknot.transport.workload import Dismiss, JoinChain, Joined, Joining, NotJoined
 
 MAX_CALL_BACKS: Final = 1024

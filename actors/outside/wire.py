@@ -4,7 +4,7 @@ from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.chains import with_extras, write_extras
 from unknot.actors.kernel.chain import NO_HOP_LIMIT, Chain
 from unknot.actors.kernel.wait import Home
-from unknot.transport.recovery import MAX_SECONDS
+from unknot.core.recovery import MAX_SECONDS
 from unknot.transport.workload import ChainInfo, Extras
 
 

@@ -9,8 +9,8 @@ from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.wait import Home, Wait
 from unknot.actors.outside.call_backs import CallBacks
 from unknot.actors.outside.waits import OutsideWaits
-from unknot.transport.errors import UnknotError
-from unknot.transport.recovery import NodeId
+from unknot.core.errors import UnknotError
+from unknot.core.recovery import NodeId
 from unknot.transport.workload import Dismiss, JoinChain, Joined, Joining, Leave, NotJoined
 
 

@@ -13,7 +13,7 @@ from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.wait import Activity, Graph, Task, Vertex, Wait
 from unknot.actors.waits.joins import Group, groups_around, is_abandoned, waiters_of
 from unknot.actors.waits.needs import Branch, JoinTree, Path, Race
-from unknot.transport.recovery import FIXED, PRESUMED, Edge, Node, Window
+from unknot.core.recovery import FIXED, PRESUMED, Edge, Node, Window
 
 _FEW = 16
 

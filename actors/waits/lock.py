@@ -20,7 +20,7 @@ import aiorwlock
 from unknot.actors.kernel.blocks import SingleUse
 from unknot.actors.kernel.wait import Graph, Site, Task, Wait, ensure_activity
 from unknot.actors.waits.parts import TaskPart
-from unknot.transport.recovery import Edge, Node
+from unknot.core.recovery import Edge, Node
 
 
 class RWLock:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from unknot.actors.kernel.wait import Activity, Graph, Home, Task
-from unknot.transport.recovery import Node
+from unknot.core.recovery import Node
 
 
 class TaskPart(Struct, eq=False, weakref=True):

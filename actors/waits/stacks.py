@@ -18,7 +18,7 @@ from unknot.actors.waits.frames import suspended_in
 from unknot.actors.waits.joins import groups_around, joins_of, waiters_of
 from unknot.actors.waits.parts import TaskPart
 from unknot.actors.waits.view import View
-from unknot.policies.events import TurnStalled
+from unknot.core.events import TurnStalled
 
 MAX_FRAMES = 40
 _MAX_TASKS = 64

@@ -31,8 +31,8 @@ from unknot.actors.kernel.wait import (
 from unknot.actors.waits.joins import waiters_of
 from unknot.actors.waits.parts import TaskPart
 from unknot.actors.waits.shields import is_shielded
-from unknot.transport.errors import InvalidCall
-from unknot.transport.recovery import Node, NodeId
+from unknot.core.errors import InvalidCall
+from unknot.core.recovery import Node, NodeId
 from unknot.transport.workload import STREAM_WINDOW
 
 

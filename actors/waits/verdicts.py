@@ -1,8 +1,8 @@
 """What the caller of a victim is told."""
 
 from unknot.actors.kernel.call import Call
-from unknot.transport.errors import DeadlockError
-from unknot.transport.recovery import Verdict
+from unknot.core.errors import DeadlockError
+from unknot.core.recovery import Verdict
 
 _MAX_STEPS_NAMED = 40
 

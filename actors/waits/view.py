@@ -13,8 +13,8 @@ from unknot.actors.kernel.history import History
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Activity, Home, Task, Vertex, Wait
 from unknot.actors.waits.edges import Edges
+from unknot.core.recovery import MAX_SECONDS, Edge, Node, NodeId, NodeKind, Window
 from unknot.policies.recovery.settings import DEFAULT_GRACE, Recovery
-from unknot.transport.recovery import MAX_SECONDS, Edge, Node, NodeId, NodeKind, Window
 
 _LARGE_POOL = 8
 _FEW_WAITS = 8

@@ -8,8 +8,8 @@ from time import perf_counter
 import unknot
 from benchmarks.harness import Figure, Finding, Goal, Table, check, interleave
 from unknot import SLA, Actor, Admission, Federation, delegate
+from unknot.core.terms import Terms
 from unknot.policies.admission.executor import Accepted, Executor, Refused
-from unknot.transport.admission import Terms
 
 SLOTS, QUEUED, HISTORY = 8, 64, 1000
 NOW = 2.0 * HISTORY

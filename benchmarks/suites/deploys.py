@@ -13,10 +13,10 @@ from types import ModuleType
 
 import uvloop
 
-from benchmarks import nats_server, postgres_server
 from benchmarks.durable_peers import unknot as ours
 from benchmarks.harness import Figure, Finding, Goal, Skipped, Table, check, interleave
 from benchmarks.suites.durable import ROUNDS, SAMPLE_SECONDS, WIDTHS, Sampler
+from tests.support import nats_server, postgres_server
 from unknot import once
 
 DEAD_AFTER = 4.0
@@ -26,7 +26,7 @@ FAULTS = {"handover": (signal.SIGTERM, 5), "failover": (signal.SIGKILL, 3)}
 
 async def pauses(nats: str, store: str, quick: bool) -> dict[str, list[float]]:
     """For each fault, the longest gaps in ms between answers to four callers that never rest."""
-    from benchmarks.fleet import Account, Fleet, Worker, traffic  # needs the `nats` extra
+    from tests.support.fleet import Account, Fleet, Worker, traffic  # needs the `nats` extra
 
     found: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory() as folder:

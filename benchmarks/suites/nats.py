@@ -11,10 +11,10 @@ from time import perf_counter
 
 import uvloop
 
-from benchmarks import nats_server
 from benchmarks.harness import Chart, Figure, Finding, Goal, Skipped, Table, check, interleave
 from benchmarks.peers import UNKNOT
 from benchmarks.peers.unknot import Counter
+from tests.support import nats_server
 from unknot import Recovery
 
 BARE, CASTY = "bare nats-py request()", "casty, direct TCP"

@@ -2,7 +2,7 @@
 
 import math
 
-from unknot.transport.admission import SLA
+from unknot.core.terms import SLA
 
 AIM = 0.9
 """The share of the budget that may be spent. With a heavy tail, what is held back costs dearly."""

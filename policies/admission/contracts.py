@@ -5,12 +5,12 @@ from heapq import nlargest
 
 from msgspec.structs import replace
 
+from unknot.core.terms import ArrivalBound, ContractLease, ReducedConcurrency
 from unknot.policies.admission.caution import Cautions, planned_budget, planned_time
 from unknot.policies.admission.counters import largest_bound
 from unknot.policies.admission.crowding import room_for_contracts
 from unknot.policies.admission.decisions import Refused
 from unknot.policies.admission.ledger import USABLE_SHARE, Contract, Ledger, Outlook, Reserve, Slots
-from unknot.transport.admission import ArrivalBound, ContractLease, ReducedConcurrency
 
 MAX_CONTRACTS = 256
 MAX_CONTRACTS_EACH = 32

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from unknot.core.terms import MAX_TERM, ArrivalBound, RelaxedDeadline
 from unknot.policies.admission.caution import planned_time
 from unknot.policies.admission.jobs import Promise
 from unknot.policies.admission.ledger import Certifier, Ledger
-from unknot.transport.admission import MAX_TERM, ArrivalBound, RelaxedDeadline
 
 OFFER_SHARE = 0.5
 """An offer leaves more room than a first proposal needs. The tightest that would pass are taken so

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
+from unknot.core.terms import Basis, Counter
 from unknot.policies.admission.jobs import Job
-from unknot.transport.admission import Basis, Counter
 
 
 class Accepted(Struct, frozen=True):

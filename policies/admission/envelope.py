@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from unknot.transport.admission import PublishedEnvelope, ServiceTimes
+from unknot.core.terms import PublishedEnvelope, ServiceTimes
 
 WINDOW = 60.0
 

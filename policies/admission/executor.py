@@ -11,6 +11,18 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
+from unknot.core.terms import (
+    SLA,
+    Account,
+    ArrivalBound,
+    Basis,
+    ContractLease,
+    Counter,
+    Evictable,
+    ReducedConcurrency,
+    ResidualCapacity,
+    Terms,
+)
 from unknot.policies.admission.caution import Cautions, planned_budget, planned_time
 from unknot.policies.admission.contracts import LEAST_TERM, Contracts
 from unknot.policies.admission.counters import relaxed_deadline
@@ -36,18 +48,6 @@ from unknot.policies.admission.proposers import Proposer, Proposers
 from unknot.policies.admission.service import COLD_BELOW, HISTORY, size_class
 from unknot.policies.admission.settings import Admission
 from unknot.policies.admission.share import PlainShare
-from unknot.transport.admission import (
-    SLA,
-    Account,
-    ArrivalBound,
-    Basis,
-    ContractLease,
-    Counter,
-    Evictable,
-    ReducedConcurrency,
-    ResidualCapacity,
-    Terms,
-)
 
 __all__ = ["Accepted", "Executor", "Refused"]
 

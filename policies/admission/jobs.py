@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from unknot.core.terms import SLA, Basis
 from unknot.policies.admission.caution import Caution
 from unknot.policies.admission.proposers import Proposer
 from unknot.policies.admission.service import Durations, estimate
-from unknot.transport.admission import SLA, Basis
 
 
 class Promise(Struct, eq=False):

@@ -11,9 +11,9 @@ from itertools import accumulate
 
 from msgspec import Struct
 
+from unknot.core.terms import SLA, ArrivalBound
 from unknot.policies.admission.jobs import Job, Promise
 from unknot.policies.admission.service import Durations
-from unknot.transport.admission import SLA, ArrivalBound
 
 USABLE_SHARE = 0.8
 """A new task may count on this share of its laxity. The rest absorbs the error in the estimates."""

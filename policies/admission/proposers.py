@@ -4,7 +4,7 @@ import math
 from collections import deque
 from operator import mul
 
-from unknot.transport.admission import Account
+from unknot.core.terms import Account
 
 BIN_SECONDS = 30.0
 DEFAULT_BURST_LENGTH = 600.0

@@ -5,12 +5,12 @@ It owns the time since recovery last made progress, and raises each alarm once f
 concerned complete nothing. Only then does it trace which recoveries wait for each other.
 """
 
-from unknot.policies.events import RecoveryInterlocked, RecoveryStalled
+from unknot.core.events import RecoveryInterlocked, RecoveryStalled
+from unknot.core.recovery import Trace
+from unknot.core.timers import TimerEntry
 from unknot.policies.recovery.cases import Case, CaseTable, Phase
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.mode import Mode
-from unknot.policies.timers import TimerEntry
-from unknot.transport.recovery import Trace
 
 STALL_IN_TIMEOUTS = 3
 """Longer than a lease, which a healthy recovery may have to sit out after a lost release."""

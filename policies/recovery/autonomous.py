@@ -10,12 +10,12 @@ domain's actor, which may be doing the same.
 from collections import deque
 from functools import partial
 
+from unknot.core.recovery import Abort, Aborted, Claim, Control, Declined, Verdict
+from unknot.core.timers import TimerEntry
 from unknot.policies.recovery.cases import Case, Phase
 from unknot.policies.recovery.effects import AskTurn, EndTurn
 from unknot.policies.recovery.mode import Mode, Parts
 from unknot.policies.recovery.pins import MAX_CLAIMS, withdraw
-from unknot.policies.timers import TimerEntry
-from unknot.transport.recovery import Abort, Aborted, Claim, Control, Declined, Verdict
 
 
 class Autonomous(Mode):

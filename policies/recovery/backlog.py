@@ -7,10 +7,10 @@ wait. It keeps both for each set of domains, so a slow domain holds up only the 
 
 from collections import Counter, deque
 
+from unknot.core.recovery import Verdict
 from unknot.policies.recovery.cases import Case, Phase
 from unknot.policies.recovery.graph import Knot
 from unknot.policies.recovery.obstruction import knots_without
-from unknot.transport.recovery import Verdict
 
 MAX_ATTEMPTS = 128
 """For knots in the same domains."""

@@ -10,15 +10,15 @@ from math import inf
 
 from msgspec.structs import replace
 
-from unknot.policies.events import DeadlockDetected, RecoveryEscalated
+from unknot.core.events import DeadlockDetected, RecoveryEscalated
+from unknot.core.recovery import Phases, Step, Ticket, Window
+from unknot.core.timers import TimerEntry
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.grace import GraceMemory
 from unknot.policies.recovery.graph import Knot, cycle_through
 from unknot.policies.recovery.probe import Search
 from unknot.policies.recovery.reading import stands
 from unknot.policies.recovery.trigger import Trigger
-from unknot.policies.timers import TimerEntry
-from unknot.transport.recovery import Phases, Step, Ticket, Window
 
 
 class Phase(StrEnum):

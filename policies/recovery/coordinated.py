@@ -6,6 +6,8 @@ for one token at a time, and its actor holds no turn while it asks.
 
 from functools import partial
 
+from unknot.core.recovery import Control, TokenAnswer, TokenRelease, TokenRequest, Verdict
+from unknot.core.timers import TimerEntry
 from unknot.policies.recovery.cases import Case, Phase
 from unknot.policies.recovery.coordinator import TokenServer
 from unknot.policies.recovery.effects import AskTurn, EndTurn
@@ -13,8 +15,6 @@ from unknot.policies.recovery.mode import Parts
 from unknot.policies.recovery.resend import Resender
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR
 from unknot.policies.recovery.ticketed import Attempt, Ticketed
-from unknot.policies.timers import TimerEntry
-from unknot.transport.recovery import Control, TokenAnswer, TokenRelease, TokenRequest, Verdict
 
 
 class Coordinated(Ticketed):

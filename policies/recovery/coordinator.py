@@ -11,12 +11,12 @@ from graphlib import CycleError, TopologicalSorter
 
 from msgspec import Struct
 
+from unknot.core.checks import require_type
+from unknot.core.errors import RecoveryInterlockError
+from unknot.core.recovery import TokenAnswer, TokenRequest
+from unknot.core.timers import TimerEntry
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS, MAX_TIMEOUT_STRETCH
-from unknot.policies.timers import TimerEntry
-from unknot.transport.checks import require_type
-from unknot.transport.errors import RecoveryInterlockError
-from unknot.transport.recovery import TokenAnswer, TokenRequest
 
 _MAX_REFUSED = 4096
 

@@ -7,7 +7,9 @@ awaits, reads a clock or sends: they read waits through a `WaitView` and return 
 from collections import deque
 from collections.abc import Iterator
 
-from unknot.policies.events import RecoveryEscalated
+from unknot.core.events import RecoveryEscalated
+from unknot.core.lamport import LamportClock
+from unknot.core.recovery import Control, Fragment, NodeId, Probe, Trace
 from unknot.policies.recovery.alarm import Alarm
 from unknot.policies.recovery.autonomous import Autonomous
 from unknot.policies.recovery.cases import Case, CaseTable
@@ -22,8 +24,6 @@ from unknot.policies.recovery.settings import ModeName, Recovery
 from unknot.policies.recovery.stalls import Stalls
 from unknot.policies.recovery.ticketed import Ticketed
 from unknot.policies.recovery.trigger import Suspect, Trigger
-from unknot.transport.clock import LamportClock
-from unknot.transport.recovery import Control, Fragment, NodeId, Probe, Trace
 
 _MODES: dict[ModeName, type[Mode]] = {
     "ticketed": Ticketed,

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from unknot.policies.events import Event
-from unknot.transport.recovery import Control, Node, NodeId, Verdict, Window
+from unknot.core.events import Event
+from unknot.core.recovery import Control, Node, NodeId, Verdict, Window
 
 
 class WaitView(Protocol):

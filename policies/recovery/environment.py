@@ -9,7 +9,10 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from unknot.policies.events import Event, RecoverySlow
+from unknot.core.events import Event, RecoverySlow
+from unknot.core.lamport import LamportClock
+from unknot.core.recovery import Control
+from unknot.core.timers import TimerEntry, TimerQueue
 from unknot.policies.recovery.effects import Effect, Send, WaitView
 from unknot.policies.recovery.settings import (
     DEFAULT_GRACE,
@@ -18,9 +21,6 @@ from unknot.policies.recovery.settings import (
     ROUND_TRIPS_PER_TIMEOUT,
     Recovery,
 )
-from unknot.policies.timers import TimerEntry, TimerQueue
-from unknot.transport.clock import LamportClock
-from unknot.transport.recovery import Control
 
 _MAX_PEERS = 4096
 

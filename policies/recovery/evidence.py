@@ -11,12 +11,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from unknot.core.recovery import Abort, Verdict, Window
 from unknot.policies.recovery.cases import CaseTable
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.graph import core_of, find_knots
 from unknot.policies.recovery.probe import Prober, Search
 from unknot.policies.recovery.victim import verdict_on
-from unknot.transport.recovery import Abort, Verdict, Window
 
 MAX_CHECKS = 4096
 """For each sender."""

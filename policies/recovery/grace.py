@@ -8,10 +8,10 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from math import inf
 
+from unknot.core.recovery import PRESUMED, NodeId
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.graph import Knot, successors
 from unknot.policies.recovery.probe import FIRST_WIDTH
-from unknot.transport.recovery import PRESUMED, NodeId
 
 _MAX_ENTRIES = 65_536
 

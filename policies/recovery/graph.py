@@ -12,7 +12,7 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from unknot.transport.recovery import PRESUMED, Edge, Node, NodeId, Step
+from unknot.core.recovery import PRESUMED, Edge, Node, NodeId, Step
 
 Graph = Mapping[NodeId, Node]
 

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from unknot.core.recovery import Claim, Control, Declined, NodeId, Verdict
 from unknot.policies.recovery.cases import Case, CaseTable
 from unknot.policies.recovery.effects import EndTurn
 from unknot.policies.recovery.environment import Environment
@@ -12,7 +13,6 @@ from unknot.policies.recovery.obstruction import Obstructions
 from unknot.policies.recovery.probe import Prober
 from unknot.policies.recovery.trigger import Trigger
 from unknot.policies.recovery.victim import choose_victim
-from unknot.transport.recovery import Claim, Control, Declined, NodeId, Verdict
 
 
 class Parts(Struct, frozen=True):

@@ -15,15 +15,8 @@ from math import inf
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from unknot.policies.events import DeadlockBroken
-from unknot.policies.recovery.effects import GiveWay, Withdraw
-from unknot.policies.recovery.environment import Environment
-from unknot.policies.recovery.evidence import AbortChecker
-from unknot.policies.recovery.graph import successors
-from unknot.policies.recovery.reading import stands
-from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS, MAX_TIMEOUT_STRETCH
-from unknot.policies.timers import TimerEntry
-from unknot.transport.recovery import (
+from unknot.core.events import DeadlockBroken
+from unknot.core.recovery import (
     PRESUMED,
     Abort,
     Aborted,
@@ -36,6 +29,13 @@ from unknot.transport.recovery import (
     Release,
     Verdict,
 )
+from unknot.core.timers import TimerEntry
+from unknot.policies.recovery.effects import GiveWay, Withdraw
+from unknot.policies.recovery.environment import Environment
+from unknot.policies.recovery.evidence import AbortChecker
+from unknot.policies.recovery.graph import successors
+from unknot.policies.recovery.reading import stands
+from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS, MAX_TIMEOUT_STRETCH
 
 MAX_CLAIMS = 65_536
 MAX_CLAIMED_BYTES = 32 * 1024**2

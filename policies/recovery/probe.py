@@ -21,13 +21,13 @@ from functools import partial
 from hashlib import blake2b
 from itertools import islice
 
+from unknot.core.recovery import ANY_WIDTH, Fragment, Node, NodeId, Probe, Window
+from unknot.core.timers import TimerEntry
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.graph import reduce, successors
 from unknot.policies.recovery.reading import fragment, is_partial
 from unknot.policies.recovery.resend import Resender
 from unknot.policies.recovery.trigger import Suspect, Trigger
-from unknot.policies.timers import TimerEntry
-from unknot.transport.recovery import ANY_WIDTH, Fragment, Node, NodeId, Probe, Window
 
 MAX_SEARCHES = 64
 MAX_ROOTS = 512

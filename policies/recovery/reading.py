@@ -6,9 +6,9 @@ never show a false one, since what is missing from a graph counts as able to fin
 
 from collections.abc import Callable, Iterable
 
+from unknot.core.recovery import PRESUMED, Node, NodeId, Window
 from unknot.policies.recovery.effects import WaitView
 from unknot.policies.recovery.graph import successors
-from unknot.transport.recovery import PRESUMED, Node, NodeId, Window
 
 
 def fragment(

@@ -4,9 +4,9 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from unknot.transport.address import check_domain_name
-from unknot.transport.checks import require_positive, require_type
-from unknot.transport.errors import RecoveryInterlockError
+from unknot.core.address import check_domain_name
+from unknot.core.checks import require_positive, require_type
+from unknot.core.errors import RecoveryInterlockError
 
 ModeName = Literal["ticketed", "coordinated", "detect", "off", "autonomous"]
 

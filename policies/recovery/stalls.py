@@ -6,12 +6,12 @@ its end once. Nothing is ever aborted on account of a stall.
 
 from msgspec import Struct
 
-from unknot.policies.events import TurnStalled, TurnStallEnded
+from unknot.core.events import TurnStalled, TurnStallEnded
+from unknot.core.recovery import Node, NodeId
+from unknot.core.timers import TimerEntry
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.graph import Graph, reachable, successors
 from unknot.policies.recovery.probe import Prober, Search
-from unknot.policies.timers import TimerEntry
-from unknot.transport.recovery import Node, NodeId
 
 TIMES_USUAL = 3
 """A turn is stalled only once it has run this many times as long as is usual for its method."""

@@ -9,17 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from unknot.policies.recovery.backlog import Backlog
-from unknot.policies.recovery.cases import Case, Phase
-from unknot.policies.recovery.evidence import AbortChecker
-from unknot.policies.recovery.graph import Knot, successors
-from unknot.policies.recovery.mode import Mode, Parts
-from unknot.policies.recovery.obstruction import knots_without
-from unknot.policies.recovery.pins import MAX_CLAIMS, PinTable
-from unknot.policies.recovery.resend import Resender
-from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS
-from unknot.policies.timers import TimerEntry
-from unknot.transport.recovery import (
+from unknot.core.recovery import (
     PRESUMED,
     Abort,
     Aborted,
@@ -33,6 +23,16 @@ from unknot.transport.recovery import (
     Ticket,
     Verdict,
 )
+from unknot.core.timers import TimerEntry
+from unknot.policies.recovery.backlog import Backlog
+from unknot.policies.recovery.cases import Case, Phase
+from unknot.policies.recovery.evidence import AbortChecker
+from unknot.policies.recovery.graph import Knot, successors
+from unknot.policies.recovery.mode import Mode, Parts
+from unknot.policies.recovery.obstruction import knots_without
+from unknot.policies.recovery.pins import MAX_CLAIMS, PinTable
+from unknot.policies.recovery.resend import Resender
+from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS
 
 
 class Attempt:

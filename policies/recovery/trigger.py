@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from unknot.core.timers import TimerEntry
 from unknot.policies.recovery.effects import Contended, Looked
 from unknot.policies.recovery.environment import Environment
-from unknot.policies.timers import TimerEntry
 
 # A busy, healthy actor would cost a probe for every call. So probes that send messages or enter a
 # large pool, and find nothing, draw on an allowance that is refilled by one each `scan_interval`.

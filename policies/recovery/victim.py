@@ -10,6 +10,7 @@ from math import inf
 
 from msgspec import Struct
 
+from unknot.core.recovery import MAX_CLOCK_DIFFERENCE, ChainId, Node, NodeId, Step, Verdict
 from unknot.policies.recovery.graph import (
     Knot,
     core_of,
@@ -18,7 +19,6 @@ from unknot.policies.recovery.graph import (
     successors,
     way_round,
 )
-from unknot.transport.recovery import MAX_CLOCK_DIFFERENCE, ChainId, Node, NodeId, Step, Verdict
 
 ROUNDS_BEFORE_ANOTHER = 3
 """A chain that has given way this often, and rebuilt the knot each time, is passed over."""

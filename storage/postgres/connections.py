@@ -17,9 +17,9 @@ from typing import Any
 import asyncpg
 from asyncpg.prepared_stmt import PreparedStatement
 
+from unknot.core.errors import StoreError
 from unknot.storage.postgres.url import MALFORMED, by_host
 from unknot.storage.store import StoreUnavailable
-from unknot.transport.errors import StoreError
 
 _CONNECT_SECONDS = 5.0
 _CANCEL_SECONDS = 2.0

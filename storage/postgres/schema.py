@@ -6,8 +6,8 @@ owner is one statement, so a process that freezes or is cut off never holds a lo
 
 import asyncpg
 
+from unknot.core.errors import StoreError
 from unknot.storage.store import SCHEMA_VERSION, known_version, wait_until_unused
-from unknot.transport.errors import StoreError
 
 # A function keeps its plans, and one made while a table was small would go on reading all of it.
 _BY_INDEX = """SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off

@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from typing import Any
 
+from unknot.core.errors import StoreError
 from unknot.storage.postgres import schema
 from unknot.storage.postgres.columns import (
     TABLE_OF,
@@ -38,7 +39,6 @@ from unknot.storage.rows import (
     size_of,
 )
 from unknot.storage.store import Conflict, LeaseLost, OutcomeUnknown, Store, StoreUnavailable
-from unknot.transport.errors import StoreError
 
 OUTAGE_SECONDS = 30.0
 

@@ -5,7 +5,7 @@ import re
 import ssl
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from unknot.transport.errors import StoreError
+from unknot.core.errors import StoreError
 
 MALFORMED = (
     "the store's URL is malformed: write postgresql://user:password@host:5432/database, and "

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from unknot.core.errors import StoreError
+from unknot.core.gil import GilSharing
 from unknot.storage.store import OutcomeUnknown, StoreUnavailable
-from unknot.transport.errors import StoreError
-from unknot.transport.gil import GilSharing
 
 T = TypeVar("T")
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
+from unknot.core.errors import StoreError
 from unknot.storage.rows import (
     Backlog,
     Change,
@@ -24,7 +25,6 @@ from unknot.storage.rows import (
     kind_of,
 )
 from unknot.storage.store import Conflict, LeaseLost
-from unknot.transport.errors import StoreError
 
 _PAGE_ROWS = 500
 _PAGE_BYTES = 8 << 20

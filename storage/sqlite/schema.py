@@ -8,9 +8,9 @@ import contextlib
 import sqlite3
 import time
 
+from unknot.core.errors import StoreError
 from unknot.storage.sqlite import connection
 from unknot.storage.store import SCHEMA_VERSION, known_version
-from unknot.transport.errors import StoreError
 
 APPLICATION_ID = int.from_bytes(b"UNKN")
 

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from unknot.core.errors import StoreError
 from unknot.storage.rows import (
     Backlog,
     Change,
@@ -31,7 +32,6 @@ from unknot.storage.store import (
     StoreUnavailable,
     wait_until_unused,
 )
-from unknot.transport.errors import StoreError
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ import types
 
 import pytest
 
-from unknot.actors.values import Codec
 from unknot.testing import simulate
+from unknot.values import Codec
 
 APP = """
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Values in arguments, replies and stream items. tests/actors/values has the codec's own tests."""
+"""Values in arguments, replies and stream items. tests/values has the codec's own tests."""
 
 import random
 from collections.abc import AsyncIterator
@@ -8,7 +8,7 @@ from typing import Generic, Protocol, Self, TypeVar
 import pydantic
 import pytest
 
-from tests.actors.values.generated import Generator, portrait
+from tests.values.generated import Generator, portrait
 from tests.world import World
 from unknot import Actor, InvalidCall, tell
 

@@ -1,9 +1,9 @@
 """The `nats` suite at a small size: shapes, never times."""
 
-from benchmarks import nats_server
 from benchmarks.harness import Goal, Skipped, Table
 from benchmarks.suites import nats
 from tests.nats_server import require_nats_server
+from tests.support import nats_server
 
 
 def test_it_measures_calls_beside_bare_requests_and_knots_under_each_flood():

@@ -8,8 +8,7 @@ import itertools
 from contextlib import suppress
 
 from unknot import UnknotError
-from unknot.policies.recovery.reading import fragment
-from unknot.transport.recovery import (
+from unknot.core.recovery import (
     Abort,
     Claim,
     Fragment,
@@ -22,6 +21,7 @@ from unknot.transport.recovery import (
     TokenRequest,
     Verdict,
 )
+from unknot.policies.recovery.reading import fragment
 from unknot.transport.workload import InBand
 
 NAME = "liar"

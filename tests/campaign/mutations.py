@@ -5,11 +5,11 @@ from unittest import mock
 
 from tests.campaign import liar
 from unknot.actors.waits.edges import Edges
+from unknot.core.recovery import FIXED
 from unknot.policies.recovery import mode, pins, victim
 from unknot.policies.recovery.evidence import AbortChecker
 from unknot.policies.recovery.resend import Resender
 from unknot.policies.recovery.ticketed import Ticketed
-from unknot.transport.recovery import FIXED
 from unknot.transport.reliable.session import Session
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.nats_server import NatsServer
-from benchmarks.postgres_server import PostgresServer
 from tests.deploys import scenarios
+from tests.support.nats_server import NatsServer
+from tests.support.postgres_server import PostgresServer
 
 DEAD_AFTER = 4.0
 EVERYWHERE = {

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-from unknot.transport.errors import DomainUnreachable
+from unknot.core.errors import DomainUnreachable
 from unknot.transport.nats import NatsTransport, claims, link, standby, transport
 
 

@@ -11,7 +11,7 @@ import signal
 from contextlib import AsyncExitStack, asynccontextmanager
 from time import monotonic
 
-from benchmarks.fleet import Account, Fleet, Worker, traffic, until
+from tests.support.fleet import Account, Fleet, Worker, traffic, until
 from tests.transport.nats.relay import Relay
 from unknot import DeadlockError, DomainUnreachable, once
 

@@ -7,9 +7,9 @@ import urllib.request
 
 import pytest
 
-from benchmarks.fleet import Fleet, Worker, traffic
 from tests.deploys import scenarios
-from tests.facade.test_serve import refusal
+from tests.support.fleet import Fleet, Worker, traffic
+from tests.tools.test_serve import refusal
 from unknot import DomainUnreachable
 
 pytestmark = pytest.mark.one_loop

@@ -8,9 +8,9 @@ from functools import partial
 from tests.durable_campaign import app
 from unknot import Admission, Federation, Recovery, StoreError
 from unknot.actors.api.support import kill, make_keys_repeatable
-from unknot.actors.values import to_json
 from unknot.storage.simulated import SimulatedStore
 from unknot.storage.store import StoreUnavailable
+from unknot.values import to_json
 
 _EPOCH = 1e6
 """So that a clock which is set back still shows a time after 1970."""

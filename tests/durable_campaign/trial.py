@@ -28,11 +28,11 @@ from unknot import (
 )
 from unknot.actors.api.support import payload_of
 from unknot.actors.durable import storage
-from unknot.actors.values import to_json
 from unknot.storage.simulated import SimulatedStore
 from unknot.testing import Faults
 from unknot.testing.loop import SeededLoop
 from unknot.testing.network import SimulatedNetwork
+from unknot.values import to_json
 
 LIMIT = 12 * 3600
 

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 import unknot
-from benchmarks.nats_server import NatsServer
 from tests.kills.trial import Trial
+from tests.support.nats_server import NatsServer
 
 
 def main():

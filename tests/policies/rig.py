@@ -4,12 +4,12 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from unknot.policies.events import Event
+from unknot.core.events import Event
+from unknot.core.lamport import LamportClock
+from unknot.core.recovery import FIXED, Edge, Node
 from unknot.policies.recovery.detector import Detector
 from unknot.policies.recovery.effects import AskTurn, GiveWay, Send, Withdraw
 from unknot.policies.recovery.settings import Recovery
-from unknot.transport.clock import LamportClock
-from unknot.transport.recovery import FIXED, Edge, Node
 
 
 def node(key, kind, *targets, epoch=FIXED, **facts):

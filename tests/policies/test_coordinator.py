@@ -3,11 +3,11 @@ import random
 import pytest
 
 from unknot import RecoveryInterlockError
+from unknot.core.recovery import TokenRequest
+from unknot.core.timers import TimerQueue
 from unknot.policies import RecoveryCoordinator
 from unknot.policies.recovery.coordinator import TokenServer
 from unknot.policies.recovery.settings import Recovery
-from unknot.policies.timers import TimerQueue
-from unknot.transport.recovery import TokenRequest
 
 AB, BC, CA = ("alpha", "beta"), ("beta", "gamma"), ("gamma", "alpha")
 

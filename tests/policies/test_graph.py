@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tests.policies.rig import node, ring
+from unknot.core.recovery import PRESUMED
 from unknot.policies.recovery.graph import find_knots, reduce, split
 from unknot.policies.recovery.victim import choose_victim
-from unknot.transport.recovery import PRESUMED
 
 
 def graph_of(*nodes):

@@ -5,10 +5,10 @@ import pytest
 from benchmarks.rings import come_to_rest, spawn_rings
 from tests.policies.rig import Rig, node, ring
 from unknot import Recovery
+from unknot.core.recovery import Claim, Probe
 from unknot.policies.recovery import backlog, probe
 from unknot.policies.recovery.cases import Phase
 from unknot.testing import Faults, simulate
-from unknot.transport.recovery import Claim, Probe
 
 
 def rings(count, domains="abc", prefix="r"):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.policies.rig import Rig, ring
-from unknot.transport.recovery import Abort, Claim, Fragment, Probe
+from unknot.core.recovery import Abort, Claim, Fragment, Probe
 
 
 def test_a_knot_that_a_ticket_holds_is_only_scanned():

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.policies.rig import Rig, node, ring
-from unknot.transport.recovery import (
+from unknot.core.recovery import (
     PRESUMED,
     Abort,
     Aborted,

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.policies.rig import Rig, node, ring
-from unknot.transport.recovery import (
+from unknot.core.recovery import (
     Abort,
     Aborted,
     Claim,

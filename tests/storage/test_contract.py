@@ -6,9 +6,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from unknot.core.errors import StoreError
 from unknot.storage.rows import TABLES, Backlog, Change, Receipt, Room, ScheduledCall, State
 from unknot.storage.store import Conflict, LeaseLost
-from unknot.transport.errors import StoreError
 
 pytestmark = pytest.mark.one_loop
 

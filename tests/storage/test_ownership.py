@@ -5,11 +5,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from unknot.core.errors import StoreError
 from unknot.storage.ownership import LEASE_SECONDS, Ownership
 from unknot.storage.rows import MAX_BATCH_BYTES, Change, Receipt, ScheduledCall, State
 from unknot.storage.simulated import SimulatedStore
 from unknot.storage.store import Conflict, LeaseLost, OutcomeUnknown
-from unknot.transport.errors import StoreError
 
 pytestmark = pytest.mark.virtual
 

@@ -9,16 +9,16 @@ import asyncpg
 import pytest
 
 from benchmarks.durable_peers.unknot import Counter
-from benchmarks.postgres_server import PASSWORD
 from tests.storage.test_contract import ANN, LONG, call, due_ids, rows, schedule, write
+from tests.support.postgres_server import PASSWORD
 from tests.transport.app import eventually
 from tests.transport.nats.relay import Relay
 from unknot import Federation, once
+from unknot.core.errors import StoreError
 from unknot.storage.opening import store_at
 from unknot.storage.postgres import store as postgres
 from unknot.storage.rows import TABLES, Backlog, Change, Receipt
 from unknot.storage.store import OutcomeUnknown, StoreUnavailable
-from unknot.transport.errors import StoreError
 
 pytestmark = pytest.mark.one_loop
 

@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 import asyncpg
 import pytest
 
-from benchmarks.postgres_server import PostgresServer
 from tests.postgres_server import need_pgbouncer
 from tests.storage.test_contract import ANN, LONG, call, due_ids, rows, schedule, write
 from tests.storage.test_postgres import opened, refusal, sql
+from tests.support.postgres_server import PostgresServer
 from tests.transport.app import eventually
 from unknot.storage.postgres import connections
 from unknot.storage.postgres import store as postgres

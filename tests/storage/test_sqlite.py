@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 
 from tests.world import passes
+from unknot.core.errors import StoreError
 from unknot.storage.opening import store_at
 from unknot.storage.ownership import Ownership
 from unknot.storage.rows import Change, Receipt, State
 from unknot.storage.sqlite import connection, queries
 from unknot.storage.store import StoreUnavailable
-from unknot.transport.errors import StoreError
 
 pytestmark = pytest.mark.one_loop
 

@@ -5,7 +5,7 @@ import asyncio
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from unknot.transport.recovery import Abort, Claim, Phases, Probe, Step, Verdict
+from unknot.core.recovery import Abort, Claim, Phases, Probe, Step, Verdict
 from unknot.transport.workload import Request
 
 

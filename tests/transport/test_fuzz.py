@@ -31,10 +31,10 @@ from unknot import (
     tell,
 )
 from unknot.actors.kernel import events as domain_events
+from unknot.core.recovery import Control
 from unknot.testing import Crash, Faults
 from unknot.testing.simulation import Simulation
 from unknot.transport.port import WIRE_VERSION, Frame
-from unknot.transport.recovery import Control
 from unknot.transport.reliable.packets import PACKET_VERSION, Packet
 from unknot.transport.workload import Workload
 

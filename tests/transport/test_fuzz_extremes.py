@@ -12,10 +12,10 @@ import pytest
 from tests.transport.rogue import Rogue, request, until
 from tests.transport.test_fuzz import check_that_they_serve, spawn_actors
 from unknot import Federation
+from unknot.core.recovery import MAX_SECONDS, Claim, Declined, Fragment, Granted, Node
 from unknot.policies.recovery import pins
 from unknot.testing import Faults
 from unknot.testing.network import SimulatedNetwork
-from unknot.transport.recovery import MAX_SECONDS, Claim, Declined, Fragment, Granted, Node
 from unknot.transport.reliable import packets
 from unknot.transport.reliable.session import WINDOW_BYTES, WINDOW_PACKETS
 

@@ -7,10 +7,10 @@ from msgspec.msgpack import encode
 
 from tests.actors.puppet import Stage
 from tests.world import World, passes
+from unknot.core.recovery import Granted
 from unknot.transport.inprocess import InProcessTransport
 from unknot.transport.link import MAX_FRAME_BYTES
 from unknot.transport.port import WIRE_VERSION, Port
-from unknot.transport.recovery import Granted
 from unknot.transport.workload import Cancel, Request
 
 

@@ -24,12 +24,12 @@ from unknot import (
     contract,
     delegate,
 )
-from unknot.transport.admission import Terms
-from unknot.transport.clock import MAX_TIME
+from unknot.core.lamport import MAX_TIME
+from unknot.core.recovery import Claim, Declined, Probe, Release
+from unknot.core.terms import Terms
 from unknot.transport.link import MAX_FRAME_BYTES
 from unknot.transport.nats import NatsTransport
 from unknot.transport.port import WIRE_VERSION
-from unknot.transport.recovery import Claim, Declined, Probe, Release
 from unknot.transport.reliable import packets
 from unknot.transport.workload import Cancel, Credit, ErrorInfo, Failure, Item, Reply
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
-from unknot.transport.errors import DomainUnreachable
+from unknot.core.errors import DomainUnreachable
 from unknot.transport.nats.claims import MAX_BESIDE
 from unknot.transport.standby import Standby
 

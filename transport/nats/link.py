@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import msgpack
 
-from unknot.transport.errors import DomainUnreachable
+from unknot.core.errors import DomainUnreachable
 from unknot.transport.link import Receiver
 from unknot.transport.nats import claims
 from unknot.transport.nats.claims import BEATS_TO_ANSWER, NameClaim, Roster

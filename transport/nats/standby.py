@@ -10,7 +10,7 @@ import logging
 import math
 import secrets
 
-from unknot.transport.errors import DomainUnreachable
+from unknot.core.errors import DomainUnreachable
 from unknot.transport.link import Link, Receiver
 from unknot.transport.nats import claims
 from unknot.transport.nats.claims import BEATS_TO_ANSWER, NameClaim, Roster

@@ -6,8 +6,8 @@ import ssl
 import time
 from collections.abc import Mapping, Sequence
 
-from unknot.transport.address import check_domain_name
-from unknot.transport.checks import require_positive, require_type
+from unknot.core.address import check_domain_name
+from unknot.core.checks import require_positive, require_type
 from unknot.transport.link import Link, Receiver
 from unknot.transport.nats.claims import NameClaim, Roster
 from unknot.transport.nats.credentials import Credentials

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 
 import anyio
 
-from unknot.transport.address import DOMAIN_NAME
-from unknot.transport.errors import DomainUnreachable
+from unknot.core.address import DOMAIN_NAME
+from unknot.core.errors import DomainUnreachable
 from unknot.transport.nats.connection import Connection
 from unknot.transport.nats.servers import Server
 from unknot.transport.reliable.wire import Heartbeat, Lane

@@ -9,7 +9,7 @@ import contextvars
 import itertools
 from collections.abc import Callable, Hashable
 
-from unknot.transport.errors import DomainUnreachable
+from unknot.core.errors import DomainUnreachable
 from unknot.transport.link import MAX_CONTROL_BACKLOG, MAX_FRAME_BYTES, Receiver
 from unknot.transport.port import UNDECODABLE, version_problem
 from unknot.transport.reliable import packets

@@ -21,8 +21,8 @@ from unknot import (
     call_options,
     stop,
 )
-from unknot.actors.values import to_json
 from unknot.storage.store import OutcomeUnknown, StoreUnavailable
+from unknot.values import to_json
 
 pytestmark = pytest.mark.virtual
 

@@ -1,0 +1,213 @@
+"""The way in for an outside caller: as a named domain, and through the border."""
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+from starlette.requests import Request
+
+from unknot.actors.api.domain import Domain
+from unknot.actors.api.federation import Federation
+from unknot.actors.api.support import (
+    addresses_behind,
+    domains_of,
+    federation_of,
+    group,
+    handlers_behind,
+    is_closing,
+    log,
+    require_plain,
+    require_ref,
+)
+from unknot.bridges.outside.chains import called_back
+from unknot.bridges.outside.skills import Arguments, Skill, skills_of
+from unknot.core.address import check_domain_name, domain_of
+from unknot.core.checks import require_count
+from unknot.core.errors import (
+    ActorStopped,
+    CallDenied,
+    DomainUnreachable,
+    InvalidCall,
+)
+from unknot.transport.link import MAX_MESSAGE_BYTES
+
+T = TypeVar("T")
+Caller = str | Callable[[Request], str | None]
+Method = Callable[..., Any]
+Delegated = Callable[[Method], Method] | None
+"""What turns a method into a delegation, if the call is one."""
+
+MAX_DOMAINS = 256
+MAX_STREAM_ITEMS = 100_000
+_BATCH_SECONDS = 0.05
+_END_SECONDS = 0.005
+
+_starting: WeakKeyDictionary[Federation, asyncio.Lock] = WeakKeyDictionary()
+"""One lock for all of a federation's bridges, since two may want the same domain."""
+
+
+class Origin(NamedTuple):
+    """Where a call comes from."""
+
+    domain: str
+    headers: Sequence[tuple[str, object]]
+    """The entries of its metadata, and its HTTP headers. A token may be in either."""
+
+
+class Gateway:
+    """Makes outside callers' calls to one actor. `user` names the public function, for errors."""
+
+    def __init__(self, ref: object, user: str, caller: Caller, max_domains: int) -> None:
+        self._ref = require_ref(ref, user)
+        self._caller = caller
+        self._max_domains = max_domains
+        self._names: set[str] = set()
+        self.address = self._ref.address
+        self._actors = addresses_behind(self._ref)
+        self.description = inspect.cleandoc(handlers_behind(self._ref).cls.__doc__ or "") or None
+        require_count("max_domains", max_domains)
+        if isinstance(caller, str):
+            self._check_name(caller)
+        else:
+            require_plain("caller, unless it is a domain's name,", caller)
+        self.skills = skills_of(self._ref)
+
+    def identify(self, request: Request | None) -> str:
+        """The name of the domain that a request calls as. Raises `CallDenied`."""
+        if isinstance(self._caller, str):
+            return self._caller
+        if request is None:
+            raise CallDenied("this server tells callers apart by their HTTP request: use HTTP")
+        try:
+            name = self._caller(request)
+            if name is not None:
+                self._check_name(name)
+        except Exception:
+            log.exception("the `caller` function for %s gave no domain", self.address)
+            name = None
+        if name is None:
+            raise CallDenied(f"{self.address} does not know this caller: check the credentials")
+        if name not in self._names and len(self._names) >= self._max_domains:
+            raise CallDenied(
+                f"{self.address} already serves {self._max_domains} domains, which is the limit: "
+                "its owner must raise `max_domains`"
+            )
+        self._names.add(name)
+        return name
+
+    def skill(self, name: str) -> Skill:
+        if name not in self.skills:
+            known = ", ".join(self.skills)
+            raise InvalidCall(f"{self.address} does not offer {name[:80]!r}; it offers: {known}")
+        return self.skills[name]
+
+    async def call(
+        self,
+        origin: Origin,
+        skill: Skill,
+        arguments: Arguments,
+        delegated: Delegated = None,
+    ) -> bytes:
+        """The reply, as JSON."""
+
+        async def ask() -> bytes:
+            method = await self._method(origin.domain, skill, delegated)
+            return skill.write(await method(*arguments[0], **arguments[1]))
+
+        return await _start(ask, origin)
+
+    async def stream(
+        self, origin: Origin, skill: Skill, arguments: Arguments, delegated: Delegated = None
+    ) -> AsyncGenerator[tuple[list[bytes], bool]]:
+        """Batches of items as JSON, each with whether it is known to complete the stream.
+
+        Quick items share a batch, since A2A copies a whole task for each.
+        """
+        items: list[bytes] = []
+        news = asyncio.Event()
+
+        async def read() -> None:
+            method = await self._method(origin.domain, skill, delegated)
+            count = size = 0
+            async with aclosing(method(*arguments[0], **arguments[1])) as source:
+                async for value in source:
+                    item = skill.write(value)
+                    count, size = count + 1, size + len(item)
+                    if count > MAX_STREAM_ITEMS or size > MAX_MESSAGE_BYTES:
+                        raise _overflow(skill)
+                    items.append(item)
+                    news.set()
+
+        reading = _start(read, origin)
+        reading.add_done_callback(lambda _: news.set())
+        try:
+            while items or not reading.done():
+                await news.wait()
+                await asyncio.wait([reading], timeout=_END_SECONDS)  # the end may be just behind
+                news.clear()
+                batch, items = items, []
+                if batch:
+                    yield batch, _has_succeeded(reading)
+                    await asyncio.wait([reading], timeout=_BATCH_SECONDS)
+            reading.result()
+        finally:
+            if not reading.cancel() and not reading.cancelled():
+                reading.exception()  # the caller has gone, and has no use for it
+
+    async def _method(self, caller: str, skill: Skill, delegated: Delegated) -> Method:
+        domain = await _domain(federation_of(self._ref), caller)
+        refs = [domain.ref(handlers_behind(self._ref).cls, each) for each in self._actors]
+        method: Method = getattr(refs[0] if len(refs) == 1 else group(refs), skill.name)
+        return method if delegated is None else delegated(method)
+
+    def _check_name(self, name: str) -> None:
+        check_domain_name(name)
+        if name in map(domain_of, self._actors):
+            raise ValueError(
+                f"outside callers cannot enter as {name!r}, since the actor's own domain skips "
+                "the border's checks: give `caller` another name"
+            )
+
+
+def _start(work: Callable[[], Awaitable[T]], origin: Origin) -> asyncio.Task[T]:
+    """In an empty context, since a server's tasks inherit from whoever started it, maybe a turn."""
+
+    async def run() -> T:
+        with called_back(origin.headers):
+            return await work()
+
+    return asyncio.create_task(run(), context=contextvars.Context())
+
+
+async def _domain(federation: Federation, name: str) -> Domain:
+    if name not in domains_of(federation):
+        async with _starting.setdefault(federation, asyncio.Lock()):
+            try:
+                if name not in domains_of(federation):
+                    await federation.domain(name, allow=())
+            except (ValueError, RuntimeError) as error:
+                if is_closing(federation):
+                    raise ActorStopped(
+                        "this server takes no more calls: it has shut down"
+                    ) from None
+                # The cause may name hosts and credentials, which are not the caller's business.
+                log.error("outside callers cannot enter as domain %s: %s", name, error)
+                problem = f"domain {name} could not be started: try again, or tell the owner"
+                raise DomainUnreachable(problem) from None
+    return domains_of(federation)[name]
+
+
+def _has_succeeded(task: asyncio.Task[None]) -> bool:
+    return task.done() and not task.cancelled() and task.exception() is None
+
+
+def _overflow(skill: Skill) -> InvalidCall:
+    return InvalidCall(
+        f"{skill.label} was stopped, since a stream to an outside caller may hold "
+        f"{MAX_STREAM_ITEMS:,} items and 16 MiB: ask for less",
+        started=True,
+    )

@@ -1,0 +1,158 @@
+"""Handlers as an outside caller sees them: a description, two schemas, and JSON both ways."""
+
+import inspect
+from inspect import Parameter
+from typing import Any
+
+from unknot.actors.api.support import (
+    MAX_DEPTH,
+    Handler,
+    Ref,
+    UntypedRef,
+    annotation_of,
+    handlers_behind,
+    log,
+    text_of,
+)
+from unknot.bridges.outside.parameters import JsonParameter
+from unknot.bridges.outside.schemas import Json, Schema
+from unknot.bridges.outside.shapes import reply_shape
+from unknot.core.errors import InvalidCall
+
+Arguments = tuple[list[Any], dict[str, Any]]
+
+
+class Skill:
+    def __init__(self, address: str, handler: Handler) -> None:
+        self.name = handler.name
+        self.streams = handler.streams
+        self.label = f"{address}.{handler.name}"
+        self.description = inspect.getdoc(handler.function) or f"Calls {self.label}."
+        self._parameters: dict[str, JsonParameter] = {}
+        self._others: JsonParameter | None = None
+        definitions: Schema = {}
+        for declared in handler.signature.parameters.values():
+            if declared.kind is not Parameter.VAR_POSITIONAL:
+                each = JsonParameter(declared, annotation_of(handler, declared.name), definitions)
+                if each.kind is Parameter.VAR_KEYWORD:
+                    self._others = each
+                else:
+                    self._parameters[each.key] = each
+        self.input_schema = _document(self._describe_input(), definitions)
+        self.reply_type = annotation_of(handler, "return")
+        definitions = {}
+        reply, self._write = reply_shape(self.reply_type, definitions)
+        self.output_schema = _document(reply, definitions)
+        """Of the reply, or of one item of a stream."""
+
+    def text_parameter(self) -> str | None:
+        """The parameter that a text fills, if a text alone makes a whole call."""
+        required = self.input_schema["required"] or list(self._parameters)[:1]
+        if len(required) != 1:
+            return None
+        takes_text = self._parameters[required[0]].bare_type in (str, str | None, Any)
+        return required[0] if takes_text else None
+
+    def read(self, arguments: dict[str, Json], *, unquote: bool = True) -> Arguments:
+        """Check an outside caller's arguments. Raises `InvalidCall`.
+
+        With `unquote`, a string of JSON may stand for the list or object that it spells.
+        """
+        named = {}
+        for key, value in arguments.items():
+            parameter = self._parameters.get(key, self._others)
+            if parameter is None or (parameter is self._others and self._is_renamed(key)):
+                raise self._wrong(f"got an unexpected keyword argument {key[:80]!r}")
+            name = key if parameter is self._others else parameter.name
+            named[name] = self._read(key, parameter, parameter.unquote(value) if unquote else value)
+        positional = []
+        for key, parameter in self._parameters.items():
+            by_position = parameter.kind is Parameter.POSITIONAL_ONLY
+            if key not in arguments:
+                if parameter.required:
+                    raise self._wrong(f"missing a required argument: {key!r}")
+                if by_position or not parameter.handler_has_default():
+                    named[parameter.name] = parameter.default()
+            if by_position:
+                positional.append((key, named.pop(parameter.name)))
+        while positional and self._can_be_left_out(positional[-1][0], arguments):
+            positional.pop()
+        return [value for _, value in positional], named
+
+    def write(self, reply: Any) -> bytes:
+        try:
+            return self._write(reply)
+        except Exception as error:  # a user's serialiser may raise anything
+            problem = f"the reply of {self.label} cannot be sent as JSON: {text_of(error)[:1000]}"
+            raise InvalidCall(problem, started=True) from None
+
+    def _read(self, key: str, parameter: JsonParameter, value: Json) -> Any:
+        if measure(value)[0] > MAX_DEPTH:
+            raise InvalidCall(
+                f"an argument of {self.label} is nested more than {MAX_DEPTH} levels deep: "
+                "flatten it"
+            )
+        try:
+            return parameter.read(value)
+        except Exception as error:  # a user's validator may raise anything
+            raise InvalidCall(
+                f"argument {key[:80]!r} of {self.label} was refused: {text_of(error)[:1000]}"
+            ) from None
+
+    def _is_renamed(self, name: str) -> bool:
+        """If `**kwargs` took this name, its value would reach a parameter without its checks."""
+        return any(each.name == name for each in self._parameters.values())
+
+    def _can_be_left_out(self, key: str, arguments: dict[str, Json]) -> bool:
+        return key not in arguments and self._parameters[key].handler_has_default()
+
+    def _wrong(self, problem: str) -> InvalidCall:
+        names = ", ".join(self._parameters) or "none"
+        return InvalidCall(
+            f"wrong arguments for {self.label}: {problem}. Its parameters are: {names}"
+        )
+
+    def _describe_input(self) -> Schema:
+        return {
+            "type": "object",
+            "properties": {key: each.schema for key, each in self._parameters.items()},
+            "required": [key for key, each in self._parameters.items() if each.required],
+            "additionalProperties": self._others is not None and self._others.schema,
+        }
+
+
+def _document(schema: Schema, definitions: Schema) -> Schema:
+    """Whole, and with its own type at the top, where clients look for it."""
+    if "$ref" in schema:
+        schema = definitions[schema.pop("$ref").removeprefix("#/$defs/")] | schema
+    return schema | {"$defs": definitions} if definitions else schema
+
+
+def skills_of(ref: Ref) -> dict[str, Skill]:
+    if isinstance(ref, UntypedRef):
+        raise TypeError(f"this ref has no class: make one with domain.ref(cls, {ref.address!r})")
+    skills = {}
+    for name, handler in sorted(handlers_behind(ref).all().items()):
+        try:
+            skills[name] = Skill(ref.address, handler)
+        except Exception as error:  # such as a handler that passes refs between actors
+            log.warning("%s.%s is not served: %s", ref.address, name, error)
+    if not skills:
+        raise TypeError(
+            f"{ref.address} has nothing to serve: give {handlers_behind(ref).cls.__name__} a "
+            "public `async def` method whose arguments and reply JSON can carry"
+        )
+    return skills
+
+
+def measure(value: Json) -> tuple[int, int]:
+    """How deep its lists and objects are nested, and how many values they hold."""
+    level, depth, count = [value], 0, 0
+    while containers := [each for each in level if isinstance(each, dict | list)]:
+        level = [
+            inner
+            for outer in containers
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
+        depth, count = depth + 1, count + len(level)
+    return depth, count

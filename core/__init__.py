@@ -1,0 +1,1 @@
+"""What every part shares: errors, addresses, events, terms and the back-off."""

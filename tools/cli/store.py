@@ -1,0 +1,317 @@
+"""`unknot store`: reads and tends a store. It takes no lease, and needs none of the app's code."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, TypeVar
+
+from cyclopts import Parameter
+from msgspec import Struct
+from msgspec.structs import replace
+from rich.console import Group, RenderableType
+from rich.table import Table as RichTable
+
+from unknot.actors.api.support import is_too_old, payload_of, resent, to_json
+from unknot.cli.output import BadInput, JsonFlag, show
+from unknot.core.errors import StoreError
+from unknot.storage.opening import store_at
+from unknot.storage.rows import TABLES, Lease, Receipt, Row, ScheduledCall, State, Table
+from unknot.storage.store import Store
+
+T = TypeVar("T")
+
+_LAST_DATE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+
+
+class ActorLine(Struct):
+    address: str
+    state_version: int
+    revision: int
+    bytes: int
+
+
+class DomainLine(Struct):
+    name: str
+    owner: str | None
+    pending: int
+    dead: int
+
+
+class Listing(Struct):
+    domains: list[DomainLine]
+    actors: list[ActorLine]
+    more: bool
+
+
+class CallLine(Struct):
+    id: str
+    sender: str
+    name: str | None
+    target: str
+    method: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    due: datetime
+    every: float | None
+    attempts: int
+    error: str
+    dead: bool
+
+
+class Shown(Struct):
+    address: str
+    state_version: int | None
+    revision: int
+    state: Any
+    scheduled: list[CallLine]
+    more: bool
+
+
+class DeadLetters(Struct):
+    calls: list[CallLine]
+    more: bool
+
+
+class Resent(Struct):
+    resent: int
+    too_old: int
+
+
+class Copied(Struct):
+    actors: int
+    calls: int
+    keys: int
+
+
+def store(
+    location: Annotated[str, Parameter(name="STORE")],
+    action: Literal["list", "show", "dead", "resend", "copy"] = "list",
+    subject: Annotated[str, Parameter(name="WHAT", show_default=False)] = "",
+    /,
+    *,
+    limit: int = 1000,
+    force: Annotated[bool, Parameter(negative=())] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Look into a store, resend its dead letters, or copy it. It is safe beside a running app.
+
+    Parameters
+    ----------
+    location
+        A SQLite file or a postgresql:// URL.
+    action
+        list [PREFIX] the stored actors; show ADDRESS as JSON; list the dead [PREFIX] letters;
+        resend [ID or PREFIX] them; or copy TARGET, a new store, from one snapshot.
+    subject
+        What the action is for. A prefix is the start of an address, such as shop/chat/.
+    limit
+        The most rows that list, show and dead print.
+    force
+        Resend also calls so old that their receiver may have run them and forgotten.
+    """
+    if limit < 1:
+        raise BadInput(f"--limit must be 1 or more, not {limit}")
+    if force and action != "resend":
+        raise BadInput("--force has no effect without resend")
+    if not subject and action in ("show", "copy"):
+        example = "ADDRESS" if action == "show" else "TARGET"
+        raise BadInput(f"{action} needs one more word: unknot store STORE {action} {example}")
+    try:
+        asyncio.run(_act(location, action, subject, limit, force, json))
+    except (StoreError, ValueError, ImportError) as error:
+        raise BadInput(str(error)) from None
+
+
+async def _act(location: str, action: str, what: str, limit: int, force: bool, json: bool) -> None:
+    async with _opened(location, create=False) as source:
+        match action:
+            case "list":
+                show(await _list(source, what, limit), _render_listing, json=json)
+            case "show":
+                show(await _show(source, what, limit), str, json=True)
+            case "dead":
+                calls, more = await _first(_rows(source, ["dead"], what), limit, _call_line)
+                show(DeadLetters(calls, more), _render_dead, json=json)
+            case "resend":
+                show(await _resend(source, what, force), _render_resent, json=json)
+            case "copy":
+                await _refuse_if_used(what)
+                async with _opened(what, create=True) as target:
+                    show(await _copy(source, target), _render_copied, json=json)
+
+
+@contextlib.asynccontextmanager
+async def _opened(location: str, *, create: bool) -> AsyncIterator[Store]:
+    opened = store_at(location)
+    try:
+        await opened.open(create=create)
+        yield opened
+    finally:
+        await opened.close()
+
+
+def _rows(source: Store, tables: Sequence[Table], prefix: str = "") -> Any:
+    """Use it in `async with`, so that leaving early ends the scan."""
+    return contextlib.aclosing(source.scan(tables, prefix))
+
+
+async def _first(scan: Any, limit: int, line: Callable[[Any], T | None]) -> tuple[list[T], bool]:
+    """Up to `limit` lines, and whether there are more. A row whose `line` is None is left out."""
+    lines: list[T] = []
+    async with scan as pages:
+        async for page in pages:
+            lines += [each for each in map(line, page) if each is not None]
+            if len(lines) > limit:
+                break
+    return lines[:limit], len(lines) > limit
+
+
+async def _list(source: Store, prefix: str, limit: int) -> Listing:
+    def if_under_prefix(lease: Lease) -> Lease | None:
+        return lease if "/" not in prefix or prefix.startswith(f"{lease.domain}/") else None
+
+    domains = []
+    leases, _ = await _first(
+        _rows(source, ["leases"], prefix.partition("/")[0]), limit, if_under_prefix
+    )
+    for lease in leases:
+        counts = (await source.backlog(lease.domain)).values()
+        owner = lease.holder if lease.expires > source.now() else None
+        pending, dead = sum(each.pending for each in counts), sum(each.dead for each in counts)
+        domains.append(DomainLine(lease.domain, owner, pending, dead))
+    return Listing(domains, *await _first(_rows(source, ["states"], prefix), limit, _actor_line))
+
+
+def _actor_line(state: State) -> ActorLine:
+    return ActorLine(state.address, state.state_version, state.revision, len(state.data))
+
+
+async def _show(source: Store, address: str, limit: int) -> Shown:
+    def if_its_own(call: ScheduledCall) -> CallLine | None:
+        return _call_line(call) if call.sender == address else None
+
+    state = await source.state(address)
+    scheduled, more = await _first(_rows(source, ["pending", "dead"], address), limit, if_its_own)
+    scheduled.sort(key=lambda call: call.due)
+    if state is not None:
+        data = to_json(state.data)
+        return Shown(address, state.state_version, state.revision, data, scheduled, more)
+    if not scheduled:
+        raise BadInput(f"{source.name} holds nothing for {address}: `list` shows its addresses")
+    return Shown(address, None, 0, None, scheduled, more)
+
+
+def _call_line(call: ScheduledCall) -> CallLine:
+    payload = payload_of(call)
+    return CallLine(
+        call.id,
+        call.sender,
+        call.name,
+        call.target,
+        call.method,
+        [to_json(data) for data in payload.args],
+        {name: to_json(data) for name, data in payload.kwargs.items()},
+        datetime.fromtimestamp(min(call.due, _LAST_DATE), UTC),
+        call.every,
+        call.attempts,
+        call.error,
+        call.dead,
+    )
+
+
+async def _resend(source: Store, what: str, force: bool) -> Resent:
+    report, now = Resent(0, 0), source.now()
+
+    async def resend(call: ScheduledCall) -> None:
+        if is_too_old(call, now) and not force:
+            report.too_old += 1
+        else:
+            report.resent += await source.revive(resent(call, now))
+
+    if what and (call := await source.call(what)) is not None and call.dead:
+        await resend(call)
+        return report
+    async with _rows(source, ["dead"], what) as pages:
+        async for page in pages:
+            for call in page:
+                await resend(call)
+    if what and report == Resent(0, 0):
+        raise BadInput(f"no dead letter has the id {what!r}, or a sender that starts with it")
+    return report
+
+
+async def _refuse_if_used(location: str) -> None:
+    """Opened for writing, a store of an earlier release would be upgraded before it was refused."""
+    with contextlib.suppress(StoreError):
+        async with _opened(location, create=False) as target:
+            if (await _first(_rows(target, ["leases"]), 1, bool))[0]:
+                raise BadInput(f"{target.name} is not empty: copy into a new store")
+
+
+async def _copy(source: Store, target: Store) -> Copied:
+    counts: Counter[type] = Counter()
+
+    async def pages() -> AsyncIterator[list[Row]]:
+        async with _rows(source, TABLES) as scan:
+            async for page in scan:
+                counts.update(map(type, page))
+                # The source's owner does not own the copy.
+                yield [replace(row, expires=0.0) if type(row) is Lease else row for row in page]
+
+    await target.fill(pages())
+    return Copied(counts[State], counts[ScheduledCall], counts[Receipt])
+
+
+def _table(headings: str, rows: Sequence[Sequence[object]], more: bool) -> RenderableType:
+    table = RichTable(box=None, pad_edge=False)
+    for heading in headings.split(", "):
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(_printable(str(cell)) for cell in row))
+    return Group(table, "There are more: give a prefix, or raise --limit.") if more else table
+
+
+def _printable(text: str) -> str:
+    """An error's text is the handler's, and must not steer the terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
+def _render_listing(listing: Listing) -> RenderableType:
+    domains = [(d.name, d.owner or "none", d.pending, d.dead) for d in listing.domains]
+    actors = [(a.address, a.state_version, a.revision, a.bytes) for a in listing.actors]
+    return Group(
+        _table("domain, owner, pending calls, dead letters", domains, False),
+        "",
+        _table("address, state version, commits, bytes", actors, listing.more)
+        if actors
+        else "No actor has stored state.",
+    )
+
+
+def _render_dead(letters: DeadLetters) -> RenderableType:
+    rows = [
+        (c.id, c.sender, f"{c.target}.{c.method}", f"{c.due:%Y-%m-%d %H:%M:%S} UTC", c.error)
+        for c in letters.calls
+    ]
+    return (
+        _table("id, sender, call, due, error", rows, letters.more) if rows else "No dead letters."
+    )
+
+
+def _render_resent(report: Resent) -> RenderableType:
+    text = f"Dead letters that are pending again: {report.resent:,}."
+    if report.too_old:
+        text += (
+            f" Left dead: {report.too_old:,}, first sent over 28 days ago. Their receivers may "
+            "have run them and forgotten: check, and then add --force."
+        )
+    return text
+
+
+def _render_copied(report: Copied) -> RenderableType:
+    return (
+        f"Copied {report.actors:,} actors' states, {report.calls:,} scheduled calls "
+        f"and {report.keys:,} keys."
+    )

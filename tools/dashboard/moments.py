@@ -1,0 +1,139 @@
+"""Works out all that the page shows of one situation."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+
+from msgspec.structs import asdict, replace
+
+from unknot.actors.api.activity import TurnInfo
+from unknot.actors.api.snapshot import ExecutorInfo, WaitInfo
+from unknot.core.terms import PublishedEnvelope
+from unknot.dashboard import verdicts
+from unknot.dashboard.graph import draw
+from unknot.dashboard.situation import Cycle, Pair, Situation, domain_of, pairs
+from unknot.dashboard.view import Executor, Moment, Requests
+from unknot.events import DeadlockBroken, DeadlockDetected, RecoveryEscalated
+from unknot.journal.status import Knot, Row, Turn
+
+KnotEvent = DeadlockBroken | DeadlockDetected | RecoveryEscalated
+
+MAX_EXECUTORS = 6
+MAX_KNOTS = 10
+MAX_STUCK = 20
+_MAX_CALLS_OF_A_KNOT = 24
+_MAX_METHODS = 6
+_MAX_WAITS_BESIDE_A_KNOT = 100
+
+
+def describe(
+    situation: Situation, number: int, drawn: Container[str] = (), about: KnotEvent | None = None
+) -> Moment:
+    """With `about`, that event's knot is drawn first, even if no sample caught it."""
+    waits = situation.waits()
+    knots, victim = situation.knots(waits), None
+    if about is not None:
+        knots = [knot for knot in knots if set(knot) != set(about.cycle)]
+        if not isinstance(about, DeadlockBroken):
+            knots.insert(0, about.cycle)
+    found = verdicts.judge(situation, knots, len(waits))
+    standing = _standing(situation, knots[:MAX_KNOTS], waits)
+    if isinstance(about, DeadlockBroken):
+        found = [verdicts.of_break(about, len(knots)), *verdicts.troubles(situation, [])]
+        knots, victim = [about.cycle, *knots], (about.cycle[-1], about.cycle[0])
+    executors = _busiest(situation.executors())
+    caveats = verdicts.caveats(situation, found[0].headline, len(executors))
+    if about is not None and len(waits) > _MAX_WAITS_BESIDE_A_KNOT:
+        members = set(about.cycle)
+        waits = [wait for wait in waits if wait.callee in members]
+        caveats.append("Only the waits for this knot are drawn.")
+    return Moment(
+        id=number,
+        time=situation.now,
+        tone=found[0].tone,
+        headline=found[0].headline,
+        sentence=found[0].sentence,
+        also=found[1:],
+        caveats=caveats,
+        graph=draw(situation, waits, knots, victim, drawn),
+        actors=sum(sample.counters.actors for sample in situation.samples()),
+        knots=len(knots),
+        recoveries=situation.recovery_count(),
+        broken=situation.broken,
+        completed=situation.completed,
+        standing=standing,
+        stuck=[_aged(turn, situation.now) for turn in situation.stuck()[:MAX_STUCK]],
+        slow=[_aged(turn, now) for sample, now in situation.sampled() for turn in sample.slow],
+        table=_table(situation),
+        executors=executors,
+    )
+
+
+def _standing(situation: Situation, knots: list[Cycle], waits: list[WaitInfo]) -> list[Knot]:
+    if not knots:
+        return []
+    between: dict[Pair, list[WaitInfo]] = defaultdict(list)
+    for wait in waits:
+        between[wait.caller, wait.callee].append(wait)
+    began: dict[frozenset[str], float] = {}
+    for recovery in sorted(situation.recoveries(), key=lambda each: each.since):
+        began.setdefault(frozenset(recovery.cycle), recovery.since)
+
+    def calls(caller: str, callee: str) -> list[WaitInfo]:
+        """A callee's process knows only the caller's domain. It may hold bystanders' calls too."""
+        nameless = [wait for wait in between[domain_of(caller), callee] if wait.state != "running"]
+        if between[caller, callee] or len(nameless) != 1:
+            return between[caller, callee]
+        return [replace(nameless[0], caller=caller)]
+
+    def standing(knot: Cycle) -> Knot:
+        """Each step of the circle gets its share of the list, which one pool's calls could fill."""
+        steps = dict.fromkeys(pairs(knot))
+        share = max(1, _MAX_CALLS_OF_A_KNOT // len(steps))
+        listed = [wait for step in steps for wait in calls(*step)[:share]]
+        age = situation.now - began.get(frozenset(knot), situation.now)
+        return Knot(knot, age, listed[:_MAX_CALLS_OF_A_KNOT])
+
+    return list(map(standing, knots))
+
+
+def _aged(turn: TurnInfo, now: float) -> Turn:
+    fields = asdict(turn)
+    return Turn(age=now - fields.pop("since"), **fields)
+
+
+def _table(situation: Situation) -> list[Row]:
+    """The most backed-up come first, then the busiest."""
+    rows = []
+    for sample, now in situation.sampled():
+        for actor in sample.actors:
+            age = None if actor.since is None else round(now - actor.since, 3)
+            load = actor.turns_per_second, actor.running, actor.queued, age
+            rows.append(Row(actor.address, *load, slots=actor.slots))
+        for kind in sample.kinds:
+            age = None if kind.since is None else round(now - kind.since, 3)
+            load = kind.turns_per_second, kind.running, kind.queued, age
+            rows.append(Row(kind.address, *load, None, kind.active, kind.pending, kind.dead))
+    return sorted(rows, key=lambda row: (-row.queued, -row.turns_per_second, row.address))
+
+
+def _busiest(executors: Iterable[ExecutorInfo]) -> list[Executor]:
+    def trouble(info: ExecutorInfo) -> tuple[int, int, int]:
+        account = info.capacity.account
+        return account.missed, account.refused, account.accepted
+
+    shown = sorted(executors, key=trouble, reverse=True)[:MAX_EXECUTORS]
+    return list(map(executor_of, sorted(shown, key=lambda info: info.address)))
+
+
+def executor_of(info: ExecutorInfo) -> Executor:
+    account, unfinished = info.capacity.account, info.capacity.running + info.capacity.queued
+    on_time = max(0, account.accepted - account.missed - account.evicted - unfinished)
+    # An account counts a request whose counter-offer was taken both as refused and as accepted.
+    counts = account.accepted, account.refused - account.taken, account.taken, account.missed
+    return Executor(info.address, trimmed(info.envelope), info.capacity, Requests(*counts, on_time))
+
+
+def trimmed(envelope: PublishedEnvelope) -> PublishedEnvelope:
+    """With only its slowest methods."""
+    slowest = sorted(envelope.methods.items(), key=lambda each: -each[1].p99)
+    return replace(envelope, methods=dict(slowest[:_MAX_METHODS]))

@@ -1,0 +1,175 @@
+"""What the page's scripts are given, as JSON. Times are seconds from the start of a run."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from unknot.core.terms import PublishedEnvelope, ResidualCapacity
+from unknot.journal.status import Knot, Row, Tone, Turn, Verdict
+
+Role = Literal["plain", "bystander", "knot", "victim"]
+
+
+class Node(Struct, frozen=True):
+    """An actor, a crowd of them, a domain's callers outside any actor, or its recoveries."""
+
+    id: str
+    domain: str
+    kind: Literal["actor", "crowd", "callers", "recovery"]
+    role: Role
+    label: str
+    detail: str
+    hint: str
+
+
+class Link(Struct, frozen=True):
+    """All the waits of one node for another."""
+
+    source: str
+    target: str
+    role: Role | Literal["recovery", "interlock"]
+    presumed: bool
+    label: str
+    hint: str
+
+
+class Graph(Struct, frozen=True):
+    domains: list[str]
+    nodes: list[Node]
+    links: list[Link]
+    links_omitted: int
+
+
+class Box(Struct, frozen=True):
+    x: int
+    y: int
+    width: int
+    height: int
+    label_below: bool
+
+
+class Plan(Struct, frozen=True):
+    """Where each domain and node of a moment is drawn."""
+
+    boxes: dict[str, Box]
+    places: dict[str, tuple[int, int]]
+
+
+class Requests(Struct, frozen=True):
+    """What became of an executor's requests, in the words of `unknot replay`. Each counts once."""
+
+    accepted: int
+    refused: int
+    countered: int
+    """Of the accepted, those that took a counter-offer."""
+    missed: int
+    on_time: int
+
+
+class Executor(Struct, frozen=True):
+    address: str
+    envelope: PublishedEnvelope
+    capacity: ResidualCapacity | None
+    """None for a policy that certifies nothing."""
+    requests: Requests
+    load: float | None = None
+    """The work offered so far, as a share of what the slots can do. Only a replay knows it."""
+
+
+class Moment(Struct, frozen=True, kw_only=True):
+    id: int
+    time: float
+    tone: Tone
+    headline: str
+    sentence: str
+    also: list[Verdict] = []
+    """What else is wrong, the worst first."""
+    caveats: list[str] = []
+    graph: Graph | None = None
+    plan: Plan | None = None
+    actors: int = 0
+    knots: int = 0
+    recoveries: int = 0
+    broken: int = 0
+    completed: int = 0
+    standing: list[Knot] = []
+    stuck: list[Turn] = []
+    slow: list[Turn] = []
+    table: list[Row] = []
+    executors: list[Executor] = []
+
+
+class Ticket(Struct, frozen=True):
+    """One broken deadlock."""
+
+    time: float
+    moment: int
+    name: str
+    """Empty in a mode that has no tickets."""
+    victim: str
+    waiting: float
+    probing: float
+    claiming: float
+
+
+class Entry(Struct, frozen=True):
+    """One line in the list of events. `moment` is what a click shows, if not that of its time."""
+
+    time: float
+    kind: str
+    domain: str
+    text: str
+    tone: Tone
+    moment: int | None = None
+
+
+class Mark(Struct, frozen=True):
+    """A turning point, such as a kill or a drain. The charts show its label."""
+
+    label: str
+    entry: Entry
+
+
+class Bar(Struct, frozen=True):
+    start: float
+    end: float
+    per_second: float
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    title: str
+    subtitle: str
+    unix_time: float | None = None
+    """At time 0. None in a simulation."""
+    start: float = 0.0
+    """Where the charts begin. A live run keeps its knots and marks from before that."""
+    moments: list[Moment]
+    opens_at: int
+    thinned: bool = False
+    notes: list[str] = []
+    """Caveats that hold for the whole run."""
+    alarms: list[tuple[float, float]] = []
+    throughput: list[Bar] = []
+    marks: list[Mark] = []
+    tickets: list[Ticket] = []
+    events: list[Entry] = []
+    totals: dict[str, int] = {}
+    """Events by kind, with those that were thinned out."""
+    dropped: int = 0
+
+
+class Recording(Struct, frozen=True):
+    title: str
+    runs: list[Run]
+    same_clock: bool = False
+    """Whether the runs' sliders move together."""
+
+
+class Update(Struct, frozen=True):
+    """A live run. Of the moments in `kept`, it holds those that the page does not have yet."""
+
+    run: Run
+    kept: list[int]
+    silent_for: float
+    """Since the app's loop last ran a timer of ours."""
+    blocked_at: tuple[str, ...]

@@ -1,0 +1,47 @@
+"""Values as bytes, for borders and for the store: they come back equal and of the same type.
+
+Writing follows the value, and records each type that msgpack would lose (`writer`). Reading
+follows the annotation, in two steps: `reader` rebuilds what was recorded, making only classes that
+the annotation allows, and `expected` checks the result. Plain data needs neither step.
+
+This package imports nothing else from `actors`. Refs come in through the `Refs` protocol.
+"""
+
+from unknot.values.codec import Codec, encode
+from unknot.values.context import NO_REFS, Refs, Trim, Unfit
+from unknot.values.defaults import has_varying_default
+from unknot.values.families import family_of, find_class, lineage_of
+from unknot.values.format import MARK, MAX_DEPTH, VERSION, is_exact
+from unknot.values.hints import hint_in_method
+from unknot.values.legacy import as_plain_data, encode_legacy
+from unknot.values.migration import migrated
+from unknot.values.models import is_model
+from unknot.values.outline import outline
+from unknot.values.untyped import to_json, to_plain
+from unknot.values.verify import uncheckable
+
+__all__ = [
+    "MARK",
+    "MAX_DEPTH",
+    "NO_REFS",
+    "VERSION",
+    "Codec",
+    "Refs",
+    "Trim",
+    "Unfit",
+    "as_plain_data",
+    "encode",
+    "encode_legacy",
+    "family_of",
+    "find_class",
+    "has_varying_default",
+    "hint_in_method",
+    "is_exact",
+    "is_model",
+    "lineage_of",
+    "migrated",
+    "outline",
+    "to_json",
+    "to_plain",
+    "uncheckable",
+]

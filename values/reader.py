@@ -1,0 +1,339 @@
+"""Rebuilds a value from the exact form.
+
+The bytes may come from anyone. A class is made only if the annotation at its place names it or
+one of its bases, and it is loaded already: a name in the bytes is compared, and never looked up.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import lru_cache
+from typing import Any, Final, NamedTuple, get_origin
+
+from unknot.values import hints, models, standard
+from unknot.values.context import Place, Reading, Refs, Trim, Unfit, attempt
+from unknot.values.expected import ANYTHING, KEY, Entries, Expected, Row, Scalar
+from unknot.values.families import cached_by_class, family_of, is_root
+from unknot.values.format import (
+    ATOMS,
+    MAX_DEPTH,
+    TOO_DEEP,
+    Document,
+    all_plain,
+    are_rows,
+    full_name,
+    short_name,
+)
+from unknot.values.records import (
+    AppClass,
+    Record,
+    ambiguous,
+    expect,
+    likeliest,
+    part_of,
+    record_of,
+    records_in,
+)
+
+_MALFORMED: Final = "its bytes are malformed"
+_WRAPPERS: Final = (str, int, float, bytes, list, tuple, set, frozenset, dict)
+
+Match = tuple[type, Record | None, bool]
+"""A class to make, its record if it has one, and whether it is the class that was sent."""
+_NO_MATCH: Final[Match] = (object, None, False)
+
+
+class Reader:
+    __slots__ = ("_document", "_matches", "_parts", "_reading")
+
+    def __init__(self, document: Document, reading: Reading) -> None:
+        self._document = document
+        self._reading = reading
+        self._matches: dict[tuple[Expected, int], Match] = {}
+        self._parts: dict[tuple[Expected, object], Expected] = {}
+
+    def read(self, expected: Expected) -> Any:
+        for place, loss, reason in self._document.withheld:
+            self._reading.add(Trim(place[:300], loss, reason[:300]))
+        return self.node(self._document.root, expected, None, 0)
+
+    def node(self, node: Any, expected: Expected, at: Place, depth: int) -> Any:
+        if type(node) is not list or len(node) < 2:
+            if type(node) in ATOMS:
+                return node
+            raise Unfit(_MALFORMED, at)
+        if depth > MAX_DEPTH:
+            raise Unfit(TOO_DEEP)
+        if type(kind := node[0]) is int:
+            unset = node[2:]
+            known = 0 <= kind < len(self._document.classes)
+            if not known or (unset and not {str}.issuperset(map(type, unset))):
+                raise Unfit(_MALFORMED, at)
+            return self.instance(kind, node[1], unset, expected, at, depth)
+        if type(kind) is not str:
+            raise Unfit(_MALFORMED, at)
+        if kind == "plain" and all_plain(node[1:2], depth):
+            return node[1]
+        if kind == "rows" and type(node[1]) is list and are_rows(node[1], list):
+            return list(map(tuple, node[1]))
+        if kind in standard.COLLECTION_BY_NAME and type(node[1]) is list:
+            return self._collection(node, expected, at, depth)
+        if not ATOMS.issuperset(map(type, node[:2] if kind == "ref" else node)):
+            raise Unfit(_MALFORMED, at)
+        if kind in standard.SCALAR_BY_NAME:
+            return attempt(at, self._scalar, node, at)
+        if kind == "ref":
+            return attempt(at, self._ref, expected, *node[1:])
+        raise Unfit(_MALFORMED, at)
+
+    def _scalar(self, node: list[Any], at: Place) -> Any:
+        try:
+            return standard.SCALAR_BY_NAME[node[0]].join(*node[1:])
+        except standard.UnknownZone as error:
+            self._reading.trim(at, "class", str(error))
+            return error.fixed
+
+    def _ref(self, expected: Expected, address: object, streams: object) -> Any:
+        listed = isinstance(streams, list) and all(type(name) is str for name in streams)
+        if not isinstance(address, str) or not isinstance(streams, list) or not listed:
+            raise ValueError(_MALFORMED)
+        refs = self._reading.refs
+        classes = (option.cls for option in expected.options if isinstance(option, AppClass))
+        return refs.make(address, streams, next(filter(refs.is_actor_type, classes), None))
+
+    def _collection(self, node: list[Any], expected: Expected, at: Place, depth: int) -> Any:
+        name, nodes, *options = node
+        collection, below = standard.COLLECTION_BY_NAME[name], depth + 1
+        common = _common_parts(expected)
+        items: Any
+        if issubclass(collection.cls, dict):
+            items = {}
+            if len(nodes) % 2:
+                raise Unfit(_MALFORMED, at)
+            for key_node, item in zip(nodes[::2], nodes[1::2], strict=True):
+                key = self.node(key_node, common.key, at, below)
+                attempt(at, hash, key)
+                part = common.value or self._part(expected, (key,))
+                items[key] = self.node(item, part, (at, (key,)), below)
+            if 2 * len(items) != len(nodes):
+                raise Unfit("two of its keys became the same", at)
+        elif ATOMS.issuperset(map(type, nodes)):
+            items = nodes
+        else:
+            items = [
+                self.node(item, common.item or self._part(expected, index), (at, index), below)
+                for index, item in enumerate(nodes)
+            ]
+            if collection.cls in (set, frozenset) and any(type(each) is dict for each in items):
+                return items  # records that arrived as dicts, which no set can hold
+        return attempt(at, collection.join, items, *options)
+
+    def _part(self, expected: Expected, step: object) -> Expected:
+        """Remembered, so that the items of one collection share their tree and their matches."""
+        if (expected, step) not in self._parts:
+            self._parts[expected, step] = part_of(expected, step)
+        return self._parts[expected, step]
+
+    def instance(
+        self, number: int, content: Any, unset: list[str], expected: Expected, at: Place, depth: int
+    ) -> Any:
+        lineage = self._document.classes[number]
+        match: Match | None
+        if (named := _named_in(expected).get(lineage[0])) is not None:
+            match = named.cls, named.record, True
+        elif (match := self._matches.get((expected, number))) is None:
+            match = attempt(at, _match, lineage, expected, content)
+            self._matches[expected, number] = match
+        cls, record, is_as_sent = match
+        if self._reading.refs.is_actor_type(cls):  # a peer may never make an actor
+            raise Unfit(f"Expected a ref to a `{cls.__name__}`, got a record", at)
+        if not is_as_sent:
+            sent = short_name(lineage[0])
+            return self._substitute(sent, record, content, unset, expected, at, depth)
+        if record is None:
+            return self._wrap(cls, content, at, depth)
+        return self._record(record, content, unset, at, depth)
+
+    def _substitute(
+        self,
+        sent: str,
+        base: Record | None,
+        content: Any,
+        unset: list[str],
+        expected: Expected,
+        at: Place,
+        depth: int,
+    ) -> Any:
+        """For a class that cannot be made here: its base, a record like it, or plain data."""
+        record = base or _stand_in(expected, content, at, self._reading.refs)
+        if record is None:
+            asked_for = (each.cls for each in expected.options if isinstance(each, Scalar))
+            if type(content) in asked_for:  # such as a subclass of `str`, where `str` is annotated
+                return content
+            if type(content) is dict and (root := _bare_root(expected)):
+                raise Unfit(f"`{root}` is too general to build a {sent}: name its class", at)
+            reason = (
+                f"the annotation does not allow {sent}, so it arrived as plain data: "
+                f"annotate this place with {sent}, or with a union that has it"
+            )
+            self._reading.trim(at, "class", reason)
+            if type(content) is dict:
+                same = _common_parts(expected).value
+                return self.fields(
+                    content, lambda key: same or self._part(expected, (key,)), at, depth
+                )
+            value = self.node(content, expected, at, depth + 1)
+            if len(enums := _enums_with(value, expected)) > 1:
+                raise Unfit(f"{sent} is not known here, and could be {' or '.join(enums)}", at)
+            return value
+        keys = record.layout.keys
+        extra = [key for key in content if key not in keys] if type(content) is dict else []
+        reason = f"{sent} is not known here, so it arrived as {record.name}"
+        if base is not None and extra and record.layout.unknown != "keep":
+            for key in extra:
+                self._reading.trim((at, str(key)), "field", f"{reason}, without {key!r:.80}")
+            content = {key: item for key, item in content.items() if key in keys}
+        elif base is not None or not extra:
+            self._reading.trim(at, "name" if base is None else "class", reason)
+        return self._record(record, content, unset, at, depth)
+
+    def fields(
+        self,
+        content: dict[Any, Any],
+        field: Callable[[str], Expected | None],
+        at: Place,
+        depth: int,
+    ) -> dict[str, Any]:
+        return {
+            key: item
+            if type(item) in ATOMS
+            else self.node(item, field(key) or ANYTHING, (at, str(key)), depth + 1)
+            for key, item in content.items()
+        }
+
+    def _record(self, record: Record, content: Any, unset: list[str], at: Place, depth: int) -> Any:
+        layout = record.layout
+        if layout.positional and type(content) is list and content[:1] in (["list"], ["tuple"]):
+            content = record.by_name(content[-1])
+        if type(content) is not dict:
+            inner = record.fields["root"] if record.is_root else ANYTHING
+            values = self.node(content, inner, at, depth + 1)
+        elif ATOMS.issuperset(map(type, content.values())):
+            values = content
+        else:
+            if layout.unknown == "drop" and not layout.validates:  # what is dropped is not read
+                content = {k: item if k in layout.keys else None for k, item in content.items()}
+            values = self.fields(content, record.fields.get, at, depth)
+        return record.build(values, at, self._reading, unset)
+
+    def _wrap(self, cls: type, content: Any, at: Place, depth: int) -> Any:
+        if issubclass(cls, Enum):
+            return attempt(at, cls, self.node(content, ANYTHING, at, depth + 1))
+        inner = _items_of(cls)
+        value = self.node(content, inner, at, depth + 1)
+        base: Any = next((base for base in _WRAPPERS if issubclass(cls, base)), None)
+        if base is not None and isinstance(value, base):
+            value = inner.check(value, at, self._reading)
+            made = attempt(at, cls, value)
+            if base.__ne__(made, value) and value == value:  # NaN differs from itself
+                raise Unfit(f"`{cls.__name__}(value)` changes the value: make it a dataclass", at)
+            return made
+        if models.has_own_schema(cls):
+            return attempt(at, lambda: models.adapter_of(cls).validate_python(value))
+        raise Unfit(f"a {cls.__name__} cannot be built: make it a dataclass, Struct or model", at)
+
+
+@cached_by_class
+def _items_of(cls: type) -> Expected:
+    """What `class Steps(list[Step])` says of its content."""
+    bases = getattr(cls, "__orig_bases__", ())
+    return next((expect(base) for base in bases if get_origin(base) in _WRAPPERS), ANYTHING)
+
+
+class _CommonParts(NamedTuple):
+    """What an annotation expects of every item in a collection, or every key and value in a map.
+
+    `item` and `value` are None if they differ from place to place, as in `tuple[int, str]`.
+    """
+
+    item: Expected | None
+    key: Expected
+    value: Expected | None
+
+
+@lru_cache(maxsize=4096)
+def _common_parts(expected: Expected) -> _CommonParts:
+    key = part_of(expected, KEY)
+    if any(isinstance(option, Row | AppClass) for option in expected.options):
+        return _CommonParts(None, key, None)
+    return _CommonParts(part_of(expected, 0), key, part_of(expected, (None,)))
+
+
+@lru_cache(maxsize=4096)
+def _named_in(expected: Expected) -> dict[str, AppClass]:
+    """The annotation's classes, by full name. `Box[A] | Box[B]` counts as `Box[A | B]`."""
+    options: dict[str, list[AppClass]] = {}
+    for option in expected.options:
+        if isinstance(option, AppClass):
+            options.setdefault(option.full_name, []).append(option)
+    return {
+        name: AppClass(hints.either_of([option.annotation for option in alike]))
+        for name, alike in options.items()
+        if len({option.cls for option in alike}) == 1
+    }
+
+
+def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match:
+    """The class that was sent, or else the nearest of its bases that the annotation allows."""
+    named = [option for option in expected.options if isinstance(option, AppClass)]
+    allowed = {cls: option for option in reversed(named) for cls in family_of(option.cls)}
+    for name in lineage:
+        # Programs that share no package, or that run a file as `__main__`, differ in the module.
+        found = [cls for cls in allowed if full_name(cls) == name] or [
+            cls
+            for cls in allowed
+            if short_name(full_name(cls)) == short_name(name)
+            and (models.origin_of(cls) is cls or allowed[cls].cls is cls)
+        ]
+        records = {cls: record_of(cls, allowed[cls].annotation) for cls in found}
+        if len(found) > 1:
+            likely = likeliest(filter(None, records.values()), content)
+            found = [cls for cls in found if records[cls] in likely] or found
+            found = [cls for cls in found if allowed[cls].cls is cls] or found
+        if len({full_name(cls) for cls in found}) > 1:
+            raise ValueError(f"several classes here are named {short_name(name)}: rename one")
+        if found:  # of classes with one full name, the last is the one that replaced the others
+            same = short_name(name) == short_name(lineage[0]) and (
+                name == lineage[0] or "[" in lineage[0]
+            )
+            return found[-1], records[found[-1]], same
+    return _NO_MATCH
+
+
+def _enums_with(value: object, expected: Expected) -> list[str]:
+    """The names of the annotation's enums that have a member with this value."""
+    classes = {each.cls: None for each in expected.options if isinstance(each, AppClass)}
+    enums = (cls for cls in classes if issubclass(cls, Enum))
+    return [cls.__name__ for cls in enums if any(each.value == value for each in cls)]
+
+
+def _bare_root(expected: Expected) -> str | None:
+    """The name of `BaseModel`, if that is the only option that would take a dict."""
+    options = expected.options
+    if any(each is ANYTHING or isinstance(each, Entries) for each in options):
+        return None
+    classes = (each.cls for each in options if isinstance(each, AppClass))
+    return next((cls.__name__ for cls in classes if models.is_model(cls) and is_root(cls)), None)
+
+
+def _stand_in(expected: Expected, content: Any, at: Place, refs: Refs) -> Record | None:
+    """The record to make from the fields of a class that has no relative here."""
+    records = [each for each in records_in(expected) if not refs.is_actor_type(each.layout.cls)]
+    if type(content) is not dict or not records:
+        return None
+    takes_dict = any(each is ANYTHING or isinstance(each, Entries) for each in expected.options)
+    if len(records) == 1 and not takes_dict:
+        return records[0]
+    likely = likeliest(records, content)
+    if len(likely) > 1 and not takes_dict:
+        raise ambiguous(likely, at)
+    return likely[0] if len(likely) == 1 else None
