@@ -9,7 +9,7 @@ from msgspec import DecodeError, msgpack
 
 from unknot.values import hints, models
 from unknot.values.context import NO_REFS, Loss, Reading, Refs, Trim, Unfit
-from unknot.values.expected import ANYTHING, Unsupported
+from unknot.values.expected import ANYTHING, Apart, Unsupported
 from unknot.values.families import is_root
 from unknot.values.format import (
     ATOMS,
@@ -34,11 +34,14 @@ new validator may tidy what is stored."""
 _MARK: Final = MARK[0]
 
 
-def encode(value: object, refs: Refs = NO_REFS, *, verbatim: bool = False) -> bytes:
+def encode(
+    value: object, refs: Refs = NO_REFS, *, verbatim: bool = False, detached: bool = False
+) -> bytes:
     """The bytes of `value`. Raises `Unfit`, which names the part that cannot be encoded.
 
     With `verbatim`, what an agent library's message holds is not turned into data (`messages`).
-    Such bytes describe a value, and may not decode.
+    Such bytes describe a value, and may not decode. With `detached`, a field of the root record
+    may be `Detached`.
     """
     cls = type(value)
     try:
@@ -49,7 +52,7 @@ def encode(value: object, refs: Refs = NO_REFS, *, verbatim: bool = False) -> by
                 return write(value, refs)
         if (cls is list or cls is dict) and (data := pack_if_plain(value)) is not None:
             return data
-        return write(value, refs, verbatim=verbatim)
+        return write(value, refs, verbatim=verbatim, detached=detached)
     except RecursionError:
         raise Unfit(TOO_DEEP) from None
     except Unfit:
@@ -69,7 +72,8 @@ def _stop_at_ref(code: int, data: memoryview) -> object:
 class Codec:
     """Decodes values of one annotation. Make it once and keep it: it learns as it is used."""
 
-    def __init__(self, annotation: Any) -> None:
+    def __init__(self, annotation: Any, *, detached: bool = False) -> None:
+        self._detached = detached
         self._annotation = annotation
         try:
             self._expected = expect(annotation)
@@ -106,17 +110,19 @@ class Codec:
 
     def encode(self, value: object, refs: Refs = NO_REFS) -> bytes:
         """Like `encode`, but raises `Unfit` unless a strict `decode` would accept the bytes."""
-        data = encode(value, refs)
+        data = encode(value, refs, detached=self._detached)
         self.decode(data, refs)
         return data
 
     def from_plain(self, plain: object, refs: Refs = NO_REFS) -> Any:
         """The value for data such as `migrated` gives. An unknown field raises `Unfit`."""
-        return self._decode(encode(plain, refs), refs, None, (*_HARMLESS, "class"))
+        return self._decode(
+            encode(plain, refs, detached=self._detached), refs, None, (*_HARMLESS, "class")
+        )
 
     def verify(self, refs: Refs = NO_REFS) -> None:
         """Raise `Unfit` if the annotation names something that could never be decoded."""
-        verify(self._expected, refs)
+        verify(self._expected, refs, self._detached)
 
     def _decode(
         self,
@@ -126,7 +132,7 @@ class Codec:
         harmless: Collection[Loss],
         legacy: bool = False,
     ) -> Any:
-        reading = Reading(refs)
+        reading = Reading(refs, detached=self._detached)
         try:
             value = self._read(data, reading, legacy)
         except RecursionError:
@@ -195,7 +201,7 @@ class Codec:
     def _use_msgspec_if_enough(self) -> None:
         """It is, where there is no record whose unknown fields it would drop in silence."""
         parts = list(self._expected.within(set()))
-        if any(isinstance(part, AppClass | Unsupported) for part in parts):
+        if any(isinstance(part, AppClass | Apart | Unsupported) for part in parts):
             return
         if any(models.checks_in(hints.parts_of(self._annotation))):
             return

@@ -85,19 +85,22 @@ NO_REFS: Final[Refs] = _NoRefs()
 class Reading:
     """One value's decoding. It collects the trims, which count only if the value is accepted."""
 
-    __slots__ = ("refs", "tried", "trims")
+    __slots__ = ("detached", "refs", "tried", "trims")
 
     MAX_TRIMS: Final = 256
 
-    def __init__(self, refs: Refs, tried: dict[Any, Any] | None = None) -> None:
+    def __init__(
+        self, refs: Refs, tried: dict[Any, Any] | None = None, detached: bool = False
+    ) -> None:
         self.refs = refs
+        self.detached = detached
         self.tried = {} if tried is None else tried
         """What each union made of each container. It keeps nested unions to linear time."""
         self.trims: dict[tuple[str, Loss], Trim] = {}
 
     def trial(self) -> "Reading":
         """For trying one member of a union, whose trims count only if it is chosen."""
-        return Reading(self.refs, self.tried)
+        return Reading(self.refs, self.tried, self.detached)
 
     def trim(self, at: Place, loss: Loss, reason: str) -> None:
         self.add(Trim(spell(at, general=True), loss, reason))

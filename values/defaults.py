@@ -11,6 +11,7 @@ from typing import Any, Final, NamedTuple
 from msgspec import Struct
 
 from unknot.values import models
+from unknot.values.detached import Detached
 from unknot.values.families import cached_by_class
 from unknot.values.format import ATOMS
 from unknot.values.layouts import layout_of
@@ -66,7 +67,10 @@ def has_varying_default(value: object) -> bool:
     return any(
         each.factory is not None
         and each.factory not in _CONTAINERS
-        and not (isinstance(each.factory, type) and layout_of(each.factory))
+        and not (
+            isinstance(each.factory, type)
+            and (layout_of(each.factory) or issubclass(each.factory, Detached))
+        )
         for cls in set(_record_classes(value))
         for each in defaults_of(cls).values()
     )

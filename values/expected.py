@@ -14,6 +14,7 @@ from msgspec import Meta, MsgspecError, Raw, msgpack
 
 from unknot.values import models
 from unknot.values.context import Place, Reading, Unfit, attempt, mismatch
+from unknot.values.detached import MISPLACED, Detached
 from unknot.values.format import ATOMS
 from unknot.values.legacy import encode_legacy
 
@@ -189,6 +190,21 @@ class Items(Expected):
         if items is value:
             return value
         return deque(items, value.maxlen) if isinstance(value, deque) else type(value)(items)
+
+
+class Apart(Items):
+    """A `Detached` collection, which is also made from a list of its items."""
+
+    def __init__(self, kind: type[Detached[Any]], annotation: Any, item: Expected) -> None:
+        super().__init__(list, item)
+        self.kind, self.item_annotation = kind, annotation
+
+    def check(self, value: Any, at: Place, reading: Reading) -> Any:
+        if not reading.detached or at is None or at[0] is not None:
+            raise Unfit(MISPLACED, at)
+        if isinstance(value, self.kind):
+            return value
+        return attempt(at, self.kind.from_items, super().check(value, at, reading))
 
 
 class Row(Expected):

@@ -10,6 +10,7 @@ Anything else is in the exact form: `PREFIX`, then a `Document` in msgpack. Its 
     [scalar, *parts]                see `standard.SCALARS`
     ["int", bytes]                  an integer past 64 bits, signed and big-endian
     ["ref", address, streams]       a ref to an actor
+    ["log", handle]                 a `Detached` collection, as a field of the root record
     [number, content, *unset]       an instance of `Document.classes[number]`. Its content is a map
                                     from fields to nodes, or one node. `unset` names the fields that
                                     a pydantic model was not given, or that msgspec would omit.

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import UNSET, Struct
 
 from unknot.values import models
+from unknot.values.detached import Detached
 from unknot.values.families import cached_by_class, is_root, lineage_of
 from unknot.values.hints import Bindings, hint_of, is_typed_dict, own_annotations, parts_of
 
@@ -434,7 +435,7 @@ def _is_named_tuple(cls: object) -> bool:
 @cached_by_class
 def layout_of(cls: type) -> Layout | None:
     """None if `cls` is not a record's class."""
-    if issubclass(cls, Enum):
+    if issubclass(cls, Enum | Detached):
         return None
     if models.is_model(cls):
         return None if is_root(cls) else ModelLayout(cls)

@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any, Final
 
 from unknot.values.context import Place, Refs
+from unknot.values.detached import Detached
 from unknot.values.expected import ANYTHING, Expected
 from unknot.values.format import short_name
 from unknot.values.standard import COLLECTION_BY_NAME
@@ -91,6 +92,16 @@ class _Box(_Value):
         return str(self._value)
 
 
+class _Handle(Detached[Any]):
+    """A stored `Detached` collection, which a migration can only keep or move."""
+
+    def __init__(self, handle: list[Any]) -> None:
+        self._handle = handle
+
+    def handle(self) -> list[Any]:
+        return self._handle
+
+
 def _bare(value: Any) -> Any:
     return value.content()[0] if isinstance(value, _Value) else value
 
@@ -129,6 +140,9 @@ class _Reader(PlainReader):
             made = _class_for(lineage, _Box)(value)
         made.unset, made.is_apart = unset, self._is_apart
         return made
+
+    def detached(self, handle: list[Any], expected: Expected, at: Place) -> Any:
+        return _Handle(handle)
 
     def _collection(self, node: list[Any], expected: Expected, at: Place, depth: int) -> Any:
         """Members of two enums may have one value, and both be keys or be in one set."""

@@ -11,7 +11,8 @@ from typing import Any, Final, NamedTuple, get_origin
 
 from unknot.values import hints, models, standard
 from unknot.values.context import Place, Reading, Refs, Trim, Unfit, attempt
-from unknot.values.expected import ANYTHING, KEY, Entries, Expected, Row, Scalar
+from unknot.values.detached import MISPLACED
+from unknot.values.expected import ANYTHING, KEY, Apart, Entries, Expected, Row, Scalar
 from unknot.values.families import cached_by_class, family_of, is_root
 from unknot.values.format import (
     ATOMS,
@@ -77,6 +78,8 @@ class Reader:
             return list(map(tuple, node[1]))
         if kind in standard.COLLECTION_BY_NAME and type(node[1]) is list:
             return self._collection(node, expected, at, depth)
+        if kind == "log" and type(node[1]) is list and all_plain(node[1], depth):
+            return self.detached(node[1], expected, at)
         if not ATOMS.issuperset(map(type, node[:2] if kind == "ref" else node)):
             raise Unfit(_MALFORMED, at)
         if kind in standard.SCALAR_BY_NAME:
@@ -84,6 +87,13 @@ class Reader:
         if kind == "ref":
             return attempt(at, self._ref, expected, *node[1:])
         raise Unfit(_MALFORMED, at)
+
+    def detached(self, handle: list[Any], expected: Expected, at: Place) -> Any:
+        if not self._reading.detached:
+            raise Unfit(MISPLACED, at)
+        if not isinstance(expected, Apart):
+            raise Unfit("it was stored as a Log, and its field is not one", at)
+        return attempt(at, expected.kind.from_handle, handle)
 
     def _scalar(self, node: list[Any], at: Place) -> Any:
         try:

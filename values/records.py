@@ -17,10 +17,12 @@ from msgspec import Meta, UnsetType
 
 from unknot.values import hints, models
 from unknot.values.context import Place, Reading, Unfit, attempt, mismatch
+from unknot.values.detached import Detached
 from unknot.values.expected import (
     ANYTHING,
     MAPPINGS,
     SEQUENCES,
+    Apart,
     Constrained,
     Entries,
     Expected,
@@ -72,6 +74,10 @@ class Record:
         """For each field, the classes whose instances fit it with no further check."""
         return {key: field.exact for key, field in self.fields.items()}
 
+    @cached_property
+    def apart(self) -> dict[str, Apart]:
+        return {key: field for key, field in self.fields.items() if isinstance(field, Apart)}
+
     def by_name(self, content: Any) -> Any:
         """The content as a dict of fields, if it can be one."""
         if not (self.layout.positional and isinstance(content, list | tuple)):
@@ -107,6 +113,12 @@ class Record:
                 raise Unfit(f"Object missing required field `{key}`", at)
             if not self._all_fit(content):
                 content = self._checked(content, at, reading, unset)
+        elif self.apart and type(content) is dict:
+            content = content | {
+                key: field.check(content[key], (at, key), reading)
+                for key, field in self.apart.items()
+                if key in content
+            }
         if layout.may_change_fields and unset is not None:
             made = self._make_and_compare(content, at, reading, unset)
         else:
@@ -344,6 +356,15 @@ def records_in(expected: Expected) -> list[Record]:
     return list(dict.fromkeys(record for record in found if record is not None))
 
 
+def detached_fields(cls: Any) -> dict[str, Any]:
+    """The attribute name of each `Detached` field of a record, with the annotation of its items."""
+    return {
+        record.layout.fields[key].name: field.item_annotation
+        for record in records_in(expect(cls))
+        for key, field in record.apart.items()
+    }
+
+
 def likeliest(records: Iterable[Record], content: Any) -> list[Record]:
     """The records that `content` may be, and of those the ones that would drop the least."""
     dropped = {
@@ -447,6 +468,9 @@ def expect(annotation: Any) -> Expected:
         return Scalar(head)
     if head is tuple and hasattr(annotation, "__args__") and arguments[-1:] != (...,):
         return Row([expect(argument) for argument in arguments])
+    if issubclass(head, Detached):
+        item = arguments[0] if arguments else Any
+        return Apart(head, item, expect(item))
     if head in SEQUENCES:
         return Items(head, expect(arguments[0]) if arguments else ANYTHING)
     if head in MAPPINGS:

@@ -42,6 +42,9 @@ class PlainReader(Reader):
         fields.lineage = self._document.classes[number]
         return fields
 
+    def detached(self, handle: list[Any], expected: Expected, at: Place) -> Any:
+        return {"$log": handle}
+
 
 class _NamingReader(PlainReader):
     """Reads an enum's member as `Paid(1)`, so that it differs from another's with that value."""
@@ -68,6 +71,23 @@ def to_plain(data: bytes, refs: Refs = NO_REFS) -> Any:
     """
     value = read_untyped(data, refs)
     return dict(value) if type(value) is Fields else value
+
+
+def field_sizes(data: bytes) -> dict[str, int]:
+    """The encoded size of each field of the root record. A field that has no name has its index."""
+    content = open_document(data).root if is_exact(data) else msgpack.decode(data)
+    if is_exact(data) and type(content) is list:
+        kind, content = (
+            content[1][:2] if type(content[1]) is list and type(content[0]) is int else content[:2]
+        )
+        if "dict" in str(kind):
+            content = dict(zip(map(str, content[::2]), content[1::2], strict=True))
+    fields = dict(enumerate(content)) if type(content) is list else content
+    return (
+        {str(key): len(msgpack.encode(node)) for key, node in fields.items()}
+        if type(fields) is dict
+        else {}
+    )
 
 
 class _RefsAsText:

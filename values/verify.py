@@ -1,21 +1,31 @@
 """Finds, with no value at hand, an annotation under which nothing could ever arrive."""
 
+from contextlib import suppress
 from enum import Enum
 from typing import Any, Final
 
 from unknot.values import models
 from unknot.values.context import Place, Refs, Unfit
-from unknot.values.expected import Expected, Unsupported
+from unknot.values.detached import MISPLACED
+from unknot.values.expected import Apart, Expected, Unsupported
 from unknot.values.families import family_of
 from unknot.values.layouts import ModelLayout, layout_of
-from unknot.values.records import AppClass, Record
+from unknot.values.records import AppClass, Record, records_in
 
 _BUILT_FROM_ONE: Final = (Enum, str, int, float, bytes, list, tuple, set, frozenset, dict)
 
 
-def verify(expected: Expected, refs: Refs) -> None:
+def verify(expected: Expected, refs: Refs, detached: bool) -> None:
     """Raises `Unfit`, which names the part."""
     try:
+        roots = records_in(expected) if detached else []
+        _refuse_detached(expected, None, set(roots))
+        for root in roots:
+            for key, field in root.fields.items():
+                inside = field.item if isinstance(field, Apart) else field
+                _refuse_detached(inside, (None, key), set())
+                if inside is not field:
+                    _verify(inside, refs, (None, key), set(), may_be_empty=False)
         _verify(expected, refs, None, set(), may_be_empty=False)
     except Unfit:
         raise
@@ -25,6 +35,17 @@ def verify(expected: Expected, refs: Refs) -> None:
 
 def uncheckable(cause: object, at: Place = None) -> Unfit:
     return Unfit(Unsupported(cause).problem, at)
+
+
+def _refuse_detached(expected: Expected, at: Place, seen: set[Any]) -> None:
+    for part in expected.within(seen):
+        if isinstance(part, Apart):
+            raise Unfit(MISPLACED, at)
+        with suppress(NameError):  # a model that is not fully defined
+            if isinstance(part, AppClass) and (record := part.record) and record not in seen:
+                seen.add(record)
+                for key, field in record.fields.items():
+                    _refuse_detached(field, (at, key), seen)
 
 
 def _verify(expected: Expected, refs: Refs, at: Place, seen: set[Any], may_be_empty: bool) -> None:

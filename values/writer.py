@@ -1,6 +1,6 @@
 """Writes a value in the exact form. It needs no annotation, and changes nothing in the value."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Container
 from contextlib import suppress
 from datetime import datetime, time
@@ -11,6 +11,7 @@ from msgspec import UNSET, Raw
 
 from unknot.values import messages, models, standard
 from unknot.values.context import Loss, Place, Refs, Trim, Unfit, UnknownType, attempt, spell
+from unknot.values.detached import MISPLACED, Detached
 from unknot.values.families import lineage_of
 from unknot.values.format import (
     ATOMS,
@@ -60,17 +61,26 @@ class Remembered:
         raise NotImplementedError
 
 
-def write(value: object, refs: Refs, *, verbatim: bool = False) -> bytes:
+def write(value: object, refs: Refs, *, verbatim: bool = False, detached: bool = False) -> bytes:
+    detached = detached and type(value) not in (list, tuple, set, frozenset, deque)
     try:
-        return Writer(refs, verbatim=verbatim).document(value)
+        return Writer(refs, verbatim=verbatim, detached=detached).document(value)
     except Unfit:
         raise
     except PACK_ERRORS:  # msgpack refused a scalar, and does not say which
-        return Writer(refs, test_scalars=True, verbatim=verbatim).document(value)
+        return Writer(refs, test_scalars=True, verbatim=verbatim, detached=detached).document(value)
 
 
 class Writer:
-    __slots__ = ("_classes", "_in_model", "_refs", "_trusted", "_verbatim", "_withheld")
+    __slots__ = (
+        "_classes",
+        "_detached",
+        "_in_model",
+        "_refs",
+        "_trusted",
+        "_verbatim",
+        "_withheld",
+    )
 
     def __init__(
         self,
@@ -79,7 +89,9 @@ class Writer:
         test_scalars: bool = False,
         in_model: bool = False,
         verbatim: bool = False,
+        detached: bool = False,
     ) -> None:
+        self._detached = detached
         self._verbatim = verbatim
         self._in_model = in_model
         self._refs = refs
@@ -116,6 +128,10 @@ class Writer:
             return self._collection(collection, value, at, depth)
         if (scalar := standard.SCALAR_BY_CLASS.get(cls)) is not None:
             return self._scalar(scalar, value, at)
+        if isinstance(value, Detached):
+            if not self._detached or depth != 1 or at is None:
+                raise Unfit(MISPLACED, at)
+            return ["log", value.handle()]
         if (ref := self._refs.describe(value)) is not None:
             return ["ref", *ref]
         if isinstance(value, Remembered):
@@ -278,7 +294,13 @@ class Writer:
         return dumped
 
     def _rehearse(self, value: object, at: Place) -> bytes:
-        writer = Writer(self._refs, test_scalars=True, in_model=True, verbatim=self._verbatim)
+        writer = Writer(
+            self._refs,
+            test_scalars=True,
+            in_model=True,
+            verbatim=self._verbatim,
+            detached=self._detached,
+        )
         return writer.document(value, at)
 
     def _note_private(self, model: Any, at: Place) -> None:
