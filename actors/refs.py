@@ -15,7 +15,7 @@ from unknot.actors.kernel.handlers import Handler, Handlers, handlers_of
 from unknot.actors.kernel.instance import Instance
 from unknot.actors.kernel.wait import Sender
 from unknot.actors.waits.streams import open_stream
-from unknot.core.address import MAX_ACTOR_NAME, domain_of
+from unknot.core.address import MAX_ACTOR_NAME, check_address
 from unknot.core.errors import InvalidCall
 
 
@@ -149,7 +149,7 @@ def make_ref(cls: object, address: str, router: Sender) -> Ref:
     cls = getattr(cls, "__origin__", cls)  # a generic class, given with its parameters
     if not isinstance(cls, type):
         raise TypeError(f"ref(cls, address) takes an actor class or a Protocol first, not {cls!r}")
-    domain_of(address)
+    check_address(address)
     return ref_class(cls)(address, router)
 
 

@@ -1,6 +1,8 @@
 """Names of domains and actors, and their addresses: `"domain/name"` and `"domain/kind/key"`."""
 
 import re
+from functools import lru_cache
+from typing import NamedTuple
 
 from unknot.core.checks import require_type
 
@@ -50,19 +52,39 @@ def check_key(key: str) -> None:
         )
 
 
-def domain_of(address: str) -> str:
-    """Check an address and return the name of its domain."""
+class Address(NamedTuple):
+    """The parts of an address. `parse` makes one."""
+
+    domain: str
+    kind: str
+    """A hosted kind, or the name of a spawned actor."""
+    key: str | None
+    """None for a spawned actor."""
+
+    @property
+    def name(self) -> str:
+        """All that follows the domain."""
+        return self.kind if self.key is None else f"{self.kind}/{self.key}"
+
+
+@lru_cache(maxsize=4096)
+def parse(address: str) -> Address:
+    """It takes any text. `check_address` refuses one that is not an address."""
+    domain, _, name = address.partition("/")
+    kind, is_hosted, key = name.partition("/")
+    return Address(domain, kind, key if is_hosted else None)
+
+
+def check_address(address: str) -> None:
     require_type("an address", address, str)
-    domain, slash, name = address.partition("/")
-    if not slash:
+    if "/" not in address:
         raise ValueError(
             f"{address[:80]!r} is not an address: write 'domain/name', such as 'alpha/planner'"
         )
+    domain, kind, key = parse(address)
     check_domain_name(domain)
-    kind, is_hosted, key = name.partition("/")
-    if is_hosted:
+    if key is None:
+        check_actor_name(kind)
+    else:
         check_kind(kind)
         check_key(key)
-    else:
-        check_actor_name(name)
-    return domain

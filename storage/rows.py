@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from unknot.core.address import parse
+
 MAX_BATCH_BYTES = 32 << 20
 """How much is written at once, unless one change or row alone is larger."""
 MAX_CHANGE_BYTES = 256 << 20
@@ -94,9 +96,8 @@ class ScheduledCall(Struct, frozen=True, gc=False):
     @property
     def destination(self) -> str:
         """The target's domain or, if that is the sender's, the target's kind."""
-        domain = self.target.partition("/")[0]
-        is_local = domain == self.sender.partition("/")[0]
-        return f"{domain}/{kind_of(self.target)}" if is_local else domain
+        domain, kind, _ = parse(self.target)
+        return f"{domain}/{kind}" if domain == parse(self.sender).domain else domain
 
 
 class Change(Struct, gc=False):
@@ -170,8 +171,3 @@ def batch_length(sizes: Iterable[int]) -> int:
             break
         count += 1
     return count
-
-
-def kind_of(address: str) -> str:
-    """The hosted kind of `domain/kind/key`, or the name of the spawned actor `domain/name`."""
-    return address.split("/", 2)[1]

@@ -14,6 +14,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from unknot.core.address import parse
 from unknot.core.errors import StoreError
 from unknot.storage.rows import (
     Backlog,
@@ -25,7 +26,6 @@ from unknot.storage.rows import (
     ScheduledCall,
     State,
     Table,
-    kind_of,
 )
 from unknot.storage.store import Conflict, LeaseLost, OutcomeUnknown, Store, StoreUnavailable
 
@@ -224,7 +224,7 @@ class SimulatedStore(Store):
     def _put_receipt(self, receipt: Receipt) -> None:
         self._receipts[receipt.address, receipt.key] = receipt
         expiry = (receipt.expires, receipt.address, receipt.key)
-        heapq.heappush(self._expiries[_domain_of(receipt.address)], expiry)
+        heapq.heappush(self._expiries[parse(receipt.address).domain], expiry)
 
     def _strikes(self, share: float) -> bool:
         active = self._until is None or self.elapsed() < self._until
@@ -256,7 +256,7 @@ class _Calls:
     def put(self, call: ScheduledCall) -> None:
         self.remove(call.id)
         self.by_id[call.id] = self._by_sender[call.sender][call.id] = call
-        self._counts[_domain_of(call.sender)][kind_of(call.sender), call.dead] += 1
+        self._counts[parse(call.sender).domain][parse(call.sender).kind, call.dead] += 1
         if not call.dead:
             with self._changing_queue(call) as queue:
                 insort(queue, _rank(call))
@@ -267,7 +267,7 @@ class _Calls:
         if not call.dead:
             with self._changing_queue(call) as queue:
                 del queue[bisect_left(queue, _rank(call))]
-        self._counts[_domain_of(call.sender)][kind_of(call.sender), call.dead] -= 1
+        self._counts[parse(call.sender).domain][parse(call.sender).kind, call.dead] -= 1
         del self.by_id[call_id], self._by_sender[call.sender][call_id]
 
     def due(self, domain: str, now: float, room: Room) -> tuple[list[ScheduledCall], float | None]:
@@ -289,7 +289,7 @@ class _Calls:
     @contextmanager
     def _changing_queue(self, call: ScheduledCall) -> Iterator[list[tuple[float, str]]]:
         """The call's part of its queue. The queue's head is found anew afterwards."""
-        heads = self._heads[_domain_of(call.sender)][call.destination]
+        heads = self._heads[parse(call.sender).domain][call.destination]
         if (head := self._head_beside(call)) is not None:
             del heads[bisect_left(heads, _head_entry(head))]
         yield self._queues[call.sender, call.target, call.reminder]
@@ -308,7 +308,3 @@ def _rank(call: ScheduledCall) -> tuple[float, str]:
 
 def _head_entry(call: ScheduledCall) -> tuple[float, float, str]:
     return call.send_at, call.due, call.id
-
-
-def _domain_of(address: str) -> str:
-    return address.partition("/")[0]

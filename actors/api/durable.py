@@ -16,6 +16,7 @@ from unknot.actors.durable.transactions import ActorTransactions, outside_turn
 from unknot.actors.kernel.chain import changed_options
 from unknot.actors.kernel.instance import mailbox_of
 from unknot.actors.refs import one_actor, target_of
+from unknot.core.address import parse
 from unknot.transport.workload import Once
 
 P = ParamSpec("P")
@@ -63,7 +64,8 @@ class DurableActor(Actor, DurableInstance[S]):
     @property
     def key(self) -> str:
         """The key in the address `"domain/kind/key"`. For a spawned actor, it is its name."""
-        return self.address.split("/", 2)[-1]
+        address = parse(self.address)
+        return address.key or address.kind
 
     # Not `async def`, which would make it a handler that any caller could invoke.
     def commit(self) -> Coroutine[Any, Any, None]:

@@ -9,6 +9,7 @@ from unknot.actors.api.activity import ActorInfo, KindInfo, StoreInfo
 from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.domain.hosting import HostedKind
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.core.address import parse
 from unknot.storage.rows import Backlog
 
 MAX_IDLE = 50
@@ -47,8 +48,8 @@ class Meter:
             for mailbox in domain.directory.mailboxes():
                 turns = counts[mailbox.serial] = mailbox.completed + mailbox.guest_turns
                 turns -= before.get(mailbox.serial, 0)
-                if hosted and len(parts := mailbox.address.split("/", 2)) == 3:
-                    hosted[parts[1]].append(mailbox)
+                if hosted and (parts := parse(mailbox.address)).key is not None:
+                    hosted[parts.kind].append(mailbox)
                     if not mailbox.has_waiting():
                         continue
                 elif not turns and mailbox.is_idle() and (idle := idle + 1) > MAX_IDLE:

@@ -16,6 +16,7 @@ from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.wait import Wait
 from unknot.actors.outside.call_backs import CallBack
 from unknot.actors.waits.lock import LockWait
+from unknot.core.address import parse
 from unknot.core.recovery import Ticket
 from unknot.core.terms import PublishedEnvelope, ResidualCapacity
 
@@ -100,7 +101,7 @@ class Snapshot(Struct, frozen=True):
         for name in (name for wait in self.waits for name in (wait.caller, wait.callee)):
             if name not in ids:
                 ids[name] = f"n{len(ids)}"
-                domains.setdefault(name.partition("/")[0], []).append(name)
+                domains.setdefault(parse(name).domain, []).append(name)
         lines = ["flowchart LR"]
         for index, (domain, names) in enumerate(domains.items()):
             lines.append(f'  subgraph d{index}["{_escape(domain)}"]')

@@ -7,7 +7,7 @@ from unknot.actors.kernel.handlers import is_protocol
 from unknot.actors.kernel.instance import Instance
 from unknot.actors.kernel.wait import Sender
 from unknot.actors.refs import GroupRef, Ref, UntypedRef, as_ref, ref_class, stream_names
-from unknot.core.address import domain_of
+from unknot.core.address import check_address
 
 
 class DomainRefs:
@@ -29,7 +29,7 @@ class DomainRefs:
 
     def make(self, address: str, streams: list[str], cls: type | None, /) -> Any:
         assert self._router is not None
-        domain_of(address)
+        check_address(address)
         if cls is None or cls in (Ref, UntypedRef):
             return UntypedRef(address, self._router, streams)
         return (cls if issubclass(cls, Ref) else ref_class(cls))(address, self._router)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from unknot.actors.domain.closing import Closing
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Home
+from unknot.core.address import parse
 from unknot.core.errors import ActorNotFound, ActorStopped, DomainUnreachable, UnknotError
 
 _MAX_REMEMBERED_STOPS = 10_000
@@ -38,7 +39,7 @@ class Directory:
         del self._mailboxes[mailbox.address]
         self._turns_of_removed += mailbox.completed + mailbox.guest_turns
         self._on_removed(mailbox.address)
-        if not self._closing.begun and mailbox.address.count("/") == 1:  # not a hosted one
+        if not self._closing.begun and parse(mailbox.address).key is None:
             self._stopped[mailbox.address] = None
             if len(self._stopped) > _MAX_REMEMBERED_STOPS:
                 self._stopped.popitem(last=False)
@@ -49,7 +50,7 @@ class Directory:
             return DomainUnreachable(f"domain {name} is down, so {address} was not called")
         if closing or address in self._stopped:
             return ActorStopped(f"{address} has stopped. Spawn it again, or call another actor")
-        remedy = "spawn it" if address.count("/") == 1 else "host its kind"
+        remedy = "spawn it" if parse(address).key is None else "host its kind"
         return ActorNotFound(f"there is no actor at {address}: check the name, or {remedy} first")
 
     def completed_at(self, address: str) -> int:

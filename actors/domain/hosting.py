@@ -26,7 +26,7 @@ from unknot.actors.kernel.outcome import with_started
 from unknot.actors.kernel.patience import PATIENCE_SECONDS, fail_all_but_tells, next_pause
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home, Task
-from unknot.core.address import check_key
+from unknot.core.address import check_key, parse
 from unknot.core.errors import ActorNotFound, ActorStopped, CallDenied, UnknotError
 
 
@@ -64,14 +64,13 @@ class Hosting:
         self.kinds.clear()
 
     def kind_at(self, address: str) -> "HostedKind | None":
-        domain, _, rest = address.partition("/")
-        name, has_key, _ = rest.partition("/")
-        return self.kinds.get(name) if has_key and domain == self._home.name else None
+        domain, kind, key = parse(address)
+        return self.kinds.get(kind) if key is not None and domain == self._home.name else None
 
     def activate(self, address: str, kind: "HostedKind") -> Mailbox:
         """Make the actor, and begin its `on_start`. Raises why it cannot be."""
         try:
-            check_key(address[len(kind.prefix) + 1 :])  # another domain may send any text
+            check_key(parse(address).key or "")  # another domain may send any text
         except ValueError as error:
             raise ActorNotFound(str(error)) from None
         predecessor = kind.make_room(address)

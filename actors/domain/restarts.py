@@ -4,6 +4,7 @@ from collections import deque
 
 from msgspec import Struct
 
+from unknot.core.backoff import backoff
 from unknot.core.checks import require_count, require_positive
 from unknot.core.errors import UnknotError
 
@@ -49,8 +50,8 @@ class RestartHistory:
             times.popleft()
         if len(times) >= restart.limit:
             return None
-        doubled = restart.backoff * 2.0 ** min(len(times) - 1, 64) if times else 0.0
-        delay = min(doubled, max(MAX_BACKOFF_SECONDS, restart.backoff))
+        longest = max(MAX_BACKOFF_SECONDS, restart.backoff)
+        delay = backoff(restart.backoff, longest, doublings=len(times) - 1) if times else 0.0
         times.append(now)
         self._backed_off += delay
         return delay

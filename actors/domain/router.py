@@ -52,6 +52,7 @@ from unknot.actors.waits.joins import is_plainly_awaited
 from unknot.actors.waits.shields import is_shielded, remember_if_shielded
 from unknot.actors.waits.streams import StreamCall
 from unknot.actors.waits.verdicts import self_call_error
+from unknot.core.address import parse
 from unknot.core.errors import ActorStopped, InvalidCall
 from unknot.transport.workload import CallKind
 
@@ -128,7 +129,7 @@ class Router:
 
         mailbox = self._find(address)
         call: Wait
-        if mailbox is None and (peer := address.partition("/")[0]) != home.name and not home.halted:
+        if mailbox is None and (peer := parse(address).domain) != home.name and not home.halted:
             call = self._outbound.send(
                 peer,
                 address,

@@ -19,6 +19,7 @@ from unknot.actors.kernel.chain import changed_options, current_options
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Home
 from unknot.actors.refs import untyped_handler
+from unknot.core.address import parse
 from unknot.core.errors import InvalidCall
 from unknot.storage.rows import ScheduledCall
 from unknot.transport.link import MAX_MESSAGE_BYTES
@@ -64,7 +65,7 @@ class Delivery:
     async def send(self, call: ScheduledCall) -> None:
         """Run it in a task of its own. It returns when the receiver's turn has."""
         home, router, payload = self._home, self._router, payload_of(call)
-        if call.target.partition("/")[0] == home.name:
+        if parse(call.target).domain == home.name:
             mailbox = router.resolve_inbound(call.target, "ask", home.new_chain())
             handler = router.handler_for(mailbox, "ask", call.method)
             args, kwargs = self._decoders.arguments(

@@ -22,6 +22,7 @@ from unknot.actors.durable import scheduled
 from unknot.actors.durable.window import SendWindow
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home
+from unknot.core.backoff import backoff
 from unknot.core.errors import StoreError
 from unknot.core.events import ScheduleDead
 from unknot.storage.ownership import Ownership
@@ -150,7 +151,7 @@ class Outbox:
                     return after
             if not self._may_send():
                 break
-            await asyncio.sleep(min(scheduled.backoff(tries), POLL_SECONDS))
+            await asyncio.sleep(backoff(POLL_SECONDS / 4, POLL_SECONDS, doublings=tries))
         return None
 
     async def _report(self, call: ScheduledCall, error: Exception | None) -> None:

@@ -12,6 +12,7 @@ from typing import Final, Literal
 from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import replace
 
+from unknot.core.backoff import backoff
 from unknot.core.checks import require_positive
 from unknot.core.errors import (
     ActorNotFound,
@@ -81,10 +82,6 @@ def check_times(after: float | datetime, every: float | None) -> None:
         require_positive("every", every)
 
 
-def backoff(attempts: int) -> float:
-    return min(_FIRST_BACKOFF * 2.0 ** min(attempts, 32), _MAX_BACKOFF)
-
-
 def is_too_old(call: ScheduledCall, now: float) -> bool:
     return call.first_sent is not None and now - call.first_sent > SENDABLE_SECONDS
 
@@ -145,12 +142,12 @@ def after_failure(error: Exception, call: ScheduledCall, now: float) -> Schedule
     if _is_final(error):
         return _given_up(call, now)
     if _may_pass(error):
-        pause = backoff(call.attempts - 1) * _jitter(call)
+        pause = backoff(_FIRST_BACKOFF, _MAX_BACKOFF, doublings=call.attempts - 1) * _jitter(call)
         too_long = call.first_sent is not None and now - call.first_sent >= RETRY_SECONDS
         # One that was resent, or whose process was down for the week, still gets a few attempts.
         is_over = too_long and call.attempts > HANDLER_RETRIES
     else:
-        pause = _FIRST_HANDLER_BACKOFF * 4**call.failures
+        pause = backoff(_FIRST_HANDLER_BACKOFF, math.inf, doublings=2 * call.failures)
         call = replace(call, failures=call.failures + 1)
         is_over = call.failures > HANDLER_RETRIES or now + pause >= _next_due(call, now)
     return _given_up(call, now) if is_over else replace(call, send_at=now + pause)

@@ -5,6 +5,7 @@ from typing import Final
 
 from unknot.actors.kernel.call import BLOCKED, Call
 from unknot.actors.kernel.outcome import with_started
+from unknot.core.backoff import backoff
 from unknot.core.errors import UnknotError
 
 PATIENCE_SECONDS: Final = 300.0
@@ -13,7 +14,7 @@ _FIRST_PAUSE: Final = 0.1
 
 def next_pause(waited: float, longest: float = 30.0) -> float:
     """As long as all the pauses before it, so that they double."""
-    return min(max(_FIRST_PAUSE, waited), longest)
+    return backoff(waited / 2, longest, least=_FIRST_PAUSE)
 
 
 def fail_all_but_tells(waiting: Iterable[Call], error: UnknotError) -> list[Call]:

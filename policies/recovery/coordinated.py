@@ -6,6 +6,7 @@ for one token at a time, and its actor holds no turn while it asks.
 
 from functools import partial
 
+from unknot.core.backoff import backoff
 from unknot.core.recovery import Control, TokenAnswer, TokenRelease, TokenRequest, Verdict
 from unknot.core.timers import TimerEntry
 from unknot.policies.recovery.cases import Case, Phase
@@ -140,7 +141,7 @@ class Coordinated(Ticketed):
         else:
             self._token = 0
             self._next_ask = env.after(self._ask_gap, self._ask)
-            self._ask_gap = min(2 * self._ask_gap, env.settings.scan_interval)
+            self._ask_gap = backoff(self._ask_gap, env.settings.scan_interval)
 
     def _unreachable(self) -> None:
         for case in self._waiting:

@@ -15,6 +15,7 @@ from math import inf
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from unknot.core.backoff import backoff
 from unknot.core.events import DeadlockBroken
 from unknot.core.recovery import (
     PRESUMED,
@@ -224,7 +225,7 @@ class PinTable:
         """It keeps looking, since the caller may stop waiting before any error comes."""
         env = self._env
         if self._is_live(pin) and self._has_caller(pin, victim):
-            gap = min(max(2 * gap, env.settings.probe_after), env.settings.scan_interval)
+            gap = backoff(gap, env.settings.scan_interval, least=env.settings.probe_after)
             pin.next_look = env.after(gap, partial(self._drop_once_told, pin, victim, gap))
         else:
             self._drop(pin)

@@ -5,6 +5,7 @@ A `Resender` owns one timer. It ends in exactly one way: it is stopped, or it gi
 
 from collections.abc import Callable, Collection
 
+from unknot.core.backoff import backoff
 from unknot.policies.recovery.environment import Environment
 
 _LEAST_GAP = 0.02
@@ -43,7 +44,7 @@ class Resender:
         # in its queue. So this resend is skipped, but never two in a row: the message may be lost.
         late = env.now - self._next.when
         self._skipped = late > _BUSY_WHEN_LATE_BY and not self._skipped
-        self._gap = min(2 * self._gap, self._longest_gap)
+        self._gap = backoff(self._gap, self._longest_gap)
         self._next = env.timers.at(
             min(env.now + max(self._gap, 2 * late), self._deadline), self._fire
         )

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from unknot.core.backoff import backoff
 from unknot.core.timers import TimerEntry
 from unknot.policies.recovery.effects import Contended, Looked
 from unknot.policies.recovery.environment import Environment
@@ -235,7 +236,7 @@ class Trigger:
     def _back_off(self, suspect: Suspect) -> None:
         now, scan = self._env.now, self._env.settings.scan_interval
         # With no waiter that could be on a cycle, there is only a stall to watch for.
-        suspect.gap = min(2 * suspect.gap, scan) if suspect.from_turn else scan
+        suspect.gap = backoff(suspect.gap, scan) if suspect.from_turn else scan
         if suspect.gap < scan:
             self._look_by(suspect, now + suspect.gap)
         else:  # long waits share the beat of one scan, and so one probe

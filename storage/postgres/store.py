@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from typing import Any
 
+from unknot.core.backoff import backoff
 from unknot.core.errors import StoreError
 from unknot.storage.postgres import schema
 from unknot.storage.postgres.columns import (
@@ -288,7 +289,7 @@ class PostgresStore(Store):
                     if time.monotonic() >= give_up_at:
                         raise
                     await asyncio.sleep(gap)
-                    gap = min(2 * gap, _LONGEST_RETRY_SECONDS)
+                    gap = backoff(gap, _LONGEST_RETRY_SECONDS)
                 else:
                     break
         finally:

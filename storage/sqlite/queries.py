@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
+from unknot.core.address import parse
 from unknot.core.errors import StoreError
 from unknot.storage.rows import (
     Backlog,
@@ -22,7 +23,6 @@ from unknot.storage.rows import (
     ScheduledCall,
     State,
     Table,
-    kind_of,
 )
 from unknot.storage.store import Conflict, LeaseLost
 
@@ -153,10 +153,10 @@ def _insert(db: Connection, row: Row) -> None:
             into = "INTO states"
         case Receipt():
             into = f"OR REPLACE INTO receipts ({_RECEIPT}, domain)"
-            values += (row.address.partition("/")[0],)
+            values += (parse(row.address).domain,)
         case ScheduledCall():
             into = f"INTO calls ({_CALL_FIELDS}, domain, kind, destination)"
-            values += (row.sender.partition("/")[0], kind_of(row.sender), row.destination)
+            values += (*parse(row.sender)[:2], row.destination)
     db.execute(f"INSERT {into} VALUES (?{', ?' * (len(values) - 1)})", values)
 
 

@@ -15,6 +15,7 @@ from rich.table import Table as RichTable
 
 from unknot.actors.api.support import is_too_old, payload_of, resent, to_json
 from unknot.cli.output import BadInput, JsonFlag, show
+from unknot.core.address import parse
 from unknot.core.errors import StoreError
 from unknot.storage.opening import store_at
 from unknot.storage.rows import TABLES, Lease, Receipt, Row, ScheduledCall, State, Table
@@ -174,7 +175,7 @@ async def _list(source: Store, prefix: str, limit: int) -> Listing:
 
     domains = []
     leases, _ = await _first(
-        _rows(source, ["leases"], prefix.partition("/")[0]), limit, if_under_prefix
+        _rows(source, ["leases"], parse(prefix).domain), limit, if_under_prefix
     )
     for lease in leases:
         counts = (await source.backlog(lease.domain)).values()

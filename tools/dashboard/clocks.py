@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Sequence
 from statistics import median
 
-from unknot.dashboard.situation import domain_of
+from unknot.core.address import parse
 from unknot.journal.records import Sample
 
 MAX_CALLS = 2000
@@ -29,7 +29,7 @@ class Appearances:
         crossing = {
             wait.call_id
             for wait in sample.waits
-            if not own.issuperset((domain_of(wait.caller), domain_of(wait.callee)))
+            if not own.issuperset((parse(wait.caller).domain, parse(wait.callee).domain))
         }
         if self._last is not None:
             before, known = self._last

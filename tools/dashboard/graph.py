@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from unknot.actors.api.activity import ActorInfo
 from unknot.actors.api.snapshot import RecoveryInfo, WaitInfo
-from unknot.dashboard.situation import Cycle, Pair, Situation, domain_of, pairs
+from unknot.core.address import parse
+from unknot.dashboard.situation import Cycle, Pair, Situation, pairs
 from unknot.dashboard.view import Graph, Link, Node, Role
 from unknot.journal.phrases import clipped, counted, duration, listed
 
@@ -48,8 +49,8 @@ def draw(
     queues = {each.address: each for sample in situation.samples() for each in sample.actors}
     awaited = (name for each in recoveries for name in (each.domain, *each.waiting_for))
     # Beyond those in knots, domains go by name. Any order by load would change at each refresh.
-    knotted = map(domain_of, chain(*knots, web.order[:1]))
-    others = sorted({*map(domain_of, web.order), *awaited})
+    knotted = map(chain(*knots, web.order[:1]))
+    others = sorted({*map(web.order), *awaited})
     involved = list(dict.fromkeys(chain(situation.interlock(), knotted, others)))
     shown = involved[:MAX_DOMAINS]
     if len(everyone := sorted({*involved, *situation.domains()})) <= _MAX_IDLE_DOMAINS:
@@ -98,7 +99,7 @@ class _Web:
     def _name_remote_callers(self) -> None:
         """A callee's process knows only the caller's domain. A knot says which actor it is."""
         for caller, callee in self._knotted:
-            own, nameless = self._waits[caller, callee], (domain_of(caller), callee)
+            own, nameless = self._waits[caller, callee], (parse(caller).domain, callee)
             if not own and (caller, callee) != self._victim and nameless in self._waits:
                 own.append(self._waits[nameless].pop())
                 if not self._waits[nameless]:
@@ -123,12 +124,12 @@ class _Web:
         alike = Counter(likeness.values())
         ids = {name: it if alike[it] >= _LEAST_CROWD else name for name, it in likeness.items()}
         # In a full picture each domain has an equal share, so that no box grows as another shrinks.
-        homes = {box[domain_of(name)] for name in ids}
+        homes = {box[parse(name).domain] for name in ids}
         share = MAX_NODES // len(homes) - 1 if len(set(ids.values())) > MAX_NODES else MAX_NODES
         used: Counter[str] = Counter()
         groups: dict[str, list[str]] = {}
         for name, node_id in ids.items():
-            home = box[domain_of(name)]
+            home = box[parse(name).domain]
             is_knotted = self._roles.get(name) == "knot"
             has_room = len(groups) < MAX_NODES and (name in self._roles or used[home] < share)
             fits = node_id in groups or has_room
@@ -144,7 +145,7 @@ class _Web:
         """Shared by a domain's actors that wait for the same few, while nobody waits for them."""
         if "/" not in name or self._graph.in_degree(name):
             return name
-        return clipped(" ".join([domain_of(name), "for", *sorted(self._graph.successors(name))]))
+        return clipped(" ".join([parse(name).domain, "for", *sorted(self._graph.successors(name))]))
 
     def node(
         self, node_id: str, members: list[str], box: dict[str, str], queues: dict[str, ActorInfo]
@@ -166,7 +167,7 @@ class _Web:
         ]
         detail = " · ".join(load)
         kind: Literal["actor", "crowd", "callers"] = "actor"
-        label, hint = first.partition("/")[2], first
+        label, hint = parse(first).name, first
         if node_id != first:
             kind, hint = "crowd", listed(members)
             is_rest = node_id.endswith(" rest")
@@ -174,7 +175,7 @@ class _Web:
         elif "/" not in first:
             kind, label, detail = "callers", "callers", "in no actor"
             hint = f"Code in {first} that is in no actor, or in a process that is not recorded here"
-        return Node(node_id, box[domain_of(first)], kind, role, label, detail, clipped(hint))
+        return Node(node_id, box[parse(first).domain], kind, role, label, detail, clipped(hint))
 
     def links(self, node_of: dict[str, str]) -> list[Link]:
         """The most telling come first."""

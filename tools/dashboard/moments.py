@@ -7,10 +7,11 @@ from msgspec.structs import asdict, replace
 
 from unknot.actors.api.activity import TurnInfo
 from unknot.actors.api.snapshot import ExecutorInfo, WaitInfo
+from unknot.core.address import parse
 from unknot.core.terms import PublishedEnvelope
 from unknot.dashboard import verdicts
 from unknot.dashboard.graph import draw
-from unknot.dashboard.situation import Cycle, Pair, Situation, domain_of, pairs
+from unknot.dashboard.situation import Cycle, Pair, Situation, pairs
 from unknot.dashboard.view import Executor, Moment, Requests
 from unknot.events import DeadlockBroken, DeadlockDetected, RecoveryEscalated
 from unknot.journal.status import Knot, Row, Turn
@@ -80,7 +81,9 @@ def _standing(situation: Situation, knots: list[Cycle], waits: list[WaitInfo]) -
 
     def calls(caller: str, callee: str) -> list[WaitInfo]:
         """A callee's process knows only the caller's domain. It may hold bystanders' calls too."""
-        nameless = [wait for wait in between[domain_of(caller), callee] if wait.state != "running"]
+        nameless = [
+            wait for wait in between[parse(caller).domain, callee] if wait.state != "running"
+        ]
         if between[caller, callee] or len(nameless) != 1:
             return between[caller, callee]
         return [replace(nameless[0], caller=caller)]

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from unknot import events
 from unknot.actors.api.activity import TurnInfo, is_held_up
 from unknot.actors.api.snapshot import ExecutorInfo, RecoveryInfo, WaitInfo
+from unknot.core.address import parse
 from unknot.journal.records import Record, Sample, Start
 from unknot.policies.recovery.thrashing import REPEAT_AFTER
 
@@ -27,10 +28,6 @@ _BROKEN_IN_A_COPY = 64
 def pairs(cycle: Cycle) -> list[Pair]:
     """Each member, with the one that it waits for."""
     return list(zip(cycle, cycle[1:] + cycle[:1], strict=True))
-
-
-def domain_of(address: str) -> str:
-    return address.partition("/")[0]
 
 
 @dataclass
@@ -280,7 +277,8 @@ class Situation:
         knots: dict[frozenset[str], Cycle] = {}
         for recovery in self.recoveries():
             dissolved = recovery.phase == "aborting" and any(
-                sampled_at.get(domain_of(pair[0]), -math.inf) >= recovery.since and pair not in seen
+                sampled_at.get(parse(pair[0]).domain, -math.inf) >= recovery.since
+                and pair not in seen
                 for pair in pairs(recovery.cycle)
             )
             if recovery.cycle and not dissolved and not self.is_broken(recovery):

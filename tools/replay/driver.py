@@ -20,6 +20,7 @@ from unknot import (
     delegate,
     group,
 )
+from unknot.core.address import parse
 from unknot.replay.trace import (
     ADVANCE_EVERY,
     MISSED,
@@ -103,9 +104,9 @@ class _Replay:
         # The worker calls nobody, so a search for deadlocks would only slow the replay.
         federation = Federation(recovery=Recovery("off"))
         async with federation, AsyncExitStack() as stack:
-            home = await federation.domain(EXECUTOR.partition("/")[0])
+            home = await federation.domain(parse(EXECUTOR).domain)
             for address in self._addresses:
-                name = address.partition("/")[2]
+                name = parse(address).name
                 await home.spawn(worker, name, concurrency=slots, admission=Admission())
             for proposer in range(len(trace.proposers)):
                 domain = await federation.domain(domain_name(proposer))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import anyio
 
 from unknot.core.address import DOMAIN_NAME
+from unknot.core.backoff import backoff
 from unknot.core.errors import DomainUnreachable
 from unknot.transport.nats.connection import Connection
 from unknot.transport.nats.servers import Server
@@ -169,7 +170,7 @@ class NatsWire:
                 self._owner.on_reconnected()
                 return
             self._report(problem)
-            gap = min(2 * gap, max(self._settings.heartbeat.interval / 2, _FIRST_RETRY_SECONDS))
+            gap = backoff(gap, max(self._settings.heartbeat.interval / 2, _FIRST_RETRY_SECONDS))
 
     def _report(self, problem: str) -> None:
         if self.outage is None:

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+from unknot.core.backoff import backoff
 from unknot.transport.link import MAX_FRAME_BYTES, Receiver
 from unknot.transport.reliable import packets
 from unknot.transport.reliable.packets import (
@@ -399,7 +400,7 @@ class Session:
         else:
             self._arm_resend()
             return
-        self._resend_gap = min(2 * self._resend_gap, max(self._link.heartbeat.interval, 0.1))
+        self._resend_gap = backoff(self._resend_gap, max(self._link.heartbeat.interval, 0.1))
         self._arm_resend()
 
     def _try_again(self) -> None:

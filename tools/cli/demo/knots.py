@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from unknot import Actor, DeadlockError, Event, Federation, call_options
+from unknot.core.address import parse
 from unknot.core.events import DeadlockBroken
 
 THINKING_SECONDS = 0.05
@@ -124,7 +125,7 @@ async def _play(scene: Scene) -> Outcome:
         addresses = [job.agent for job in scene.jobs]
         agents = {}
         for address in dict.fromkeys(addresses):
-            domain, name = address.split("/")
+            domain, name, _ = parse(address)
             agents[address] = await domains[domain].spawn(
                 partial(Agent, asked_at), name, concurrency=addresses.count(address)
             )
