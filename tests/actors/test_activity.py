@@ -142,7 +142,7 @@ def test_a_hosted_kind_has_its_pending_and_dead_scheduled_calls():
         await domain.host(Reminder, "chat")
         for key in "xyz":
             await domain.ref(Reminder, f"a/chat/{key}").begin()
-        await asyncio.sleep(300)
+        await asyncio.sleep(3600)
         return federation.snapshot()
 
     snapshot = simulate(scenario)
