@@ -5,27 +5,33 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Cor
 from contextlib import AbstractContextManager, aclosing
 from contextvars import copy_context
 from functools import partial
+from inspect import Signature
 from typing import Any, Final
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from unknot import delegate
 from unknot.actors.api.support import (
     Accept,
     Call,
     Handler,
     Ref,
-    UntypedRef,
     changed_options,
     current_turn,
-    delegate,
     handlers_behind,
     log,
     require_ref,
 )
 from unknot.bridges.advice import advice
-from unknot.bridges.tool_signatures import description, handler_arguments, tool_signature
-from unknot.bridges.tool_values import as_json_data
+from unknot.bridges.json_values import as_tool_result
+from unknot.bridges.signatures import (
+    description,
+    handler_arguments,
+    handlers_of,
+    tool_signature,
+    wrong_arguments,
+)
 from unknot.core.checks import require_type
 from unknot.core.errors import (
     DeadlineExceeded,
@@ -73,34 +79,26 @@ def tools(
         ValueError: `only` names no handler, or `prefix` begins no Python name.
     """
     target = require_ref(ref, "tools")
-    check_prefix(prefix)
     if accept is not None and sla is None:
         raise TypeError("accept takes the counters to an SLA: give sla= too")
-    return [_tool(target, handler, prefix, sla, accept) for handler in _chosen(target, only)]
-
-
-def _chosen(ref: Ref, only: Iterable[str] | None) -> list[Handler]:
-    if isinstance(ref, UntypedRef):
-        raise TypeError(
-            f"the ref to {ref.address} came with no class, so its handlers are unknown: "
-            "annotate the parameter that it came in, or use self.ref(cls, ref.address)"
-        )
-    handlers = handlers_behind(ref).all()
+    handlers = handlers_of(target)
     if only is None and not handlers:
-        raise ValueError(f"{ref!r} has no handlers: give it a public `async def` method")
-    missing = partial(handlers_behind(ref).explain_missing, ref.address)
-    return [handlers[name] for name in chosen_names(only, handlers, missing)]
-
-
-def check_prefix(prefix: str) -> None:
-    require_type("prefix", prefix, str)
-    if not f"{prefix}name".isidentifier():
-        raise ValueError(f"prefix must begin a Python name, as 'beta_' does, not {prefix!r}")
+        raise ValueError(f"{target!r} has no handlers: give it a public `async def` method")
+    missing = partial(handlers_behind(target).explain_missing, target.address)
+    names = chosen_names(only, prefix, handlers, missing)
+    return [_tool(target, handlers[name], prefix, sla, accept) for name in names]
 
 
 def chosen_names(
-    only: Iterable[str] | None, known: Collection[str], explain_missing: Callable[[str], str]
+    only: Iterable[str] | None,
+    prefix: str,
+    known: Collection[str],
+    explain_missing: Callable[[str], str],
 ) -> list[str]:
+    """The names of the tools to offer. Raises if the user's `only` or `prefix` is wrong."""
+    require_type("prefix", prefix, str)
+    if not f"{prefix}name".isidentifier():
+        raise ValueError(f"prefix must begin a Python name, as 'beta_' does, not {prefix!r}")
     names = list(known if only is None else only)
     if isinstance(only, str) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"only takes a list of handlers' names, not {only!r}")
@@ -112,51 +110,65 @@ def chosen_names(
 
 def _tool(ref: Ref, handler: Handler, prefix: str, sla: SLA | None, accept: Accept | None) -> Tool:
     label = f"{ref.address}.{handler.name}"
-    signature = tool_signature(handler)
     method = getattr(ref, handler.name)
     if sla is not None:
         require_type("sla", sla, SLA)
         sla = sla if handler.streams else replace(sla, first_item=None)
         delegate(method, sla, accept=accept)  # refuses bad terms now, and not in an agent's run
 
-    async def tool(*args: Any, **kwargs: Any) -> Any:
+    async def send(given: dict[str, Any]) -> Any:
         call = method if sla is None else delegate(method, sla, accept=accept and _apart(accept))
-
-        async def send() -> Any:
-            bound = handler_arguments(handler, signature, label, args, kwargs)
+        bound = handler_arguments(handler, label, given)
+        with certain_waits():
             result = call(*bound.args, **bound.kwargs)
-            return as_json_data(
-                await (_collect(result, label) if handler.streams else result), label
-            )
+            reply = await (_collect(result, label) if handler.streams else result)
+        return as_tool_result(reply, label)
 
-        return await call_for_model(label, send)
-
-    tool.__name__ = tool.__qualname__ = prefix + handler.name
-    tool.__doc__ = description(handler, ref.address)
-    tool.__annotations__ = {name: each.annotation for name, each in signature.parameters.items()}
-    tool.__annotations__["return"] = signature.return_annotation
-    vars(tool).update(__signature__=signature, __unknot_ref__=ref)
+    about = description(handler, ref.address)
+    tool = as_tool(prefix + handler.name, about, tool_signature(handler), label, send)
+    vars(tool).update(__unknot_ref__=ref)
     return tool
 
 
-async def call_for_model(
-    label: str, send: Callable[[], Awaitable[Any]], *, foreign: bool = False
-) -> Any:
-    """Make a tool's call as a certain wait. An error that is for the model comes back as text."""
-    turn = current_turn()
-    warnings = 0 if turn is None else _hop_warnings.get(turn, 0)
-    try:
-        with certain_waits():
-            return await send()
-    except UnknotError as error:
-        # One of our handlers' own exceptions is a bug to raise. A foreign failure is just news.
-        is_own_bug = isinstance(error, RemoteError) and not foreign
-        if is_own_bug or not _is_for_the_model(error, turn, warnings):
-            raise
-        if turn is not None and isinstance(error, HopLimitExceeded):
-            await _count_hop_warning(turn, warnings)
-        log.info("the tool for %s gives its model an error: %r", label, error)
-        return advice(error)
+def as_tool(
+    name: str,
+    about: str,
+    signature: Signature,
+    label: str,
+    send: Callable[[dict[str, Any]], Awaitable[Any]],
+    *,
+    foreign: bool = False,
+) -> Tool:
+    """A function that gives its arguments to `send`, and returns a model's errors as text."""
+
+    def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise wrong_arguments(label, str(error)[:200], signature.parameters) from None
+
+    async def tool(*args: Any, **kwargs: Any) -> Any:
+        turn = current_turn()
+        warnings = 0 if turn is None else _hop_warnings.get(turn, 0)
+        try:
+            return await send(bind(args, kwargs))
+        except UnknotError as error:
+            # One of our handlers' own exceptions is a bug to raise. A foreign failure is just news.
+            is_own_bug = isinstance(error, RemoteError) and not foreign
+            if is_own_bug or not _is_for_the_model(error, turn, warnings):
+                raise
+            if turn is not None and isinstance(error, HopLimitExceeded):
+                await _count_hop_warning(turn, warnings)
+            log.info("the tool for %s gives its model an error: %r", label, error)
+            return advice(error)
+
+    tool.__name__ = tool.__qualname__ = name
+    tool.__doc__ = about
+    tool.__annotations__ = {key: each.annotation for key, each in signature.parameters.items()}
+    if signature.return_annotation is not Signature.empty:
+        tool.__annotations__["return"] = signature.return_annotation
+    vars(tool).update(__signature__=signature)
+    return tool
 
 
 def _apart(accept: Accept) -> Accept:
@@ -179,7 +191,7 @@ def _is_for_the_model(error: UnknotError, turn: Call | None, hop_warnings: int) 
 
 
 async def _count_hop_warning(turn: Call, before: int) -> None:
-    """The pause lets parallel calls start before the count rises, so that they count as one."""
+    """Count a warning, after a pause in which parallel calls start, so that they count as one."""
     await asyncio.sleep(_SIBLINGS_SECONDS)
     _hop_warnings[turn] = max(_hop_warnings.get(turn, 0), before + 1)
 

@@ -24,8 +24,8 @@ from unknot.bridges.a2a.messages import text_skill
 from unknot.bridges.a2a.parts import MAX_DEPTH
 from unknot.bridges.a2a.sla import SLA_EXTENSION
 from unknot.bridges.a2a.store import CALLER, BoundedTaskStore
+from unknot.bridges.json_values import measure
 from unknot.bridges.outside.gateway import MAX_DOMAINS, Caller, Gateway
-from unknot.bridges.outside.skills import measure
 from unknot.core.checks import require_type
 from unknot.core.errors import CallDenied
 
@@ -159,6 +159,8 @@ async def _refuse_excess(request: Request) -> Response | None:
 
 
 class _CallerContexts(DefaultServerCallContextBuilder):
+    """Hands a request's domain and headers on to the executor and the store."""
+
     def build(self, request: Request) -> ServerCallContext:
         context = super().build(request)
         context.state[CALLER] = request.scope[CALLER]

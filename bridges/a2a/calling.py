@@ -32,6 +32,8 @@ from unknot.bridges.a2a.card_tools import offered_tools
 from unknot.bridges.a2a.parts import MAX_DEPTH, part_from
 from unknot.bridges.a2a.sla import SLA_EXTENSION, Negotiation
 from unknot.bridges.a2a.tasks import TaskFollower, protocol_error, repeat
+from unknot.bridges.json_schemas import Json
+from unknot.bridges.json_values import as_json, measure
 from unknot.bridges.outside.exchanges import (
     HTTP_TIMEOUTS,
     MAX_BYTES,
@@ -46,9 +48,6 @@ from unknot.bridges.outside.exchanges import (
 from unknot.bridges.outside.foreign_tools import as_tools
 from unknot.bridges.outside.replies import File, Reply
 from unknot.bridges.outside.retries import Retries
-from unknot.bridges.outside.schemas import Json
-from unknot.bridges.outside.shapes import as_json
-from unknot.bridges.outside.skills import measure
 from unknot.bridges.tool_calls import Tool
 from unknot.core.errors import CallDenied, DeadlineExceeded, InvalidCall, UnknotError
 from unknot.core.terms import SLA
@@ -397,7 +396,7 @@ def _speaks_legacy(card: AgentCard) -> bool:
 
 
 def _keep_to_origin(card: AgentCard, url: str, name: str) -> None:
-    """A card names where requests go, and the user's client would take its login anywhere."""
+    """Drop the card's interfaces on other hosts, to which the user's login would be sent."""
     offered = list(card.supported_interfaces)
     near = [each for each in offered if _origin(each.url) == _origin(url)]
     if offered and not near:

@@ -76,7 +76,7 @@ def _merge(made: Any, own: Any) -> None:
 
 
 def _extensions(gateway: Gateway) -> list[AgentExtension]:
-    """A skill has no field for a schema, so the schemas are an extension's parameters."""
+    """Our two extensions. The first holds the skills' schemas, for which a skill has no field."""
     schemas = {
         name: {"input": skill.input_schema, "output": skill.output_schema}
         for name, skill in gateway.skills.items()

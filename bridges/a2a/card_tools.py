@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from unknot.bridges.a2a.card import SKILLS_EXTENSION, extensions_of
 from unknot.bridges.a2a.tasks import InputRequired
+from unknot.bridges.json_schemas import Json
 from unknot.bridges.outside.foreign_tools import ForeignTool, for_model
 from unknot.bridges.outside.replies import Reply
-from unknot.bridges.outside.schemas import Json
 from unknot.core.terms import SLA
 
 Call = Callable[..., Awaitable[Reply]]
@@ -29,7 +29,7 @@ _ASK_SCHEMA = {
 
 
 def offered_tools(card: AgentCard, call: Call, sla: SLA | None) -> Iterator[ForeignTool]:
-    """In A2A itself a skill is only a description. It takes our extension to call one by name."""
+    """A tool for each skill if our extension gives their schemas, and otherwise only `ask`."""
     call_stream = partial(call, sla=sla)
     call = partial(call, sla=sla and replace(sla, first_item=None))
     schemas = extensions_of(card).get(SKILLS_EXTENSION)

@@ -47,6 +47,8 @@ class CheckedRequests(SimpleRequestContextBuilder):
 
 
 class Executor(AgentExecutor):
+    """Runs each task that the SDK makes as one call through the gateway."""
+
     def __init__(self, gateway: Gateway, for_text: Skill | None) -> None:
         self._gateway = gateway
         self._for_text = for_text
@@ -72,7 +74,7 @@ class Executor(AgentExecutor):
             self._open[caller] -= 1
 
     async def cancel(self, context: RequestContext, event_queue: EventQueue) -> None:
-        """The SDK goes on to cancel `execute`, and that reaches the turn."""
+        """Mark the task as cancelled. The SDK then cancels `execute`, which reaches the turn."""
         await _updater(context, event_queue).cancel()
 
     async def _run(self, caller: str, context: RequestContext, task: TaskUpdater) -> None:

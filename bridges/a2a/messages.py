@@ -9,16 +9,19 @@ from a2a.types import Message, Part
 from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
 
 from unknot.bridges.a2a.parts import MAX_DEPTH, MAX_EXACT, part_from, with_integers
+from unknot.bridges.json_schemas import Json, alternatives, members
+from unknot.bridges.json_values import measure
 from unknot.bridges.outside.failures import details_of, explain
 from unknot.bridges.outside.gateway import Gateway
-from unknot.bridges.outside.schemas import Json, alternatives, members
-from unknot.bridges.outside.skills import Arguments, Skill, measure
+from unknot.bridges.outside.skills import Arguments, Skill
 from unknot.core.errors import InvalidCall
 
 _FORM = '{"skill": name, "arguments": {...}}'
 
 
 class _Choice(msgspec.Struct, forbid_unknown_fields=True):
+    """The data part that chooses a handler."""
+
     skill: str
     arguments: dict[str, Any] = {}
 
@@ -58,7 +61,7 @@ def read_call(
 
 
 def _refuse_rounded(skill: Skill, arguments: dict[str, Json]) -> None:
-    """pydantic takes a whole float for an int, but one this large may differ from what was sent."""
+    """Refuse an integer that A2A may have rounded. pydantic would take any whole float for one."""
 
     def is_rounded(value: Json, schemas: Iterable[Json]) -> bool:
         options = alternatives(schemas, skill.input_schema.get("$defs", {}))

@@ -1,13 +1,14 @@
 """Values as the parts of an A2A message, and back. Protobuf holds every number as a float."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from a2a.helpers import new_data_part, new_text_part
 from a2a.types import Part
 from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
 
+from unknot.bridges.json_schemas import Json
 from unknot.bridges.outside.replies import File, Reply
-from unknot.bridges.outside.schemas import Json
 
 MAX_DEPTH = 30
 """Protobuf reads 100 levels of messages, and a level of JSON takes up to three."""
@@ -32,7 +33,7 @@ def value_of(part: Part) -> Json | File:
 
 
 def reply_from(artifacts: Iterable[Iterable[Part]], task_id: str, context_id: str) -> Reply:
-    """The text parts of one artifact are the chunks of one text."""
+    """The artifacts as a reply. The text parts of one artifact are the chunks of one text."""
     values, texts, data = [], [], None
     for artifact in map(list, artifacts):
         texts.append("".join(part.text for part in artifact))
@@ -44,19 +45,18 @@ def reply_from(artifacts: Iterable[Iterable[Part]], task_id: str, context_id: st
 
 
 def with_integers(value: Json) -> Json:
-    """A float that may have been rounded stays a float."""
-    if isinstance(value, dict):
-        return {key: with_integers(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [with_integers(each) for each in value]
-    exact = isinstance(value, float) and value.is_integer() and abs(value) <= MAX_EXACT
-    return int(value) if exact else value
+    """The value with its whole floats as integers, but for those that may have been rounded."""
+    return _changed(value, float, lambda n: int(n) if n.is_integer() and abs(n) <= MAX_EXACT else n)
 
 
 def _unrounded(value: Json) -> Json:
-    """An integer that a float would round goes as a string, as in protobuf's own JSON."""
+    """The value with strings for integers that a float would round, as in protobuf's own JSON."""
+    return _changed(value, int, lambda n: str(n) if abs(n) > MAX_EXACT else n)
+
+
+def _changed(value: Json, cls: type, change: Callable[[Any], Json]) -> Json:
     if isinstance(value, dict):
-        return {key: _unrounded(each) for key, each in value.items()}
+        return {key: _changed(each, cls, change) for key, each in value.items()}
     if isinstance(value, list):
-        return [_unrounded(each) for each in value]
-    return str(value) if isinstance(value, int) and abs(value) > MAX_EXACT else value
+        return [_changed(each, cls, change) for each in value]
+    return change(value) if isinstance(value, cls) else value

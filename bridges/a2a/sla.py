@@ -6,9 +6,10 @@ from typing import TypeVar
 
 import msgspec
 
-from unknot.actors.api.support import Accept, delegate, require_plain
+from unknot import delegate
+from unknot.actors.api.support import Accept, require_plain
+from unknot.bridges.json_schemas import Json
 from unknot.bridges.outside.gateway import Method
-from unknot.bridges.outside.schemas import Json
 from unknot.core.checks import require_positive, require_type
 from unknot.core.errors import InvalidCall, SLALoadAssumptionUncertifiable
 from unknot.core.terms import SLA, Counter, ReducedConcurrency, RelaxedDeadline
@@ -23,6 +24,8 @@ _ANSWER_SLACK = 2.0
 
 
 class _Proposal(SLA, frozen=True, forbid_unknown_fields=True):
+    """The terms in a task's metadata."""
+
     size: float | None = None
     key: str | None = None
     counter: Counter | None = None
@@ -41,7 +44,7 @@ def _delegated(proposal: _Proposal, method: Method) -> Method:
     times = counter if isinstance(counter, RelaxedDeadline) else proposal
 
     def accept(offer: Counter) -> bool:
-        """The executor's offer as it stands now, so that a client cannot write its own."""
+        """Take the executor's offer as it stands now, so that a client cannot write its own."""
         return times is proposal and type(offer) is type(counter)
 
     try:
@@ -78,7 +81,7 @@ class Negotiation:
         self._accept = accept
 
     async def run(self, send: Callable[[Json, float | None], Awaitable[T]]) -> T:
-        """`send(metadata, patience)` makes one try. Each counter of the first refusal gets one."""
+        """Try the terms, and then each accepted counter, with `send(metadata, patience)`."""
         untried: list[Counter] | None = None
         taken: Counter | None = None
         while True:

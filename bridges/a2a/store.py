@@ -19,7 +19,7 @@ def caller_of(context: ServerCallContext) -> str:
 
 
 class BoundedTaskStore(InMemoryTaskStore):
-    """The bounds are for each caller, so that none can push another's tasks out."""
+    """Tasks in memory, bounded for each caller so that none can push another's out."""
 
     def __init__(self) -> None:
         super().__init__(owner_resolver=caller_of)

@@ -95,7 +95,7 @@ class TaskFollower:
         self._named = asyncio.Event()
 
     async def run(self, request: SendMessageRequest, context: ClientCallContext) -> Reply:
-        """A request with no parts is not sent: its task is only waited for."""
+        """Send the request, unless it has no parts, and wait for its task."""
         self._name(request.message.task_id, request.message.context_id)
         try:
             if request.message.parts:

@@ -11,6 +11,7 @@ import anyio
 import httpx2
 from mcp import Client, StdioServerParameters, types
 
+from unknot.bridges.json_values import as_json
 from unknot.bridges.mcp.failures import ToolCall, tool_error
 from unknot.bridges.mcp.sessions import Sessions, keep
 from unknot.bridges.outside.exchanges import (
@@ -24,7 +25,6 @@ from unknot.bridges.outside.exchanges import (
 from unknot.bridges.outside.failures import remote_error
 from unknot.bridges.outside.foreign_tools import ForeignTool, as_tools, for_model
 from unknot.bridges.outside.replies import File, Progress, Reply
-from unknot.bridges.outside.shapes import as_json
 from unknot.bridges.tool_calls import Tool
 from unknot.core.checks import require_type
 from unknot.core.errors import InvalidCall
@@ -218,7 +218,7 @@ def _reply_from(result: types.CallToolResult, call: ToolCall, exchange: Exchange
 
 
 def _is_wrapped(tool: types.Tool) -> bool:
-    """By the SDKs' custom, a result that is no object is sent under `result`.
+    """Whether the tool's result comes under `result`, as the SDKs send one that is no object.
 
     A record with that one field has its class as a title. A wrapper has none, or "...Output".
     """

@@ -15,9 +15,9 @@ from msgspec import Struct
 from referencing import Registry
 
 from unknot.actors.api.support import text_of
+from unknot.bridges.json_schemas import Json
 from unknot.bridges.outside.exchanges import Exchange
 from unknot.bridges.outside.failures import error_from, remote_error
-from unknot.bridges.outside.schemas import Json
 from unknot.core.errors import DeadlineExceeded, DomainUnreachable, InvalidCall, UnknotError
 
 ERROR_KEY: Final = "unknot/error"
@@ -37,6 +37,8 @@ _NO_SESSION: Final = re.compile(r"session|not initialized|returned an error resp
 
 
 class ToolCall(Struct, frozen=True):
+    """A call of a foreign tool, and the tool as its server lists it, if it does."""
+
     tool: str
     arguments: Json
     listed: types.Tool | None
@@ -95,7 +97,7 @@ def protocol_error(
 
 
 def may_mean_no_session(error: Exception, exchange: Exchange) -> bool:
-    """Some servers answer a session that they do not know with status 400, where MCP says 404."""
+    """Whether a status 400 may mean an unknown session. Some servers send it in place of 404."""
     is_refusal = not isinstance(error, MCPError) or error.code in _REFUSAL_CODES
     return exchange.status == 400 and not is_refusal and bool(_NO_SESSION.search(str(error)))
 

@@ -11,10 +11,10 @@ from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult, ContentBlock, InputRequiredResult, TextContent, Tool
 from pydantic import TypeAdapter, ValidationError
 
+from unknot.bridges.json_schemas import Json, Schema
 from unknot.bridges.mcp.failures import ERROR_KEY
 from unknot.bridges.outside.failures import details_of, explain
 from unknot.bridges.outside.gateway import MAX_DOMAINS, Caller, Gateway, Origin
-from unknot.bridges.outside.schemas import Json, Schema
 from unknot.bridges.outside.skills import Arguments, Skill
 
 _BLOCK = TypeAdapter[ContentBlock](ContentBlock)
@@ -49,7 +49,7 @@ def server(
 
 
 class _ActorServer(MCPServer):
-    """`add_tool` would check arguments with pydantic alone, which knows no msgspec Struct."""
+    """A server of the gateway's skills. `add_tool` would not do, since it knows no Struct."""
 
     def __init__(self, gateway: Gateway, settings: dict[str, Any]) -> None:
         super().__init__(**settings)
@@ -90,7 +90,7 @@ class _ActorServer(MCPServer):
     async def _collect(
         self, origin: Origin, skill: Skill, arguments: Arguments, context: Context[Any, Any] | None
     ) -> bytes:
-        """A tool has one result, so a stream's is its list. Each item is also sent as progress."""
+        """A stream's items as one list, since a tool has one result. Each is sent as progress."""
         items = []
         async with aclosing(self._gateway.stream(origin, skill, arguments)) as batches:
             async for batch, _ in batches:
@@ -128,7 +128,7 @@ def _as_content(value: Json) -> list[ContentBlock]:
 
 
 def _is_object(skill: Skill) -> bool:
-    """Before 2026-07-28 a structured result must be an object. Others go under `result`."""
+    """Whether the reply is an object, as a structured result must be before 2026-07-28."""
     return not skill.streams and skill.output_schema.get("type") == "object"
 
 

@@ -105,7 +105,7 @@ class Sessions:
         self.listed = {tool.name: tool for tool in await read_pages(exchange, fetch)}
 
     def _current(self) -> "_Session":
-        """After an opening has failed, calls share its failure until the next one is due."""
+        """The session to use. Calls share an opening's failure until the next one is due."""
         if self._party.closed.is_set():
             raise self._party.closed_error(started=False)
         if self._newest.is_lost and asyncio.get_running_loop().time() >= self._next_opening:
@@ -186,7 +186,7 @@ class _Session:
                 self.lose()
 
     def lose(self) -> None:
-        """It takes no more calls. Those on their way stay, so that each learns whether it ran."""
+        """Take no more calls. Those on their way stay, so that each learns whether it ran."""
         self.is_lost = True
         if not self._calls:
             self._closing.set()
@@ -251,5 +251,5 @@ class _Output:
 
 
 def keep(result: types.Result, exchange: Exchange) -> None:
-    """What comes over stdio, or on a resumed HTTP stream, has not been counted as it was read."""
+    """Count a result's size, which over stdio or a resumed stream was not counted on reading."""
     exchange.keep(len(result.model_dump_json(exclude_unset=True)))

@@ -28,6 +28,8 @@ _COUNT = re.compile(r"[0-9]{1,18}")
 
 
 class Baggage(Struct, frozen=True):
+    """What the `baggage` header carries of a chain."""
+
     tokens: tuple[str, ...] = ()
     """Newest first."""
     timeout: float | None = None

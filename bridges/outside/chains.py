@@ -95,9 +95,9 @@ async def _calling_out(party: str, grace: float) -> AsyncIterator[dict[str, str]
 
 @contextmanager
 def _in_opentelemetry(ours: Baggage) -> Iterator[None]:
-    """An instrumented client, such as the MCP SDK's, writes OpenTelemetry's baggage over ours.
+    """Make OpenTelemetry's baggage the same as ours for the block.
 
-    So for the block, that is made the same as ours.
+    An instrumented client, such as the MCP SDK's, writes it over ours.
     """
     if "opentelemetry.baggage" not in sys.modules:
         yield

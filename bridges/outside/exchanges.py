@@ -96,7 +96,7 @@ class Exchange:
             _current.reset(outer)
 
     def follow_up(self) -> "Exchange":
-        """For the request that cancels this one. It sends no token, and has the same bound."""
+        """The exchange that cancels this one. It sends no token, and has the same bound."""
         return Exchange(self.label, self._max_bytes, only_reads=True)
 
     def count(self, size: int) -> bool:
@@ -105,7 +105,7 @@ class Exchange:
         return self._received <= self._max_bytes
 
     def count_anew(self) -> None:
-        """The next answer takes the place of those before it."""
+        """Start counting again, since the next answer takes the place of those before it."""
         self._received = 0
 
     def forget_answers(self) -> None:
@@ -297,7 +297,7 @@ async def streamed(
 async def read_pages(
     exchange: Exchange, fetch: Callable[[str | None], Awaitable[tuple[list[T], str | None]]]
 ) -> list[T]:
-    """`fetch(cursor)` gives a page, and the cursor of the next one if there is one."""
+    """The whole of a list. `fetch(cursor)` gives a page, and the next one's cursor or None."""
     found: list[T] = []
     seen: set[str] = set()
     cursor = None

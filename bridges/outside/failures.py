@@ -6,7 +6,7 @@ import msgspec
 
 from unknot.actors.api.support import failures, text_of
 from unknot.bridges.advice import advice
-from unknot.bridges.outside.schemas import Json
+from unknot.bridges.json_schemas import Json
 from unknot.core.errors import (
     DomainUnreachable,
     RemoteError,

@@ -5,16 +5,17 @@ import keyword
 import re
 import sys
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from inspect import Parameter, Signature
 from typing import Annotated, Any, Final
 
 import msgspec
 from msgspec import Struct
 
+from unknot.bridges.json_schemas import Json, Schema, inlined
 from unknot.bridges.outside.replies import File, Reply
-from unknot.bridges.outside.schemas import Json, Schema, inlined
-from unknot.bridges.tool_calls import Tool, call_for_model, check_prefix, chosen_names
-from unknot.core.errors import InvalidCall
+from unknot.bridges.signatures import not_offered
+from unknot.bridges.tool_calls import Tool, as_tool, certain_waits, chosen_names
 
 _MAX_NAME: Final = 64
 """The longest name of a tool that the models' APIs take."""
@@ -26,6 +27,8 @@ _RESERVED: Final = frozenset(
 
 
 class ForeignTool(Struct, frozen=True):
+    """A tool as its party describes it, and what calls it."""
+
     name: str
     description: str
     schema: Schema
@@ -35,9 +38,9 @@ class ForeignTool(Struct, frozen=True):
 def as_tools(
     party: str, offered: Iterable[ForeignTool], only: Iterable[str] | None, prefix: str
 ) -> list[Tool]:
-    check_prefix(prefix)
+    """The chosen tools of one party, as functions with names that the libraries take."""
     by_name = {each.name: each for each in offered}
-    names = chosen_names(only, by_name, lambda name: _missing(party, name, by_name))
+    names = chosen_names(only, prefix, by_name, partial(not_offered, party, by_name))
     taken: set[str] = set()
     return [
         _tool(party, by_name[name], _identifier(prefix + name, taken, _MAX_NAME)) for name in names
@@ -53,39 +56,21 @@ def for_model(reply: Reply) -> Any:
     return reply.parts[0] if len(reply.parts) == 1 else list(reply.parts)
 
 
-def _missing(party: str, name: str, known: Iterable[str]) -> str:
-    return f"{party} does not offer {name!r}; it offers: {', '.join(known) or 'nothing'}"
-
-
 def _tool(party: str, foreign: ForeignTool, name: str) -> Tool:
-    label = f"{party}.{foreign.name}"
     signature, keys = _signature(foreign.schema)
 
-    async def send(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            given = signature.bind(*args, **kwargs).arguments
-        except TypeError as error:
-            raise InvalidCall(
-                f"wrong arguments for {label}: {str(error)[:200]}. "
-                f"Its parameters are: {', '.join(signature.parameters) or 'none'}"
-            ) from None
+    async def send(given: dict[str, Any]) -> Any:
         # The libraries fill in defaults. Those are left to the other side, which may have none.
-        return await foreign.call(
-            {
-                keys[each]: value
-                for each, value in given.items()
-                if not _is_same(value, signature.parameters[each].default)
-            }
-        )
+        arguments = {
+            keys[each]: value
+            for each, value in given.items()
+            if not _is_same(value, signature.parameters[each].default)
+        }
+        with certain_waits():
+            return await foreign.call(arguments)
 
-    async def tool(*args: Any, **kwargs: Any) -> Any:
-        return await call_for_model(label, lambda: send(args, kwargs), foreign=True)
-
-    tool.__name__ = tool.__qualname__ = name
-    tool.__doc__ = foreign.description or f"Call {foreign.name} of {party}."
-    tool.__annotations__ = {key: each.annotation for key, each in signature.parameters.items()}
-    vars(tool).update(__signature__=signature)
-    return tool
+    about = foreign.description or f"Call {foreign.name} of {party}."
+    return as_tool(name, about, signature, f"{party}.{foreign.name}", send, foreign=True)
 
 
 def _is_same(value: object, default: object) -> bool:
@@ -93,7 +78,7 @@ def _is_same(value: object, default: object) -> bool:
 
 
 def _signature(schema: Schema) -> tuple[Signature, dict[str, str]]:
-    """Also gives each parameter's key in the schema, which need not be a Python name."""
+    """A schema as a signature, and each parameter's key in it, which need be no Python name."""
     schema = inlined(schema)
     properties, required = schema.get("properties"), schema.get("required")
     parameters, keys, taken = [], {}, set(_RESERVED)
@@ -137,7 +122,7 @@ def _identifier(name: str, taken: set[str], longest: int) -> str:
 
 
 def _with_files(parts: Iterable[Any]) -> list[Any]:
-    """Each library has its own form for a file, so this asks which of them is calling."""
+    """The parts, with each file in the form of the library that is calling."""
     run = sys.modules.get("pydantic_ai._run_context")
     if run is not None and run.get_current_run_context() is not None:
         binary = sys.modules["pydantic_ai.messages"].BinaryContent
@@ -162,5 +147,5 @@ def _as_block(part: Any) -> Json:
 
 
 def _as_text(part: Any) -> str:
-    """A link stays text, or the agent's library would fetch whatever it leads to."""
+    """A part as text. A link is one, or the agent's library would fetch what it leads to."""
     return part if isinstance(part, str) else msgspec.json.encode(part).decode()

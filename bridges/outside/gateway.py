@@ -10,13 +10,11 @@ from weakref import WeakKeyDictionary
 
 from starlette.requests import Request
 
-from unknot.actors.api.domain import Domain
-from unknot.actors.api.federation import Federation
+from unknot import Domain, Federation, group
 from unknot.actors.api.support import (
     addresses_behind,
     domains_of,
     federation_of,
-    group,
     handlers_behind,
     is_closing,
     log,
@@ -25,6 +23,7 @@ from unknot.actors.api.support import (
 )
 from unknot.bridges.outside.chains import called_back
 from unknot.bridges.outside.skills import Arguments, Skill, skills_of
+from unknot.bridges.signatures import not_offered
 from unknot.core.address import check_domain_name, domain_of
 from unknot.core.checks import require_count
 from unknot.core.errors import (
@@ -101,16 +100,11 @@ class Gateway:
 
     def skill(self, name: str) -> Skill:
         if name not in self.skills:
-            known = ", ".join(self.skills)
-            raise InvalidCall(f"{self.address} does not offer {name[:80]!r}; it offers: {known}")
+            raise InvalidCall(not_offered(self.address, self.skills, name))
         return self.skills[name]
 
     async def call(
-        self,
-        origin: Origin,
-        skill: Skill,
-        arguments: Arguments,
-        delegated: Delegated = None,
+        self, origin: Origin, skill: Skill, arguments: Arguments, delegated: Delegated = None
     ) -> bytes:
         """The reply, as JSON."""
 
@@ -174,7 +168,7 @@ class Gateway:
 
 
 def _start(work: Callable[[], Awaitable[T]], origin: Origin) -> asyncio.Task[T]:
-    """In an empty context, since a server's tasks inherit from whoever started it, maybe a turn."""
+    """A task for one call. Its context is empty, since the server's may be that of a turn."""
 
     async def run() -> T:
         with called_back(origin.headers):

@@ -6,54 +6,42 @@ msgspec knows is converted by msgspec first.
 
 import json
 from contextlib import suppress
-from functools import partial
 from inspect import Parameter
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any
 
 import msgspec
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    PydanticSchemaGenerationError,
-    ValidationError,
-    create_model,
-)
+from pydantic import BaseModel, PydanticSchemaGenerationError, ValidationError, create_model
 
-from unknot.bridges.outside.schemas import (
+from unknot.bridges.json_schemas import (
     Json,
     Schema,
     holds_bytes,
     holds_secret,
+    is_for_pydantic,
+    needs_msgspec,
+    schema_of,
     takes_text,
-    with_bytes,
 )
-from unknot.bridges.outside.shapes import (
-    msgspec_schema,
-    names_model,
-    pydantic_schema,
-    read_with_msgspec,
-)
-from unknot.bridges.tool_values import needs_msgspec
+from unknot.bridges.json_values import read_by_msgspec, split_metadata, with_bytes
 
 _FIELD = "value"
-_CONSTRAINABLE = (str, int, float, list, dict, tuple, set, frozenset)
 _MAX_PROBLEMS_NAMED = 5
 
 
 class JsonParameter:
-    """`key` is its name in JSON. Its schema's references lead into `definitions`."""
+    """A parameter whose name in JSON is `key`. Its schema's references lead into `definitions`."""
 
     def __init__(self, parameter: Parameter, annotation: Any, definitions: Schema) -> None:
         self.name = parameter.name
         self.kind = parameter.kind
-        self.bare_type = _split(annotation)[0]
+        self.bare_type = split_metadata(annotation)[0]
         self._definitions = definitions
         self._own_default = parameter.default
         others = set(definitions)
         self._model, msgspec_part = _model_for(parameter, annotation, definitions)
         self._field = self._model.model_fields[_FIELD]
         self.required = self._field.is_required()
-        whole = pydantic_schema(self._model, self.name, "validation", definitions)
+        whole = schema_of(self._model, "validation", definitions, f"{self.name}.")
         ((self._model_key, pydantic_part),) = whole["properties"].items()
         self.key: str = self.name if self._field.validation_alias is None else self._model_key
         self.schema: Schema = pydantic_part | msgspec_part
@@ -65,12 +53,10 @@ class JsonParameter:
         self._holds_bytes = holds_bytes(own)
         # The border builds such a value with pydantic. It must start from what the caller sent, or
         # a validator that changes a value would change it twice, and a secret would be masked.
-        self._is_built_at_border = holds_secret(own) or (
-            names_model(annotation) and not msgspec_part
-        )
+        self._is_built_at_border = holds_secret(own) or is_for_pydantic(annotation)
 
     def unquote(self, value: Json) -> Json:
-        """Some clients send a list or an object as a string of JSON."""
+        """The list or object that a string of JSON spells, which some clients send in its place."""
         if isinstance(value, str) and not self._takes_text:
             with suppress(ValueError, RecursionError):
                 if not isinstance(parsed := json.loads(value), str | int | float):
@@ -88,7 +74,7 @@ class JsonParameter:
         return value if self._is_built_at_border else getattr(checked, _FIELD)
 
     def handler_has_default(self) -> bool:
-        """False if Python would pass something else: a `Field`, or a default yet to be checked."""
+        """Whether Python's default will do. A `Field` will not, nor one yet to be checked."""
         return self._field.default is self._own_default and not self._field.validate_default
 
     def default(self) -> Any:
@@ -107,21 +93,12 @@ def _model_for(
     if not needs_msgspec(annotation):
         with suppress(PydanticSchemaGenerationError):
             return model(annotation), {}
-    schema = msgspec_schema(annotation, parameter.name, "validation", definitions)
-    bare, metadata = _split(annotation)
-    outer = get_origin(bare) or bare
-    convert = BeforeValidator(partial(read_with_msgspec, annotation))
-    constrained = [outer if outer in _CONSTRAINABLE else Any, *metadata, convert]
-    return model(Annotated[tuple(constrained)]), schema
-
-
-def _split(annotation: Any) -> tuple[Any, list[Any]]:
-    bare, *metadata = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
-    return bare, metadata
+    schema = schema_of(annotation, "validation", definitions, f"{parameter.name}.")
+    return model(read_by_msgspec(annotation, {})), schema
 
 
 def _problems(error: ValidationError) -> str:
-    """Without the values, which may be secret."""
+    """What is wrong and where, without the values, which may be secret."""
     problems = []
     for each in error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS_NAMED]:
         place = ".".join(map(str, each["loc"][1:]))

@@ -1,33 +1,27 @@
 """Handlers as an outside caller sees them: a description, two schemas, and JSON both ways."""
 
-import inspect
 from inspect import Parameter
 from typing import Any
 
-from unknot.actors.api.support import (
-    MAX_DEPTH,
-    Handler,
-    Ref,
-    UntypedRef,
-    annotation_of,
-    handlers_behind,
-    log,
-    text_of,
-)
+from unknot.actors.api.support import Handler, Ref, annotation_of, handlers_behind, log, text_of
+from unknot.bridges.json_schemas import Json, Schema, schema_of
+from unknot.bridges.json_values import measure, writer_of
 from unknot.bridges.outside.parameters import JsonParameter
-from unknot.bridges.outside.schemas import Json, Schema
-from unknot.bridges.outside.shapes import reply_shape
+from unknot.bridges.signatures import description, handlers_of, wrong_arguments
 from unknot.core.errors import InvalidCall
+from unknot.values import MAX_DEPTH
 
 Arguments = tuple[list[Any], dict[str, Any]]
 
 
 class Skill:
+    """One handler that is served, as a tool of MCP or a skill of A2A."""
+
     def __init__(self, address: str, handler: Handler) -> None:
         self.name = handler.name
         self.streams = handler.streams
         self.label = f"{address}.{handler.name}"
-        self.description = inspect.getdoc(handler.function) or f"Calls {self.label}."
+        self.description = description(handler, address)
         self._parameters: dict[str, JsonParameter] = {}
         self._others: JsonParameter | None = None
         definitions: Schema = {}
@@ -41,7 +35,8 @@ class Skill:
         self.input_schema = _document(self._describe_input(), definitions)
         self.reply_type = annotation_of(handler, "return")
         definitions = {}
-        reply, self._write = reply_shape(self.reply_type, definitions)
+        reply = schema_of(self.reply_type, "serialization", definitions, "result.")
+        self._write = writer_of(self.reply_type)
         self.output_schema = _document(reply, definitions)
         """Of the reply, or of one item of a stream."""
 
@@ -62,7 +57,8 @@ class Skill:
         for key, value in arguments.items():
             parameter = self._parameters.get(key, self._others)
             if parameter is None or (parameter is self._others and self._is_renamed(key)):
-                raise self._wrong(f"got an unexpected keyword argument {key[:80]!r}")
+                problem = f"got an unexpected keyword argument {key[:80]!r}"
+                raise wrong_arguments(self.label, problem, self._parameters)
             name = key if parameter is self._others else parameter.name
             named[name] = self._read(key, parameter, parameter.unquote(value) if unquote else value)
         positional = []
@@ -70,7 +66,8 @@ class Skill:
             by_position = parameter.kind is Parameter.POSITIONAL_ONLY
             if key not in arguments:
                 if parameter.required:
-                    raise self._wrong(f"missing a required argument: {key!r}")
+                    problem = f"missing a required argument: {key!r}"
+                    raise wrong_arguments(self.label, problem, self._parameters)
                 if by_position or not parameter.handler_has_default():
                     named[parameter.name] = parameter.default()
             if by_position:
@@ -100,17 +97,11 @@ class Skill:
             ) from None
 
     def _is_renamed(self, name: str) -> bool:
-        """If `**kwargs` took this name, its value would reach a parameter without its checks."""
+        """Whether a parameter with an alias has this name. `**kwargs` would bypass its checks."""
         return any(each.name == name for each in self._parameters.values())
 
     def _can_be_left_out(self, key: str, arguments: dict[str, Json]) -> bool:
         return key not in arguments and self._parameters[key].handler_has_default()
-
-    def _wrong(self, problem: str) -> InvalidCall:
-        names = ", ".join(self._parameters) or "none"
-        return InvalidCall(
-            f"wrong arguments for {self.label}: {problem}. Its parameters are: {names}"
-        )
 
     def _describe_input(self) -> Schema:
         return {
@@ -122,17 +113,16 @@ class Skill:
 
 
 def _document(schema: Schema, definitions: Schema) -> Schema:
-    """Whole, and with its own type at the top, where clients look for it."""
+    """The schema with its definitions, and its own type at the top, where clients look for it."""
     if "$ref" in schema:
         schema = definitions[schema.pop("$ref").removeprefix("#/$defs/")] | schema
     return schema | {"$defs": definitions} if definitions else schema
 
 
 def skills_of(ref: Ref) -> dict[str, Skill]:
-    if isinstance(ref, UntypedRef):
-        raise TypeError(f"this ref has no class: make one with domain.ref(cls, {ref.address!r})")
+    """The handlers whose values JSON can carry. Raises `TypeError` if there is none."""
     skills = {}
-    for name, handler in sorted(handlers_behind(ref).all().items()):
+    for name, handler in sorted(handlers_of(ref).items()):
         try:
             skills[name] = Skill(ref.address, handler)
         except Exception as error:  # such as a handler that passes refs between actors
@@ -143,16 +133,3 @@ def skills_of(ref: Ref) -> dict[str, Skill]:
             "public `async def` method whose arguments and reply JSON can carry"
         )
     return skills
-
-
-def measure(value: Json) -> tuple[int, int]:
-    """How deep its lists and objects are nested, and how many values they hold."""
-    level, depth, count = [value], 0, 0
-    while containers := [each for each in level if isinstance(each, dict | list)]:
-        level = [
-            inner
-            for outer in containers
-            for inner in (outer.values() if isinstance(outer, dict) else outer)
-        ]
-        depth, count = depth + 1, count + len(level)
-    return depth, count

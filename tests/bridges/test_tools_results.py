@@ -7,8 +7,8 @@ from typing import Annotated
 import msgspec
 import pytest
 from langgraph.types import Command
-from pydantic import Field
-from pydantic_ai import Agent, BinaryContent, ImageUrl, ToolReturn
+from pydantic import BaseModel, Field
+from pydantic_ai import Agent, BinaryContent, ImageUrl, Tool, ToolReturn
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
@@ -83,6 +83,33 @@ async def test_field_defaults_and_constraints_apply(library):
         assert await offered[0]([]) == "drew 0 [] 3"
         for wrong in ({"lines": [line] * 2}, {"lines": [], "width": 0}):
             assert "drew" not in await library(offered, calling(("sketch", wrong)))
+
+
+class Stamp(BaseModel):
+    image: bytes
+
+
+class Letter(msgspec.Struct):
+    stamp: Stamp
+
+
+class Post(Actor):
+    async def send(self, letters: Annotated[list[Letter], Field(max_length=2)]) -> str:
+        return repr(letters[0].stamp.image)
+
+
+@pytest.mark.parametrize("library", [on_pydantic_ai, on_langgraph])
+async def test_a_struct_is_shown_and_read_as_the_servers_do(library):
+    async with Federation() as federation:
+        offered = tools(await (await federation.domain("a")).spawn(Post, "post"))
+        shown = Tool(offered[0]).function_schema.json_schema["properties"]["letters"]
+        assert shown["maxItems"] == 2
+        stamp = shown["items"]["properties"]["stamp"]
+        assert stamp["properties"]["image"]["contentEncoding"] == "base64"
+        letters = [{"stamp": {"image": "AP+A"}}]
+        assert await library(offered, calling(("send", {"letters": letters}))) == repr(
+            b"\0\xff\x80"
+        )
 
 
 class Pager(Actor):

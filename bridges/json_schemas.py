@@ -1,18 +1,99 @@
-"""Reading a JSON Schema: following its references, and asking it about a value."""
+"""JSON Schemas: the one that an annotation has, and what a schema says of a value.
 
-import base64
+pydantic is optional, so it is imported only for an annotation that names one of its models.
+"""
+
 import itertools
+import sys
+import typing
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from dataclasses import is_dataclass
+from functools import cache
+from typing import Any, Literal
+
+import msgspec
+
+from unknot.values import is_model
+from unknot.values.hints import parts_of
 
 Json = Any
 Schema = dict[str, Any]
 
-BASE64: Schema = {"type": "string", "contentEncoding": "base64"}
-
 _MAX_SCHEMA_NODES = 20_000
 _MAX_SCHEMA_DEPTH = 100
 _SCALARS = ("string", "integer", "number", "boolean", "null")
+
+
+def schema_of(
+    annotation: Any,
+    mode: Literal["validation", "serialization"],
+    definitions: Schema,
+    prefix: str = "",
+) -> Schema:
+    """The schema of an annotation. Raises `TypeError` if JSON cannot carry the type.
+
+    The classes that it refers to are added to `definitions`. `prefix` goes before their names,
+    since two classes may be called the same.
+    """
+
+    def describe(cls: type) -> Schema:
+        if cls is object:
+            return {"description": "any value"}
+        if not is_model(cls):
+            raise TypeError(f"JSON cannot carry a {cls.__name__}")
+        return schema_of(cls, mode, definitions, f"{prefix}{cls.__name__}.")
+
+    if is_for_pydantic(annotation):
+        from pydantic import TypeAdapter
+
+        schema = TypeAdapter(annotation).json_schema(
+            mode=mode, ref_template=f"#/$defs/{prefix}{{model}}", schema_generator=_generator()
+        )
+        found = schema.pop("$defs", {})
+    else:
+        (schema,), found = msgspec.json.schema_components(
+            [annotation], schema_hook=describe, ref_template=f"#/$defs/{prefix}{{name}}"
+        )
+    definitions.update({prefix + key: each for key, each in found.items()})
+    return schema
+
+
+def is_for_pydantic(annotation: Any) -> bool:
+    """Whether it names a pydantic model, and nothing that pydantic does not understand."""
+    return any(map(is_model, parts_of(annotation))) and not needs_msgspec(annotation)
+
+
+def needs_msgspec(annotation: Any) -> bool:
+    """Whether it holds what msgspec understands and pydantic does not."""
+    return any(
+        isinstance(part, type(msgspec.Struct) | msgspec.Meta)
+        or (sys.version_info < (3, 12) and typing.is_typeddict(part))
+        for part in parts_of(annotation, is_record)
+    )
+
+
+def is_record(cls: type) -> bool:
+    """Whether its fields are read by their annotations. A pydantic model reads its own."""
+    return issubclass(cls, msgspec.Struct | tuple | dict) or is_dataclass(cls)
+
+
+@cache
+def _generator() -> Any:
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Generator(GenerateJsonSchema):
+        """Has pydantic describe values as msgspec does."""
+
+        # A default that JSON cannot show still applies.
+        ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+        def field_title_should_be_set(self, schema: object) -> bool:
+            return False
+
+        def bytes_schema(self, schema: object) -> Schema:
+            return {"type": "string", "contentEncoding": "base64"}
+
+    return Generator
 
 
 def alternatives(schemas: Iterable[Schema | bool | None], definitions: Schema) -> list[Schema]:
@@ -39,28 +120,11 @@ def takes_text(schema: Schema, definitions: Schema) -> bool:
 
 
 def holds_bytes(schema: Json) -> bool:
-    return _holds(schema, _is_bytes)
+    return _holds(schema, is_bytes)
 
 
 def holds_secret(schema: Json) -> bool:
     return _holds(schema, lambda each: each.get("writeOnly") is True)
-
-
-def with_bytes(value: Json, schemas: Iterable[Schema | bool | None], definitions: Schema) -> Any:
-    """The value, with base64 decoded wherever the schemas allow no other kind of string."""
-    options = alternatives(schemas, definitions)
-    if isinstance(value, str):
-        strings = [each for each in options if each.get("type", "string") == "string"]
-        if not strings or not all(map(_is_bytes, strings)):
-            return value
-        try:
-            return base64.b64decode(value, altchars="-_", validate=True)
-        except ValueError:
-            raise ValueError("bytes must be sent as base64") from None
-    inside = {key: with_bytes(each, its, definitions) for key, each, its in members(value, options)}
-    if isinstance(value, list):
-        return list(inside.values())
-    return inside if isinstance(value, dict) else value
 
 
 def members(value: Json, options: list[Schema]) -> Iterator[tuple[int | str, Json, list[Json]]]:
@@ -98,7 +162,7 @@ def inlined(schema: Schema) -> Schema:
         reference = node.pop("$ref")
         target = _pointed_at(schema, reference)
         if reference in within or is_full or not isinstance(target, dict):
-            name = reference.rpartition("/")[2]
+            name = reference.rpartition("/")[2].rpartition(".")[2]
             return {"title": name, "description": f"another {name}", **node}
         return {**expand(target, (*within, reference), depth + 1), **node}
 
@@ -107,7 +171,7 @@ def inlined(schema: Schema) -> Schema:
 
 
 def _pointed_at(schema: Any, reference: str) -> Any:
-    """None if it leads nowhere, or to another document."""
+    """What a reference leads to. None if it leads nowhere, or to another document."""
     document, *steps = reference.split("/")
     for step in steps:
         key = step.replace("~1", "/").replace("~0", "~")
@@ -121,8 +185,8 @@ def _holds(schema: Json, is_wanted: Callable[[Schema], bool]) -> bool:
     return isinstance(schema, list) and any(_holds(each, is_wanted) for each in schema)
 
 
-def _is_bytes(schema: Schema) -> bool:
-    """A type with a format, such as pydantic's `Base64Bytes`, does its own decoding."""
+def is_bytes(schema: Schema) -> bool:
+    """Whether it is base64 for us to decode. A type with a format does its own decoding."""
     return schema.get("contentEncoding") == "base64" and "format" not in schema
 
 

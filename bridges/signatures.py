@@ -1,13 +1,39 @@
-"""What a tool shows of its handler: a description, and the parameters that a model can fill."""
+"""Handlers as a model or an outside caller is shown them: descriptions and parameters."""
 
 import inspect
 import sys
+import typing
+from collections.abc import Callable, Iterable
 from inspect import BoundArguments, Parameter, Signature
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin
 
-from unknot.actors.api.support import Handler, annotation_of
-from unknot.bridges.tool_values import can_be_written, for_pydantic, is_json_type
+from unknot import Actor
+from unknot.actors.api.support import (
+    Handler,
+    Ref,
+    UntypedRef,
+    annotation_of,
+    handlers_behind,
+    is_protocol,
+)
+from unknot.bridges.json_schemas import Schema, inlined, is_record, needs_msgspec, schema_of
+from unknot.bridges.json_values import read_by_msgspec
 from unknot.core.errors import InvalidCall
+from unknot.values.hints import parts_of, walk
+
+_SCALARS = (str, int, float, bool, NoneType)
+_JSON_TYPES = (*_SCALARS, list, dict, Any, Literal, typing.Union, UnionType)
+
+
+def handlers_of(ref: Ref) -> dict[str, Handler]:
+    """The handlers of the ref's class, by name. Raises `TypeError` if it has no class."""
+    if isinstance(ref, UntypedRef):
+        raise TypeError(
+            f"the ref to {ref.address} came with no class, so its handlers are unknown: "
+            "annotate the parameter that it came in, or make one with ref(cls, ref.address)"
+        )
+    return handlers_behind(ref).all()
 
 
 def description(handler: Handler, address: str) -> str:
@@ -19,7 +45,7 @@ def description(handler: Handler, address: str) -> str:
 
 
 def tool_signature(handler: Handler) -> Signature:
-    """Raises `TypeError` if the handler needs something that no model can give."""
+    """The parameters that a model can fill. Raises `TypeError` if the handler needs another."""
     parameters = []
     for parameter in handler.signature.parameters.values():
         if parameter.kind is Parameter.VAR_KEYWORD:
@@ -28,8 +54,11 @@ def tool_signature(handler: Handler) -> Signature:
             raise _unfit(handler, f"a model cannot fill *{parameter.name}. Take a list")
         try:
             annotation = annotation_of(handler, parameter.name)
-            writable = can_be_written(annotation)
-            annotation = for_pydantic(annotation) if writable else annotation
+            writable = not any(map(_is_ref_or_function, parts_of(annotation, is_record)))
+            if writable and needs_msgspec(annotation):
+                definitions: Schema = {}
+                schema = schema_of(annotation, "validation", definitions)
+                annotation = read_by_msgspec(annotation, inlined(schema | {"$defs": definitions}))
         except Exception as error:  # an annotation is code, and may raise anything
             raise _unfit(
                 handler,
@@ -49,33 +78,47 @@ def tool_signature(handler: Handler) -> Signature:
     return Signature(parameters, return_annotation=_returned(handler))
 
 
+def _is_ref_or_function(part: object) -> bool:
+    is_actor = isinstance(part, type) and issubclass(part, Actor)
+    return is_actor or is_protocol(part) or part is Callable
+
+
 def _unfit(handler: Handler, why: str) -> TypeError:
     name = f"{handler.cls.__name__}.{handler.name}"
     return TypeError(f"{name} cannot be a tool: {why}, or leave it out with only=[...]")
 
 
 def _returned(handler: Handler) -> Any:
-    """A result is JSON data, or the text of an error."""
+    """A tool's return annotation. Its result is JSON data, or the text of an error."""
     try:
         result = annotation_of(handler, "return")
     except Exception:  # no model needs it, so it is no reason to refuse the handler
         return Any
+    result = result if all(map(_stays_as_json, walk(result))) else Any
     if handler.streams:
-        return list[result if is_json_type(result) else Any] | str  # type: ignore[misc]
-    return result | str if result is not Any and is_json_type(result) else Any
+        return list[result] | str  # type: ignore[valid-type]
+    return result if result is Any else result | str
 
 
-def handler_arguments(
-    handler: Handler, shown: Signature, label: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> BoundArguments:
-    """The arguments of a tool, whose signature is `shown`, as its handler takes them."""
-    try:
-        given = shown.bind(*args, **kwargs).arguments
-    except TypeError as error:
-        names = ", ".join(shown.parameters) or "none"
-        raise InvalidCall(
-            f"wrong arguments for {label}: {str(error)[:200]}. Its parameters are: {names}"
-        ) from None
+def _stays_as_json(node: Any) -> bool:
+    """Whether this part of an annotation still holds once a value has become JSON data."""
+    if get_origin(node) is dict:
+        return get_args(node)[:1] == (str,)
+    return (get_origin(node) or node) in _JSON_TYPES or type(node) in _SCALARS  # in a `Literal`
+
+
+def not_offered(party: str, known: Iterable[str], name: str) -> str:
+    return f"{party} does not offer {name[:80]!r}; it offers: {', '.join(known) or 'nothing'}"
+
+
+def wrong_arguments(label: str, problem: str, names: Iterable[str]) -> InvalidCall:
+    return InvalidCall(
+        f"wrong arguments for {label}: {problem}. Its parameters are: {', '.join(names) or 'none'}"
+    )
+
+
+def handler_arguments(handler: Handler, label: str, given: dict[str, Any]) -> BoundArguments:
+    """The arguments that a tool was given, as its handler takes them."""
     for parameter in handler.signature.parameters.values():
         if parameter.name not in given and _is_pydantic_field(field := parameter.default):
             if field.is_required():
