@@ -20,7 +20,6 @@ from unknot.actors.api.support import (
     changed_options,
     current_turn,
     handlers_behind,
-    log,
     require_ref,
 )
 from unknot.bridges.advice import advice
@@ -40,6 +39,7 @@ from unknot.core.errors import (
     RemoteError,
     UnknotError,
 )
+from unknot.core.log import log
 from unknot.core.terms import SLA
 
 Tool = Callable[..., Coroutine[Any, Any, Any]]

@@ -17,7 +17,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from unknot.actors.api.support import log
 from unknot.bridges.a2a.card import describe
 from unknot.bridges.a2a.executor import HEADERS, CheckedRequests, Executor
 from unknot.bridges.a2a.messages import text_skill
@@ -28,6 +27,7 @@ from unknot.bridges.json_values import measure
 from unknot.bridges.outside.gateway import MAX_DOMAINS, Caller, Gateway
 from unknot.core.checks import require_type
 from unknot.core.errors import CallDenied
+from unknot.core.log import log
 
 MAX_REQUEST_BYTES = 4 * 1024**2
 MAX_REQUEST_VALUES = 50_000

@@ -14,7 +14,7 @@ from a2a.utils.errors import ContentTypeNotSupportedError, UnsupportedOperationE
 from unknot.bridges.a2a.messages import error_parts, metadata_of, read_call, reply_part
 from unknot.bridges.a2a.sla import SLA_EXTENSION, read_proposal
 from unknot.bridges.a2a.store import caller_of
-from unknot.bridges.outside.gateway import Gateway, Origin
+from unknot.bridges.outside.gateway import Gateway, OutsideCall
 from unknot.bridges.outside.skills import Skill
 from unknot.core.errors import CallDenied, UnknotError
 
@@ -86,15 +86,16 @@ class Executor(AgentExecutor):
         assert context.message is not None
         skill, arguments = read_call(context.message, self._gateway, self._for_text)
         metadata = metadata_of(context.metadata, context.message)
+        headers = [*metadata.items(), *context.call_context.state[HEADERS]]
         delegated = read_proposal(metadata[SLA_EXTENSION]) if SLA_EXTENSION in metadata else None
-        origin = Origin(caller, [*metadata.items(), *context.call_context.state[HEADERS]])
+        call = OutsideCall(caller, headers, skill, arguments, delegated)
         await task.start_work()
         if not skill.streams:
-            reply = await self._gateway.call(origin, skill, arguments, delegated)
+            reply = await self._gateway.call(call)
             await task.add_artifact([reply_part(skill, reply)], _ARTIFACT, last_chunk=True)
             return
         begun = False
-        async with aclosing(self._gateway.stream(origin, skill, arguments, delegated)) as batches:
+        async with aclosing(self._gateway.stream(call)) as batches:
             # An item is not held back to learn whether it is the last, and a chunk must have a
             # part. So a stream that ends after a pause has no last chunk, only the task's status.
             async for batch, ended in batches:

@@ -21,13 +21,14 @@ from a2a.types import (
 from a2a.utils import errors
 from a2a.utils.constants import INTERRUPTED_TASK_STATES, TERMINAL_TASK_STATES
 
-from unknot.actors.api.support import log, text_of
+from unknot.actors.api.support import text_of
 from unknot.bridges.a2a.parts import reply_from, value_of
 from unknot.bridges.outside.exchanges import CANCEL_SECONDS, Exchange
 from unknot.bridges.outside.failures import MAX_TEXT, error_from, remote_error
 from unknot.bridges.outside.replies import Reply
 from unknot.bridges.outside.retries import Retries
 from unknot.core.errors import CallDenied, DomainUnreachable, InvalidCall, UnknotError
+from unknot.core.log import log
 
 T = TypeVar("T")
 

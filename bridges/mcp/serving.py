@@ -14,9 +14,10 @@ from pydantic import TypeAdapter, ValidationError
 from unknot.bridges.json_schemas import Json, Schema
 from unknot.bridges.mcp.failures import ERROR_KEY
 from unknot.bridges.outside.failures import details_of, explain
-from unknot.bridges.outside.gateway import MAX_DOMAINS, Caller, Gateway, Origin
-from unknot.bridges.outside.skills import Arguments, Skill
+from unknot.bridges.outside.gateway import MAX_DOMAINS, Caller, Gateway, OutsideCall
+from unknot.bridges.outside.skills import Skill
 
+_Context = Context[Any, Any] | None
 _BLOCK = TypeAdapter[ContentBlock](ContentBlock)
 
 
@@ -59,17 +60,16 @@ class _ActorServer(MCPServer):
         return [*map(_tool, self._gateway.skills.values()), *await super().list_tools()]
 
     async def call_tool(
-        self, name: str, arguments: dict[str, Any], context: Context[Any, Any] | None = None
+        self, name: str, arguments: dict[str, Any], context: _Context = None
     ) -> CallToolResult | InputRequiredResult:
         if any(tool.name == name for tool in await super().list_tools()):
             return await super().call_tool(name, arguments, context)
         try:
-            origin = self._origin(context)
-            skill = self._gateway.skill(name)
-            if skill.streams:
-                reply = await self._collect(origin, skill, skill.read(arguments), context)
-            else:
-                reply = await self._gateway.call(origin, skill, skill.read(arguments))
+            call = self._read(name, arguments, context)
+            skill = call.skill
+            reply = await (
+                self._collect(call, context) if skill.streams else self._gateway.call(call)
+            )
         except Exception as error:
             text, meta = TextContent(text=explain(error)), {ERROR_KEY: details_of(error)}
             return CallToolResult(content=[text], is_error=True, _meta=meta)
@@ -81,18 +81,17 @@ class _ActorServer(MCPServer):
             structured_content=value if _is_object(skill) else {"result": value},
         )
 
-    def _origin(self, context: Context[Any, Any] | None) -> Origin:
+    def _read(self, name: str, arguments: dict[str, Any], context: _Context) -> OutsideCall:
         request = context.request_context.request if context else None
         meta = context.request_context.meta if context else None
         headers = [*(meta or {}).items(), *(request.headers.items() if request else ())]
-        return Origin(self._gateway.identify(request), headers)
+        caller, skill = self._gateway.identify(request), self._gateway.skill(name)
+        return OutsideCall(caller, headers, skill, skill.read(arguments))
 
-    async def _collect(
-        self, origin: Origin, skill: Skill, arguments: Arguments, context: Context[Any, Any] | None
-    ) -> bytes:
+    async def _collect(self, call: OutsideCall, context: _Context) -> bytes:
         """A stream's items as one list, since a tool has one result. Each is sent as progress."""
         items = []
-        async with aclosing(self._gateway.stream(origin, skill, arguments)) as batches:
+        async with aclosing(self._gateway.stream(call)) as batches:
             async for batch, _ in batches:
                 for item in batch:
                     items.append(item)

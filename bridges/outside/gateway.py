@@ -17,7 +17,6 @@ from unknot.actors.api.support import (
     federation_of,
     handlers_behind,
     is_closing,
-    log,
     require_plain,
     require_ref,
 )
@@ -32,13 +31,12 @@ from unknot.core.errors import (
     DomainUnreachable,
     InvalidCall,
 )
+from unknot.core.log import log
 from unknot.transport.link import MAX_MESSAGE_BYTES
 
 T = TypeVar("T")
 Caller = str | Callable[[Request], str | None]
 Method = Callable[..., Any]
-Delegated = Callable[[Method], Method] | None
-"""What turns a method into a delegation, if the call is one."""
 
 MAX_DOMAINS = 256
 MAX_STREAM_ITEMS = 100_000
@@ -49,12 +47,16 @@ _starting: WeakKeyDictionary[Federation, asyncio.Lock] = WeakKeyDictionary()
 """One lock for all of a federation's bridges, since two may want the same domain."""
 
 
-class Origin(NamedTuple):
-    """Where a call comes from."""
+class OutsideCall(NamedTuple):
+    """A call that an outside client asks for, as the domain named `caller`."""
 
-    domain: str
+    caller: str
     headers: Sequence[tuple[str, object]]
     """The entries of its metadata, and its HTTP headers. A token may be in either."""
+    skill: Skill
+    arguments: Arguments
+    delegated: Callable[[Method], Method] | None = None
+    """Turns the method into a delegation, if the call is one."""
 
 
 class Gateway:
@@ -103,20 +105,16 @@ class Gateway:
             raise InvalidCall(not_offered(self.address, self.skills, name))
         return self.skills[name]
 
-    async def call(
-        self, origin: Origin, skill: Skill, arguments: Arguments, delegated: Delegated = None
-    ) -> bytes:
+    async def call(self, call: OutsideCall) -> bytes:
         """The reply, as JSON."""
 
         async def ask() -> bytes:
-            method = await self._method(origin.domain, skill, delegated)
-            return skill.write(await method(*arguments[0], **arguments[1]))
+            reply = await self._begin(call)
+            return call.skill.write(await reply)
 
-        return await _start(ask, origin)
+        return await _start(ask, call)
 
-    async def stream(
-        self, origin: Origin, skill: Skill, arguments: Arguments, delegated: Delegated = None
-    ) -> AsyncGenerator[tuple[list[bytes], bool]]:
+    async def stream(self, call: OutsideCall) -> AsyncGenerator[tuple[list[bytes], bool]]:
         """Batches of items as JSON, each with whether it is known to complete the stream.
 
         Quick items share a batch, since A2A copies a whole task for each.
@@ -125,18 +123,17 @@ class Gateway:
         news = asyncio.Event()
 
         async def read() -> None:
-            method = await self._method(origin.domain, skill, delegated)
             count = size = 0
-            async with aclosing(method(*arguments[0], **arguments[1])) as source:
+            async with aclosing(await self._begin(call)) as source:
                 async for value in source:
-                    item = skill.write(value)
+                    item = call.skill.write(value)
                     count, size = count + 1, size + len(item)
                     if count > MAX_STREAM_ITEMS or size > MAX_MESSAGE_BYTES:
-                        raise _overflow(skill)
+                        raise _overflow(call.skill)
                     items.append(item)
                     news.set()
 
-        reading = _start(read, origin)
+        reading = _start(read, call)
         reading.add_done_callback(lambda _: news.set())
         try:
             while items or not reading.done():
@@ -152,11 +149,13 @@ class Gateway:
             if not reading.cancel() and not reading.cancelled():
                 reading.exception()  # the caller has gone, and has no use for it
 
-    async def _method(self, caller: str, skill: Skill, delegated: Delegated) -> Method:
-        domain = await _domain(federation_of(self._ref), caller)
+    async def _begin(self, call: OutsideCall) -> Any:
+        """What the ref's method gives: a reply to await, or a stream."""
+        domain = await _domain(federation_of(self._ref), call.caller)
         refs = [domain.ref(handlers_behind(self._ref).cls, each) for each in self._actors]
-        method: Method = getattr(refs[0] if len(refs) == 1 else group(refs), skill.name)
-        return method if delegated is None else delegated(method)
+        method = getattr(refs[0] if len(refs) == 1 else group(refs), call.skill.name)
+        method = method if call.delegated is None else call.delegated(method)
+        return method(*call.arguments[0], **call.arguments[1])
 
     def _check_name(self, name: str) -> None:
         check_domain_name(name)
@@ -167,11 +166,11 @@ class Gateway:
             )
 
 
-def _start(work: Callable[[], Awaitable[T]], origin: Origin) -> asyncio.Task[T]:
+def _start(work: Callable[[], Awaitable[T]], call: OutsideCall) -> asyncio.Task[T]:
     """A task for one call. Its context is empty, since the server's may be that of a turn."""
 
     async def run() -> T:
-        with called_back(origin.headers):
+        with called_back(call.headers):
             return await work()
 
     return asyncio.create_task(run(), context=contextvars.Context())
