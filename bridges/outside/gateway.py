@@ -23,7 +23,7 @@ from unknot.actors.api.support import (
 from unknot.bridges.outside.chains import called_back
 from unknot.bridges.outside.skills import Arguments, Skill, skills_of
 from unknot.bridges.signatures import not_offered
-from unknot.core.address import check_domain_name, domain_of
+from unknot.core.address import check_domain_name, parse
 from unknot.core.checks import require_count
 from unknot.core.errors import (
     ActorStopped,
@@ -159,7 +159,7 @@ class Gateway:
 
     def _check_name(self, name: str) -> None:
         check_domain_name(name)
-        if name in map(domain_of, self._actors):
+        if any(parse(each).domain == name for each in self._actors):
             raise ValueError(
                 f"outside callers cannot enter as {name!r}, since the actor's own domain skips "
                 "the border's checks: give `caller` another name"
