@@ -204,7 +204,7 @@ class OnDemand(Lifecycle):
     def is_busy(self) -> bool:
         """Whether it has work that keeps it active. Ticks of `every` do not."""
         mailbox = self.mailbox
-        if self.work.tasks or self._starting or self._retiring or mailbox.guests:
+        if self.work.tasks or self._hook or mailbox.guests:
             return True
         return any(call.kind != "hook" for call in (*mailbox.running, *mailbox.waiting()))
 
@@ -273,7 +273,7 @@ class OnDemand(Lifecycle):
     def on_idle(self) -> None:
         if self._to_finish is None or self.stopping or self._restart_delay is not None:
             super().on_idle()
-        elif self._owes_on_stop and self._has_teardown():
+        elif self._must_retire():
             self._begin_retiring()
         elif not self.mailbox.has_waiting():
             self.end()
@@ -314,7 +314,7 @@ class OnDemand(Lifecycle):
             self.mailbox.pause()
 
     def _activate_anew(self) -> None:
-        self._to_finish, self._owes_on_stop = None, False
+        self._to_finish = None
         self._release_kept_task()
         self.work.cancel()
         predecessor, self._predecessor, self.mailbox.doorman = self._predecessor, None, None

@@ -11,7 +11,7 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Final, Literal
 
 import anyio
 from msgspec import Struct
@@ -37,6 +37,23 @@ from unknot.core.log import log, text_of
 from unknot.core.recovery import Node
 
 Factory = Callable[[], Any]
+State = Literal["serving", "starting", "backing off", "retiring", "vacant", "ended"]
+
+SERVING: Final = "serving"  # it has an instance, which is owed an `on_stop`
+STARTING: Final = "starting"  # a hook makes an instance, or runs its `on_start`
+BACKING_OFF: Final = "backing off"  # that hook waits before it makes one
+RETIRING: Final = "retiring"  # a hook runs `on_stop`
+VACANT: Final = "vacant"  # its last instance has retired, or failed to start
+ENDED: Final = "ended"
+
+TRANSITIONS: Final[dict[State, frozenset[State]]] = {
+    SERVING: frozenset({STARTING, RETIRING, ENDED}),
+    STARTING: frozenset({BACKING_OFF, SERVING, VACANT, ENDED}),
+    BACKING_OFF: frozenset({STARTING, ENDED}),
+    RETIRING: frozenset({VACANT, ENDED}),
+    VACANT: frozenset({STARTING, ENDED}),
+    ENDED: frozenset(),
+}
 
 _RENEWAL_RETRY_SECONDS = 1.0
 _TOP_PRIORITY = 2**63 - 1
@@ -84,6 +101,8 @@ def not_started(address: str, what: str, cause: BaseException) -> UnknotError:
 
 
 class Lifecycle:
+    """Its `state` says where the instance is, and `_goal` what is to become of the actor."""
+
     _retries_renewal = True
 
     def __init__(self, mailbox: Mailbox, directory: Directory, closing: Closing) -> None:
@@ -91,8 +110,11 @@ class Lifecycle:
         self._directory = directory
         self._closing = closing
         self.work = ActorWork(mailbox)
-        self.stopping = False
-        self.ended = False
+        self.state: State = SERVING
+        self._goal: Literal["serve", "stop", "abandon"] = "serve"
+        """It only moves on. A stop serves the calls that were taken, and an abandon does not."""
+        self._hook: Call | None = None
+        """The hook that starts or retires an instance, while it runs."""
         self.awaits_children = False
         """True while a hook waits for the children to stop."""
         self.stops_after: Lifecycle | None = None
@@ -103,14 +125,18 @@ class Lifecycle:
         self._restarts: RestartHistory | None = None
         self._restart_delay: float | None = None
         """Set from a fault until the next instance begins to start."""
-        self._backing_off = False
         self._renewing = False
-        self._starting: Call | None = None
-        self._retiring: Call | None = None
-        self._owes_on_stop = True
+        """Whether that is for `renew`, and not for a fault."""
         self._kept: KeptTask | None = None
-        self._abandoned = False
         mailbox.supervisor = self
+
+    @property
+    def stopping(self) -> bool:
+        return self._goal != "serve"
+
+    @property
+    def ended(self) -> bool:
+        return self.state is ENDED
 
     def restart_with(self, factory: Factory, restart: Restart) -> None:
         self._factory, self._restarts = factory, RestartHistory(restart)
@@ -130,7 +156,7 @@ class Lifecycle:
         return lifecycle
 
     def is_starting(self, call: object) -> bool:
-        return call is self._starting
+        return call is self._hook and self.state is STARTING
 
     # What the actor asks for.
 
@@ -163,7 +189,7 @@ class Lifecycle:
     def stop(self) -> None:
         """Refuse new calls, finish those taken, and then run `on_stop`."""
         if not self.stopping:
-            self.stopping = True
+            self._goal = "stop"
             self.mailbox.close("is stopping")
             self.work.stop_timers()
             self._drop_needless_restart()
@@ -197,15 +223,13 @@ class Lifecycle:
         If the new one fails to start, so do the calls that wait, and it is tried again each second.
         Tells that were taken stay in the mailbox.
         """
-        is_replacing = self._starting or self._retiring or self._restart_delay is not None
-        if not (is_replacing or self._abandoned or self.ended):
+        if self.state is SERVING and self._may_be_replaced():
             self._factory, self._restart_delay, self._renewing = factory, 0.0, True
             self.mailbox.pause()
 
     def abandon(self, why: str, error: UnknotError | None = None) -> None:
         """Stop without serving the calls that wait. They get `error`, or else `ActorStopped`."""
-        self.stopping = self._abandoned = True
-        self._restart_delay = None
+        self._goal, self._restart_delay = "abandon", None
         self.mailbox.pause()
         if error is not None:
             self._fail_waiting(error)
@@ -217,7 +241,8 @@ class Lifecycle:
         """Take the actor out of its domain, with no further hook."""
         if self.ended:
             return
-        self.ended = self.stopping = True
+        self._enter(ENDED)
+        self._goal = "abandon"
         self.mailbox.close("has stopped")
         self.work.cancel()
         self._release_kept_task()
@@ -231,11 +256,13 @@ class Lifecycle:
     # What the mailbox reports.
 
     def turn_ended(self, call: Call, error: BaseException | None) -> None:
-        if call is self._starting:
-            self._starting = None
-            self._after_starting(call, error)
-        elif call is self._retiring:
-            self._retiring = None
+        if self.ended:
+            return
+        if call is self._hook:
+            self._hook, was_starting = None, self.state is STARTING
+            self._enter(SERVING if was_starting and error is None else VACANT)
+            if was_starting:
+                self._after_starting(call, error)
         elif error is not None and self._restarts is not None and is_fault(error):
             is_retry = call.once is not None and call.once.is_retry
             self._replace_instance(type(error).__name__, counts=not is_retry)
@@ -246,7 +273,7 @@ class Lifecycle:
             return
         if self.mailbox.has_waiting() and delay is None:
             return
-        if self._owes_on_stop and self._has_teardown():
+        if self._must_retire():
             self._begin_retiring()
         elif delay is not None:
             self._restart_delay = None
@@ -255,16 +282,24 @@ class Lifecycle:
         else:
             self.end()
 
+    def _enter(self, state: State) -> None:
+        assert state in TRANSITIONS[self.state], (self.state, state)
+        self.state = state
+
+    def _may_be_replaced(self) -> bool:
+        return self._restart_delay is None and self._goal != "abandon"
+
     def _begin_retiring(self) -> None:
         is_replaced = self._restart_delay is not None
         new = self._urgent_hook if is_replaced else partial(new_hook, self.mailbox)
-        self._retiring, self._owes_on_stop = new("on_stop", self._run_on_stop), False
+        self._enter(RETIRING)
+        self._hook = new("on_stop", self._run_on_stop)
         kept, self._kept = self._kept, None
-        self.mailbox.run_hook(self._retiring, kept)
+        self.mailbox.run_hook(self._hook, kept)
 
     def _begin_starting(self, hook: Call) -> None:
-        self._starting, self._owes_on_stop = hook, False
-        self._kept = KeptTask(self._on_interrupt)
+        self._enter(STARTING)
+        self._hook, self._kept = hook, KeptTask(self._on_interrupt)
         self.mailbox.pause()
         self.mailbox.run_hook(hook, self._kept)
 
@@ -273,8 +308,8 @@ class Lifecycle:
             self._release_kept_task()
         if error is None:
             hook.leave_chain()  # what it opened must outlive the spawner's deadline and budget
-            self._owes_on_stop, self._renewing = True, False
-            if not self._abandoned:
+            self._renewing = False
+            if self._goal != "abandon":
                 self.mailbox.resume()
         elif hook.method != "restart" or (hook.cancelled and not is_fault(error)):
             self._fail_to_start(error)
@@ -304,7 +339,7 @@ class Lifecycle:
     def _replace_instance(self, error_type: str, *, counts: bool = True) -> None:
         """One scheduled call `counts` towards the limit once, however often it is tried."""
         assert self._restarts is not None
-        if self._restart_delay is not None or self._abandoned or self.ended:
+        if not self._may_be_replaced():
             return
         home, address = self.mailbox.home, self.mailbox.address
         self.mailbox.pause()
@@ -317,13 +352,13 @@ class Lifecycle:
 
     def _drop_needless_restart(self) -> None:
         """A stop does not sit out a back-off for the sake of an instance that would get no call."""
-        is_needless = self._backing_off and self.stopping and not self.mailbox.has_waiting()
-        if is_needless and self._starting is not None:
-            self._starting.cancel()
+        is_needless = self.state is BACKING_OFF and self.stopping and not self.mailbox.has_waiting()
+        if is_needless and self._hook is not None:
+            self._hook.cancel()
 
     def _on_interrupt(self) -> None:
         """Only `on_stop` can close what `on_start` opened, and so bring its error to light."""
-        if self.stopping or not self._owes_on_stop:
+        if self.stopping or self.state is not SERVING:
             return
         log.error("a task group or timeout that %s opened was cancelled", self.mailbox.address)
         if self._restarts is None:
@@ -332,8 +367,9 @@ class Lifecycle:
             self._replace_instance("CancelledError")
             self.mailbox.dispatch()
 
-    def _has_teardown(self) -> bool:
-        return bool(self.work.tasks or self._children or has_hook(self.mailbox.actor, "on_stop"))
+    def _must_retire(self) -> bool:
+        has_teardown = self.work.tasks or self._children or has_hook(self.mailbox.actor, "on_stop")
+        return self.state is SERVING and bool(has_teardown)
 
     def _release_kept_task(self) -> None:
         if self._kept is not None:
@@ -369,18 +405,19 @@ class Lifecycle:
         # A failed `on_start`, or the last `on_stop`, may have left work and children behind.
         await self.work.finish(self._closing.seconds)
         await self._stop_children()
-        if delay:
+        if delay and not self.ended:
             await self._back_off(delay)
         construct(self.mailbox, self._factory)
         await self._run_on_start()
 
     async def _back_off(self, seconds: float) -> None:
-        self._backing_off = True
+        self._enter(BACKING_OFF)
         try:
             self._drop_needless_restart()
             await asyncio.sleep(seconds)
         finally:
-            self._backing_off = False
+            if not self.ended:
+                self._enter(STARTING)
 
     async def _stop_children(self) -> None:
         self.awaits_children = True

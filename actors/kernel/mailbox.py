@@ -7,7 +7,7 @@ Three things plug in. An `Order` chooses the next call, a `Supervisor` starts an
 and `Transactions` commit its turns.
 
 In a reentrant actor, a call that follows from a turn's open call is a *guest*. It runs at once, in
-the slot of that turn, which is its *host*.
+the slot of that turn, which *lends* it.
 """
 
 import asyncio
@@ -189,12 +189,12 @@ class Mailbox:
         """Start the call at once, if the actor is reentrant and this is a call-back."""
         if self._reentry is None or call.kind in ("tell", "hook"):
             return False
-        if (host := self._reentry.host_for(call)) is None:
+        if (lender := self._reentry.lender_for(call)) is None:
             return False
         if self.guests is None:
             self.guests = {}
         self.guests[call] = None
-        self._reentry.enter(call, host)
+        self._reentry.enter(call, lender)
         call.take_slot()
         self.scheduler.start(call)
         return True
@@ -393,7 +393,7 @@ class Mailbox:
             return
         del self.running[call]
         self.completed += 1
-        if heir is not None:  # a guest that outlives its host takes over the slot
+        if heir is not None:  # a guest that outlives its lender takes over the slot
             del guests[heir]
             self.running[heir] = None
 

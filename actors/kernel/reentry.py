@@ -40,7 +40,7 @@ class Reentry:
         self.slots: dict[Call, dict[Call, None]] = {}
         """For each turn, all the turns in its slot, oldest first. The oldest holds the slot."""
 
-    def host_for(self, call: Call) -> Call | None:
+    def lender_for(self, call: Call) -> Call | None:
         """The running turn whose open call this one is, or follows from."""
         waits = filter(None, map(self._issued.get, call.chain.passes))
         for turn in (call.owner, *(wait.owner for wait in waits if wait.is_open())):
@@ -50,8 +50,8 @@ class Reentry:
                 return turn
         return None
 
-    def enter(self, turn: Call, host: Call | None) -> None:
-        sharing = self.slots[turn] = {} if host is None else self.slots[host]
+    def enter(self, turn: Call, lender: Call | None) -> None:
+        sharing = self.slots[turn] = {} if lender is None else self.slots[lender]
         sharing[turn] = None
         turn.issued = self._issued
 
