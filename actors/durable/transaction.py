@@ -62,7 +62,7 @@ class Transaction(Struct, eq=False):
     def removes(self, call: ScheduledCall) -> bool:
         return self.forget or call.name in self.unscheduled or ("name", call.name) in self.calls
 
-    def host_of(self, call: Call) -> Call | None:
+    def lender_of(self, call: Call) -> Call | None:
         """An earlier turn that still runs, and so will decide the fate of this one's work."""
         for turn in self.turns:
             if turn is call:

@@ -113,16 +113,16 @@ class ActorTransactions:
         transaction = self._joined[call]
         if (receipt := transaction.turns[call]) is not None:
             transaction.receipts[receipt.key] = self._with_reply(call, receipt, result)
-        if transaction.failure or (host := transaction.host_of(call)) is None:
+        if transaction.failure or (lender := transaction.lender_of(call)) is None:
             await self._write(call, transaction)
-        else:  # its work is rolled back with its host's, and must then be undone too
+        else:  # its work is rolled back with its lender's, and must then be undone too
             for undo in call.take_compensations():
-                host.add_compensation(undo)
+                lender.add_compensation(undo)
         del self._joined[call], transaction.turns[call]
 
     def rollback(self, call: Call, error: BaseException) -> None:
         if (transaction := self._joined.pop(call, None)) is not None:
-            if transaction.host_of(call) is not None:
+            if transaction.lender_of(call) is not None:
                 transaction.mark_as_begun(call)
             elif not transaction.failure:
                 transaction.failure = f"{call.label}, which it joined, failed"
@@ -258,7 +258,7 @@ class ActorTransactions:
         if once.tick is not None and not call.caller and await store.call(once.key) is None:
             return partial(_answer, None)  # it was unscheduled while it waited in the mailbox
         if any(each and each.key == receipt.key for each in transaction.turns.values()):
-            raise InvalidCall(f"{call.label} was not run: it is a call-back with its host's key")
+            raise InvalidCall(f"{call.label} was not run: it is a call-back with its lender's key")
         earlier = transaction.receipts.get(receipt.key)
         earlier = earlier or await store.receipt(call.address, receipt.key)
         if earlier is not None and transaction.forget:

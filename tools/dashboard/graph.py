@@ -49,8 +49,8 @@ def draw(
     queues = {each.address: each for sample in situation.samples() for each in sample.actors}
     awaited = (name for each in recoveries for name in (each.domain, *each.waiting_for))
     # Beyond those in knots, domains go by name. Any order by load would change at each refresh.
-    knotted = map(chain(*knots, web.order[:1]))
-    others = sorted({*map(web.order), *awaited})
+    knotted = (parse(name).domain for name in chain(*knots, web.order[:1]))
+    others = sorted({*(parse(name).domain for name in web.order), *awaited})
     involved = list(dict.fromkeys(chain(situation.interlock(), knotted, others)))
     shown = involved[:MAX_DOMAINS]
     if len(everyone := sorted({*involved, *situation.domains()})) <= _MAX_IDLE_DOMAINS:
