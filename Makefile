@@ -3,8 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
-# The last release, and a clone that has it in its history.
-RELEASE := 322d952
+# The released commits, and a clone that has them in its history.
+RELEASES := 322d952 7639512
 REPOSITORY ?= .
 SOURCE := actors bridges core facade policies storage tools transport values
 EXTRAS := a2a,dashboard,mcp,nats,otel,postgres
@@ -23,15 +23,17 @@ demo: $(VENV)/.base
 test: released
 	$(BIN)/pytest --numprocesses $(JOBS) $(ARGS)
 
-released: $(VENV)/.dev $(VENV)/released/lib $(VENV)/releases/7639512/lib
+released: $(VENV)/.dev $(RELEASES:%=$(VENV)/releases/%/lib)
 
-# The last release's examples, and the programs in its docs, on this code. Two examples are run by
+compat: $(RELEASES:%=compat-%)
+
+# A release's examples, and the programs in its docs, on this code. Two examples are run by
 # themselves, since its tests of them ask for an empty log and for the very figures in its docs.
-compat: released
-	cd $(VENV)/released/source && $(abspath $(BIN))/pytest --numprocesses $(JOBS) \
+compat-%: released
+	cd $(VENV)/releases/$*/source && $(abspath $(BIN))/pytest --numprocesses $(JOBS) \
 		tests/examples tests/test_docs.py::test_block_runs \
 		-k "not test_travel_agency and not test_two_domains_interlock"
-	cd $(VENV)/released/source/examples && \
+	cd $(VENV)/releases/$*/source/examples && \
 		$(abspath $(BIN))/python travel_agency.py > trips && grep "deadlock broken" trips && \
 		$(abspath $(BIN))/python interlock_two_domains.py
 
@@ -46,7 +48,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench $(VENV)/released/lib
+bench: $(VENV)/.bench $(VENV)/releases/7639512/lib
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.base
@@ -90,12 +92,7 @@ $(VENV)/.lowest: $(LAYOUT) | $(BIN)/uv
 		--editable '.[$(EXTRAS)]' --group dev
 	@touch $@
 
-# Without the history, as in a shallow clone, the tests that need the last release skip.
-$(VENV)/released/lib: | $(BIN)/uv
-	@mkdir -p $(@D)/source
-	-git -C $(REPOSITORY) archive $(RELEASE) | tar -C $(@D)/source -xf - && \
-		$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $@ $(@D)/source
-
+# Without the history, as in a shallow clone, the tests that need a release skip.
 $(VENV)/releases/%/lib: | $(BIN)/uv
 	@mkdir -p $(@D)/source
 	-git -C $(REPOSITORY) archive $* | tar -C $(@D)/source -xf - && \

@@ -1,8 +1,4 @@
-"""Recovery messages: what detectors say to each other. None of them is ever a workload edge.
-
-A field with a default at the end of a message is ignored by a process that does not know it, and
-is missing from that process's messages. The protocol stays correct either way.
-"""
+"""Recovery messages: what detectors say to each other. None of them is ever a workload edge."""
 
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
@@ -162,7 +158,7 @@ class Claim(_Message, frozen=True):
     timeout: Seconds
     domains: tuple[Text, ...] = ()
     """All the domains of the knot."""
-    patience: Seconds | None = None
+    patience: Seconds = MAX_SECONDS
     """For how much longer the claim yields to pins that involve any other domain."""
 
 

@@ -1,4 +1,4 @@
-"""A domain's end of a link: typed lanes, versioned frames and the Lamport clock."""
+"""A domain's end of a link: typed lanes, frames and the Lamport clock."""
 
 from typing import Generic, Protocol, TypeVar, get_args
 
@@ -10,19 +10,12 @@ from unknot.transport.inprocess import InProcessLink
 from unknot.transport.link import MAX_FRAME_BYTES, Link, Transport
 from unknot.transport.workload import Reply, Request, Workload
 
-WIRE_VERSION = 1
-
 Body = TypeVar("Body")
 
 
 class Frame(Struct, Generic[Body], array_like=True, gc=False):
-    version: int
     time: int
     body: Body
-
-
-class _Header(Struct, array_like=True):
-    version: int
 
 
 _encode = msgpack.Encoder().encode
@@ -71,13 +64,13 @@ class Port:
         if type(link := self.link) is InProcessLink:
             link.hand_over(peer, self.clock.time, message)
         else:
-            link.send_work(peer, _encode((WIRE_VERSION, self.clock.time, message)))
+            link.send_work(peer, _encode((self.clock.time, message)))
 
     def send_work(self, peer: str, message: Workload) -> int:
         """Returns the size of the frame."""
         if type(message) not in _WORK_TYPES:
             raise TypeError(f"{type(message).__name__} is not workload: use the control lane")
-        frame = _encode((WIRE_VERSION, self.clock.time, message))
+        frame = _encode((self.clock.time, message))
         self.link.send_work(peer, frame)
         return len(frame)
 
@@ -85,7 +78,7 @@ class Port:
         """Returns the size of the frame."""
         if type(message) not in _CONTROL_TYPES:
             raise TypeError(f"{type(message).__name__} is not recovery: use the work lane")
-        frame = _encode((WIRE_VERSION, self.clock.time, message))
+        frame = _encode((self.clock.time, message))
         part = message.round if isinstance(message, Probe | Fragment) else 0
         self.link.send_control(peer, frame, (type(message), message.id, part))
         return len(frame)
@@ -118,24 +111,11 @@ class Port:
         try:
             frame = decoder.decode(data)
         except UNDECODABLE as error:
-            malformed = f"malformed frame on the {lane} lane: {str(error)[:200]}"
-            self.on_refused(sender, version_problem(data, WIRE_VERSION) or malformed)
+            self.on_refused(sender, f"malformed frame on the {lane} lane: {str(error)[:200]}")
             return None
-        if frame.version != WIRE_VERSION or not 0 <= frame.time <= MAX_TIME:
-            self.on_refused(
-                sender, version_problem(data, WIRE_VERSION) or f"absurd Lamport time {frame.time}"
-            )
+        if not 0 <= frame.time <= MAX_TIME:
+            self.on_refused(sender, f"absurd Lamport time {frame.time}")
             return None
         if frame.time > self.clock.time:
             self.clock.observe(frame.time)
         return frame.body
-
-
-def version_problem(data: bytes, known: int) -> str | None:
-    try:
-        version = msgpack.decode(data, type=_Header).version
-    except UNDECODABLE:
-        return None
-    if version == known:
-        return None
-    return f"wire version {version} is not the known version {known}: upgrade the older side"

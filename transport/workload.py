@@ -40,23 +40,30 @@ class Once(Struct, frozen=True, array_like=True, gc=False):
     """For a scheduled call, whether its handler has failed before."""
 
 
-class Extras(Struct, omit_defaults=True, gc=False):
-    """A request's rarer parts. They go by name, so a receiver skips those that it does not know."""
+class ChainInfo(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """A chain outside its domain. Its spans count from the moment at which it was written."""
 
-    needs: Annotated[tuple[Name, ...], Meta(max_length=16)] = ()
-    """Features that the receiver must honour, or else refuse the call."""
-    method: Name = ""
-    """The method of a request with `needs`, whose own `method` then names no handler."""
-    once: Once | None = None
-    exact: list[bytes] = []
-    """Each argument again, in a form that the first release cannot read; empty for plain data."""
-    baggage: dict[str, str] = {}
+    id: int
+    origin: Name
+    age: Seconds
+    began: UnixTime
+    """By the clock of the host where it did."""
+    priority: int
+    timeout: Seconds | None
+    max_hops: Count
+    trace: Name = ""
+    trace_state: Annotated[str, Meta(max_length=MAX_TRACE_STATE)] = ""
+    baggage: dict[str, str] | None = None
     budget: tuple[Name, Name] | None = None
     """The domain that keeps it, and its name there."""
-    trace_state: Annotated[str, Meta(max_length=MAX_TRACE_STATE)] = ""
     tokens: Tokens = ()
     passes: Annotated[tuple[Name, ...], Meta(max_length=MAX_PASSES)] = ()
     """What the reentrant actors above the call know their call-backs by."""
+
+    def aged(self, seconds: float) -> "ChainInfo":
+        """As it would have been written `seconds` later. Its deadline stays the same."""
+        timeout = None if self.timeout is None else max(0.0, self.timeout - seconds)
+        return replace(self, age=min(self.age + seconds, MAX_SECONDS), timeout=timeout)
 
 
 class Request(_Message):
@@ -70,21 +77,11 @@ class Request(_Message):
     kwargs: dict[str, bytes]
     from_turn: bool
     """Whether the caller holds a slot or lock. If not, the call cannot be on a cycle."""
-    chain: int
-    origin: Name
-    chain_age: Seconds
-    priority: int
-    timeout: Seconds | None
-    max_hops: Count | None
+    chain: ChainInfo
     hops: Count
     trail: Annotated[tuple[str, ...], Meta(max_length=64)]
     terms: Terms | None = None
-    trace: Name = ""
-    extras: Extras | None = None
-    reads: int = 0
-    """The latest version of the exact form of values that the sender reads, or 0 for none."""
-    began: UnixTime | None = None
-    """When the chain began, by the clock of the host where it did."""
+    once: Once | None = None
 
 
 class Reply(_Message):
@@ -92,8 +89,6 @@ class Reply(_Message):
 
     id: str
     value: bytes
-    reads: int = 0
-    """As in `Request`."""
 
 
 class ErrorInfo(Struct, array_like=True):
@@ -107,8 +102,6 @@ class ErrorInfo(Struct, array_like=True):
 class Failure(_Message):
     id: str
     error: ErrorInfo
-    handed_back: bool = False
-    """The call will go to the sender's successor. Only a caller of the first release fails it."""
 
 
 class Cancel(_Message):
@@ -118,8 +111,6 @@ class Cancel(_Message):
 class Item(_Message):
     id: str
     value: bytes
-    reads: int = 0
-    """As in `Request`."""
 
 
 class Credit(_Message):
@@ -151,20 +142,6 @@ class Needed(_Message):
 
     search: Name
     keys: Annotated[list[Name], Meta(max_length=MAX_NEEDED_KEYS)]
-
-
-class ChainInfo(Struct, kw_only=True, gc=False):
-    """A chain apart from any request. The fields are as in `Request`."""
-
-    id: int
-    origin: Name
-    age: Seconds
-    began: UnixTime | None
-    priority: int
-    timeout: Seconds | None
-    max_hops: Count | None
-    trace: Name
-    extras: Extras
 
 
 class JoinChain(_Message):
@@ -216,7 +193,4 @@ Workload = (
 
 def aged(request: Request, seconds: float) -> Request:
     """The request as it would have been made `seconds` later. Its deadline stays the same."""
-    timeout = None if request.timeout is None else max(0.0, request.timeout - seconds)
-    return replace(
-        request, chain_age=min(request.chain_age + seconds, MAX_SECONDS), timeout=timeout
-    )
+    return replace(request, chain=request.chain.aged(seconds))

@@ -7,21 +7,21 @@ to its handler's annotations. It then goes to the router, like a call from insid
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from unknot.actors.border import arguments, chains, features, values
+from unknot.actors.border import values
 from unknot.actors.border.access import Access
 from unknot.actors.border.budgets import Budgets
+from unknot.actors.border.chains import read_chain
 from unknot.actors.border.once import mark_once
 from unknot.actors.border.peers import Peers
 from unknot.actors.border.refs import DomainRefs
 from unknot.actors.kernel.call import BLOCKED, Call
-from unknot.actors.kernel.chain import NO_HOP_LIMIT, Chain, check_hops
+from unknot.actors.kernel.chain import Chain, check_hops
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Home, deadline_error
 from unknot.actors.waits.streams import StreamCall
 from unknot.core.errors import CallDenied, InvalidCall, UnknotError
 from unknot.transport.workload import CallKind, Item, Reply, Request, aged
-from unknot.values import VERSION
 
 MAX_OPEN_CALLS = 262_144
 MAX_OPEN_BYTES = 1024**3
@@ -56,7 +56,6 @@ class RemoteReply:
     """The `Reply` of a call from another domain."""
 
     __slots__ = (
-        "_encode",
         "_open",
         "_peers",
         "_size",
@@ -72,7 +71,6 @@ class RemoteReply:
     """The time that `request` counts its age and its timeout from."""
 
     def __init__(self, peers: Peers, table: OpenCalls, request: Request, size: int) -> None:
-        self._encode = values.encode if request.reads else values.encode_legacy
         self._peers = peers
         self._table = table
         self._size = size
@@ -94,20 +92,20 @@ class RemoteReply:
 
     def push(self, item: Any) -> None:
         try:
-            value = self._encode(item)
+            value = values.encode(item)
         except ValueError as error:
             raise self._unsent(error) from None
-        self._peers.send_quietly(self._table.peer, Item(self.id, value, VERSION))
+        self._peers.send_quietly(self._table.peer, Item(self.id, value))
 
     def set_result(self, result: Any) -> None:
         try:
-            value = self._encode(result)
+            value = values.encode(result)
         except ValueError as error:
             self.set_exception(self._unsent(error))
             return
         self.cancel()
         try:  # noqa: SIM105 - `suppress` would add a quarter of a microsecond to each reply
-            self._peers.port.send_call(self._table.peer, Reply(self.id, value, VERSION))
+            self._peers.port.send_call(self._table.peer, Reply(self.id, value))
         except UnknotError:  # the caller's domain has gone
             pass
 
@@ -238,31 +236,18 @@ class Inbound:
 
     def _route(self, sender: str, request: Request, reply: RemoteReply) -> None:
         home, address, kind = self._home, request.address, request.kind
-        method = request.method if request.extras is None else features.method_of(request)
+        method = request.method
         now = reply.arrived = home.time()
-        chain = Chain(
-            request.chain,
-            request.origin,
-            home.clock.born(request.began, now - request.chain_age),
-            request.priority,
-            None if request.timeout is None else now + request.timeout,
-            NO_HOP_LIMIT if request.max_hops is None else request.max_hops,
-            request.trace,
-        )
-        encoded, named = request.args, request.kwargs
-        if (extras := request.extras) is not None:
-            chain = chains.with_extras(chain, extras, self._budgets)
-            if extras.exact:
-                encoded, named = arguments.read(request, extras.exact)
+        chain = read_chain(request.chain, home, self._budgets, now)
         if request.hops > chain.max_hops:
             check_hops(chain, request.hops, request.trail)
-        if request.timeout == 0:
+        if request.chain.timeout == 0:
             raise deadline_error(f"{address}.{method}", started=False)
         exempt = self._is_guarded and self._access.is_admin_stop(kind)
         mailbox = self._routes.resolve_inbound(address, kind, chain, None if exempt else sender)
         handler = self._routes.handler_for(mailbox, kind, method)
         args, kwargs = self._decoders.arguments(
-            self._refs, handler, address, encoded, named, not request.reads
+            self._refs, handler, address, request.args, request.kwargs
         )
         call = reply.call = (StreamCall if kind == "stream" else Call)(
             reply,
@@ -284,8 +269,8 @@ class Inbound:
         if request.trail or request.terms:
             call.trail = request.trail
             call.terms = request.terms if kind in ("ask", "stream") else None
-        if request.extras is not None and request.extras.once is not None:
-            mark_once(call, request.extras.once)
+        if request.once is not None:
+            mark_once(call, request.once)
         self._routes.deliver(mailbox, call, request.from_turn)
         if kind == "tell" and call.state is not BLOCKED:
             call.acknowledge()

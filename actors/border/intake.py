@@ -14,7 +14,6 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Final, Literal, Protocol
 
-from unknot.actors.border import failures
 from unknot.actors.border.inbound import Inbound, RemoteReply
 from unknot.actors.border.outbound import Outbound
 from unknot.actors.border.peers import Peers
@@ -25,7 +24,7 @@ from unknot.actors.waits.view import View
 from unknot.core.errors import ActorStopped, DeadlockError, DomainUnreachable
 from unknot.core.recovery import NodeId
 from unknot.transport.standby import HandoverLink
-from unknot.transport.workload import MAX_NEEDED_KEYS, Failure, Needed
+from unknot.transport.workload import MAX_NEEDED_KEYS, Needed
 
 Phase = Literal["open", "setup", "leaving"]
 
@@ -105,7 +104,7 @@ class Intake:
         """The chains that this domain waits for, in other domains or outside the federation."""
         requests = (call.request for call in self._outbound.calls.values())
         outside = {(chain.origin, chain.id) for chain in self._outside.chains()}
-        return outside | {(request.origin, request.chain) for request in requests}
+        return outside | {(request.chain.origin, request.chain.id) for request in requests}
 
     def leave(self, *, to_standby: bool) -> None:
         """Answer all that is open, and tell the peers that whatever else they sent never ran."""
@@ -115,11 +114,12 @@ class Intake:
             if not reply.held:
                 lost = f"{label} may have run: its domain shut down before it was answered"
                 reply.set_exception(DomainUnreachable(lost, started=None))
-            else:
+            elif to_standby:  # its caller sends it there when the link has left
                 reply.cancel()
-                error = ActorStopped(f"{label} never ran: its domain shut down. Send it again")
-                failure = Failure(reply.id, failures.describe(error), handed_back=to_standby)
-                self._peers.send_quietly(reply.peer, failure)
+            else:
+                reply.set_exception(
+                    ActorStopped(f"{label} never ran: its domain shut down. Send it again")
+                )
         if isinstance(link := self._peers.port.link, HandoverLink):
             link.leave(to_standby=to_standby)
 
@@ -210,9 +210,11 @@ class Intake:
         awaited = self._awaited()
         places = [place for place, _ in awaited]
         if self._phase == "leaving":
-            # A call-back needs no search, so it also works through a domain of the first release.
+            # A call-back needs no search.
             chains = {chain for each in self._leaving_with for chain in each.chains_away()}
-            self._let_in({r for r in held if (r.request.origin, r.request.chain) in chains})
+            self._let_in(
+                {r for r in held if (r.request.chain.origin, r.request.chain.id) in chains}
+            )
         else:
             slow, self._open_at_last_look = self._open_at_last_look, set(places)
             places = [at for at, wait in awaited if at in slow and _may_delay_setup(wait)]

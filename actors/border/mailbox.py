@@ -50,8 +50,6 @@ class DomainMailbox:
                 size += len(argument)
             if message.kwargs:
                 size += sum(map(len, message.kwargs.values()))
-            if message.extras is not None:
-                size += sum(map(len, message.extras.exact))
         if self._held or self._queue:
             self._queue[sender, message.id] = (message, size)
             self._bytes += size

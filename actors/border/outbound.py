@@ -7,19 +7,19 @@ only the domain that it was sent to can answer it.
 from collections.abc import Iterator
 from typing import Any
 
-from unknot.actors.border import arguments, chains, failures, features, values
+from unknot.actors.border import failures, values
 from unknot.actors.border.budgets import Budgets
+from unknot.actors.border.chains import write_chain
 from unknot.actors.border.peers import Peers
 from unknot.actors.border.refs import DomainRefs
-from unknot.actors.kernel.chain import NO_HOP_LIMIT, Chain, Options
+from unknot.actors.kernel.chain import Chain, Options
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Wait
 from unknot.actors.waits.streams import Inlet
 from unknot.core.errors import DeadlockError, DomainUnreachable, InvalidCall, UnknotError
-from unknot.core.recovery import MAX_SECONDS, Node, NodeId
+from unknot.core.recovery import Node, NodeId
 from unknot.transport import workload
-from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Extras, Request, aged
-from unknot.values import VERSION
+from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Request, aged
 
 _VALUED = ("ask", "admission")
 _ANSWERED_WITH_VALUES = (*_VALUED, "stream")
@@ -37,9 +37,6 @@ class RemoteCall(Wait):
     request: Request
     """It is kept in case the call must go to the callee's successor."""
     made_at: float
-    needs: tuple[str, ...] = ()
-    sent_exact: bool = False
-    """Whether it holds a value in the exact form, so that the peer's release is worth noting."""
     may_have_run: bool = False
     """It was sent again after the loss of a process that may have run it."""
     closed: bool = False
@@ -133,75 +130,31 @@ class Outbound:
         home = self._home
         if kind in _ANSWERED_WITH_VALUES:
             self._decoders.verify_return(handler, address)
+        try:
+            encoded, named = values.encode_arguments(args, kwargs)
+        except ValueError as error:
+            raise InvalidCall(
+                f"the call to {address}.{handler.name} was not sent: {error}"
+            ) from None
         key, now = home.new_key(), home.time()
         request = Request(
             key,
             kind,
             address,
             handler.name,
-            [],
-            {},
+            encoded,
+            named,
             owner is not None,
-            chain.id,
-            chain.origin,
-            min(now - chain.born, MAX_SECONDS) if now > chain.born else 0.0,
-            chain.priority,
-            None if chain.deadline is None else min(max(0.0, chain.deadline - now), MAX_SECONDS),
-            None if chain.max_hops == NO_HOP_LIMIT else chain.max_hops,
+            write_chain(chain, home, self._budgets, now),
             hops,
             trail,
-            None if options is None else options.terms,
-            chain.trace,
-            began=home.clock.stamp(chain.born),
-            reads=VERSION,
         )
-        needs: tuple[str, ...] = ()
-        try:
-            if exact := arguments.write(request, args, kwargs):
-                reads_exact = self.peers.reads_exact(peer, now)
-                needs = arguments.suit_to_peer(request, args, kwargs, reads_exact)
-        except ValueError as error:
-            raise InvalidCall(
-                f"the call to {address}.{handler.name} was not sent: {error}"
-            ) from None
-        if (
-            chain.baggage
-            or chain.budget is not None
-            or chain.trace_state
-            or chain.tokens
-            or chain.passes
-        ):
-            request.extras = request.extras or Extras()
-            chains.write_extras(chain, request.extras, self._budgets)
-            if chain.budget is not None and kind not in ("stop", "admission"):  # these run no turn
-                needs += (features.BUDGET,)
-        if options is not None and (once := options.once) is not None:
-            request.extras = request.extras or Extras()
-            request.extras.once = once
-            if once.tick is None:  # a receiver that is not durable may run a scheduled call twice
-                needs += ("once",)
-        if kind == "stream" and request.terms is not None:
-            needs += (features.DELEGATED_STREAM,)
-            if request.terms.sla.first_item is not None:
-                needs += (features.FIRST_ITEM,)
-        if needs:
-            features.require(request, needs)
+        if options is not None:
+            request.terms, request.once = options.terms, options.once
         if reply is None:
             reply = home.loop.create_future()
         call = RemoteCall(
-            reply,
-            owner,
-            home,
-            self,
-            peer,
-            address,
-            handler,
-            kind,
-            request,
-            now,
-            needs,
-            exact,
-            key=key,
+            reply, owner, home, self, peer, address, handler, kind, request, now, key=key
         )
         self.calls[key] = call
         if chain.deadline is not None:
@@ -218,13 +171,11 @@ class Outbound:
         call = self._answered(sender, message.id)
         if call is None or (reply := call.reply) is None or reply.done():
             return
-        if call.sent_exact:
-            self.peers.learn(sender, message.reads > 0, self._home.time())
         result = None
         if call.kind in _VALUED:
             try:
                 result = self._decoders.decode(
-                    refs, call.handler, call.address, "return", message.value, not message.reads
+                    refs, call.handler, call.address, "return", message.value
                 )
             except ValueError as error:
                 call.refuse_reply(str(error))
@@ -240,17 +191,16 @@ class Outbound:
         if call is None or (reply := call.reply) is None:
             return False
         if isinstance(message, workload.Failure):
-            if not message.handed_back:
-                call.answer_with(revived := self._revive(call, message.error))
-                return isinstance(revived, DeadlockError)
-        elif not isinstance(reply, Inlet) or reply.received - reply.acknowledged >= STREAM_WINDOW:
+            error = failures.revive(message.error, call.label, declared=self.peers.errors)
+            failures.note_origin(error, call.label, call.key, self.peers.errors)
+            call.answer_with(error)
+            return isinstance(error, DeadlockError)
+        if not isinstance(reply, Inlet) or reply.received - reply.acknowledged >= STREAM_WINDOW:
             call.refuse_reply("it sent an item that was not asked for")
         elif not reply.done():
             try:
                 reply.push(
-                    self._decoders.decode(
-                        refs, call.handler, call.address, "return", message.value, not message.reads
-                    )
+                    self._decoders.decode(refs, call.handler, call.address, "return", message.value)
                 )
             except ValueError as error:
                 call.refuse_reply(str(error))
@@ -266,16 +216,13 @@ class Outbound:
         return any(call.peer == peer for call in self.calls.values())
 
     def peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
-        self.peers.forget(peer)
         for call in [call for call in self.calls.values() if call.peer == peer]:
             self._lose(call, reason, reached)
 
     def peer_replaced(self, peer: str, reason: str, *, reached: bool) -> None:
         """Send the successor, in order, each call that never started or that has a key."""
-        self.peers.forget(peer)
         for call in [call for call in self.calls.values() if call.peer == peer]:
-            extras = call.request.extras
-            if call.started or (reached and (extras is None or extras.once is None)):
+            if call.started or (reached and call.request.once is None):
                 self._lose(call, reason, reached=True)
                 continue
             call.may_have_run |= reached
@@ -296,14 +243,6 @@ class Outbound:
                 started=started,
             )
         )
-
-    def _revive(self, call: RemoteCall, info: workload.ErrorInfo) -> Exception:
-        error = failures.revive(info, call.label, declared=self.peers.errors)
-        if call.needs and features.is_first_release(error):
-            self.peers.learn(call.peer, False, self._home.time())
-            return features.lacks(call.address, call.method, call.needs)
-        failures.note_origin(error, call.label, call.key, self.peers.errors)
-        return error
 
     def _answered(self, sender: str, call_id: str) -> RemoteCall | None:
         """None also if the call was cancelled here, or has been failed by a release."""

@@ -16,6 +16,7 @@ from unknot.core.events import ValueTrimmed
 from unknot.transport.link import MAX_MESSAGE_BYTES
 from unknot.values import Codec, Refs, Trim, Unfit
 
+_MAX_ARGUMENTS: Final = 1024
 _MAX_HANDLERS: Final = 4096
 _MAX_REPORTED: Final = 256
 """Trimmed fields, for each parameter. A caller can make up any number."""
@@ -41,14 +42,27 @@ def encode(value: object) -> bytes:
     return data
 
 
-def encode_legacy(value: object) -> bytes:
-    """For a domain of release 0.1.0. Raises `ValueError`, with the cause."""
-    if type(value) is Encoded:
-        value = values.to_plain(value.data, value.refs)
-    data = values.encode_legacy(value, _REFS)
-    if len(data) > MAX_MESSAGE_BYTES:
-        raise ValueError(too_large(len(data)))
-    return data
+def encode_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[bytes], dict[str, bytes]]:
+    """Raises `ValueError`, with the cause."""
+    if not kwargs and len(args) <= 1:  # one value needs no sum of sizes
+        return [encode(args[0])] if args else [], {}
+    if len(args) + len(kwargs) > _MAX_ARGUMENTS:
+        raise ValueError(f"it has over {_MAX_ARGUMENTS} arguments: pass a list")
+    encoded = [_encode_argument(number, value) for number, value in enumerate(args, 1)]
+    named = {name: _encode_argument(name, value) for name, value in kwargs.items()}
+    size = sum(map(len, [*encoded, *named.values(), *map(str.encode, named)]))
+    if size > MAX_MESSAGE_BYTES:
+        raise ValueError(too_large(size))
+    return encoded, named
+
+
+def _encode_argument(which: int | str, value: object) -> bytes:
+    try:
+        return encode(value)
+    except ValueError as error:
+        raise ValueError(f"in argument {which!r:.80}, {error}") from None
 
 
 def too_large(size: int) -> str:
@@ -91,7 +105,6 @@ class Decoders:
         address: str,
         args: Sequence[bytes],
         kwargs: dict[str, bytes],
-        legacy: bool = False,
     ) -> tuple[list[Any], dict[str, Any]]:
         if kwargs or len(args) not in handler.arities:
             handler.check_arguments(address, args, kwargs)
@@ -102,16 +115,16 @@ class Decoders:
         try:
             if len(args) == 1 and not kwargs:  # the loops cost more than a small value's decoding
                 name = names[0]
-                return [self.decode(refs, handler, address, name, args[0], legacy)], {}
+                return [self.decode(refs, handler, address, name, args[0])], {}
             decoded = []
             for name, data in zip(names, args):  # noqa: B905
-                decoded.append(self.decode(refs, handler, address, name, data, legacy))
+                decoded.append(self.decode(refs, handler, address, name, data))
             named = {}
             for name, data in kwargs.items():
                 parameter = handler.signature.parameters.get(name)
                 ordinary = parameter is not None and parameter.kind in _BY_KEYWORD
                 slot = name if ordinary else _variadic(handler, "VAR_KEYWORD")
-                named[name] = self.decode(refs, handler, address, slot, data, legacy)
+                named[name] = self.decode(refs, handler, address, slot, data)
         except ValueError as error:
             raise InvalidCall(
                 f"argument {name[:80]!r} of {address}.{handler.name} was refused: {error}. "
@@ -120,19 +133,16 @@ class Decoders:
         return decoded, named
 
     def decode(
-        self, refs: DomainRefs, handler: Handler, address: str, name: str, data: bytes, legacy: bool
+        self, refs: DomainRefs, handler: Handler, address: str, name: str, data: bytes
     ) -> Any:
-        """`name` is a parameter's, or "return". `legacy` is true for bytes from release 0.1.0.
-
-        Raises `ValueError`, with the cause.
-        """
+        """`name` is a parameter's, or "return". Raises `ValueError`, with the cause."""
         try:
             parameter = self._parameters[handler][name]
         except KeyError:
             parameter = self._add(handler, name)
         parameter.address = address
         try:
-            return parameter.codec.decode(data, refs, parameter.report, legacy)
+            return parameter.codec.decode(data, refs, parameter.report)
         except ValueError:
             # A bridge or an agent library fills in defaults, and a default need not fit.
             for default in _defaults(handler, name):

@@ -13,6 +13,7 @@ from typing import Any, Final, cast
 from msgspec.structs import replace
 
 from unknot.actors.border.budgets import Budgets
+from unknot.actors.border.chains import read_chain
 from unknot.actors.kernel.call import BLOCKED, Call
 from unknot.actors.kernel.chain import DEFAULT_MAX_HOPS, Chain, Incoming, Options, current_options
 from unknot.actors.kernel.handlers import Handler
@@ -27,7 +28,6 @@ from unknot.actors.kernel.wait import (
     deadline_error,
 )
 from unknot.actors.outside.waits import MAX_CALL_BACKS
-from unknot.actors.outside.wire import read_chain
 from unknot.actors.waits.streams import Inlet, Source
 from unknot.core.errors import CallDenied, DomainUnreachable, UnknotError
 from unknot.core.recovery import Edge, Node, NodeId
@@ -244,7 +244,7 @@ class CallBacks:
             return
         call_back.hops, call_back.trail = offer.hops, offer.trail
         try:
-            call_back.chain = read_chain(offer.chain, self._home, self._budgets)
+            call_back.chain = read_chain(offer.chain, self._home, self._budgets, self._home.time())
         except UnknotError as error:
             call_back.fail(error)
 

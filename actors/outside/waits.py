@@ -11,9 +11,9 @@ from typing import Final
 from msgspec.structs import replace
 
 from unknot.actors.border.budgets import Budgets
+from unknot.actors.border.chains import write_chain
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.wait import Graph, Home, Wait
-from unknot.actors.outside.wire import write_chain
 from unknot.core.recovery import PRESUMED, Edge, Node, NodeId
 from unknot.transport.outside import OUTSIDE, Ending, new_token
 from unknot.transport.workload import Dismiss, JoinChain, Joined, Joining, NotJoined
@@ -90,7 +90,7 @@ class OutsideWaits:
             wait.call_backs[call_back] = None
             self._by_call_back[call_back] = wait
             self._peers[sender] += 1
-            chain = write_chain(wait.chain, self._home, self._budgets)
+            chain = write_chain(wait.chain, self._home, self._budgets, self._home.time())
             self._send(
                 sender, Joined(message.id, wait.token, wait.party, chain, wait.hops, wait.trail)
             )

@@ -64,5 +64,5 @@ class AbortChecker:
         if not knot.certain and not self._cases.has_had_grace(knot):
             return None
         self._cases.note_broken(knot)
-        core = core_of(knot)  # a process of release 0.1 may choose from outside it
+        core = core_of(knot)  # the sender may have seen another core
         return verdict_on(core if victim in core.nodes else knot, victim)

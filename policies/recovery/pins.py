@@ -82,7 +82,7 @@ class Pin:
         self.rank = (claim.ticket, claim.id)
         self.id = ""
         self.abort_by = 0.0
-        self.patient_until = inf if claim.patience is None else now + claim.patience
+        self.patient_until = now + claim.patience
         self.checking = False
         self.victim: NodeId | None = None
         """Set once it is released, if the victim's caller may still be waiting for its error."""

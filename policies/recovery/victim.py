@@ -92,7 +92,7 @@ def _ranks(knot: Knot) -> dict[NodeId, _Rank]:
 
 
 def _ages_by_clock(nodes: list[Node]) -> dict[ChainId | None, float] | None:
-    """None if the domains' clocks disagree, or if one is of release 0.1, which gives no dates."""
+    """None if the domains' clocks disagree, or if a chain has no date."""
     ages: dict[ChainId | None, float] = {}
     clocks = []
     for node in nodes:

@@ -6,7 +6,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from unknot.core.recovery import Abort, Claim, Phases, Probe, Step, Verdict
-from unknot.transport.workload import Request
+from unknot.transport.workload import ChainInfo, Request
 
 
 async def until(condition):
@@ -17,10 +17,11 @@ async def until(condition):
 
 def request(call_id, address, method, *args, **changes):
     arguments = [msgpack.encode(each) for each in args]
-    plain = Request(
-        call_id, "ask", address, method, arguments, {}, True, 1, "x", 0, 0, None, None, 1, ()
+    of_chain = changes.pop("chain", {})
+    chain = replace(ChainInfo(1, "x", 0, 0, 0, None, 128), **of_chain)
+    return replace(
+        Request(call_id, "ask", address, method, arguments, {}, True, chain, 1, ()), **changes
     )
-    return replace(plain, **changes)
 
 
 class Rogue:

@@ -34,8 +34,8 @@ from unknot.actors.kernel import events as domain_events
 from unknot.core.recovery import Control
 from unknot.testing import Crash, Faults
 from unknot.testing.simulation import Simulation
-from unknot.transport.port import WIRE_VERSION, Frame
-from unknot.transport.reliable.packets import PACKET_VERSION, Packet
+from unknot.transport.port import Frame
+from unknot.transport.reliable.packets import WIRE_VERSION, Packet
 from unknot.transport.workload import Workload
 
 SEEDS = range(*map(int, os.environ.get("UNKNOT_FUZZ_SEEDS", "0:12").split(":")))
@@ -132,9 +132,9 @@ class Saboteur:
         rng, invent, peer = self.rng, self.mutator.invent, self.rng.choice(HONEST)
         for lane, family in (("work", Workload), ("control", Control)):
             for cls in rng.sample(get_args(family), 3):
-                self._send(peer, lane, msgpack.encode([WIRE_VERSION, 0, invent(cls)]))
+                self._send(peer, lane, msgpack.encode([0, invent(cls)]))
         lane = rng.choice(["work", "control"])
-        self._send_packet(peer, lane, msgpack.encode([PACKET_VERSION, invent(Packet)]))
+        self._send_packet(peer, lane, msgpack.encode([WIRE_VERSION, invent(Packet)]))
         if self.sent:
             self._send_packet(*rng.choice(self.sent))
 

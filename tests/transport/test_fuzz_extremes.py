@@ -49,15 +49,15 @@ def keeping_less_than(limit):
     [
         {"id": "odd:1#2"},
         {"id": "odd:@!" + "x" * 294},
-        {"origin": "\N{SNOWMAN}" * 300, "chain": 2**64 - 1},
-        {"priority": -(2**63)},
-        {"priority": 2**64 - 1},
+        {"chain": {"origin": "\N{SNOWMAN}" * 300, "id": 2**64 - 1}},
+        {"chain": {"priority": -(2**63)}},
+        {"chain": {"priority": 2**64 - 1}},
         {"from_turn": False},
-        {"timeout": MAX_SECONDS, "max_hops": 2**64 - 1},
-        {"max_hops": 3, "trail": ("x",) * 64},
-        {"chain_age": MAX_SECONDS},
+        {"chain": {"timeout": MAX_SECONDS, "max_hops": 2**64 - 1}},
+        {"chain": {"max_hops": 3}, "trail": ("x",) * 64},
+        {"chain": {"age": MAX_SECONDS}},
     ],
-    ids=lambda changes: "-".join(changes),
+    ids=lambda changes: "-".join(changes.get("chain", changes)),
 )
 async def test_a_knot_that_an_extreme_request_began_is_broken(changes):
     async with beside_a_rogue() as (federation, _, _, rogue):

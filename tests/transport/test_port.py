@@ -10,8 +10,8 @@ from tests.world import World, passes
 from unknot.core.recovery import Granted
 from unknot.transport.inprocess import InProcessTransport
 from unknot.transport.link import MAX_FRAME_BYTES
-from unknot.transport.port import WIRE_VERSION, Port
-from unknot.transport.workload import Cancel, Request
+from unknot.transport.port import Port
+from unknot.transport.workload import Cancel, ChainInfo, Request
 
 
 class Peer:
@@ -27,13 +27,13 @@ class Peer:
     on_repeat = is_engaged = on_peer_lost
 
 
-def frame(body, version=WIRE_VERSION, time=0):
-    return encode((version, time, body))
+def frame(body, time=0):
+    return encode((time, body))
 
 
 def request(call_id="peer:1"):
-    chain = (1, "peer", 0.0, 0, None, 128, 1, ())
-    return Request(call_id, "ask", "home/a", "run", [encode("x")], {}, False, *chain)
+    chain = ChainInfo(1, "peer", 0.0, 0, 0, None, 128)
+    return Request(call_id, "ask", "home/a", "run", [encode("x")], {}, False, chain, 1, ())
 
 
 async def connect(transport):
@@ -48,8 +48,6 @@ BAD_FRAMES = {
     "deep": ("control", b"\x91" * 100_000, "malformed"),
     "recovery as work": ("work", frame(Granted(1, "pin")), "work lane"),
     "work as recovery": ("control", frame(request()), "control lane"),
-    "newer": ("work", frame(request(), version=2), "version 2"),
-    "newer and unknown": ("control", frame("?", version=2), "version 2"),
     "clock": ("work", frame(request(), time=2**60), "Lamport"),
     "large": ("work", bytes(MAX_FRAME_BYTES + 1), "16 MiB"),
     "another's id": ("work", frame(request("home:1")), "not its own"),

@@ -29,7 +29,6 @@ from unknot.core.recovery import Claim, Declined, Probe, Release
 from unknot.core.terms import Terms
 from unknot.transport.link import MAX_FRAME_BYTES
 from unknot.transport.nats import NatsTransport
-from unknot.transport.port import WIRE_VERSION
 from unknot.transport.reliable import packets
 from unknot.transport.workload import Cancel, Credit, ErrorInfo, Failure, Item, Reply
 
@@ -124,7 +123,9 @@ async def test_a_domain_cannot_pass_allow(server):
         with pytest.raises(CallDenied):
             await world.gamma.ref(Puppet, "alpha/a").run("denied")
         for kind in ("ask", "tell", "stream", "stop", "admission"):
-            forged = request("beta:1:1", "alpha/a", "run", "denied", kind=kind, origin="beta")
+            forged = request(
+                "beta:1:1", "alpha/a", "run", "denied", kind=kind, chain={"origin": "beta"}
+            )
             assert (await world.rogue.ask("alpha", forged)).error.type_name == "CallDenied"
         await world.ref.run("allowed")
         assert world.stage.log == ["allowed"]
@@ -214,8 +215,8 @@ async def test_a_domain_cannot_read_or_spoil_the_result_under_the_key_of_another
         assert await ours("again") == "ours"
 
 
-def frame(body, version=WIRE_VERSION, time=0):
-    return msgpack.encode([version, time, body])
+def frame(body, time=0):
+    return msgpack.encode([time, body])
 
 
 async def test_bad_packets_and_frames_are_counted_and_do_no_harm(server, monkeypatch):
@@ -239,11 +240,9 @@ async def test_bad_packets_and_frames_are_counted_and_do_no_harm(server, monkeyp
             ("packet", packets.encode(packets.ControlBatch([b""] * 500_000)), "malformed packet"),
             ("work", b"\x91" * 100_000, "malformed frame"),
             ("work", frame(probe), "malformed frame on the work lane"),
-            ("work", frame(call, version=99), "version 99"),
             ("work", frame(call, time=MAX_TIME + 1), "absurd Lamport time"),
             ("work", bytes(MAX_FRAME_BYTES + 1), "16 MiB"),
             ("control", frame(call), "malformed frame on the control lane"),
-            ("control", frame(probe, version=0), "version 0"),
             ("control", frame(probe, time=-1), "absurd Lamport time"),
             ("control", frame(Claim(1, (-1, "gamma"), (), 1.0)), "malformed"),
             ("control", frame(Claim(1, (MAX_TIME + 1, "gamma"), (), 1.0)), "malformed"),

@@ -1,8 +1,7 @@
 """What the processes that want one domain's name say to each other, on its own subject.
 
 Of two claims the better is answered with itself, and the worse gives way, so exactly one is left.
-A standby's notices are claims that lose to every real one. So a process of the first release,
-which reads only the first three fields, answers them and is otherwise undisturbed.
+A standby's notices are claims that lose to every real one.
 """
 
 import time

@@ -23,6 +23,7 @@ from unknot.transport.reliable.packets import Beat, Packet
 from unknot.transport.reliable.wire import BEATS, Lane
 
 _ASKS = 10
+_ANSWER_SECONDS = 0.05
 
 
 class NatsLink(ReliableLink):
@@ -112,6 +113,8 @@ class NatsLink(ReliableLink):
             packet.successor = self._claim.is_takeover()
             absence = self.has_departed(peer)
             self.wire.send(peer, lane, packets.encode(packet), report_absence=absence)
+            if packet.wants_answer and self.is_greeting(peer):
+                self.call_later(_ANSWER_SECONDS, lambda: self._ask_version(peer))
         else:
             super().send(peer, lane, packet)
 
@@ -170,6 +173,10 @@ class NatsLink(ReliableLink):
         self._is_cut_off = False
         if self._is_sure():
             self._send_claim()
+
+    def _ask_version(self, peer: str) -> None:
+        if self.is_greeting(peer):
+            self.wire.send(peer, "control", packets.QUESTION)
 
     def _listened_until(self) -> float:
         return self._loop.time() if self.is_connected() else self.wire.outage_began

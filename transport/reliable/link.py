@@ -11,10 +11,10 @@ from collections.abc import Callable, Hashable
 
 from unknot.core.errors import DomainUnreachable
 from unknot.transport.link import MAX_CONTROL_BACKLOG, MAX_FRAME_BYTES, Receiver
-from unknot.transport.port import UNDECODABLE, version_problem
+from unknot.transport.port import UNDECODABLE
 from unknot.transport.reliable import packets
 from unknot.transport.reliable.packets import (
-    PACKET_VERSION,
+    WIRE_VERSION,
     ControlBatch,
     ControlPart,
     Data,
@@ -165,14 +165,32 @@ class ReliableLink:
 
     def _decode(self, sender: str, lane: Lane, data: bytes) -> Packet | None:
         try:
-            envelope = packets.decode(data)
-            if envelope.version != PACKET_VERSION:
-                raise ValueError("wrong version")
+            return packets.decode(data).packet
         except UNDECODABLE as error:
-            malformed = f"malformed packet on the {lane} lane: {str(error)[:200]}"
-            self.receiver.on_refused(sender, version_problem(data, PACKET_VERSION) or malformed)
+            if data in (packets.QUESTION, packets.REFUSAL):
+                return None
+            if (header := packets.header_of(data)) and header.version != WIRE_VERSION:
+                self._refuse_version(sender, header)
+            else:
+                malformed = f"malformed packet on the {lane} lane: {str(error)[:200]}"
+                self.receiver.on_refused(sender, malformed)
             return None
-        return envelope.packet
+
+    def _refuse_version(self, sender: str, header: packets.Header) -> None:
+        reason = (
+            f"it speaks wire version {header.version}, and this process speaks version "
+            f"{WIRE_VERSION}, so run the same release of unknot in both"
+        )
+        self.receiver.on_refused(sender, reason)
+        if header.packet:  # a refusal is not answered
+            self.wire.send(sender, "control", packets.REFUSAL)
+        if self.is_greeting(sender):
+            self.lose(sender, reason)
+
+    def is_greeting(self, peer: str) -> bool:
+        """Whether a session with the peer waits for its first answer."""
+        session = self._sessions.get(peer)
+        return session is not None and not (session.in_touch or session.is_idle())
 
     def _to_session(self, sender: str, packet: InSession) -> None:
         if (session := self._sessions.get(sender) or self._open(sender)) is not None:

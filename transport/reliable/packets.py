@@ -1,14 +1,18 @@
 """The packets that travel on a wire, and their encoding. The frames inside are opaque here.
 
-Version 1 is released, so no tag or field may change. A field may be added at the end of a packet,
-with a default: an older process skips it.
+The wire has one version, which covers the packets and all that they carry. Raise it with any change
+to either. In every version a packet is an array that begins with that number, and a process answers
+a packet of another version with an array of its own number alone. So no session opens between two
+versions, and both sides can say why.
 """
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, msgpack
+from msgspec import Meta, Raw, Struct, msgpack
 
-PACKET_VERSION = 1
+from unknot.transport.port import UNDECODABLE
+
+WIRE_VERSION = 2
 FRAMES_PER_PACKET = 32
 """A packet is handled at one stretch, and everything else waits meanwhile."""
 
@@ -90,23 +94,38 @@ class ControlPart(Part, tag="NotePart"):
 
 
 class DataPart(Part):
-    """The whole is a `Data` packet that was numbered before the wire's limit fell below its size.
-
-    The first release does not know it, and loses the session as it always did.
-    """
+    """The whole is a `Data` packet, numbered before the wire's limit fell below its size."""
 
 
 Packet = Data | Beat | Poll | Missing | Bye | ControlBatch | ControlPart | DataPart
 
 
-class VersionedPacket(Struct, array_like=True, gc=False):
-    version: int
+class _Envelope(Struct, array_like=True, gc=False):
+    version: Annotated[int, Meta(ge=WIRE_VERSION, le=WIRE_VERSION)]
     packet: Packet
 
 
+class Header(Struct, array_like=True):
+    """What can be read of a packet of any version."""
+
+    version: int
+    packet: Raw = Raw()
+
+
 _encode = msgpack.Encoder().encode
-decode = msgpack.Decoder(VersionedPacket).decode
+decode = msgpack.Decoder(_Envelope).decode
+
+REFUSAL = _encode((WIRE_VERSION,))
+QUESTION = _encode((1, ("Beat", ("", 0), None, 0, True)))
+"""Version 1 sends no refusal, but it shows itself by answering this. Other versions ignore it."""
+
+
+def header_of(data: bytes) -> Header | None:
+    try:
+        return msgpack.decode(data, type=Header)
+    except UNDECODABLE:
+        return None
 
 
 def encode(packet: Packet) -> bytes:
-    return _encode((PACKET_VERSION, packet))
+    return _encode((WIRE_VERSION, packet))
