@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import border_calls
 from benchmarks.harness import Figure, Finding, Goal, Skipped, Table, check, interleave
 
-RELEASED = Path(sys.prefix, "released", "lib")
+RELEASED = Path(sys.prefix, "releases", "7639512", "lib")
 """`make bench` puts it there."""
 ROUNDS, CALLS = 41, 300
 
