@@ -1,7 +1,7 @@
 """The one interface that every store implements. tests/storage/test_contract.py checks it.
 
-A store is passive: it has no timers, and it neither batches nor renews. `Ownership` does those
-for every kind of store. No method blocks the loop, and each may be called while others run.
+A store is passive: it has no timers, and it neither batches nor renews. `NodeLease` and `Writer`
+do those for every store. No method blocks the loop, and each may be called while others run.
 """
 
 import asyncio

@@ -188,8 +188,8 @@ class DomainRuntime:
         async with AsyncExitStack() as held:
             if takeover is not None:
                 await port.attach(takeover, self.name, self.listener)
-            elif (ownership := storage.new_ownership()) is not None:
-                await ownership.acquire()
+            elif (lease := storage.new_lease()) is not None:
+                await lease.acquire()
             held.push_async_callback(storage.release)
             if takeover is None:
                 await port.attach(self._transport, self.name, self.listener)

@@ -101,12 +101,12 @@ async def _take_over(shared: FederationRuntime, runtime: DomainRuntime) -> None:
             event = DomainStandby(time=runtime.home.time(), domain=runtime.name)
             shared.subscribers.publish(event, None)
 
-    new_ownership = runtime.storage.new_ownership
+    new_lease = runtime.storage.new_lease
     in_app = shared.is_standby_app and not shared.is_coordinator(runtime.name)
     with _cancelled_by_shutdown(shared):
         async with (
             shared.app_takeover if in_app else nullcontext(),
-            Takeover(shared.transport, runtime.name, new_ownership, announce) as takeover,
+            Takeover(shared.transport, runtime.name, new_lease, announce) as takeover,
         ):
             if in_app and shared.has_stood_by:
                 takeover.suspect_holder()  # it held the app's earlier domain too

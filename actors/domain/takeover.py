@@ -14,7 +14,7 @@ import anyio
 
 from unknot.core.errors import StoreError
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR
-from unknot.storage.ownership import Ownership
+from unknot.storage.lease import NodeLease
 from unknot.storage.rows import Lease
 from unknot.transport.link import Link, Receiver, Transport
 from unknot.transport.port import Port
@@ -29,7 +29,7 @@ _ANNOUNCE_AFTER: Final = 1.0
 class Takeover:
     """Inside `async with`, a `Transport` for one domain whose `attach` waits for its name.
 
-    `new_ownership` gives the domain's next hold on its store, or None if it has no store.
+    `new_lease` gives the domain's next hold on its store, or None if it has no store.
     `on_standing_by` is called once the holder knows of this process, or has had time to.
     """
 
@@ -37,14 +37,14 @@ class Takeover:
         self,
         transport: Transport,
         domain: str,
-        new_ownership: Callable[[], Ownership | None],
+        new_lease: Callable[[], NodeLease | None],
         on_standing_by: Callable[[], None],
     ) -> None:
         self._transport = transport
         self._domain = domain
-        self._new_ownership = new_ownership
+        self._new_lease = new_lease
         self._on_standing_by = on_standing_by
-        self.ownership: Ownership | None = None
+        self.lease: NodeLease | None = None
 
     async def __aenter__(self) -> Self:
         self._standby = await stand_by(self._transport, self._domain)
@@ -76,18 +76,18 @@ class Takeover:
 
     async def _try(self, receiver: Receiver) -> Link | None:
         standby = self._standby
-        ownership = self.ownership = self._new_ownership()
-        if ownership is None:
+        lease = self.lease = self._new_lease()
+        if lease is None:
             await standby.wait_for_vacancy()
             return await standby.take(receiver, force=False)
         link = None
         try:
-            await ownership.acquire(standby=True, pace=_LeasePacer(standby, ownership).wait)
+            await lease.acquire(standby=True, pace=_LeasePacer(standby, lease).wait)
             link = await standby.take(receiver, force=True)
         finally:
             if link is None:
                 with anyio.CancelScope(shield=True):
-                    await ownership.release()
+                    await lease.release()
         return link
 
 
@@ -98,10 +98,10 @@ class _LeasePacer:
     standby only reads the lease, and asks once it has watched it go unrenewed for its whole length.
     """
 
-    def __init__(self, standby: Standby, ownership: Ownership) -> None:
+    def __init__(self, standby: Standby, lease: NodeLease) -> None:
         self._standby = standby
-        self._store, self._domain = ownership.store, ownership.domain
-        self._seconds = ownership.seconds
+        self._store, self._domain = lease.store, lease.domain
+        self._seconds = lease.seconds
         self._loop = asyncio.get_running_loop()
         self._quick_asks = _QUICK_ASKS
         self._pause = 0.0

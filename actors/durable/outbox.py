@@ -25,8 +25,8 @@ from unknot.actors.kernel.wait import Home
 from unknot.core.backoff import backoff
 from unknot.core.errors import StoreError
 from unknot.core.events import ScheduleDead
-from unknot.storage.ownership import Ownership
 from unknot.storage.rows import Change, ScheduledCall
+from unknot.storage.writer import Writer
 
 POLL_SECONDS: Final = 1.0
 """The longest between two looks at the store, where another process may have resent a call."""
@@ -46,15 +46,15 @@ class Outbox:
         self,
         home: Home,
         scheduler: Scheduler,
-        ownership: Ownership,
+        writer: Writer,
         closing: Closing,
         send: Callable[[ScheduledCall], Awaitable[None]],
         after_look: Callable[[], Awaitable[None]] | None,
     ) -> None:
         self._home = home
         self._scheduler = scheduler
-        self._ownership = ownership
-        self._store = ownership.store
+        self._writer = writer
+        self._store = writer.store
         self._closing = closing
         self._send = send
         self._window = SendWindow()
@@ -66,13 +66,13 @@ class Outbox:
         """When the loop will next read the store. It is infinite during a read."""
 
     def now(self) -> float:
-        return self._ownership.clock.now()
+        return self._writer.lease.clock.now()
 
     def new_id(self) -> str:
         """Ids sort in the order in which they were made. The token keeps a new or restored store
         from making an id that a receiver already remembers."""
-        ownership = self._ownership
-        return f"{ownership.lease.epoch:08x}-{next(self._serials):010x}-{ownership.token}"
+        lease = self._writer.lease
+        return f"{lease.row.epoch:08x}-{next(self._serials):010x}-{lease.token}"
 
     def expect(self, due: float) -> None:
         """A commit has changed the scheduled calls. `due` is the earliest time of its new ones."""
@@ -99,7 +99,7 @@ class Outbox:
                     await self._woken.wait()
 
     def _may_send(self) -> bool:
-        return not self._closing.begun and self._ownership.lost is None
+        return not self._closing.begun and self._writer.lease.lost is None
 
     async def _start_what_is_due(self) -> float | None:
         """Returns when the next call falls due."""
@@ -126,7 +126,7 @@ class Outbox:
         if (begun := await self._record(call, scheduled.begun)) is None:
             return
         try:
-            await self._ownership.confirm()
+            await self._writer.lease.confirm()
             await self._send(begun)
         except Exception as error:
             failed = partial(scheduled.after_failure, error)
@@ -147,7 +147,7 @@ class Outbox:
                     call = replace(call, name=stored.name, every=stored.every)
                 after = step(call, self.now())
                 change = Change(call.sender, update=after, finish=None if after else call.id)
-                if await self._ownership.commit(change) is None:
+                if await self._writer.commit(change) is None:
                     return after
             if not self._may_send():
                 break

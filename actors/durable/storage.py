@@ -1,4 +1,4 @@
-"""One domain's part of the store: it owns the domain's `Ownership`, its outbox and its counts.
+"""One domain's part of the store: it owns the domain's lease and writer, its outbox and its counts.
 
 Each incarnation of the domain gets new ones. The lease is taken before any call can arrive, and is
 given back only after the last turn, unless the domain dies first.
@@ -28,9 +28,10 @@ from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home
 from unknot.core.errors import StoreError
 from unknot.core.events import StoreAway, StoreBack
-from unknot.storage.ownership import Ownership
+from unknot.storage.lease import NodeLease
 from unknot.storage.rows import Backlog, ScheduledCall
 from unknot.storage.store import LEASE_SECONDS, Store
+from unknot.storage.writer import Writer
 from unknot.transport.link import Transport
 from unknot.transport.port import Port
 from unknot.transport.standby import StandbyTransport
@@ -51,7 +52,7 @@ def _reply_codec(handler: Handler) -> Codec:
 class DomainStorage:
     """Every domain has one. With no store, all that it does is to refuse durable actors."""
 
-    ownership: Ownership
+    writer: Writer
     _outbox: Outbox
 
     def __init__(
@@ -89,18 +90,19 @@ class DomainStorage:
 
     # The domain's life.
 
-    def new_ownership(self) -> Ownership | None:
+    def new_lease(self) -> NodeLease | None:
         if (store := self.store) is None:
             return None
         seconds = self.lease_seconds if store.is_shared else math.inf
-        self.ownership = Ownership(
+        lease = NodeLease(
             store,
             self._home.name,
             seconds=seconds,
             before_renewal=StepAside(self._port, seconds).before_renewal,
             on_lost=lambda error: self._on_lost(f"{error}, so this process must stop"),
         )
-        return self.ownership
+        self.writer = Writer(lease)
+        return lease
 
     def start(self) -> None:
         # A simulation always has a store, so it pays for one only once a durable actor is made.
@@ -111,12 +113,12 @@ class DomainStorage:
         self._outbox = Outbox(
             self._home,
             self._scheduler,
-            self.ownership,
+            self.writer,
             self._closing,
             self.delivery.send,
             after_look,
         )
-        start(name, "store", self.ownership.run)
+        start(name, "store", self.writer.run)
         start(name, "outbox", self._send_once_set_up)
         if store.is_shared:
             start(name, "store", partial(self._keep_tidy, store))
@@ -128,7 +130,8 @@ class DomainStorage:
 
     async def release(self) -> None:
         if self.store is not None:
-            await self.ownership.release()
+            await self.writer.flush()
+            await self.writer.lease.release()
 
     # Its actors.
 
@@ -154,7 +157,7 @@ class DomainStorage:
             self.check(cls, mailbox.concurrency)
             if not self._has_had_actors:
                 self._has_had_actors = True
-                if not self.ownership.store.is_shared:
+                if not self.writer.store.is_shared:
                     self.start()
             renew = partial(self._renew, mailbox, factory)
             mailbox.transactions = ActorTransactions(mailbox, state_type_of(cls), self, renew)
@@ -177,7 +180,7 @@ class DomainStorage:
         after: float | datetime,
         every: float | None,
     ) -> ScheduledCall:
-        clock = self.ownership.clock
+        clock = self.writer.lease.clock
         now = clock.now()
         if isinstance(after, datetime):
             # No earlier than now, or it would overtake a call that is already on its way.
@@ -204,7 +207,7 @@ class DomainStorage:
     async def _tidy(self, store: Store) -> None:
         with contextlib.suppress(StoreError):
             self.backlog = await store.backlog(self._home.name)
-            now = self.ownership.clock.now()
+            now = self.writer.lease.clock.now()
             while await store.purge(self._home.name, now, _PURGE_ROWS) == _PURGE_ROWS:
                 pass
 

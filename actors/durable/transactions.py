@@ -23,9 +23,9 @@ from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity, deadline_error
 from unknot.core.errors import AlreadyRan, InvalidCall, StoreError, UnknotError
-from unknot.storage.ownership import InDoubt, Outcome, Ownership
 from unknot.storage.rows import Change, Receipt, State
 from unknot.storage.store import Conflict, OutcomeUnknown
+from unknot.storage.writer import InDoubt, Outcome, Writer
 from unknot.transport.workload import Once
 from unknot.values import Refs, Unfit, encode, has_varying_default
 
@@ -37,7 +37,7 @@ an actor would restart in a tight loop for as long as the store is away."""
 class Storage(Protocol):
     """The domain's part of the store, as one actor uses it."""
 
-    ownership: Ownership
+    writer: Writer
     refs: Refs
 
     def decode_reply(self, handler: Handler, data: bytes) -> Any:
@@ -86,10 +86,10 @@ class ActorTransactions:
     # What the scheduler asks for.
 
     async def begin(self, call: Call, body: Body) -> Body:
-        ownership = self.storage.ownership
+        writer = self.storage.writer
         try:
-            if not ownership.is_certain():
-                await ownership.confirm()
+            if not writer.lease.is_certain():
+                await writer.lease.confirm()
             if self._data is None or self._lock.locked():
                 await self._load()
             transaction = self._join(call)
@@ -167,7 +167,7 @@ class ActorTransactions:
 
     async def _write(self, call: Call, transaction: Transaction) -> None:
         """Commit what the transaction holds. If that fails, it is rolled back for good."""
-        ownership = self.storage.ownership
+        writer = self.storage.writer
         async with self._lock:
             if transaction.failure:
                 raise _rolled_back(call, transaction.failure, transaction.is_unstorable)
@@ -178,8 +178,8 @@ class ActorTransactions:
                 change = transaction.take_change(call.address, self._revision, state)
                 if change is not None:
                     await self._send(change, copy)
-                elif not ownership.is_certain():
-                    await ownership.confirm()
+                elif not writer.lease.is_certain():
+                    await writer.lease.confirm()
             except Unfit as error:
                 transaction.failure = f"its state cannot be stored: {error}"
                 transaction.is_unstorable = True
@@ -198,7 +198,7 @@ class ActorTransactions:
 
     async def _spare_pending_calls(self, turn: Call, transaction: Transaction) -> None:
         """Keep the beat of a call that is scheduled again, and the call that woke the actor."""
-        store = self.storage.ownership.store
+        store = self.storage.writer.store
         for call in transaction.beats():
             assert call.name is not None
             pending = await store.named_call(call.sender, call.name)
@@ -224,12 +224,12 @@ class ActorTransactions:
         return transaction
 
     async def _load(self) -> None:
-        ownership, address = self.storage.ownership, self._mailbox.address
+        writer, address = self.storage.writer, self._mailbox.address
         async with self._lock:
             if self._data is not None:
                 return
-            await ownership.flush(address)  # an earlier instance's last commit may be under way
-            stored, refs = await ownership.store.state(address), self.storage.refs
+            await writer.flush(address)  # an earlier instance's last commit may be under way
+            stored, refs = await writer.store.state(address), self.storage.refs
             if stored is None:
                 self._copy, self._data, self._revision = UNREAD, self._blank(), 0
                 return
@@ -253,8 +253,8 @@ class ActorTransactions:
 
     async def _begin_once(self, call: Call, once: Once, transaction: Transaction) -> Body | None:
         """A body that answers in the handler's place, or None if the handler is to run."""
-        store, handler = self.storage.ownership.store, self._mailbox.handlers.calls[call.method]
-        receipt = receipts.receipt_for(call, once, self.storage.ownership.clock.now())
+        store, handler = self.storage.writer.store, self._mailbox.handlers.calls[call.method]
+        receipt = receipts.receipt_for(call, once, self.storage.writer.lease.clock.now())
         if once.tick is not None and not call.caller and await store.call(once.key) is None:
             return partial(_answer, None)  # it was unscheduled while it waited in the mailbox
         if any(each and each.key == receipt.key for each in transaction.turns.values()):
@@ -299,7 +299,7 @@ class ActorTransactions:
 
     async def _send(self, change: Change, copy: Any) -> None:
         """Commit the change. `copy` is its state, decoded."""
-        outcome = self.storage.ownership.commit(change)
+        outcome = self.storage.writer.commit(change)
         if change.schedule or change.unschedule or change.forget:
             # The outbox must hear of the commit even if this turn is cancelled first.
             outcome.add_done_callback(partial(self._tell_outbox, change))

@@ -6,10 +6,11 @@ from contextlib import asynccontextmanager
 import pytest
 
 from unknot.core.errors import StoreError
-from unknot.storage.ownership import LEASE_SECONDS, Ownership
+from unknot.storage.lease import LEASE_SECONDS, NodeLease
 from unknot.storage.rows import MAX_BATCH_BYTES, Change, Receipt, ScheduledCall, State
 from unknot.storage.simulated import SimulatedStore
 from unknot.storage.store import Conflict, LeaseLost, OutcomeUnknown
+from unknot.storage.writer import Writer
 
 pytestmark = pytest.mark.virtual
 
@@ -25,8 +26,8 @@ def now():
 @asynccontextmanager
 async def owning(store, *, standby=False, **settings):
     """Leaving the block is a crash: nothing is released."""
-    owner = Ownership(store, "shop", **settings)
-    await owner.acquire(standby=standby)
+    owner = Writer(NodeLease(store, "shop", **settings))
+    await owner.lease.acquire(standby=standby)
     running = asyncio.create_task(owner.run())
     try:
         yield owner
@@ -77,7 +78,7 @@ async def test_a_second_owner_is_refused_and_told_who_has_the_domain():
     store = SimulatedStore()
     async with owning(store) as first:
         with pytest.raises(StoreError, match=r"domain shop is owned by process \d+"):
-            await Ownership(store, "shop").acquire()
+            await NodeLease(store, "shop").acquire()
         assert now() < LEASE_SECONDS
         assert await first.commit(write("a")) is None
 
@@ -88,37 +89,37 @@ async def test_a_successor_waits_for_a_dead_owner_but_not_for_one_that_left():
         await asyncio.sleep(10)
     async with owning(store) as second:
         assert 10 < now() < 10.2 + LEASE_SECONDS
-        await second.release()
+        await second.lease.release()
         released = now()
     async with owning(store) as third:
-        assert (now(), third.lease.epoch) == (released, 3)
+        assert (now(), third.lease.row.epoch) == (released, 3)
 
 
 async def test_a_standby_waits_for_as_long_as_the_owner_lives():
     store = SimulatedStore()
     async with owning(store) as first:
-        waiting = asyncio.create_task(Ownership(store, "shop").acquire(standby=True))
+        waiting = asyncio.create_task(NodeLease(store, "shop").acquire(standby=True))
         await asyncio.sleep(100)
         assert not waiting.done()
-        await first.release()
+        await first.lease.release()
         await asyncio.wait_for(waiting, 0.2)
 
 
 @pytest.mark.parametrize("taken", [False, True])
 async def test_an_owner_that_was_frozen_asks_before_it_trusts_its_memory(taken):
     store, losses = SimulatedStore(), []
-    frozen = Ownership(store, "shop", on_lost=losses.append)
-    await frozen.acquire()
-    assert frozen.is_certain()
+    frozen = Writer(NodeLease(store, "shop", on_lost=losses.append))
+    await frozen.lease.acquire()
+    assert frozen.lease.is_certain()
     await asyncio.sleep(LEASE_SECONDS)
-    assert not frozen.is_certain()
+    assert not frozen.lease.is_certain()
     if not taken:
-        await frozen.confirm()
-        assert frozen.is_certain()
+        await frozen.lease.confirm()
+        assert frozen.lease.is_certain()
         return
-    await Ownership(store, "shop").acquire()
+    await NodeLease(store, "shop").acquire()
     with pytest.raises(LeaseLost):
-        await frozen.confirm()
+        await frozen.lease.confirm()
     assert isinstance(await frozen.commit(write("a")), LeaseLost)
     assert len(losses) == 1
 

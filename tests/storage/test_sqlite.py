@@ -13,11 +13,12 @@ import pytest
 
 from tests.world import passes
 from unknot.core.errors import StoreError
+from unknot.storage.lease import NodeLease
 from unknot.storage.opening import store_at
-from unknot.storage.ownership import Ownership
 from unknot.storage.rows import Change, Receipt, State
 from unknot.storage.sqlite import connection, queries
 from unknot.storage.store import StoreUnavailable
+from unknot.storage.writer import Writer
 
 pytestmark = pytest.mark.one_loop
 
@@ -147,8 +148,8 @@ async def test_a_full_disk_fails_only_what_does_not_fit(tmp_path):
     await store.open()
     # SQLite reports its own limit on pages as it does a full disk.
     await store._writer.run(lambda db: db.execute("PRAGMA max_page_count = 40").fetchall())
-    owner = Ownership(store, "shop")
-    await owner.acquire()
+    owner = Writer(NodeLease(store, "shop"))
+    await owner.lease.acquire()
     running = asyncio.create_task(owner.run())
     small, large = await asyncio.gather(
         owner.commit(write("small")), owner.commit(write("large", bytes(1 << 20)))
@@ -301,8 +302,8 @@ async def test_no_commit_is_confirmed_to_a_file_that_has_gone(tmp_path):
 async def test_a_change_that_follows_a_commit_at_once_joins_those_that_waited(tmp_path):
     store = store_at(tmp_path / "shop.db")
     await store.open()
-    owner = Ownership(store, "shop")
-    await owner.acquire()
+    owner = Writer(NodeLease(store, "shop"))
+    await owner.lease.acquire()
     running = asyncio.create_task(owner.run())
     with closing(sqlite3.connect(tmp_path / "shop.db")) as other:
         other.execute("BEGIN IMMEDIATE")  # keeps the first commit from ending
