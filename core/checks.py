@@ -1,6 +1,9 @@
-"""Checks on the numbers that users pass as settings."""
+"""Checks on what users pass in. Each raises `TypeError` or `ValueError`, and names the setting."""
 
+import inspect
 import math
+from collections.abc import Callable
+from typing import Any
 
 
 def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
@@ -21,3 +24,27 @@ def require_count(name: str, value: int, *, least: int = 1) -> None:
 def require_type(name: str, value: object, expected: type) -> None:
     if not isinstance(value, expected):
         raise TypeError(f"{name} must be a {expected.__name__}, not {value!r}")
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
+def require_plain(name: str, function: object) -> None:
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise TypeError(f"{name} takes a plain function, which answers at once, not {function!r}")
+
+
+def require_async(user: str, function: object) -> None:
+    """Refuse what is plainly a `def`. A lambda or callable object may well return a coroutine."""
+    if inspect.iscoroutine(function):
+        function.close()
+        raise TypeError(f"{user} takes the function and not a call of it: leave out the ()")
+    if not callable(function):
+        raise TypeError(f"{user} takes an `async def` function, not {function!r}")
+    inner = inspect.unwrap(function, stop=is_async)
+    if inspect.isasyncgenfunction(inner):
+        raise TypeError(f"{user} needs a coroutine function, and {inner.__name__} yields")
+    plain = inspect.isfunction(inner) or inspect.ismethod(inner)
+    if plain and not inspect.iscoroutinefunction(inner) and inner.__name__ != "<lambda>":
+        raise TypeError(f"{user} needs a coroutine function: make {inner.__name__} `async def`")

@@ -1,6 +1,7 @@
-"""The runtime's logger, and the text of errors."""
+"""The runtime's logger, and the text that stands for an error or a frame."""
 
 import logging
+from types import FrameType
 
 log = logging.getLogger("unknot")
 
@@ -14,3 +15,8 @@ def text_of(thing: object) -> str:
     except Exception:
         text = f"<unprintable {type(thing).__name__}>"
     return text[:MAX_ERROR_TEXT].encode(errors="replace").decode()
+
+
+def place(frame: FrameType) -> str:
+    """A frame's file, line and function. It quotes no source, which could hold a value."""
+    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_qualname}"

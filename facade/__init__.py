@@ -5,21 +5,15 @@ The names exported here are public. `unknot.actors`, and most of `unknot.policie
 """
 
 from unknot.actors.api.actor import Actor
+from unknot.actors.api.admission import contract, delegate, published_envelope, residual_capacity
 from unknot.actors.api.calls import call_options, group, stop, tell
 from unknot.actors.api.context import CallInfo, current_call, spend
-from unknot.actors.api.domain import Domain
+from unknot.actors.api.domain import Domain, Restart
 from unknot.actors.api.durable import DurableActor, once
 from unknot.actors.api.federation import Federation, run
+from unknot.actors.api.lock import RWLock
 from unknot.actors.api.retrying import retrying
 from unknot.actors.api.snapshot import Snapshot
-from unknot.actors.api.support import (
-    Restart,
-    RWLock,
-    contract,
-    delegate,
-    published_envelope,
-    residual_capacity,
-)
 from unknot.core.errors import (
     ActorNotFound,
     ActorStopped,

@@ -14,7 +14,7 @@ from unknot.actors.admission.negotiation import Accept, Negotiation
 from unknot.actors.admission.refusals import misfit
 from unknot.actors.kernel.blocks import SingleUse
 from unknot.actors.kernel.chain import changed_options
-from unknot.actors.kernel.handlers import Handler, require_plain
+from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import (
     GroupRef,
@@ -25,7 +25,7 @@ from unknot.actors.refs import (
     require_ref,
     target_of,
 )
-from unknot.core.checks import require_positive, require_type
+from unknot.core.checks import require_plain, require_positive, require_type
 from unknot.core.errors import DeadlineExceeded, SLALoadAssumptionUncertifiable, UnknotError
 from unknot.core.log import log
 from unknot.core.terms import (

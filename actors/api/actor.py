@@ -7,11 +7,10 @@ from typing import Any, ParamSpec, TypeVar, TypeVarTuple, cast
 from unknot.actors.api.domain import Domain, domain_at
 from unknot.actors.domain.lifecycle import Lifecycle
 from unknot.actors.kernel.call import Call
-from unknot.actors.kernel.handlers import require_async
 from unknot.actors.kernel.instance import Instance, mailbox_of
 from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import make_ref, target_of
-from unknot.core.checks import require_positive
+from unknot.core.checks import require_async, require_positive
 
 T = TypeVar("T")
 P = ParamSpec("P")

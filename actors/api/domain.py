@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 
 from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.border.access import domain_names
-from unknot.actors.domain.restarts import Restart
+from unknot.actors.domain.restarts import Restart as Restart
 from unknot.actors.domain.spawner import SpawnOptions
 from unknot.actors.kernel.instance import Instance, mailbox_of
 from unknot.actors.kernel.mailbox import Mailbox

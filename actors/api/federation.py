@@ -8,19 +8,17 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self, TypeVar, TypeVarTuple
-from weakref import WeakValueDictionary
 
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.meter import Meter
 from unknot.actors.api.snapshot import Snapshot, take_snapshot
 from unknot.actors.assembly import open_calls, startup
-from unknot.actors.assembly.runtime import DomainRuntime, FederationRuntime
+from unknot.actors.assembly.runtime import DomainRuntime, FederationRuntime, Token
 from unknot.actors.assembly.shutdown import abandon, shut_down
 from unknot.actors.border.access import Access, domain_names
 from unknot.actors.border.declared import DeclaredErrors
-from unknot.actors.kernel.handlers import require_async
 from unknot.core.address import check_domain_name
-from unknot.core.checks import require_positive, require_type
+from unknot.core.checks import require_async, require_positive, require_type
 from unknot.core.events import Event
 from unknot.core.log import log
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery
@@ -33,9 +31,6 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _DEFAULT_RECOVERY = Recovery()
-
-federations: "WeakValueDictionary[object, Federation]" = WeakValueDictionary()
-"""Each by its token, which is all that a ref knows of it."""
 
 
 class Federation:
@@ -85,13 +80,13 @@ class Federation:
         if transport is not None:
             require_type("transport", transport, Transport)
         self.__unknot__ = FederationRuntime(
+            Token(self),
             recovery,
             transport or InProcessTransport(),
             shutdown,
             DeclaredErrors(errors),
             _context_variables(carry),
         )
-        federations[self.__unknot__.token] = self
         self._store = None if store is None else store_at(store)
         self._meter = Meter()
         self._entered = False

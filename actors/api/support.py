@@ -2,94 +2,66 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 from msgspec import Struct
 
 from unknot.actors.admission.groups import group
 from unknot.actors.admission.proposing import (
     Accept,
-    contract,
     delegate,
-    published_envelope,
-    residual_capacity,
 )
 from unknot.actors.api.actor import Actor
 from unknot.actors.api.domain import Domain
-from unknot.actors.api.federation import Federation, federations
+from unknot.actors.api.federation import Federation
 from unknot.actors.api.outside import joining, waiting_outside
 from unknot.actors.assembly import startup
 from unknot.actors.assembly.open_calls import fail_open_calls
-from unknot.actors.assembly.runtime import DomainRuntime
+from unknot.actors.assembly.runtime import Token
 from unknot.actors.assembly.shutdown import halt
 from unknot.actors.border import failures
 from unknot.actors.border.values import annotation_of
-from unknot.actors.domain.restarts import Restart
 from unknot.actors.durable.scheduled import is_too_old, payload_of, resent
-from unknot.actors.kernel.call import Body, Call
-from unknot.actors.kernel.chain import Chain, changed_options, current_options
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.chain import changed_options
 from unknot.actors.kernel.deadlines import Timer
-from unknot.actors.kernel.handlers import (
-    Handler,
-    Handlers,
-    is_protocol,
-    require_async,
-    require_plain,
-)
-from unknot.actors.kernel.instance import Instance
+from unknot.actors.kernel.handlers import Handler, Handlers, is_protocol
 from unknot.actors.kernel.patience import next_pause
 from unknot.actors.kernel.stamps import random_keys
-from unknot.actors.kernel.tracer import Tracer
-from unknot.actors.kernel.wait import Home, Reply, current_activity
+from unknot.actors.kernel.wait import Home, current_activity
 from unknot.actors.refs import GroupRef, Ref, UntypedRef, as_ref, require_ref, target_of
-from unknot.actors.waits.lock import RWLock
-from unknot.actors.waits.stacks import place
-from unknot.core.errors import DomainUnreachable
+from unknot.core.checks import require_plain
+from unknot.core.errors import ActorStopped, DomainUnreachable
 from unknot.core.log import log, text_of
+from unknot.core.tracing import Tracer
 from unknot.policies.recovery.settings import Recovery
+from unknot.storage.rows import ScheduledCall
 from unknot.values import MAX_DEPTH, as_plain_data, is_model, to_json
 
 __all__ = [
     "MAX_DEPTH",
     "Accept",
     "Actor",
-    "Body",
     "Call",
-    "Chain",
-    "DomainRuntime",
     "Handler",
-    "Instance",
-    "RWLock",
     "Ref",
-    "Reply",
-    "Restart",
-    "Timer",
     "UntypedRef",
     "annotation_of",
     "as_plain_data",
     "as_ref",
     "changed_options",
-    "contract",
-    "current_options",
     "delegate",
     "failures",
     "group",
     "is_model",
     "is_protocol",
-    "is_too_old",
     "joining",
     "log",
     "next_pause",
-    "payload_of",
-    "place",
-    "published_envelope",
-    "require_async",
     "require_plain",
     "require_ref",
-    "resent",
-    "residual_capacity",
     "target_of",
     "text_of",
-    "to_json",
     "waiting_outside",
 ]
 
@@ -112,7 +84,11 @@ def home_of(ref: Ref) -> Home:
 
 
 def federation_of(ref: Ref) -> Federation:
-    return federations[home_of(ref).federation]
+    token = home_of(ref).federation
+    assert isinstance(token, Token)
+    if not isinstance(federation := token.federation(), Federation):
+        raise ActorStopped(f"{ref.address} takes no more calls: its federation has shut down")
+    return federation
 
 
 def domains_of(federation: Federation) -> dict[str, Domain]:
@@ -171,7 +147,27 @@ def levels_of(federation: Federation) -> list[DomainLevels]:
     return levels
 
 
+# For `unknot store`.
+
+
+def arguments_of(call: ScheduledCall) -> tuple[list[Any], dict[str, Any]]:
+    """A stored call's positional and named arguments, as JSON values."""
+    payload = payload_of(call)
+    named = {name: to_json(data) for name, data in payload.kwargs.items()}
+    return [to_json(data) for data in payload.args], named
+
+
+def revived(call: ScheduledCall, now: float, *, force: bool) -> ScheduledCall | None:
+    """A dead letter made pending again. None if its receiver may have forgotten that it ran."""
+    return resent(call, now) if force or not is_too_old(call, now) else None
+
+
 # For simulations.
+
+
+def is_runtime_timer(owner: object) -> bool:
+    """Whether a loop timer's callback belongs to the runtime, and not to the app."""
+    return isinstance(owner, Timer)
 
 
 def has_deadlines(federation: Federation) -> bool:

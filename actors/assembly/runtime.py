@@ -6,6 +6,7 @@ which is made early, to a link and to the listener, which is made last.
 
 import asyncio
 import itertools
+import weakref
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
@@ -48,7 +49,11 @@ from unknot.transport.link import Transport
 
 
 class Token:
-    """Stands for one federation, and leads to none of its parts."""
+    """Stands for one federation in its domains' homes, and keeps none of its parts alive."""
+
+    def __init__(self, federation: object) -> None:
+        self.federation = weakref.ref(federation)
+        """For a bridge, which is given only a ref and must make a domain for each caller."""
 
 
 class FederationRuntime:
@@ -56,13 +61,14 @@ class FederationRuntime:
 
     def __init__(
         self,
+        token: Token,
         recovery: Recovery,
         transport: Transport,
         shutdown: float,
         errors: DeclaredErrors,
         carry: Carry,
     ) -> None:
-        self.token = Token()
+        self.token = token
         self.carry = carry
         self.errors = errors
         self.recovery = recovery

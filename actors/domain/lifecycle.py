@@ -23,7 +23,7 @@ from unknot.actors.domain.directory import Directory
 from unknot.actors.domain.restarts import Restart, RestartHistory, is_fault
 from unknot.actors.kernel.background import Work
 from unknot.actors.kernel.call import Call
-from unknot.actors.kernel.handlers import handlers_of, require_async
+from unknot.actors.kernel.handlers import handlers_of
 from unknot.actors.kernel.instance import Instance, has_hook, under_construction
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.outcome import with_started
@@ -31,6 +31,7 @@ from unknot.actors.kernel.patience import fail_all_but_tells
 from unknot.actors.kernel.scheduler import KeptTask
 from unknot.actors.kernel.wait import Graph, Reply, Task, current_activity
 from unknot.actors.refs import Ref
+from unknot.core.checks import require_async
 from unknot.core.errors import ActorStopped, UnknotError
 from unknot.core.events import ActorFailed, ActorRestarted
 from unknot.core.log import log, text_of

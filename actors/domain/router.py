@@ -105,7 +105,7 @@ class Router:
             return self._call_backs.send(self, outgoing, reply, options.incoming)
         if self._tracing.tracer is not None and not _is_traced(options):
             traced = partial(self._send_traced, (address, handler, kind, args, kwargs, reply))
-            return self._tracing.tracer.send(address, handler, kind, reply, traced)
+            return self._tracing.send(address, handler.name, kind, reply, traced)
 
         if owner is None or owner.home is not home:
             if self._closing.begun:

@@ -26,8 +26,7 @@ class Subscribers:
         return unsubscribe
 
     def publish(self, event: Event, about: Chain | None) -> None:
-        if self._tracing.tracer is not None:
-            self._tracing.tracer.event(event, about)
+        self._tracing.event(event, about)
         if event.noteworthy:
             log.warning("%s in %s: %s", event.kind, event.domain, _details(event))
         for callback in list(self._callbacks.values()):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
+from unknot.core.checks import is_async
 from unknot.core.errors import InvalidCall
 
 RESERVED = frozenset(
@@ -90,7 +91,7 @@ class Handlers:
         function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
         if not inspect.isfunction(function):
             return
-        inner = inspect.unwrap(function, stop=_is_async)
+        inner = inspect.unwrap(function, stop=is_async)
         streams = inspect.isasyncgenfunction(inner) or self._declares_stream(inner)
         if streams or inspect.iscoroutinefunction(inner):
             bound = not isinstance(member, staticmethod)
@@ -120,27 +121,3 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
         # An annotation may name what is imported only for type checkers.
         return inspect.signature(function, annotation_format=Format.FORWARDREF)
     return inspect.signature(function)
-
-
-def _is_async(function: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
-
-
-def require_plain(name: str, function: object) -> None:
-    if not callable(function) or inspect.iscoroutinefunction(function):
-        raise TypeError(f"{name} takes a plain function, which answers at once, not {function!r}")
-
-
-def require_async(user: str, function: object) -> None:
-    """Refuse what is plainly a `def`. A lambda or callable object may well return a coroutine."""
-    if inspect.iscoroutine(function):
-        function.close()
-        raise TypeError(f"{user} takes the function and not a call of it: leave out the ()")
-    if not callable(function):
-        raise TypeError(f"{user} takes an `async def` function, not {function!r}")
-    inner = inspect.unwrap(function, stop=_is_async)
-    if inspect.isasyncgenfunction(inner):
-        raise TypeError(f"{user} needs a coroutine function, and {inner.__name__} yields")
-    plain = inspect.isfunction(inner) or inspect.ismethod(inner)
-    if plain and not inspect.iscoroutinefunction(inner) and inner.__name__ != "<lambda>":
-        raise TypeError(f"{user} needs a coroutine function: make {inner.__name__} `async def`")

@@ -191,7 +191,7 @@ class Scheduler:
                         body = await _begin_later(call, body, transactions, error)
                     await self._after_store(call)
                 if tracing.tracer is not None:
-                    body = tracing.tracer.turn(call, body)
+                    body = tracing.turn(call, body)
                 result = await (
                     body(*call.args, **call.kwargs) if call.kwargs else body(*call.args)
                 )

@@ -19,6 +19,7 @@ from unknot.actors.waits.joins import groups_around, joins_of, waiters_of
 from unknot.actors.waits.parts import TaskPart
 from unknot.actors.waits.view import View
 from unknot.core.events import TurnStalled
+from unknot.core.log import place
 
 MAX_FRAMES = 40
 _MAX_TASKS = 64
@@ -146,11 +147,6 @@ def _is_in_store(frame: FrameType) -> bool:
 
 def _is_in_a_library(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_LIBRARIES)
-
-
-def place(frame: FrameType) -> str:
-    """It quotes no source, which could hold a value."""
-    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_qualname}"
 
 
 def _module(frame: FrameType) -> str:

@@ -26,8 +26,8 @@ from unknot import (
     stop,
     tell,
 )
-from unknot.actors.api.support import payload_of
 from unknot.actors.durable import storage
+from unknot.actors.durable.scheduled import payload_of
 from unknot.storage.simulated import SimulatedStore
 from unknot.testing import Faults
 from unknot.testing.loop import SeededLoop

@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from unknot.actors.api.support import require_async
 from unknot.cli.output import BadInput
+from unknot.core.checks import require_async
 from unknot.testing.blame import describe, locate
 
 _MAX_NAMES_SUGGESTED = 8

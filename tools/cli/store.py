@@ -13,13 +13,14 @@ from msgspec.structs import replace
 from rich.console import Group, RenderableType
 from rich.table import Table as RichTable
 
-from unknot.actors.api.support import is_too_old, payload_of, resent, to_json
+from unknot.actors.api.support import arguments_of, revived
 from unknot.cli.output import BadInput, JsonFlag, show
 from unknot.core.address import parse
 from unknot.core.errors import StoreError
 from unknot.storage.opening import store_at
 from unknot.storage.rows import TABLES, Lease, Receipt, Row, ScheduledCall, State, Table
 from unknot.storage.store import Store
+from unknot.values import to_json
 
 T = TypeVar("T")
 
@@ -205,15 +206,15 @@ async def _show(source: Store, address: str, limit: int) -> Shown:
 
 
 def _call_line(call: ScheduledCall) -> CallLine:
-    payload = payload_of(call)
+    args, kwargs = arguments_of(call)
     return CallLine(
         call.id,
         call.sender,
         call.name,
         call.target,
         call.method,
-        [to_json(data) for data in payload.args],
-        {name: to_json(data) for name, data in payload.kwargs.items()},
+        args,
+        kwargs,
         datetime.fromtimestamp(min(call.due, _LAST_DATE), UTC),
         call.every,
         call.attempts,
@@ -226,10 +227,10 @@ async def _resend(source: Store, what: str, force: bool) -> Resent:
     report, now = Resent(0, 0), source.now()
 
     async def resend(call: ScheduledCall) -> None:
-        if is_too_old(call, now) and not force:
+        if (pending := revived(call, now, force=force)) is None:
             report.too_old += 1
         else:
-            report.resent += await source.revive(resent(call, now))
+            report.resent += await source.revive(pending)
 
     if what and (call := await source.call(what)) is not None and call.dead:
         await resend(call)

@@ -19,9 +19,9 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from unknot.actors.api.federation import Federation
-from unknot.actors.api.support import place
 from unknot.core.checks import require_type
 from unknot.core.gil import GilSharing
+from unknot.core.log import place
 from unknot.dashboard.controls import Controls
 from unknot.dashboard.history import History
 from unknot.dashboard.page import render

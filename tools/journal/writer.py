@@ -10,9 +10,9 @@ import anyio
 import msgspec
 
 from unknot.actors.api.federation import Federation
-from unknot.actors.api.support import log
 from unknot.core.checks import require_count
 from unknot.core.gil import GilSharing
+from unknot.core.log import log
 from unknot.journal.observer import DEFAULT_INTERVAL, Observer, check_settings
 from unknot.journal.records import MAX_LINE_BYTES, Dropped, Record, Start
 

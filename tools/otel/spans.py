@@ -13,9 +13,8 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from unknot.actors.api.support import Body, Call, Chain, Handler, Reply, current_options
 from unknot.core.events import DeadlockBroken, Event, RecoveryEscalated
-from unknot.transport.workload import CallKind
+from unknot.core.tracing import Body, Parent, TracedCall, TracedTurn
 
 T = TypeVar("T")
 
@@ -28,24 +27,16 @@ class Spans:
     def __init__(self, tracer: trace.Tracer) -> None:
         self._tracer = tracer
 
-    def send(
-        self,
-        address: str,
-        handler: Handler,
-        kind: CallKind,
-        reply: Reply | None,
-        send: Callable[[str, str], T],
-    ) -> T:
-        if kind == "admission" and handler.name == "renew":
+    def send(self, call: TracedCall, send: Callable[[str, str], T]) -> T:
+        address, method, kind, reply, afresh = call
+        if kind == "admission" and method == "renew":
             return send("", "")  # or a contract would add to its trace for as long as it lasts
-        options, answered = current_options.get(), isinstance(reply, asyncio.Future)
-        afresh = options is not None and options.new_chain
         origin = trace.get_current_span().get_span_context()
         span = self._tracer.start_span(
-            f"{'call' if kind == 'ask' else kind} {handler.name}",
+            f"{'call' if kind == 'ask' else kind} {method}",
             Context() if afresh else None,
-            SpanKind.CLIENT if answered else SpanKind.PRODUCER,
-            {"unknot.address": address, "unknot.method": handler.name},
+            SpanKind.CLIENT if isinstance(reply, asyncio.Future) else SpanKind.PRODUCER,
+            {"unknot.address": address, "unknot.method": method},
             [Link(origin)] if afresh and origin.is_valid else None,
         )
         carrier: dict[str, str] = {}
@@ -61,22 +52,22 @@ class Spans:
             span.end()
         return sent
 
-    def turn(self, call: Call, body: Body) -> Body:
+    def turn(self, turn: TracedTurn, body: Body) -> Body:
         async def traced(*args: Any, **kwargs: Any) -> Any:
-            if call.kind == "hook":
+            if turn.kind == "hook":
                 kind = SpanKind.INTERNAL
+            elif turn.has_reply and turn.kind != "stream":
+                kind = SpanKind.SERVER
             else:
-                kind = (
-                    SpanKind.SERVER if call.reply and call.kind != "stream" else SpanKind.CONSUMER
-                )
+                kind = SpanKind.CONSUMER
             span = self._tracer.start_span(
-                f"{type(call.mailbox.actor).__name__}.{call.method}",
-                _sender_of(call.chain),
+                f"{turn.actor_class}.{turn.method}",
+                _sender_of(turn.parent),
                 kind,
                 {
-                    "unknot.address": call.address,
-                    "unknot.method": call.method,
-                    "unknot.hops": call.hops,
+                    "unknot.address": turn.address,
+                    "unknot.method": turn.method,
+                    "unknot.hops": turn.hops,
                 },
             )
             try:
@@ -91,7 +82,7 @@ class Spans:
 
         return traced
 
-    def event(self, event: Event, about: Chain | None) -> None:
+    def event(self, event: Event, about: Parent | None) -> None:
         if isinstance(event, DeadlockBroken):
             self._recovery(event, _sender_of(about))
         elif about is not None or isinstance(event, RecoveryEscalated):
@@ -110,9 +101,9 @@ class Spans:
         span.end(end)
 
 
-def _sender_of(chain: Chain | None) -> Context:
-    """The text may come from another domain. If it is malformed, a new trace begins."""
-    headers = {"traceparent": chain.trace, "tracestate": chain.trace_state} if chain else {}
+def _sender_of(parent: Parent | None) -> Context:
+    """The context of the span that sent a call. If its text is malformed, a new trace begins."""
+    headers = dict(zip(("traceparent", "tracestate"), parent or (), strict=False))
     return _PROPAGATOR.extract(headers, Context())
 
 

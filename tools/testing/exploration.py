@@ -9,9 +9,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from unknot.actors.api.support import log
 from unknot.core.checks import require_count
 from unknot.core.events import DeadlockBroken, DeadlockDetected, Event
+from unknot.core.log import log
 from unknot.policies.recovery.settings import Recovery
 from unknot.testing.blame import describe, locate
 from unknot.testing.faults import BadSetUp, Faults

@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any
 
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.federation import Federation
 from unknot.actors.api.support import (
-    DomainRuntime,
-    Instance,
     domains_of,
     has_actor,
     is_inside_actor,
@@ -22,23 +21,27 @@ from unknot.storage.simulated import SimulatedStore
 from unknot.testing.faults import BadSetUp, Crash
 from unknot.testing.network import SimulatedNetwork
 
-A = TypeVar("A", bound=Instance)
+_SetUp = dict[str, tuple[Callable[[], Any], dict[str, Any]]]
+"""The factory and the settings of each name."""
 
 
 class _RestartableDomain(Domain):
     """It remembers what a process's set-up code would spawn and host again."""
 
-    def __init__(self, runtime: DomainRuntime) -> None:
-        super().__init__(runtime)
-        self.set_up: dict[str, tuple[Callable[[], Instance], dict[str, Any]]] = {}
-        self.hosted: dict[str, tuple[Callable[[], Instance], dict[str, Any]]] = {}
+    @cached_property
+    def set_up(self) -> _SetUp:
+        return {}
 
-    async def host(self, factory: Callable[[], Instance], kind: str, **settings: Any) -> None:
+    @cached_property
+    def hosted(self) -> _SetUp:
+        return {}
+
+    async def host(self, factory: Callable[[], Any], kind: str, **settings: Any) -> None:
         await super().host(factory, kind, **settings)
         if not is_inside_actor():
             self.hosted[kind] = (factory, settings)
 
-    async def spawn(self, factory: Callable[[], A], name: str, **settings: Any) -> A:
+    async def spawn(self, factory: Callable[[], Any], name: str, **settings: Any) -> Any:
         ref = await super().spawn(factory, name, **settings)
         if not is_inside_actor():
             self.set_up[name] = (factory, settings)

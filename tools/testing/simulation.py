@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 
 from unknot.actors.api.federation import Federation
 from unknot.actors.api.snapshot import Snapshot
-from unknot.actors.api.support import Timer, has_deadlines, require_async
-from unknot.core.checks import require_count, require_positive, require_type
+from unknot.actors.api.support import has_deadlines, is_runtime_timer
+from unknot.core.checks import require_async, require_count, require_positive, require_type
 from unknot.core.events import CallLost, Event
 from unknot.policies.recovery.settings import DEFAULT_GRACE, Recovery, check_round_trip
 from unknot.testing.faults import BadSetUp, Faults
@@ -224,7 +224,8 @@ class Simulation(Generic[T]):
     def _has_own_timers(self) -> bool:
         owners = (getattr(callback, "__self__", None) for callback in self._loop.timer_callbacks())
         return has_deadlines(self._federation) or not all(
-            isinstance(owner, Timer | Session | SimulatedNetwork) for owner in owners
+            is_runtime_timer(owner) or isinstance(owner, Session | SimulatedNetwork)
+            for owner in owners
         )
 
 
