@@ -6,10 +6,12 @@ belongs to a handler, which is why its own fields have dunder names.
 
 import inspect
 from asyncio import Future
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import lru_cache
 from types import MethodType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
+
+from msgspec import Struct
 
 from unknot.actors.kernel.handlers import Handler, Handlers, handlers_of
 from unknot.actors.kernel.instance import Instance
@@ -17,6 +19,8 @@ from unknot.actors.kernel.wait import Sender
 from unknot.actors.waits.streams import open_stream
 from unknot.core.address import MAX_ACTOR_NAME, check_address
 from unknot.core.errors import InvalidCall
+from unknot.core.keys import CallKey
+from unknot.core.terms import Counter, Terms
 
 
 class _NoSuchHandler(InvalidCall, AttributeError):
@@ -174,22 +178,53 @@ def require_ref(target: object, user: str) -> Ref:
     return ref
 
 
-def method_of(method: Any, user: str) -> tuple[Ref, Handler]:
-    """Take `ref.method` apart."""
-    ref = as_ref(getattr(method, "__self__", None))
-    if ref is None:
-        if inspect.iscoroutine(method):
-            method.close()
+class Method(Struct, frozen=True):
+    """A ref's method, with what `once`, `retrying` and `delegate` have added to its calls."""
+
+    ref: Ref
+    handler: Handler
+    key: CallKey | None = None
+    terms: Terms | None = None
+    accept: Callable[[Counter], bool] | None = None
+    retry: Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]] | None = None
+    """Runs one call's attempts, given a function that makes one."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.ref.address}.{self.handler.name}"
+
+
+def find_method(function: object) -> Method | None:
+    """Take apart `ref.method`, or what `once`, `retrying` or `delegate` has made of it."""
+    # `functools.wraps` copies the attribute to a user's own wrapper, which must not be skipped.
+    owner, method = getattr(function, "__dict__", {}).get("__unknot_method__", (None, None))
+    if owner == id(function):
+        return cast(Method, method)
+    if (ref := as_ref(getattr(function, "__self__", None))) is None:
+        return None
+    return Method(ref, getattr(ref, cast(Any, function).__name__).handler)
+
+
+def method_of(function: object, user: str, *, or_stream: bool = False) -> Method:
+    """As `find_method`, but it raises for anything else. `user` is named in the error."""
+    if (method := find_method(function)) is None:
+        if inspect.iscoroutine(function):
+            function.close()
         raise TypeError(
             f"{user} takes a ref's method, not yet called, as in {user}(ref.method, ...); "
-            f"it was given {method!r}"
+            f"it was given {function!r}"
         )
-    return ref, getattr(ref, method.__name__).handler
+    if method.handler.streams and not or_stream:
+        raise InvalidCall(f"{method.label} is a stream: read it with `async for`")
+    return method
 
 
-def target_of(method: Any, user: str) -> tuple[Ref, Handler]:
-    """Take `ref.method` apart. It must be a handler that replies once."""
-    ref, handler = method_of(method, user)
-    if handler.streams:
-        raise InvalidCall(f"{ref.address}.{handler.name} is a stream: read it with `async for`")
-    return ref, handler
+def target_of(function: object, user: str) -> tuple[Ref, Handler]:
+    """Take apart a plain `ref.method` that replies once, for a `user` that sends its own call."""
+    method = method_of(function, user)
+    if method.key or method.terms or method.retry:
+        raise TypeError(
+            f"{user} takes a ref's method as it is, not one from once, retrying or delegate: "
+            f"give it {method.label} itself"
+        )
+    return method.ref, method.handler

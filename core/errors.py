@@ -150,3 +150,10 @@ class StoreError(UnknotError):
     After a failed commit `started` is True and the turn was rolled back. If it is None, the store
     could not be asked whether it kept the commit: send the call again only through `once`.
     """
+
+
+def is_retryable_deadlock(error: BaseException | None, address: str | None = None) -> bool:
+    """Whether a call only gave way in deadlocks, none of which the actor at `address` was in."""
+    if isinstance(error, ExceptionGroup):
+        return all(is_retryable_deadlock(each, address) for each in error.exceptions)
+    return isinstance(error, DeadlockError) and error.retryable and address not in error.cycle

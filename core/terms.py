@@ -6,7 +6,6 @@ from msgspec import Meta, Struct, field
 
 from unknot.core.checks import require_count, require_positive
 
-MAX_KEY_LENGTH = 256
 OFFER_SECONDS = 1.0
 MAX_TERM = 1e12
 
@@ -142,7 +141,6 @@ class Terms(Struct, frozen=True, array_like=True):
 
     sla: SLA
     size: Annotated[float, Meta(ge=0, le=1e300)] | None = None
-    key: Annotated[str, Meta(max_length=MAX_KEY_LENGTH)] | None = None
     contract: int | None = None
     taken: Counter | None = None
 

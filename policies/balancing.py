@@ -1,7 +1,7 @@
 """Owns what one domain knows of the actors in its groups, and chooses among them.
 
 It knows only what the domain's own calls have shown: how many are open at each actor, which actors
-are away or unreachable, and where each idempotency key went. Both of its tables are bounded.
+are away or unreachable, and where the name of each `CallKey` went. Both tables are bounded.
 """
 
 import itertools
@@ -12,14 +12,12 @@ from hashlib import blake2b
 
 from msgspec import Struct
 
+from unknot.core.keys import KEPT_SECONDS
+
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 8.0
 """How long an actor that is stopping or unreachable is passed over. It doubles with each try."""
 MAX_MEMBERS = 4096
 MAX_KEYS = 65_536
-KEY_SECONDS = 3600.0
-
-Key = tuple[str, str]
-"""A method, and the caller's own key."""
 
 
 class Member:
@@ -60,7 +58,7 @@ class Balancer:
     def __init__(self) -> None:
         self._members: dict[str, Member] = {}
         self._choices = itertools.count(1)
-        self._keys: OrderedDict[tuple[str, Key], _PlacedKey] = OrderedDict()
+        self._keys: OrderedDict[tuple[str, str], _PlacedKey] = OrderedDict()
 
     def member(self, address: str) -> Member:
         if (member := self._members.get(address)) is None:
@@ -69,7 +67,7 @@ class Balancer:
             member = self._members[address] = Member()
         return member
 
-    def choose(self, addresses: Iterable[str], key: Key | None) -> str:
+    def choose(self, addresses: Iterable[str], key: str | None) -> str:
         """The least loaded. A key has an order of its own, which is the same after a restart."""
 
         def rank(address: str) -> tuple[bool, bytes] | tuple[bool, int, int]:
@@ -88,7 +86,7 @@ class Balancer:
         member.note_tried(now)
         return member
 
-    def holder_of(self, key: Key, addresses: Iterable[str], now: float) -> str | None:
+    def holder_of(self, key: str, addresses: Iterable[str], now: float) -> str | None:
         """The one of these actors at which a task with this key may run, or may have run."""
         for address in addresses:
             placed = self._keys.get((address, key))
@@ -96,17 +94,17 @@ class Balancer:
                 return address
         return None
 
-    def open_key(self, key: Key, address: str) -> None:
+    def open_key(self, key: str, address: str) -> None:
         self._keys.setdefault((address, key), _PlacedKey()).open_attempts += 1
         self._keys.move_to_end((address, key))
         if len(self._keys) > MAX_KEYS:
             self._keys.popitem(last=False)
 
-    def close_key(self, key: Key, address: str, now: float, *, may_have_run: bool) -> None:
+    def close_key(self, key: str, address: str, now: float, *, may_have_run: bool) -> None:
         if (placed := self._keys.get((address, key))) is None:
             return
         placed.open_attempts = max(0, placed.open_attempts - 1)
         if may_have_run:
-            placed.until = now + KEY_SECONDS
+            placed.until = now + KEPT_SECONDS["task"]
         elif not placed.open_attempts and now >= placed.until:
             del self._keys[address, key]

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from unknot.core.keys import CallKey
 from unknot.core.recovery import MAX_SECONDS, Control, Seconds, UnixTime
 from unknot.core.terms import Terms
 from unknot.transport.outside import Ending, Token, Tokens
@@ -26,18 +27,6 @@ MAX_PASSES = 128
 
 class _Message(Struct, array_like=True, tag=True, gc=False):
     pass
-
-
-class Once(Struct, frozen=True, array_like=True, gc=False):
-    """What a durable receiver knows a repeat of this call by."""
-
-    key: Name
-    tick: float | None = None
-    """For a scheduled call, when it fell due. Its key is then the call's id."""
-    fingerprint: bytes = b""
-    """For `once`, a digest of the method and arguments as the caller sent them."""
-    is_retry: bool = False
-    """For a scheduled call, whether its handler has failed before."""
 
 
 class ChainInfo(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -81,7 +70,7 @@ class Request(_Message):
     hops: Count
     trail: Annotated[tuple[str, ...], Meta(max_length=64)]
     terms: Terms | None = None
-    once: Once | None = None
+    call_key: CallKey | None = None
 
 
 class Reply(_Message):

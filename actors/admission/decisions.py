@@ -6,7 +6,7 @@ it. A method that refuses raises the refusal.
 
 from collections.abc import Callable
 
-from unknot.actors.admission.keys import KeyTable, SharedRun
+from unknot.actors.admission.keys import MemoryReceipts
 from unknot.actors.admission.order import DeadlineOrder
 from unknot.actors.admission.refusals import misfit, refusal_error
 from unknot.actors.kernel.call import Call
@@ -34,18 +34,18 @@ class Decider:
         self._capacity = capacity
         self._order = DeadlineOrder(executor, on_task_ended)
         mailbox.use_order(self._order)
-        self._keys: dict[str, KeyTable] = {}
+        self._keys: dict[str, MemoryReceipts] = {}
 
     def decide(self, call: Call, from_turn: bool) -> None:
         """Accept a delegation or defer it."""
         terms, now = call.terms, self._home.time()
         assert terms is not None
-        if problem := misfit(terms, streams=call.kind == "stream"):
+        if problem := misfit(terms.sla, call.call_key, streams=call.kind == "stream"):
             raise InvalidCall(f"{call.label} was not run: {problem}")
         takes_counter = terms.taken is not None
         proposer = self.executor.offered(call.caller_domain, now, takes_counter=takes_counter)
-        if terms.key is not None:
-            self._decide_once(call, terms, proposer, (call.method, terms.key))
+        if call.call_key is not None and call.call_key.kind == "task":
+            self._decide_keyed(call, terms, proposer)
             self._mailbox.report_arrival(from_turn)
             return
         self._mailbox.check_open()
@@ -80,7 +80,7 @@ class Decider:
             case "sign", [holder, method, sla, bound]:
                 if method not in handlers.calls:
                     raise InvalidCall(handlers.explain_missing(address, method))
-                if problem := misfit(Terms(sla), streams=False):
+                if problem := misfit(sla, None, streams=False):
                     raise InvalidCall(f"{address}.{method} signed no contract: {problem}")
                 outcome = executor.sign(proposer, holder, method, sla, bound, now)
                 if isinstance(outcome, Refused):
@@ -114,21 +114,19 @@ class Decider:
         else:
             self._mailbox.enqueue(call, from_turn)
 
-    def _decide_once(
-        self, call: Call, terms: Terms, proposer: Proposer, key: tuple[str, str]
-    ) -> None:
+    def _decide_keyed(self, call: Call, terms: Terms, proposer: Proposer) -> None:
         """A repeated key is looked up before the test, so that it needs no capacity."""
         if proposer.name not in self._keys and len(self._keys) >= MAX_PROPOSERS:
             self._keys = {name: table for name, table in self._keys.items() if table.open}
-        table = self._keys.setdefault(proposer.name, KeyTable())
-        if (shared := table.find(key, self._home.time())) is None:
+        table = self._keys.setdefault(proposer.name, MemoryReceipts())
+        if (shared := table.find(call, self._mailbox.handlers.calls[call.method])) is None:
             self._mailbox.check_open()
-            shared = table.open[key] = SharedRun(table, key)
-            shared.run = call.copy_for(shared)
+            shared = table.begin(call)
+            assert shared.call is not None
             try:
-                self._admit(shared.run, terms, proposer, from_turn=False)
+                self._admit(shared.call, terms, proposer, from_turn=False)
             except BaseException:
-                del table.open[key]
+                shared.cancel()
                 raise
         self._mailbox.park(call, shared)
         shared.follow(call)

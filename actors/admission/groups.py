@@ -26,8 +26,9 @@ from unknot.core.errors import (
     SLALoadAssumptionUncertifiable,
     UnknotError,
 )
+from unknot.core.keys import CallKey
 from unknot.core.terms import Counter, Terms
-from unknot.policies.balancing import Balancer, Key
+from unknot.policies.balancing import Balancer
 
 T = TypeVar("T")
 
@@ -97,12 +98,14 @@ class _Group(GroupRef):
 class Failover:
     """The course of one call through a group."""
 
-    def __init__(self, ref: GroupRef, method: str, terms: Terms | None = None) -> None:
+    def __init__(
+        self, ref: GroupRef, method: str, terms: Terms | None = None, key: CallKey | None = None
+    ) -> None:
         home = ref.__unknot_router__.home
         self._members, self._terms, self._time = ref.__unknot_members__, terms, home.time
         self._label = f"{ref.address}.{method}"
         self._balancer = _balancers.get(home) or _balancers.setdefault(home, Balancer())
-        self._key: Key | None = (method, terms.key) if terms and terms.key else None
+        self._key = None if key is None else key.name(home.name, method)
         self._errors: dict[str, UnknotError] = {}
         """Of the members that have been tried on these terms."""
         self._offered_by: dict[Counter, str] = {}

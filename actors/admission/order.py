@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from unknot.actors.admission.streams import StreamWatch
 from unknot.actors.kernel.call import COMMITTING, Call
+from unknot.actors.kernel.shared import SharedCall
 from unknot.actors.waits.streams import StreamCall
 from unknot.core.errors import DeadlineExceeded, Evicted, SLALoadAssumptionUncertifiable
 from unknot.core.events import DelegationEvicted, DelegationMissed
@@ -122,7 +123,7 @@ class DeadlineOrder:
             proposer=promise.proposer.name,
         )
         problem = f"{call.label} was evicted: certified work needed its slot. Propose it again"
-        if call.terms is not None and call.terms.key is not None:
+        if isinstance(call.reply, SharedCall):
             problem += " under a new key: this one keeps the eviction as its outcome"
         call.fail(Evicted(problem, started=call.started))
 

@@ -6,18 +6,18 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
 import anyio
+from msgspec.structs import replace
 
 from unknot.actors.admission import attempts
-from unknot.actors.admission.attempts import Course, OneActor, ask_admission
-from unknot.actors.admission.groups import Failover
-from unknot.actors.admission.negotiation import Accept, Negotiation
+from unknot.actors.admission.attempts import OneActor, ask_admission
+from unknot.actors.admission.negotiation import Accept
 from unknot.actors.admission.refusals import misfit
+from unknot.actors.admission.wrappers import function_of, with_key
 from unknot.actors.kernel.blocks import SingleUse
 from unknot.actors.kernel.chain import changed_options
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import (
-    GroupRef,
     Ref,
     UntypedRef,
     method_of,
@@ -29,7 +29,6 @@ from unknot.core.checks import require_plain, require_positive, require_type
 from unknot.core.errors import DeadlineExceeded, SLALoadAssumptionUncertifiable, UnknotError
 from unknot.core.log import log
 from unknot.core.terms import (
-    MAX_KEY_LENGTH,
     SLA,
     ArrivalBound,
     ContractLease,
@@ -90,11 +89,11 @@ def delegate(
 
     Args:
         method: A method of a ref to an actor that was spawned with `admission=`, or of a `group`
-            of them. It may be a stream.
+            of them. It may be a stream, or come from `once` or `retrying`.
         sla: What each call asks for.
         size: A hint of cost, such as a prompt's length.
         key: A repeat of the key by the same domain joins the first run, and gets its outcome.
-            A stream takes no key.
+            A durable executor stores its reply. A stream takes no key.
         accept: On a refusal it is shown each counter-proposal in turn, and takes one by returning
             True.
 
@@ -105,35 +104,20 @@ def delegate(
     Raises:
         TypeError, ValueError: An argument is of the wrong type, or does not suit the handler.
     """
-    ref, handler = method_of(method, "delegate")
+    inner = method_of(method, "delegate", or_stream=True)
     require_type("sla", sla, SLA)
     if size is not None:
         require_positive("size", size, or_zero=True)
         size = float(min(size, _MAX_SIZE))
+    elif inner.terms is not None:
+        size = inner.terms.size
     if key is not None:
-        require_type("key", key, str)
-        if not 0 < len(key) <= MAX_KEY_LENGTH or not key.isprintable():
-            raise ValueError(
-                f"a key is 1 to {MAX_KEY_LENGTH} printable characters: hash a longer one"
-            )
+        inner = with_key(inner, "task", key)
     if accept is not None:
         require_plain("accept", accept)
-    terms = Terms(sla, size, key)
-    if problem := misfit(terms, streams=handler.streams):
-        raise ValueError(f"{ref.address}.{handler.name} cannot be delegated so: {problem}")
-    group = ref if isinstance(ref, GroupRef) else None
-
-    def course() -> Course:
-        first = OneActor(ref, terms) if group is None else Failover(group, handler.name, terms)
-        return first if accept is None else Negotiation(first, terms, accept)
-
-    async def call(*args: Any, **kwargs: Any) -> Any:
-        return await attempts.call(course(), handler, "ask", args, kwargs)
-
-    def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        return attempts.stream(course(), handler, args, kwargs)
-
-    return stream if handler.streams else call
+    if problem := misfit(sla, inner.key, streams=inner.handler.streams):
+        raise ValueError(f"{inner.label} cannot be delegated so: {problem}")
+    return function_of(replace(inner, terms=Terms(sla, size), accept=accept or inner.accept))
 
 
 async def published_envelope(ref: object) -> PublishedEnvelope:

@@ -1,12 +1,13 @@
 """A refusal, in words that a person or a model can act on."""
 
 from unknot.core.errors import SLALoadAssumptionUncertifiable
+from unknot.core.keys import CallKey
 from unknot.core.terms import (
+    SLA,
     Counter,
     Evictable,
     ReducedConcurrency,
     RelaxedDeadline,
-    Terms,
 )
 from unknot.policies.admission.executor import Refused
 
@@ -50,10 +51,10 @@ def joint_refusal(
     return error
 
 
-def misfit(terms: Terms, *, streams: bool) -> str | None:
+def misfit(sla: SLA, key: CallKey | None, *, streams: bool) -> str | None:
     """Why these terms make no sense for this kind of handler."""
-    if streams and terms.key is not None:
+    if streams and key is not None:
         return "a stream takes no key, since its items are not kept for a repeat. Leave the key out"
-    if not streams and terms.sla.first_item is not None:
+    if not streams and sla.first_item is not None:
         return "first_item is for streams, and this handler replies once. Give only a deadline"
     return None

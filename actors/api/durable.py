@@ -4,20 +4,18 @@ import sys
 import warnings
 from collections.abc import Awaitable, Callable, Coroutine
 from datetime import datetime
-from functools import wraps
 from types import FrameType
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, TypeVar
 
+from unknot.actors.admission.wrappers import function_of, with_key
 from unknot.actors.api.actor import Actor
-from unknot.actors.durable.receipts import check_key, fingerprint_of
 from unknot.actors.durable.scheduled import check_times
 from unknot.actors.durable.state import DurableInstance
 from unknot.actors.durable.transactions import ActorTransactions, outside_turn
-from unknot.actors.kernel.chain import changed_options
 from unknot.actors.kernel.instance import mailbox_of
-from unknot.actors.refs import one_actor, target_of
+from unknot.actors.refs import method_of, one_actor, target_of
 from unknot.core.address import parse
-from unknot.transport.workload import Once
+from unknot.core.keys import check_key_text
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -127,7 +125,7 @@ class DurableActor(Actor, DurableInstance[S]):
         one_actor(ref, "schedule")
         check_times(after, every)
         if name is not None:
-            check_key("name", name)
+            check_key_text("name", name)
         transactions = _transactions(self, "self.schedule()")
         transactions.current("self.schedule()")
         storage = self.domain.__unknot__.storage
@@ -150,7 +148,7 @@ class DurableActor(Actor, DurableInstance[S]):
             TypeError, ValueError: `name` could not be a call's name.
             RuntimeError: No turn of this actor is running here.
         """
-        check_key("name", name)
+        check_key_text("name", name)
         _transactions(self, "self.unschedule()").current("self.unschedule()")[1].unschedule(name)
 
 
@@ -164,7 +162,8 @@ def once(method: Callable[P, Awaitable[T]], /, *, key: str) -> Callable[P, Corou
     leaves no key, unless it has called `self.commit()`.
 
     Args:
-        method: A handler of a ref to a `DurableActor`, not yet called.
+        method: A handler of a ref to a `DurableActor`, not yet called. It may come from
+            `retrying` or `delegate`.
         key: 1 to 256 printable characters. Each calling domain has its own keys at each actor.
 
     Raises:
@@ -173,19 +172,9 @@ def once(method: Callable[P, Awaitable[T]], /, *, key: str) -> Callable[P, Corou
             another method or other arguments.
         AlreadyRan: From the function, if the call ran in part or its reply has been forgotten.
     """
-    ref, handler = target_of(method, "once")
-    one_actor(ref, "once")
-    check_key("key", key)
-    stub = getattr(ref, handler.name)
-
-    @wraps(handler.function, updated=())
-    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        fingerprint = fingerprint_of(ref.address, handler, args, kwargs)
-        with changed_options(once=Once(key, fingerprint=fingerprint)):
-            return cast(T, await stub(*args, **kwargs))
-
-    vars(call)["__signature__"] = handler.signature
-    return call
+    inner = method_of(method, "once")
+    one_actor(inner.ref, "once")
+    return function_of(with_key(inner, "once", key))
 
 
 class _WarnsIfDropped(Generic[P]):

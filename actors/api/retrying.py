@@ -5,19 +5,21 @@ for the place that its own job holds.
 """
 
 import asyncio
-import functools
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
+from unknot.actors.admission.wrappers import function_of
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.chain import Options, changed_options, current_options
 from unknot.actors.kernel.wait import Home, current_activity
-from unknot.actors.refs import target_of
+from unknot.actors.refs import method_of
 from unknot.actors.waits.retry_window import RetryWindow
 from unknot.core.checks import require_count
-from unknot.core.errors import DeadlineExceeded, DeadlockError
+from unknot.core.errors import DeadlineExceeded, DeadlockError, is_retryable_deadlock
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,7 +42,7 @@ def retrying(
     nothing else. A `timeout` from `call_options` covers all the attempts together.
 
     Args:
-        method: A ref's method, not yet called.
+        method: A ref's method, not yet called. It may come from `once` or `delegate`.
         attempts: The most calls to make, the first one included.
 
     Raises:
@@ -50,17 +52,13 @@ def retrying(
             turn is itself in the knot, since a retry would only tie the same knot again.
         DeadlineExceeded: From the function, when the deadline passes, between attempts too.
     """
-    ref, handler = target_of(method, "retrying")
+    inner = method_of(method, "retrying")
     require_count("attempts", attempts)
-    stub: Callable[P, Awaitable[R]] = getattr(ref, handler.name)
-    label = f"{ref.address}.{handler.name}"
 
-    @functools.wraps(stub, updated=())
-    async def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        job = _Job(ref.__unknot_router__.home, label)
-        return await job.run(functools.partial(stub, *args, **kwargs), attempts)
+    def retry(send: Callable[[], Awaitable[R]]) -> Awaitable[R]:
+        return _Job(inner.ref.__unknot_router__.home, inner.label).run(send, attempts)
 
-    return call
+    return function_of(replace(inner, retry=retry))
 
 
 class _Job:
@@ -68,7 +66,7 @@ class _Job:
         activity, options = current_activity.get(), current_options.get() or Options()
         self._label = label
         self._time = home.time
-        self._turn = activity if isinstance(activity, Call) else None
+        self._address = activity.address if isinstance(activity, Call) else None
         self._born = self._age = home.time()
         deadlines = [None if options.timeout is None else self._born + options.timeout]
         if activity is not None and activity.chain is not None and not options.new_chain:
@@ -87,7 +85,7 @@ class _Job:
             try:
                 return await self._attempt(send)
             except (DeadlockError, ExceptionGroup) as error:
-                if not self._may_retry(error):
+                if not is_retryable_deadlock(error, self._address):
                     raise
                 self._window.shrink()
                 if not attempts:
@@ -115,10 +113,3 @@ class _Job:
                 "be tried again. Allow more time, or run fewer jobs at once",
                 started=getattr(lost, "started", True),
             ) from lost
-
-    def _may_retry(self, error: BaseException) -> bool:
-        if isinstance(error, ExceptionGroup):
-            return all(map(self._may_retry, error.exceptions))
-        if not isinstance(error, DeadlockError) or not error.retryable:
-            return False
-        return self._turn is None or self._turn.address not in error.cycle

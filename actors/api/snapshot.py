@@ -6,13 +6,13 @@ from typing import Literal, cast
 
 from msgspec import Struct
 
-from unknot.actors.admission.keys import SharedRun
 from unknot.actors.api.activity import ActorInfo, KindInfo, StoreInfo, TurnInfo
 from unknot.actors.api.long_turns import long_turns
 from unknot.actors.api.meter import Meter, stores
 from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
+from unknot.actors.kernel.shared import SharedCall
 from unknot.actors.kernel.wait import Wait
 from unknot.actors.outside.call_backs import CallBack
 from unknot.actors.waits.lock import LockWait
@@ -183,7 +183,7 @@ def _local_waits(domain: DomainRuntime) -> Iterator[WaitInfo]:
         if mailbox.is_idle():
             continue
         for call in (*mailbox.turns(), *mailbox.waiting(), *mailbox.parked()):
-            if call.is_open() and not isinstance(call.reply, SharedRun):
+            if call.is_open() and not isinstance(call.reply, SharedCall):
                 yield _info(domain, call, _state(call))
             for wait in call.waits or ():
                 if isinstance(wait, LockWait) and wait.is_open():

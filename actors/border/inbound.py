@@ -11,8 +11,8 @@ from unknot.actors.border import values
 from unknot.actors.border.access import Access
 from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.chains import read_chain
-from unknot.actors.border.once import mark_once
 from unknot.actors.border.peers import Peers
+from unknot.actors.border.receipts import attach_key
 from unknot.actors.border.refs import DomainRefs
 from unknot.actors.kernel.call import BLOCKED, Call
 from unknot.actors.kernel.chain import Chain, check_hops
@@ -269,8 +269,8 @@ class Inbound:
         if request.trail or request.terms:
             call.trail = request.trail
             call.terms = request.terms if kind in ("ask", "stream") else None
-        if request.once is not None:
-            mark_once(call, request.once)
+        if request.call_key is not None:
+            attach_key(call, request.call_key)
         self._routes.deliver(mailbox, call, request.from_turn)
         if kind == "tell" and call.state is not BLOCKED:
             call.acknowledge()

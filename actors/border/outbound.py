@@ -150,7 +150,7 @@ class Outbound:
             trail,
         )
         if options is not None:
-            request.terms, request.once = options.terms, options.once
+            request.terms, request.call_key = options.terms, options.call_key
         if reply is None:
             reply = home.loop.create_future()
         call = RemoteCall(
@@ -220,9 +220,10 @@ class Outbound:
             self._lose(call, reason, reached)
 
     def peer_replaced(self, peer: str, reason: str, *, reached: bool) -> None:
-        """Send the successor, in order, each call that never started or that has a key."""
+        """Send the successor, in order, each call that never started or whose key allows it."""
         for call in [call for call in self.calls.values() if call.peer == peer]:
-            if call.started or (reached and call.request.once is None):
+            key = call.request.call_key
+            if call.started or (reached and not (key and key.may_be_resent)):
                 self._lose(call, reason, reached=True)
                 continue
             call.may_have_run |= reached

@@ -265,7 +265,7 @@ class Lifecycle:
             if was_starting:
                 self._after_starting(call, error)
         elif error is not None and self._restarts is not None and is_fault(error):
-            is_retry = call.once is not None and call.once.is_retry
+            is_retry = call.call_key is not None and call.call_key.has_failed
             self._replace_instance(type(error).__name__, counts=not is_retry)
 
     def on_idle(self) -> None:

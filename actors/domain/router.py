@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from unknot.actors.admission.actor import AdmissionActor
 from unknot.actors.admission.questions import QUESTIONS
 from unknot.actors.border.access import check_actor
-from unknot.actors.border.once import mark_once
 from unknot.actors.border.outbound import Outbound
+from unknot.actors.border.receipts import attach_key
 from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.directory import Directory
 from unknot.actors.domain.hosting import Hosting
@@ -154,8 +154,8 @@ class Router:
             )
             if options is not None or trail:
                 call.trail, call.terms = trail, options.terms if options else None
-                if options is not None and options.once is not None:
-                    mark_once(call, options.once)
+                if options is not None and options.call_key is not None:
+                    attach_key(call, options.call_key)
             if owner is not None:
                 if hops == 1 and kind == "tell":
                     call.sent_by = current_task()

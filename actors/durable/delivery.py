@@ -21,9 +21,9 @@ from unknot.actors.kernel.wait import Home
 from unknot.actors.refs import untyped_handler
 from unknot.core.address import parse
 from unknot.core.errors import InvalidCall
+from unknot.core.keys import CallKey
 from unknot.storage.rows import ScheduledCall
 from unknot.transport.link import MAX_MESSAGE_BYTES
-from unknot.transport.workload import Once
 
 _untyped = lru_cache(maxsize=1024)(untyped_handler)
 
@@ -74,11 +74,11 @@ class Delivery:
         else:
             handler = _untyped(call.method)
             args = [values.Encoded(data, self._refs) for data in payload.args]
-            kwargs = {key: values.Encoded(data, self._refs) for key, data in payload.kwargs.items()}
+            kwargs = {at: values.Encoded(data, self._refs) for at, data in payload.kwargs.items()}
         set_carried(payload.baggage, home.carry)  # or this task's own values would replace them
         reply = home.loop.create_future()
-        once = Once(call.id, call.due, is_retry=bool(call.error))
-        with changed_options(once=once, baggage=payload.baggage):
+        key = CallKey("call", call.id, tick=call.due, has_failed=bool(call.error))
+        with changed_options(call_key=key, baggage=payload.baggage):
             wait = router.send(call.target, handler, "ask", tuple(args), kwargs, reply)
         try:
             await reply

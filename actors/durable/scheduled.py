@@ -33,8 +33,7 @@ from unknot.storage.rows import ScheduledCall
 DAY: Final = 86_400.0
 RETRY_SECONDS: Final = 7 * DAY
 SENDABLE_SECONDS: Final = 28 * DAY
-REMEMBERED_SECONDS: Final = 30 * DAY
-"""Two days more than a call is sendable, for clocks that differ and calls that wait in a queue."""
+"""Two days less than its receiver remembers a call, by `KEPT_SECONDS`."""
 HANDLER_RETRIES: Final = 5
 MAX_CRASHES: Final = 6
 """A call that has been on its way at this many losses of a process is taken for their cause."""

@@ -14,7 +14,7 @@ from typing import Any, Final, Protocol
 
 from msgspec.structs import replace
 
-from unknot.actors.durable import receipts
+from unknot.actors.border import receipts
 from unknot.actors.durable.scheduled import is_same_beat
 from unknot.actors.durable.state import MAX_STATE_BYTES, StateType
 from unknot.actors.durable.transaction import UNREAD, Transaction
@@ -23,10 +23,10 @@ from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity, deadline_error
 from unknot.core.errors import AlreadyRan, InvalidCall, StoreError, UnknotError
+from unknot.core.keys import CallKey
 from unknot.storage.rows import Change, Receipt, State
 from unknot.storage.store import Conflict, OutcomeUnknown
 from unknot.storage.writer import InDoubt, Outcome, Writer
-from unknot.transport.workload import Once
 from unknot.values import Refs, Unfit, encode, has_varying_default
 
 _RUN_EVEN_WITHOUT_STATE: Final = ("on_stop", "restart")
@@ -93,9 +93,9 @@ class ActorTransactions:
             if self._data is None or self._lock.locked():
                 await self._load()
             transaction = self._join(call)
-            if call.once is None:
+            if call.call_key is None:
                 return body
-            return await self._begin_once(call, call.once, transaction) or body
+            return await self._begin_keyed(call, call.call_key, transaction) or body
         except StoreError as error:
             if call.kind == "hook" and call.method in _RUN_EVEN_WITHOUT_STATE:
                 self._join(call).failure = str(error)
@@ -112,7 +112,7 @@ class ActorTransactions:
             raise deadline_error(call.label, started=True)  # a busy loop has kept the timer back
         transaction = self._joined[call]
         if (receipt := transaction.turns[call]) is not None:
-            transaction.receipts[receipt.key] = self._with_reply(call, receipt, result)
+            transaction.receipts[receipt.key] = self._final_receipt(call, result)
         if transaction.failure or (lender := transaction.lender_of(call)) is None:
             await self._write(call, transaction)
         else:  # its work is rolled back with its lender's, and must then be undone too
@@ -207,8 +207,8 @@ class ActorTransactions:
         if turn.kind != "hook" or turn.method != "on_start":
             return
         cause = next(self._mailbox.waiting(), None)
-        if cause is not None and cause.once is not None and cause.once.tick is not None:
-            pending = await store.call(cause.once.key)
+        if cause is not None and cause.call_key is not None and cause.call_key.kind == "call":
+            pending = await store.call(cause.call_key.text)
             if pending and pending.sender == turn.address and transaction.removes(pending):
                 # It gives its name and its beat up to its successor, and runs this last time.
                 transaction.unscheduled |= dict.fromkeys(filter(None, [pending.name]))
@@ -251,11 +251,12 @@ class ActorTransactions:
     def _blank(self) -> bytes:
         return b"" if has_varying_default(self._type.new()) else self._type.blank(self.storage.refs)
 
-    async def _begin_once(self, call: Call, once: Once, transaction: Transaction) -> Body | None:
+    async def _begin_keyed(self, call: Call, key: CallKey, transaction: Transaction) -> Body | None:
         """A body that answers in the handler's place, or None if the handler is to run."""
         store, handler = self.storage.writer.store, self._mailbox.handlers.calls[call.method]
-        receipt = receipts.receipt_for(call, once, self.storage.writer.lease.clock.now())
-        if once.tick is not None and not call.caller and await store.call(once.key) is None:
+        now = self.storage.writer.lease.clock.now()
+        receipt = receipts.receipt_for(call, now, "partial")
+        if key.kind == "call" and not call.caller and await store.call(key.text) is None:
             return partial(_answer, None)  # it was unscheduled while it waited in the mailbox
         if any(each and each.key == receipt.key for each in transaction.turns.values()):
             raise InvalidCall(f"{call.label} was not run: it is a call-back with its lender's key")
@@ -263,10 +264,10 @@ class ActorTransactions:
         earlier = earlier or await store.receipt(call.address, receipt.key)
         if earlier is not None and transaction.forget:
             earlier = transaction.receipts.get(receipt.key) or earlier.forgotten()
-        if earlier is None or not receipts.is_repeat(call, handler, receipt, earlier):
+        if earlier is None or not receipts.is_repeat(call, handler, earlier, now):
             transaction.turns[call] = receipt
             return None
-        if once.tick is not None:
+        if key.kind == "call":
             return partial(_answer, None)
         try:
             return partial(_answer, self.storage.decode_reply(handler, earlier.reply))
@@ -274,16 +275,19 @@ class ActorTransactions:
             problem = f"{call.label} has run under this key, but its reply no longer fits: {error}"
             raise AlreadyRan(problem) from None
 
-    def _with_reply(self, call: Call, receipt: Receipt, result: object) -> Receipt:
-        if call.once is None or call.once.tick is not None:
-            return replace(receipt, status="done")
+    def _final_receipt(self, call: Call, result: object) -> Receipt:
+        kind, now = receipts.key_of(call).kind, self.storage.writer.lease.clock.now()
+        if kind == "call":
+            return receipts.receipt_for(call, now, "done")
         try:
             reply = encode(result, self.storage.refs)
             _check_size(reply)
             self.storage.decode_reply(self._mailbox.handlers.calls[call.method], reply)
         except ValueError as error:
-            raise _rolled_back(call, f"`once` cannot store its reply: {error}") from None
-        return replace(receipt, reply=reply, status="done")
+            if kind == "once":  # it alone promises the reply
+                raise _rolled_back(call, f"`once` cannot store its reply: {error}") from None
+            return receipts.receipt_for(call, now, "forgotten")
+        return receipts.receipt_for(call, now, "done", reply)
 
     def _new_state(self, transaction: Transaction) -> tuple[State | None, Any]:
         """The state to write, if it has changed, and a copy of it. Raises `Unfit`."""

@@ -14,9 +14,10 @@ from unknot.actors.kernel.baggage import set_carried
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Site, Task, Vertex
 from unknot.core.errors import DeadlineExceeded, StoreError, UnknotError
+from unknot.core.keys import CallKey
 from unknot.core.recovery import Node
 from unknot.core.terms import Terms
-from unknot.transport.workload import CallKind, Once
+from unknot.transport.workload import CallKind
 
 Body = Callable[..., Awaitable[Any]]
 State = Literal["new", "blocked", "queued", "parked", "ready", "running", "committing", "done"]
@@ -105,7 +106,7 @@ class Call(Activity):
     id: str = ""
     """The name by which users know it. Unlike `key`, it stays once its caller has gone."""
     terms: Terms | None = None
-    once: Once | None = None
+    call_key: CallKey | None = None
     state: State = NEW
     parking: Parking | None = None
     runner: Task | None = None

@@ -13,9 +13,9 @@ from msgspec.structs import astuple, replace
 
 from unknot.actors.kernel.baggage import NO_BAGGAGE, Baggage, checked
 from unknot.core.errors import HopLimitExceeded
+from unknot.core.keys import CallKey
 from unknot.core.terms import Terms
 from unknot.policies.budget import Budget
-from unknot.transport.workload import Once
 
 DEFAULT_MAX_HOPS: Final = 128
 NO_HOP_LIMIT: Final = 2**62
@@ -71,7 +71,7 @@ class Options(Struct, frozen=True):
     budget: Budget | None = None
     born: float | None = None
     """If set, a chain that begins in the block counts as having begun then."""
-    once: Once | None = None
+    call_key: CallKey | None = None
     incoming: Incoming | None = None
     """Set in a `called_back` block."""
     tokens: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ import sys
 PROGRAM = """\
 from collections.abc import AsyncIterator
 from typing import Protocol, assert_type
-from unknot import SLA, Actor, Domain, delegate, group, tell
+from unknot import SLA, Actor, Domain, delegate, group, once, retrying, tell
 
 class Drafts(Protocol):
     async def draft(self, goal: str) -> int: ...
@@ -36,6 +36,11 @@ async def main(domain: Domain) -> None:
     assert_type([word async for word in delegate(writers.words, sla)()], list[str])
     delegate(writer.words, sla)(1)  # call-arg
     await writers.draft(1)  # arg-type
+    assert_type(await once(retrying(delegate(writer.draft, sla)), key="k")("x"), int)
+    assert_type(await delegate(retrying(once(writer.draft, key="k")), sla)(goal="x"), int)
+    assert_type(await retrying(delegate(writers.draft, sla, key="k"))("x"), int)
+    await retrying(once(delegate(writer.draft, sla), key="k"))(1)  # arg-type
+    await delegate(once(retrying(writer.draft), key="k"), sla)()  # call-arg
     await writer.missing()  # attr-defined
 """
 

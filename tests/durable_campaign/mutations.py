@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from unknot.actors.durable import receipts
+from unknot.actors.border import receipts
 from unknot.actors.durable.transactions import ActorTransactions
 from unknot.storage.simulated import SimulatedStore
 
@@ -22,7 +22,7 @@ async def _reply_and_then_commit(self, call, result):
 
 
 def _know_only_once(call, *args):
-    return call.once.tick is None and _is_repeat(call, *args)
+    return call.call_key.kind != "call" and _is_repeat(call, *args)
 
 
 MUTATIONS = {
