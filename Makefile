@@ -25,13 +25,14 @@ test: released
 
 released: $(VENV)/.dev $(RELEASES:%=$(VENV)/releases/%/lib)
 
-compat: $(RELEASES:%=compat-%)
+# The programs in the released commits' docs, and their examples, on this code.
+compat: $(RELEASES:%=examples-of-%)
+	$(BIN)/pytest --numprocesses $(JOBS) tests/compat.py
 
-# A release's examples, and the programs in its docs, on this code. Two examples are run by
-# themselves, since its tests of them ask for an empty log and for the very figures in its docs.
-compat-%: released
-	cd $(VENV)/releases/$*/source && $(abspath $(BIN))/pytest --numprocesses $(JOBS) \
-		tests/examples tests/test_docs.py::test_block_runs \
+# Two are run by themselves, since a release's tests of them ask for an empty log and for the very
+# figures in its docs.
+examples-of-%: released
+	cd $(VENV)/releases/$*/source && $(abspath $(BIN))/pytest --numprocesses $(JOBS) tests/examples \
 		-k "not test_travel_agency and not test_two_domains_interlock"
 	cd $(VENV)/releases/$*/source/examples && \
 		$(abspath $(BIN))/python travel_agency.py > trips && grep "deadlock broken" trips && \

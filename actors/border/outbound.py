@@ -21,6 +21,9 @@ from unknot.core.recovery import Node, NodeId
 from unknot.transport import workload
 from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Request, aged
 
+Outgoing = tuple[str, Handler, CallKind, tuple[Any, ...], dict[str, Any]]
+"""A call as a ref makes it: the address, the handler, the kind and the arguments."""
+
 _VALUED = ("ask", "admission")
 _ANSWERED_WITH_VALUES = (*_VALUED, "stream")
 
@@ -115,11 +118,7 @@ class Outbound:
     def send(
         self,
         peer: str,
-        address: str,
-        handler: Handler,
-        kind: CallKind,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        outgoing: Outgoing,
         reply: Reply | None,
         owner: Activity | None,
         chain: Chain,
@@ -127,6 +126,7 @@ class Outbound:
         trail: tuple[str, ...],
         options: Options | None,
     ) -> RemoteCall:
+        address, handler, kind, args, kwargs = outgoing
         home = self._home
         if kind in _ANSWERED_WITH_VALUES:
             self._decoders.verify_return(handler, address)

@@ -130,20 +130,8 @@ class Router:
         mailbox = self._find(address)
         call: Wait
         if mailbox is None and (peer := parse(address).domain) != home.name and not home.halted:
-            call = self._outbound.send(
-                peer,
-                address,
-                handler,
-                kind,
-                args,
-                kwargs,
-                reply,
-                owner,
-                chain,
-                hops,
-                trail,
-                options,
-            )
+            outgoing = (address, handler, kind, args, kwargs)
+            call = self._outbound.send(peer, outgoing, reply, owner, chain, hops, trail, options)
         else:
             mailbox = mailbox or self._resolve(address, kind)
             own_handler = self.handler_for(mailbox, kind, handler.name)

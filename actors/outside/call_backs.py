@@ -8,15 +8,15 @@ live token.
 import contextvars
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from typing import Any, Final, cast
+from typing import Final, cast
 
 from msgspec.structs import replace
 
 from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.chains import read_chain
+from unknot.actors.border.outbound import Outgoing
 from unknot.actors.kernel.call import BLOCKED, Call
 from unknot.actors.kernel.chain import DEFAULT_MAX_HOPS, Chain, Incoming, Options, current_options
-from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import (
     Activity,
     Graph,
@@ -33,7 +33,6 @@ from unknot.core.errors import CallDenied, DomainUnreachable, UnknotError
 from unknot.core.recovery import Edge, Node, NodeId
 from unknot.transport.outside import MAX_TOKENS, OUTSIDE, issuer_of
 from unknot.transport.workload import (
-    CallKind,
     Dismiss,
     JoinChain,
     Joined,
@@ -43,9 +42,6 @@ from unknot.transport.workload import (
 )
 
 _MAX_ISSUERS_REMEMBERED: Final = 1024
-
-Outgoing = tuple[str, Handler, CallKind, tuple[Any, ...], dict[str, Any]]
-"""What the router takes, less the reply."""
 
 
 class CallBack(Activity):

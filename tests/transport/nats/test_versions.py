@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.releases import environment_of
+from tests.releases import RELEASES, environment_of
 from unknot import Actor, DomainUnreachable, Federation
 from unknot.transport.nats import NatsTransport
 
@@ -42,7 +42,7 @@ class Echo(Actor):
         return text
 
 
-@pytest.mark.parametrize("commit", ["322d952", "7639512"])
+@pytest.mark.parametrize("commit", RELEASES)
 async def test_calls_to_and_from_a_released_process_are_refused_by_name(nats_server, commit):
     # Silence would outlast the test, so only a refusal can end this side's call.
     async with Federation(transport=NatsTransport(nats_server.url, dead_after=600)) as federation:
