@@ -16,6 +16,7 @@ from unknot import (
     DeadlineExceeded,
     DeadlockError,
     InvalidCall,
+    StoreError,
     delegate,
     group,
     once,
@@ -26,6 +27,7 @@ from unknot import (
 from unknot.actors.kernel.chain import changed_options
 from unknot.actors.refs import find_method
 from unknot.core.keys import CallKey
+from unknot.storage.store import OutcomeUnknown
 
 pytestmark = pytest.mark.virtual
 LAX = SLA(60.0)
@@ -136,6 +138,20 @@ async def test_a_keyed_task_outlasts_passivation_for_an_hour(shop, callee_domain
     assert await add(5) == 1
     await asyncio.sleep(20)
     assert await add(5) == 6
+
+
+@pytest.mark.parametrize("kept", [False, True])
+async def test_the_store_answers_a_keyed_task_whose_commit_was_in_doubt(store, spawn, kept):
+    till = await spawn()
+    add = delegate(till.add, LAX, key="k")
+    await till.read()
+    (store.fail_after if kept else store.fail_before).append(OutcomeUnknown("no answer"))
+    store.failed_reads = 0
+    with pytest.raises(StoreError):
+        await add(5)
+    store.failed_reads = None
+    await asyncio.sleep(2)
+    assert await add(5) == (await till.read()).balance == 5
 
 
 async def test_a_keyed_task_whose_reply_cannot_be_stored_still_runs_once(shop):
