@@ -17,6 +17,7 @@ from unknot.actors.kernel.wait import Reply, Wait, ensure_activity
 from unknot.actors.refs import Ref
 from unknot.actors.waits.streams import Inlet
 from unknot.core.errors import DeadlineExceeded, UnknotError
+from unknot.core.keys import CallKey
 from unknot.core.terms import Counter, ReducedConcurrency, Terms
 from unknot.core.timers import TimerEntry
 from unknot.transport.workload import CallKind
@@ -96,9 +97,12 @@ class _Attempts:
         course: Course,
         call: tuple[Handler, CallKind, tuple[Any, ...], dict[str, Any]],
         made_under: Options | None,
+        key: CallKey | None = None,
     ) -> None:
         self._course, self._call = course, call
         self._changes = made_under.changes() if made_under is not None else {}
+        if key is not None:
+            self._changes["call_key"] = key
         self._first_sent_at: float | None = None
         self._wait: Wait | None = None
         self._patience: list[_Patience] = []
@@ -144,9 +148,14 @@ class _Attempts:
 
 
 async def call(
-    course: Course, handler: Handler, kind: CallKind, args: tuple[Any, ...], kwargs: dict[str, Any]
+    course: Course,
+    handler: Handler,
+    kind: CallKind,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    key: CallKey | None = None,
 ) -> Any:
-    attempts = _Attempts(course, (handler, kind, args, kwargs), current_options.get())
+    attempts = _Attempts(course, (handler, kind, args, kwargs), current_options.get(), key)
     while True:
         with attempts:
             wait = attempts.send(None if kind == "tell" else asyncio.Future())

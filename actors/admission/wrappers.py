@@ -45,21 +45,19 @@ def function_of(method: Method) -> Callable[..., Any]:
             first = Failover(ref, handler.name, terms, key)
         return first if method.accept is None else Negotiation(first, terms, method.accept)
 
-    def attempt(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if terms is None:
-            return getattr(ref, handler.name)(*args, **kwargs)
-        return attempts.call(course(), handler, "ask", args, kwargs)
+    def attempt(own: CallKey | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if terms is not None:
+            return attempts.call(course(), handler, "ask", args, kwargs, own)
+        stub = getattr(ref, handler.name)
+        return stub(*args, **kwargs) if own is None else _keyed(own, partial(stub, *args, **kwargs))
 
     async def call(*args: Any, **kwargs: Any) -> Any:
-        send = partial(attempt, args, kwargs)
-        if method.retry is not None:
-            send = partial(method.retry, send)
-        if (own := key) is None:
-            return await send()
-        if own.kind == "once":
+        own = key
+        if own is not None and own.kind == "once":
             own = replace(own, fingerprint=fingerprint_of(ref.address, handler, args, kwargs))
-        with changed_options(call_key=own):
-            return await send()
+        if method.retry is None:
+            return await attempt(own, args, kwargs)
+        return await method.retry(partial(attempt, own, args, kwargs))
 
     def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         return attempts.stream(course(), handler, args, kwargs)
@@ -72,3 +70,8 @@ def function_of(method: Method) -> Callable[..., Any]:
         __unknot_method__=(id(function), method),
     )
     return function
+
+
+async def _keyed(key: CallKey, send: Callable[[], Any]) -> Any:
+    with changed_options(call_key=key):
+        return await send()
