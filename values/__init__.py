@@ -9,7 +9,6 @@ This package imports nothing else from `actors`. Refs come in through the `Refs`
 
 from unknot.values.codec import Codec, encode
 from unknot.values.context import NO_REFS, Refs, Trim, Unfit
-from unknot.values.defaults import has_varying_default
 from unknot.values.detached import Detached
 from unknot.values.families import family_of, find_class, lineage_of
 from unknot.values.format import MARK, MAX_DEPTH, VERSION, is_exact
@@ -17,7 +16,7 @@ from unknot.values.hints import hint_in_method
 from unknot.values.legacy import as_plain_data, encode_legacy
 from unknot.values.migration import migrated
 from unknot.values.models import is_model
-from unknot.values.outline import outline
+from unknot.values.outline import has_varying_default, outline
 from unknot.values.records import detached_fields
 from unknot.values.untyped import field_sizes, to_json, to_plain
 from unknot.values.verify import uncheckable

@@ -8,7 +8,7 @@ from typing import Any, Final
 from msgspec import DecodeError, msgpack
 
 from unknot.values import hints, models
-from unknot.values.context import NO_REFS, Loss, Reading, Refs, Trim, Unfit
+from unknot.values.context import NO_REFS, Loss, Reading, Refs, Trim, Unfit, refusal
 from unknot.values.expected import ANYTHING, Apart, Unsupported
 from unknot.values.families import is_root
 from unknot.values.format import (
@@ -25,7 +25,7 @@ from unknot.values.legacy import read_extension
 from unknot.values.reader import Reader
 from unknot.values.records import AppClass, expect, report_dropped
 from unknot.values.verify import verify
-from unknot.values.writer import write
+from unknot.values.writer import Writer
 
 _HARMLESS: Final[Collection[Loss]] = ("name", "private", "changed")
 """What strict reading lets pass. A class may be renamed, private attributes are transient, and a
@@ -49,16 +49,14 @@ def encode(
             try:
                 return pack(value)
             except OverflowError:
-                return write(value, refs)
-        if (cls is list or cls is dict) and (data := pack_if_plain(value)) is not None:
+                pass
+        elif (cls is list or cls is dict) and (data := pack_if_plain(value)) is not None:
             return data
-        return write(value, refs, verbatim=verbatim, detached=detached)
+        return Writer(refs, verbatim, detached).document(value)
     except RecursionError:
         raise Unfit(TOO_DEEP) from None
-    except Unfit:
-        raise
     except Exception as error:  # a user's `__eq__` or `__iter__` may raise anything
-        raise Unfit(error) from None
+        raise refusal(error, None) from None
 
 
 class _HoldsRef(Exception):
@@ -138,7 +136,7 @@ class Codec:
         except RecursionError:
             raise Unfit(TOO_DEEP) from None
         except Exception as error:  # a user's validator may raise anything
-            raise error if isinstance(error, Unfit) else Unfit(error) from None
+            raise refusal(error, None) from None
         for trim in reading.trims.values():
             if trimmed is not None:
                 trimmed(trim)
@@ -158,10 +156,12 @@ class Codec:
                 if "hashable" not in str(error):
                     raise
                 # Release 0.1.0 sends a record that is a dict's key as a map, which needs a type.
-                return self._read(
-                    write(msgpack.decode(data, type=self._annotation), NO_REFS), reading
-                )
-        if type(given) in self._expected.exact:
+                return self._read(encode(msgpack.decode(data, type=self._annotation)), reading)
+        if (
+            (self._expected.fits(given)
+            and not self._has_validators)
+            or type(given) in self._expected.exact
+        ):
             return given
         if (validate := self._validate_with_pydantic(reading.refs)) is None:
             return self._expected.check(given, None, reading)

@@ -68,7 +68,7 @@ class Refs(Protocol):
         """A ref, typed as `cls` if that is given. Raises `ValueError` for a bad address."""
 
 
-class _NoRefs:
+class NoRefs:
     def describe(self, value: object, /) -> None:
         return None
 
@@ -79,7 +79,7 @@ class _NoRefs:
         raise ValueError(f"a ref to {address[:_MAX_STEP]} cannot be read here")
 
 
-NO_REFS: Final[Refs] = _NoRefs()
+NO_REFS: Final[Refs] = NoRefs()
 
 
 class Reading:
@@ -117,10 +117,12 @@ def attempt(at: Place, function: Callable[..., Any], /, *args: Any) -> Any:
     """Run a user's validator, serializer or constructor, which may raise anything."""
     try:
         return function(*args)
-    except (Unfit, RecursionError):
-        raise
     except Exception as error:
-        raise Unfit(error, at) from None
+        raise refusal(error, at) from None
+
+
+def refusal(error: Exception, at: Place) -> Exception:
+    return error if isinstance(error, Unfit | RecursionError) else Unfit(error, at)
 
 
 def mismatch(wanted: str, value: object, at: Place) -> Unfit:

@@ -15,8 +15,7 @@ from msgspec import Meta, MsgspecError, Raw, msgpack
 from unknot.values import models
 from unknot.values.context import Place, Reading, Unfit, attempt, mismatch
 from unknot.values.detached import MISPLACED, Detached
-from unknot.values.format import ATOMS
-from unknot.values.legacy import encode_legacy
+from unknot.values.format import ATOMS, PACK_ERRORS
 
 SEQUENCES: Final[dict[Any, type]] = {
     **{cls: cls for cls in (list, tuple, set, frozenset, deque)},
@@ -36,15 +35,21 @@ class Expected:
     """The base accepts everything, as `Any` does."""
 
     name = "Any"
-    exact: frozenset[type] = ATOMS
+    exact: frozenset[type] = frozenset()
     """Classes whose instances fit with no further check."""
+    texts: frozenset[str] = frozenset()
+    """The same for the strings of a `Literal`."""
 
     def check(self, value: Any, at: Place, reading: Reading) -> Any:
         return value
 
+    def fits(self, value: Any) -> bool:
+        """True if it is quick to see that `check` would return the value as it is."""
+        return self is ANYTHING or type(value) in self.exact
+
     def all_fit(self, values: Iterable[Any]) -> bool:
-        """True if that can be seen from the classes alone, which is far quicker than `check`."""
-        return self is ANYTHING or self.exact.issuperset(map(type, values))
+        is_exact = self is ANYTHING or self.exact.issuperset(map(type, values))
+        return is_exact or all(map(self.fits, values))
 
     def holds(self, value: object) -> bool:
         """Whether the value is of this type on the outside, so that a union tries this first."""
@@ -74,13 +79,12 @@ class Expected:
 
 
 ANYTHING: Final = Expected()
+ANYTHING.exact = ATOMS
 KEY: Final = object()
 
 
 class Unsupported(Expected):
     """An annotation that no value can be checked against. It fails only when it is needed."""
-
-    exact = frozenset()
 
     def __init__(self, cause: object) -> None:
         self.name = "?"
@@ -111,7 +115,7 @@ class Scalar(Expected):
         if self.holds(value):
             return value
         if self.cls is Raw:
-            return Raw(attempt(at, encode_legacy, value))
+            return Raw(attempt(at, _pack, value))
         if isinstance(value, (*_ARRAYS, dict)):
             raise mismatch(self.name, value, at)
         try:
@@ -122,29 +126,42 @@ class Scalar(Expected):
             raise mismatch(self.name, value, at) from None
 
 
+def _plain_base(value: object) -> object:
+    for base in (str, int, float):
+        if isinstance(value, base):
+            return base(value)
+    raise TypeError(f"a {type(value).__name__} cannot be converted")
+
+
+_pack: Final = msgpack.Encoder(enc_hook=_plain_base).encode
+
+
 def convert(value: object, annotation: Any, at: Place) -> Any:
     try:
-        return msgpack.decode(encode_legacy(value), type=annotation)
-    except (ValueError, MsgspecError) as error:
+        return msgpack.decode(_pack(value), type=annotation)
+    except (*PACK_ERRORS, MsgspecError) as error:
         raise Unfit(error, at) from None
 
 
 class OneOf(Expected):
     """A `Literal`."""
 
-    exact = frozenset()
-
     def __init__(self, values: tuple[Any, ...], enums: Sequence[Expected]) -> None:
         self.values = values
         self.name = " | ".join(map(repr, values))
         self._enums = enums
+        self.texts = frozenset(each for each in values if type(each) is str)
 
     @property
     def options(self) -> Sequence[Expected]:
         return (self, *self._enums)
 
     def holds(self, value: object) -> bool:
+        if type(value) is str:
+            return value in self.texts
         return any(type(value) is type(each) and value == each for each in self.values)
+
+    fits = holds
 
     def check(self, value: Any, at: Place, reading: Reading) -> Any:
         if self.holds(value):
@@ -159,10 +176,12 @@ class OneOf(Expected):
 class Items(Expected):
     """A list, set or the like, or a tuple of any length."""
 
-    exact = frozenset()
-
     def __init__(self, cls: type, item: Expected) -> None:
         self.cls, self.item, self.name = cls, item, cls.__name__
+        self._held = {each for each in _ARRAYS if issubclass(each, cls)}
+
+    def fits(self, value: Any) -> bool:
+        return type(value) in self._held and self.item.all_fit(value)
 
     def holds(self, value: object) -> bool:
         return isinstance(value, self.cls) and isinstance(value, _ARRAYS)
@@ -197,7 +216,7 @@ class Apart(Items):
 
     def __init__(self, kind: type[Detached[Any]], annotation: Any, item: Expected) -> None:
         super().__init__(list, item)
-        self.kind, self.item_annotation = kind, annotation
+        self.kind, self.item_annotation, self._held = kind, annotation, set()
 
     def check(self, value: Any, at: Place, reading: Reading) -> Any:
         if not reading.detached or at is None or at[0] is not None:
@@ -211,10 +230,13 @@ class Row(Expected):
     """A tuple of a fixed length."""
 
     name = "tuple"
-    exact = frozenset()
 
     def __init__(self, items: Sequence[Expected]) -> None:
         self.items = items
+
+    def fits(self, value: Any) -> bool:
+        shaped = type(value) is tuple and len(value) == len(self.items)
+        return shaped and all(each.fits(item) for each, item in zip(self.items, value, strict=True))
 
     def all_fit(self, values: Iterable[Any]) -> bool:
         shaped = {tuple}.issuperset(map(type, values)) and {len(self.items)} >= {*map(len, values)}
@@ -235,20 +257,24 @@ class Row(Expected):
             raise mismatch("tuple", value, at)
         if len(value) != len(self.items):
             raise Unfit(f"Expected {len(self.items)} items, got {len(value)}", at)
-        items = list(value)
-        for index, each in enumerate(self.items):
-            if type(items[index]) not in each.exact:
-                items[index] = each.check(items[index], (at, index), reading)
+        items = [
+            it.check(item, (at, i), reading)
+            for i, (it, item) in enumerate(zip(self.items, value, strict=True))
+        ]
         return value if isinstance(value, tuple) and all(map(is_, items, value)) else tuple(items)
 
 
 class Entries(Expected):
     """A mapping."""
 
-    exact = frozenset()
-
     def __init__(self, cls: type, key: Expected, value: Expected) -> None:
         self.cls, self.key, self.value, self.name = cls, key, value, cls.__name__
+        self._held = dict if issubclass(dict, cls) else None
+
+    def fits(self, value: Any) -> bool:
+        return type(value) is self._held and (
+            not value or (self.key.all_fit(value) and self.value.all_fit(value.values()))
+        )
 
     def holds(self, value: object) -> bool:
         return isinstance(value, self.cls) and isinstance(value, dict)
@@ -269,16 +295,11 @@ class Entries(Expected):
                 checked[self.key.check(key, here, reading)] = self.value.check(item, here, reading)
             if len(checked) != len(value):
                 raise Unfit(f"two of its keys are the same `{self.key.name}`", at)
-            if all(map(is_, checked, value)) and all(map(is_, checked.values(), value.values())):
-                return self._as_annotated(value)
-            # A copy, since a union may go on to try the value against another member.
-            value = value.copy()
-            value.clear()
-            for key, item in checked.items():
-                value[key] = item
-        return self._as_annotated(value)
-
-    def _as_annotated(self, value: dict[Any, Any]) -> Any:
+            if not all(map(is_, [*checked, *checked.values()], [*value, *value.values()])):
+                value = value.copy()  # since a union may go on to try it against another member
+                value.clear()
+                for key, item in checked.items():
+                    value[key] = item
         if self.holds(value):
             return value
         return defaultdict(None, value) if self.cls is defaultdict else MAPPINGS[self.cls](value)
@@ -286,8 +307,6 @@ class Entries(Expected):
 
 class Wrapped(Expected):
     """Stands for another annotation, which is worked out when first needed since it may recur."""
-
-    exact = frozenset()
 
     def __init__(self, name: str, make: Callable[[], Expected]) -> None:
         self.name = name
@@ -300,6 +319,9 @@ class Wrapped(Expected):
     @property
     def options(self) -> Sequence[Expected]:
         return self.inner.options
+
+    def fits(self, value: Any) -> bool:
+        return type(value) in self.inner.exact  # no deeper, since it may recur
 
     def holds(self, value: object) -> bool:
         return self.inner.holds(value)
@@ -318,11 +340,14 @@ class Constrained(Wrapped):
 
     @cached_property
     def _validate(self) -> Callable[[Any], Any]:
-        return models.with_checks(self._annotation, self._checks)
+        return models.validator_of(Annotated[(self._annotation, *self._checks)], any_class=True)
+
+    def fits(self, value: Any) -> bool:
+        return False
 
     def check(self, value: Any, at: Place, reading: Reading) -> Any:
         try:
-            checked = self.inner.check(value, at, reading)
+            checked = value if self.inner.fits(value) else self.inner.check(value, at, reading)
         except Unfit:
             if not any(hasattr(check, "func") for check in self._checks):
                 raise

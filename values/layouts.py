@@ -8,8 +8,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Annotated, Any, Final, NamedTuple
 
-import msgspec
-from msgspec import UNSET, Struct
+from msgspec import NODEFAULT, UNSET, Struct
 
 from unknot.values import models
 from unknot.values.detached import Detached
@@ -18,12 +17,26 @@ from unknot.values.hints import Bindings, hint_of, is_typed_dict, own_annotation
 
 _ATTRS_HASH: Final = "_attrs_cached_hash"
 """Where the `__init__` of an attrs class with `cache_hash` makes room for it."""
+_assign: Final = object.__setattr__
+"""It passes a frozen class's refusal."""
 
 
 class Field(NamedTuple):
     name: str
     required: bool
-    defaults_to_none: bool = False
+    default: Any = NODEFAULT
+    factory: Any = None
+
+
+def _field(name: str, default: Any = NODEFAULT, factory: Any = None, init: bool = True) -> Field:
+    """msgspec and attrs give a factory as a default that holds it."""
+    default = NODEFAULT if default is dataclasses.MISSING else default
+    factory = factory if callable(factory) else getattr(default, "factory", None)
+    return Field(name, init and default is NODEFAULT and factory is None, default, factory)
+
+
+def _pydantic_field(name: str, info: Any) -> Field:
+    return Field(name, info.is_required(), info.default, info.default_factory)
 
 
 class Layout:
@@ -31,6 +44,8 @@ class Layout:
 
     positional = False
     """Whether it is sent as a list."""
+    is_root = False
+    """Whether it is sent as the value of its one field, as a `RootModel` is."""
     validates = False
     """Whether `make` checks the fields' values itself."""
     unknown = "drop"
@@ -41,31 +56,33 @@ class Layout:
     """Whether `make` runs code of the class's that may set attributes beside the fields."""
     omittable: Collection[str] = ()
     """The fields that msgspec may leave out when it encodes the class."""
+    serialized: frozenset[str] = frozenset()
+    """The fields that pydantic writes in a form of their own, which their validators expect."""
+    may_write_any_class = False
 
     def __init__(self, cls: Any, fields: Mapping[str, Field]) -> None:
         self.cls = cls
         self.lineage = lineage_of(cls)
         self.fields = fields
+        self.size = len(fields)
         self.keys = frozenset(fields)
         self.required = frozenset(key for key, field in fields.items() if field.required)
         self._names = {key: field.name for key, field in fields.items()}
-
-    @cached_property
-    def may_change_fields(self) -> bool:
-        """Whether `make` runs code of the class's that is free to change the values."""
-        return self.has_post_init or (self.validates and models.runs_own_code(self.cls))
+        self._in_dict: list[str] | None = None
+        """The fields, if an instance keeps them as they are in its `__dict__`."""
 
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
         return hint_of(self.cls, name, bindings)
 
     def take_apart(self, value: Any) -> dict[str, Any]:
-        """A field that has no value is given as `UNSET`."""
+        """A new dict. A field that has no value is given as `UNSET`."""
+        if self._in_dict and [*(held := value.__dict__)] == self._in_dict:
+            return {**held}
         return {key: getattr(value, name, UNSET) for key, name in self._names.items()}
 
     def other_attributes(self, value: object) -> list[str]:
         """Those that are not fields, and that the receiver would not get back by itself."""
-        held = getattr(value, "__dict__", ())
-        if self.has_post_init or len(held) <= len(self._names):
+        if self.has_post_init or self.unknown == "keep":
             return []
         return [name for name in attributes_of(value) if name not in self._names.values()]
 
@@ -75,14 +92,15 @@ class Layout:
 
     def has_own_form(self, key: str) -> bool:
         """Whether the class may send the field in another form than it holds it in."""
-        return False
+        return self.may_write_any_class or key in self.serialized
 
     def has_default(self, key: str) -> bool:
         """Whether the field gets a value other than `UNSET` if it is not sent."""
-        return False
+        default = self.fields[key].default if key in self.fields else UNSET
+        return default is not UNSET and default is not NODEFAULT
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
-        return self.cls(**{self._names[key]: value for key, value in values.items()})
+        return values
 
 
 def attributes_of(value: object) -> list[str]:
@@ -98,66 +116,57 @@ def attributes_of(value: object) -> list[str]:
 class _AssignedLayout(Layout):
     """Made as msgspec makes one: `__init__` is skipped, and the hook that follows it runs."""
 
-    def __init__(self, cls: Any, fields: Mapping[str, Field], derived: list[str]) -> None:
-        super().__init__(cls, fields)
-        self._derived = derived
-        self._allocate: Any = (
-            BaseException.__new__ if issubclass(cls, Exception) else object.__new__
-        )
+    def __init__(self, cls: Any, fields: Iterable[Field], declared: Iterable[Any]) -> None:
+        super().__init__(cls, {field.name: field for field in fields})
+        self._derived = [each.name for each in declared if not each.init]
+        self._allocate: Any = (BaseException if issubclass(cls, Exception) else object).__new__
+        found = (inspect.getattr_static(cls, name, None) for name in self.fields)
+        is_usual = cls.__dictoffset__ and cls.__getattribute__ is object.__getattribute__
+        if is_usual and not any(map(inspect.isdatadescriptor, found)):
+            self._in_dict = list(self.fields)
+        self._blank = dict.fromkeys(self.fields)
+
+    def _fill(self, made: object, values: Mapping[str, Any]) -> None:
+        for name, field in self.fields.items():
+            if name in values:
+                _assign(made, name, values[name])
+            elif field.factory is not None:
+                takes_self = getattr(field.default, "takes_self", False)
+                _assign(made, name, field.factory(made) if takes_self else field.factory())
+            elif field.default is not NODEFAULT:
+                _assign(made, name, field.default)
 
     def _restore_derived(self, made: object, values: Mapping[str, Any]) -> None:
         """A field with `init=False`, such as a count or an id, keeps the value that it had."""
         for name in self._derived:
             if name in values:
-                object.__setattr__(made, name, values[name])
+                _assign(made, name, values[name])
 
 
 class DataclassLayout(_AssignedLayout):
     def __init__(self, cls: Any) -> None:
-        self._declared = {field.name: field for field in dataclasses.fields(cls)}
-        missing = dataclasses.MISSING
-        fields = {
-            name: Field(
-                name,
-                each.init and each.default is each.default_factory is missing,
-                each.default is None,
-            )
-            for name, each in self._declared.items()
-        }
-        super().__init__(cls, fields, [n for n, each in self._declared.items() if not each.init])
-        # The built-in is twice as quick, but would run a frozen class's refusal.
-        self._assign: Any = setattr if cls.__setattr__ is object.__setattr__ else object.__setattr__
+        declared = dataclasses.fields(cls)
+        fields = (_field(it.name, it.default, it.default_factory, it.init) for it in declared)
+        super().__init__(cls, fields, declared)
         # The arguments for an `InitVar` are gone, so such a class cannot be checked again.
         hook = getattr(cls, "__post_init__", None)
         self.has_post_init = hook is not None and not _needs_arguments(hook)
 
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
         hint = super().hint(name, bindings)
-        checks = list(models.checks_in([self._declared[name].default]))
+        checks = list(models.checks_in([self.cls.__dataclass_fields__[name].default]))
         return Annotated[(hint, *checks)] if checks else hint
 
-    def has_default(self, key: str) -> bool:
-        default = self._declared[key].default
-        return default is not UNSET and default is not dataclasses.MISSING
-
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
-        made, assign = self._allocate(self.cls), self._assign
-        complete = values if len(values) == len(self.fields) else self._defaults(values) | values
-        for name, value in complete.items():
-            assign(made, name, value)
+        made = self._allocate(self.cls)
+        if self._in_dict and len(values) == self.size:
+            _assign(made, "__dict__", self._blank | values)  # with the class's own keys, in order
+        else:
+            self._fill(made, values)
         if self.has_post_init:
             made.__post_init__()
             self._restore_derived(made, values)
         return made
-
-    def _defaults(self, given: Collection[str]) -> dict[str, Any]:
-        defaults = {}
-        for name, field in self._declared.items():
-            if field.default_factory is not dataclasses.MISSING and name not in given:
-                defaults[name] = field.default_factory()
-            elif field.default is not dataclasses.MISSING:
-                defaults[name] = field.default
-        return defaults
 
 
 def _needs_arguments(method: Callable[..., object]) -> bool:
@@ -171,17 +180,18 @@ class UsageLayout(DataclassLayout):
 
     unknown = "keep"
 
-    def other_attributes(self, value: object) -> list[str]:
-        return []
-
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
-        kept = {k: v for k, v in values.items() if k in self.keys or not hasattr(self.cls, k)}
-        return super().make(self._defaults(kept) | kept, unset)
+        if self.keys.issuperset(values):
+            return super().make(values, unset)
+        made = super().make({k: v for k, v in values.items() if k in self.keys}, unset)
+        further = {k: v for k, v in values.items() if k not in self.keys and not hasattr(made, k)}
+        vars(made).update(further)
+        return made
 
 
 class PydanticDataclassLayout(DataclassLayout):
     validates = True
-    is_root = writes_itself = False
+    writes_itself = False
 
     def __init__(self, cls: Any) -> None:
         super().__init__(cls)
@@ -190,16 +200,12 @@ class PydanticDataclassLayout(DataclassLayout):
         self.unknown = unknown_fields_of(getattr(cls, "__pydantic_config__", {}))
         self.keys |= {alias for info in infos.values() for alias in models.aliases_of(info)}
         self.required = frozenset(key for key in self.required if infos[key].is_required())
+        own = {key: _pydantic_field(key, infos[key]) for key in self.fields if key in infos}
+        self.fields = {**self.fields, **own}
 
     def take_apart(self, value: Any) -> dict[str, Any]:
         extra = attributes_of(value) if self.unknown == "keep" else []
         return super().take_apart(value) | {name: getattr(value, name) for name in extra}
-
-    def other_attributes(self, value: object) -> list[str]:
-        return [] if self.unknown == "keep" else super().other_attributes(value)
-
-    def has_own_form(self, key: str) -> bool:
-        return key in self.serialized
 
     def dump(self, value: Any, **options: Any) -> Any:
         return models.adapter_of(self.cls).dump_python(value, **options)
@@ -207,12 +213,9 @@ class PydanticDataclassLayout(DataclassLayout):
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
         given = {key: value for key, value in values.items() if key not in self._derived}
         made = models.adapter_of(self.cls).validate_python(given, strict=False, by_name=True)
-        derived = {
-            name: models.validator_of(self.hint(name, {}), any_class=True)(values[name])
-            for name in self._derived
-            if name in values
-        }
-        self._restore_derived(made, derived)
+        for name in filter(values.__contains__, self._derived):
+            validate = models.validator_of(self.hint(name, {}), any_class=True)
+            _assign(made, name, validate(values[name]))
         return made
 
 
@@ -220,15 +223,16 @@ class AttrsLayout(_AssignedLayout):
     def __init__(self, cls: Any) -> None:
         self._attr = sys.modules["attr"]
         declared, nothing = cls.__attrs_attrs__, self._attr.NOTHING
-        fields = {
-            each.name: Field(each.name, each.init and each.default is nothing, each.default is None)
-            for each in declared
-        }
-        super().__init__(cls, fields, [each.name for each in declared if not each.init])
-        self.omittable = [key for key in fields if key[0] == "_" and key not in self.required]
+        fields = (
+            _field(it.name, NODEFAULT if it.default is nothing else it.default, None, it.init)
+            for it in declared
+        )
+        super().__init__(cls, fields, declared)
+        self.omittable = [key for key in self.fields if key[0] == "_" and key not in self.required]
         self._types = {each.name: each.type for each in declared if each.type is not None}
         code = getattr(cls.__hash__, "__code__", None)
         self._caches_hash = _ATTRS_HASH in getattr(code, "co_names", ())
+        self._has_validators = any(each.validator for each in declared)
         self.has_post_init = hasattr(cls, "__attrs_post_init__")
 
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
@@ -237,16 +241,13 @@ class AttrsLayout(_AssignedLayout):
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
         made = self._allocate(self.cls)
-        getattr(made, "__attrs_pre_init__", lambda: None)()
-        for each in self.cls.__attrs_attrs__:
-            value = values.get(each.name, each.default)
-            if isinstance(value, self._attr.Factory):
-                value = value.factory(made) if value.takes_self else value.factory()
-            if value is not self._attr.NOTHING:
-                object.__setattr__(made, each.name, value)
+        if hasattr(made, "__attrs_pre_init__"):
+            made.__attrs_pre_init__()
+        self._fill(made, values)
         if self._caches_hash:
-            object.__setattr__(made, _ATTRS_HASH, None)
-        self._attr.validate(made)
+            _assign(made, _ATTRS_HASH, None)
+        if self._has_validators:
+            self._attr.validate(made)
         if self.has_post_init:
             made.__attrs_post_init__()
             self._restore_derived(made, values)
@@ -256,38 +257,36 @@ class AttrsLayout(_AssignedLayout):
 class StructLayout(Layout):
     def __init__(self, cls: Any) -> None:
         names, config = cls.__struct_fields__, cls.__struct_config__
-        defaults: dict[str, object] = dict.fromkeys(names, msgspec.NODEFAULT)
-        defaults.update(zip(reversed(names), reversed(cls.__struct_defaults__), strict=False))
-        fields = {
-            key: Field(name, defaults[name] is msgspec.NODEFAULT, defaults[name] is None)
-            for key, name in zip(cls.__struct_encode_fields__, names, strict=True)
-        }
-        super().__init__(cls, fields)
-        self._defaults = defaults
+        defaults = dict(zip(reversed(names), reversed(cls.__struct_defaults__), strict=False))
+        fields = (_field(name, defaults.get(name, NODEFAULT)) for name in names)
+        super().__init__(cls, dict(zip(cls.__struct_encode_fields__, fields, strict=True)))
+        self._is_renamed = names != cls.__struct_encode_fields__
         self.positional = config.array_like
         self.has_post_init = hasattr(cls, "__post_init__")
         self.unknown = "refuse" if config.forbid_unknown_fields else "drop"
         if config.omit_defaults:
-            self.omittable = [key for key in fields if key not in self.required]
+            self.omittable = [key for key in self.fields if key not in self.required]
         if config.tag is not None:
             self.tag = (config.tag_field, config.tag)
             self.keys |= {config.tag_field}
 
     def take_apart(self, value: Any) -> dict[str, Any]:
-        fields = super().take_apart(value)
-        return (dict([self.tag]) | fields) if self.tag else fields
+        fields = {self.tag[0]: self.tag[1]} if self.tag else {}
+        for key, name in self._names.items():
+            fields[key] = getattr(value, name, UNSET)
+        return fields
 
     def omitted(self, fields: dict[str, Any]) -> list[str]:
-        return [key for key in self.omittable if self._is_default(key, fields[key])]
+        return [key for key in self.omittable if self._is_default(self.fields[key], fields[key])]
 
-    def _is_default(self, key: str, item: object) -> bool:
-        default, cls = self._defaults[self._names[key]], type(item)
-        is_empty = cls in (list, dict, set) and not item
-        return item is default or (is_empty and getattr(default, "factory", None) is cls)
+    def _is_default(self, field: Field, item: object) -> bool:
+        is_empty = type(item) in (list, dict, set) and not item
+        return item is field.default or (is_empty and field.factory is type(item))
 
-    def has_default(self, key: str) -> bool:
-        field = self.fields[key]
-        return not field.required and self._defaults[field.name] is not UNSET
+    def make(self, values: Any, unset: Collection[str] | None) -> Any:
+        if self._is_renamed:
+            values = {self._names[key]: value for key, value in values.items()}
+        return self.cls(**values)
 
 
 class NamedTupleLayout(Layout):
@@ -295,13 +294,12 @@ class NamedTupleLayout(Layout):
 
     def __init__(self, cls: Any) -> None:
         defaults = cls._field_defaults
-        fields = {n: Field(n, n not in defaults, defaults.get(n, ()) is None) for n in cls._fields}
-        super().__init__(cls, fields)
+        super().__init__(cls, {n: _field(n, defaults.get(n, NODEFAULT)) for n in cls._fields})
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
         """A subclass's `__new__` is skipped, since it has had its effect on the values."""
         complete = self.cls._field_defaults | values
-        return tuple.__new__(self.cls, (complete[name] for name in self.fields))
+        return tuple.__new__(self.cls, map(complete.__getitem__, self.fields))
 
 
 class ModelLayout(Layout):
@@ -309,18 +307,26 @@ class ModelLayout(Layout):
 
     def __init__(self, cls: Any) -> None:
         cls.model_rebuild()  # does nothing if it is complete, and raises if it cannot be
-        self.infos = cls.model_fields
-        super().__init__(cls, {n: Field(n, info.is_required()) for n, info in self.infos.items()})
-        self.keys |= {alias for info in self.infos.values() for alias in models.aliases_of(info)}
+        infos = self.infos = cls.model_fields
+        super().__init__(cls, {name: _pydantic_field(name, info) for name, info in infos.items()})
+        self.keys |= {alias for info in infos.values() for alias in models.aliases_of(info)}
         self.unknown = unknown_fields_of(cls.model_config)
-        self.is_root: bool = cls.__pydantic_root_model__
+        self.is_root = cls.__pydantic_root_model__
         self.writes_itself = bool(cls.__pydantic_decorators__.model_serializers)
-        self.serialized = serialized_fields(cls, self.infos)
-        self.excluding = {n: info for n, info in self.infos.items() if models.may_exclude(info)}
+        self.serialized = serialized_fields(cls, infos)
+        self.excluding = {name: info for name, info in infos.items() if models.may_exclude(info)}
+        self._in_dict = list(infos)
+        self._idle = {name: models.idle_value(info) for name, info in infos.items()}
         self._aliases = models.needed_aliases(cls)
-        self._overrides_dump = cls.model_dump is not models.base_dump()
+        self._overrides_dump = cls.model_dump is not models.base().model_dump
         self.may_write_any_class = bool(
             self.writes_itself or self._overrides_dump or cls.model_config.get("json_encoders")
+        )
+        is_usual = (
+            inspect.getattr_static(cls, "model_validate") is vars(models.base())["model_validate"]
+        )
+        self._validate = (
+            cls.__pydantic_validator__.validate_python if is_usual else cls.model_validate
         )
 
     def own_form(self, model: Any, held: dict[str, Any]) -> set[str]:
@@ -329,46 +335,41 @@ class ModelLayout(Layout):
             return set(held)
         own = held.keys() & self.serialized
         if self._overrides_dump:
-            usual, its = models.base_dump()(model), model.model_dump()
+            usual, its = models.base().model_dump(model), model.model_dump()
             own |= {name for name in held if its.get(name, UNSET) != usual.get(name, UNSET)}
         return own
-
-    def has_own_form(self, key: str) -> bool:
-        return self.may_write_any_class or key in self.serialized
 
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
         return self.infos[name].annotation
 
     def take_apart(self, value: Any) -> dict[str, Any]:
-        held = vars(value)
-        fields = {name: held[name] for name in self.infos if name in held}
-        if extra := value.model_extra:
+        if [*(fields := {**value.__dict__})] != self._in_dict:
+            fields = {name: fields[name] for name in self.infos if name in fields}
+        if extra := value.__pydantic_extra__:
             fields |= {name: item for name, item in extra.items() if name not in fields}
         return fields
 
     def other_attributes(self, value: Any) -> list[str]:
+        others = [] if len(vars(value)) <= self.size else attributes_of(value)
         shadowed = [name for name in value.model_extra or () if name in self.infos]
-        return super().other_attributes(value) + shadowed
+        return [name for name in others if name not in self.infos] + shadowed
 
     def dump(self, value: Any, **options: Any) -> Any:
         return value.model_dump(**options)
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
-        if unset and not self.is_root:
-            # Leave these out, so that validators see the model as it was first given.
-            idle = {n for n in self._known(unset, values) if self._is_default(n, values[n])}
-            values = {key: value for key, value in values.items() if key not in idle}
+        if unset and not self.is_root and type(values) is dict:
+            # Leave out the defaults, so that validators see the model as it was first given.
+            values = values.copy()
+            for name in unset:
+                if name in values and models.is_same(values[name], self._idle.get(name, UNSET)):
+                    del values[name]
         if self._aliases and unset is not None and type(values) is dict:
             values = {self._aliases.get(key, key): value for key, value in values.items()}
-        made = self.cls.model_validate(values, strict=False, by_name=True)
-        made.model_fields_set.difference_update(unset or ())
+        made = self._validate(values, strict=False, by_name=True)
+        if unset:
+            made.__pydantic_fields_set__.difference_update(unset)
         return made
-
-    def _known(self, names: Iterable[str], values: Mapping[str, Any]) -> Iterable[str]:
-        return (name for name in names if name in self.infos and name in values)
-
-    def _is_default(self, name: str, value: object) -> bool:
-        return models.holds_default(self.infos[name], value)
 
 
 PydanticLayout = ModelLayout | PydanticDataclassLayout
@@ -379,9 +380,6 @@ class TypedDictLayout(Layout):
         super().__init__(cls, {n: Field(n, _is_required(cls, n)) for n in own_annotations(cls)})
         self.unknown = unknown_fields_of(getattr(cls, "__pydantic_config__", {}))
         self.omittable = self.keys - self.required
-
-    def make(self, values: Any, unset: Collection[str] | None) -> Any:
-        return values
 
 
 def _is_required(typed_dict: Any, key: str) -> bool:
@@ -406,8 +404,8 @@ def unknown_fields_of(config: Mapping[str, Any]) -> str:
 
 
 def serialized_fields(cls: Any, infos: Mapping[str, Any]) -> frozenset[str]:
-    """The fields that pydantic writes in a form of their own, which their validators expect."""
-    named = models.fields_with_serializers(cls)
+    serializers = cls.__pydantic_decorators__.field_serializers.values()
+    named = {name for serializer in serializers for name in serializer.info.fields}
     return frozenset(
         name
         for name, info in infos.items()
@@ -443,10 +441,10 @@ def layout_of(cls: type) -> Layout | None:
         return None if cls is Struct else StructLayout(cls)
     if "pydantic_ai.usage:UsageBase" in lineage_of(cls):
         return UsageLayout(cls)
+    if models.is_pydantic_dataclass(cls):
+        return PydanticDataclassLayout(cls)
     if dataclasses.is_dataclass(cls):
-        return (PydanticDataclassLayout if models.is_pydantic_dataclass(cls) else DataclassLayout)(
-            cls
-        )
+        return DataclassLayout(cls)
     if hasattr(cls, "__attrs_attrs__"):
         return AttrsLayout(cls)
     if is_typed_dict(cls):

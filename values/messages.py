@@ -48,27 +48,28 @@ def _is_open(expected: Expected, seen: set[Any]) -> bool:
 
 
 def as_persisted(message: Any, fields: dict[str, Any], refs: Refs) -> dict[str, Any]:
-    """The message's `fields`. One that a reader could rebuild whole is left as it is."""
-    cls = type(message)
-    places = open_fields(cls) | dict.fromkeys(getattr(message, "model_extra", None) or (), ANYTHING)
-    changed = {
-        key: data
-        for key, expected in places.items()
-        if key in fields and (data := _as_data(fields[key], expected, refs)) is not fields[key]
-    }
+    """Those of the message's `fields` that a reader could not rebuild whole, as data."""
+    cls, changed = type(message), {}
+    places = open_fields(cls)
+    if extra := getattr(message, "__pydantic_extra__", None):
+        places = places | dict.fromkeys(extra, ANYTHING)
+    for key, expected in places.items():
+        item = fields.get(key)
+        if type(item) not in ATOMS and (data := _as_data(item, expected, refs)) is not item:
+            changed[key] = data
     if changed and _is_from(cls, _PYDANTIC_AI):
         # It persists JSON, and knows which files to rebuild. What it refuses stays as made above.
         with suppress(Exception):
             adapter = _adapter(tuple[cls])  # type: ignore[valid-type]
             (loaded,) = adapter.validate_json(adapter.dump_json((message,), warnings=False))
             changed = {key: getattr(loaded, key) for key in changed}
-    return fields | changed
+    return changed
 
 
 def _as_data(value: Any, expected: Expected, refs: Refs) -> Any:
     """`value` itself if it needs no change, and otherwise as in LangChain's `messages_to_dict`."""
     cls = type(value)
-    if cls in ATOMS or (cls in (list, dict) and pack_if_plain(value) is not None):
+    if cls in ATOMS or (cls in (list, dict) and (not value or pack_if_plain(value) is not None)):
         return value
     if cls not in standard.COLLECTION_BY_CLASS:
         return value if _is_kept(value, expected, refs) else dump(value, refs)

@@ -15,6 +15,7 @@ from unknot.values.context import Place, Refs
 from unknot.values.detached import Detached
 from unknot.values.expected import ANYTHING, Expected
 from unknot.values.format import short_name
+from unknot.values.reader import Unset
 from unknot.values.standard import COLLECTION_BY_NAME
 from unknot.values.untyped import PlainReader, read_untyped
 from unknot.values.writer import Remembered
@@ -122,11 +123,11 @@ class _Reader(PlainReader):
     _is_apart = False
 
     def instance(
-        self, number: int, content: Any, unset: list[str], expected: Expected, at: Place, depth: int
+        self, number: int, content: Any, unset: Unset, expected: Expected, at: Place, depth: int
     ) -> Any:
         lineage = self._document.classes[number]
         if type(content) is dict:
-            record = _class_for(lineage, _Record)(self.fields(content, lambda _: None, at, depth))
+            record = _class_for(lineage, _Record)(self.fields(content, ANYTHING, at, depth))
             record.unset = {key: record[key] for key in unset if key in record}
             return record
         value = self.node(content, ANYTHING, at, depth + 1)
@@ -138,7 +139,7 @@ class _Reader(PlainReader):
             made = _copy(value, _class_for(lineage, base))
         else:
             made = _class_for(lineage, _Box)(value)
-        made.unset, made.is_apart = unset, self._is_apart
+        made.unset, made.is_apart = list(unset), self._is_apart
         return made
 
     def detached(self, handle: list[Any], expected: Expected, at: Place) -> Any:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from typing import Annotated, Any, Final
+from typing import Any, Final
 
 from unknot.values.hints import parts_of
 
@@ -14,7 +14,7 @@ _CONSTRAINTS: Final = {
     "AllowInfNan",
     "_PydanticGeneralMetadata",
 }
-_KEEP_FORM: Final = {
+_MARKERS: Final = {
     "Discriminator",
     "InstanceOf",
     "SerializeAsAny",
@@ -89,10 +89,6 @@ def checks_in(metadata: Iterable[Any]) -> Iterator[Any]:
             yield item
 
 
-def with_checks(annotation: Any, checks: Iterable[Any]) -> Callable[[Any], Any]:
-    return validator_of(Annotated[(annotation, *checks)], any_class=True)
-
-
 def has_validators(annotation: Any) -> bool:
     """Whether it has metadata through which pydantic runs code that may change a value."""
     return any(
@@ -114,11 +110,6 @@ def runs_own_code(cls: Any) -> bool:
     )
 
 
-def fields_with_serializers(cls: Any) -> set[str]:
-    serializers = cls.__pydantic_decorators__.field_serializers.values()
-    return {name for serializer in serializers for name in serializer.info.fields}
-
-
 def dump_alike(annotation: Any, one: object, other: object) -> bool:
     """Whether two values are the same in all that pydantic writes for `annotation` by itself."""
     if any(map(changes_form, parts_of(annotation))):
@@ -132,7 +123,7 @@ def changes_form(part: object) -> bool:
     name = part.__name__ if isinstance(part, type) else type(part).__name__
     if isinstance(part, type):
         return name == "Json" and part.__module__.startswith("pydantic")
-    harmless = name in _VALIDATORS | _CONSTRAINTS | _KEEP_FORM
+    harmless = name in _VALIDATORS | _CONSTRAINTS | _MARKERS
     return hasattr(type(part), "__get_pydantic_core_schema__") and not harmless
 
 
@@ -171,15 +162,17 @@ def excludes(field: Any, value: object) -> bool:
     return bool(field.exclude or field.exclude_if(value))
 
 
-def holds_default(field: Any, value: object) -> bool:
-    """Calls no factory of the app's, which might count or read a clock."""
-    factory = field.default_factory
-    default = factory() if factory in (list, dict, set) else field.default
+def idle_value(field: Any) -> Any:
+    """Its default. No factory of the app's is called, since it might count or read a clock."""
+    return field.default_factory() if field.default_factory in (list, dict, set) else field.default
+
+
+def is_same(value: object, default: object) -> bool:
     return value is default or (type(value) is type(default) and (value == default) is True)
 
 
-def base_dump() -> Any:
-    return sys.modules["pydantic.main"].BaseModel.model_dump
+def base() -> Any:
+    return sys.modules["pydantic.main"].BaseModel
 
 
 def origin_of(cls: type) -> type:

@@ -4,52 +4,38 @@ The bytes may come from anyone. A class is made only if the annotation at its pl
 one of its bases, and it is loaded already: a name in the bytes is compared, and never looked up.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import Enum
 from functools import lru_cache
-from typing import Any, Final, NamedTuple, get_origin
+from typing import Any, Final, get_origin
 
-from unknot.values import hints, models, standard
+from unknot.values import format, hints, models, records, standard
 from unknot.values.context import Place, Reading, Refs, Trim, Unfit, attempt
 from unknot.values.detached import MISPLACED
 from unknot.values.expected import ANYTHING, KEY, Apart, Entries, Expected, Row, Scalar
 from unknot.values.families import cached_by_class, family_of, is_root
-from unknot.values.format import (
-    ATOMS,
-    MAX_DEPTH,
-    TOO_DEEP,
-    Document,
-    all_plain,
-    are_rows,
-    full_name,
-    short_name,
-)
-from unknot.values.records import (
-    AppClass,
-    Record,
-    ambiguous,
-    expect,
-    likeliest,
-    part_of,
-    record_of,
-    records_in,
-)
+from unknot.values.format import ATOMS, MAX_DEPTH, TOO_DEEP, Document, full_name, short_name
+from unknot.values.records import AppClass, Record, expect, part_of, record_of, records_in
 
 _MALFORMED: Final = "its bytes are malformed"
+_TEXT: Final = frozenset({str})
 _WRAPPERS: Final = (str, int, float, bytes, list, tuple, set, frozenset, dict)
 
+Unset = Sequence[str]
 Match = tuple[type, Record | None, bool]
 """A class to make, its record if it has one, and whether it is the class that was sent."""
 _NO_MATCH: Final[Match] = (object, None, False)
 
 
 class Reader:
-    __slots__ = ("_document", "_matches", "_parts", "_reading")
+    __slots__ = ("_document", "_matches", "_parts", "_reading", "_records")
 
     def __init__(self, document: Document, reading: Reading) -> None:
         self._document = document
         self._reading = reading
         self._matches: dict[tuple[Expected, int], Match] = {}
+        self._records: dict[tuple[Expected, int], Record] = {}
+        """The matches that are records of the class that was sent."""
         self._parts: dict[tuple[Expected, object], Expected] = {}
 
     def read(self, expected: Expected) -> Any:
@@ -64,27 +50,34 @@ class Reader:
             raise Unfit(_MALFORMED, at)
         if depth > MAX_DEPTH:
             raise Unfit(TOO_DEEP)
-        if type(kind := node[0]) is int:
-            unset = node[2:]
-            known = 0 <= kind < len(self._document.classes)
-            if not known or (unset and not {str}.issuperset(map(type, unset))):
+        kind, content = node[0], node[1]
+        if type(kind) is int:
+            unset = node[2:] if len(node) > 2 else ()
+            if unset and not _TEXT.issuperset(map(type, unset)):
                 raise Unfit(_MALFORMED, at)
-            return self.instance(kind, node[1], unset, expected, at, depth)
-        if type(kind) is not str:
-            raise Unfit(_MALFORMED, at)
-        if kind == "plain" and all_plain(node[1:2], depth):
-            return node[1]
-        if kind == "rows" and type(node[1]) is list and are_rows(node[1], list):
-            return list(map(tuple, node[1]))
-        if kind in standard.COLLECTION_BY_NAME and type(node[1]) is list:
+            if type(content) is dict and (record := self._records.get((expected, kind))):
+                return record.build(content, at, self._reading, unset, self.node, depth + 1)
+            if 0 <= kind < len(self._document.classes):
+                return self.instance(kind, content, unset, expected, at, depth)
+        elif type(kind) is not str:
+            pass
+        elif type(content) is list and kind in standard.COLLECTION_BY_NAME:
             return self._collection(node, expected, at, depth)
-        if kind == "log" and type(node[1]) is list and all_plain(node[1], depth):
-            return self.detached(node[1], expected, at)
-        if not ATOMS.issuperset(map(type, node[:2] if kind == "ref" else node)):
-            raise Unfit(_MALFORMED, at)
-        if kind in standard.SCALAR_BY_NAME:
-            return attempt(at, self._scalar, node, at)
-        if kind == "ref":
+        elif kind == "plain" and (not content or format.all_plain([content], depth)):
+            return content
+        elif (scalar := standard.SCALAR_BY_NAME.get(kind)) and ATOMS.issuperset(map(type, node)):
+            try:
+                return scalar.join(*node[1:])
+            except standard.UnknownZone as error:
+                self._reading.trim(at, "class", str(error))
+                return error.fixed
+            except Exception as error:
+                raise Unfit(error, at) from None
+        elif kind == "rows" and type(content) is list and format.are_rows(content, list):
+            return list(map(tuple, content))
+        elif kind == "log" and type(content) is list and format.all_plain(content, depth):
+            return self.detached(content, expected, at)
+        elif kind == "ref":
             return attempt(at, self._ref, expected, *node[1:])
         raise Unfit(_MALFORMED, at)
 
@@ -95,13 +88,6 @@ class Reader:
             raise Unfit("it was stored as a Log, and its field is not one", at)
         return attempt(at, expected.kind.from_handle, handle)
 
-    def _scalar(self, node: list[Any], at: Place) -> Any:
-        try:
-            return standard.SCALAR_BY_NAME[node[0]].join(*node[1:])
-        except standard.UnknownZone as error:
-            self._reading.trim(at, "class", str(error))
-            return error.fixed
-
     def _ref(self, expected: Expected, address: object, streams: object) -> Any:
         listed = isinstance(streams, list) and all(type(name) is str for name in streams)
         if not isinstance(address, str) or not isinstance(streams, list) or not listed:
@@ -111,31 +97,31 @@ class Reader:
         return refs.make(address, streams, next(filter(refs.is_actor_type, classes), None))
 
     def _collection(self, node: list[Any], expected: Expected, at: Place, depth: int) -> Any:
-        name, nodes, *options = node
-        collection, below = standard.COLLECTION_BY_NAME[name], depth + 1
-        common = _common_parts(expected)
+        collection, nodes = standard.COLLECTION_BY_NAME[node[0]], node[1]
+        every_item, every_key, every_value = _common_parts(expected)
+        read, below = self.node, depth + 1
         items: Any
         if issubclass(collection.cls, dict):
             items = {}
             if len(nodes) % 2:
                 raise Unfit(_MALFORMED, at)
-            for key_node, item in zip(nodes[::2], nodes[1::2], strict=True):
-                key = self.node(key_node, common.key, at, below)
-                attempt(at, hash, key)
-                part = common.value or self._part(expected, (key,))
-                items[key] = self.node(item, part, (at, (key,)), below)
+            for key, item in zip(nodes[::2], nodes[1::2], strict=True):
+                if type(key) not in ATOMS:
+                    attempt(at, hash, key := read(key, every_key, at, below))
+                part = every_value or self._part(expected, (key,))
+                items[key] = read(item, part, (at, (key,)), below)
             if 2 * len(items) != len(nodes):
                 raise Unfit("two of its keys became the same", at)
-        elif ATOMS.issuperset(map(type, nodes)):
-            items = nodes
         else:
-            items = [
-                self.node(item, common.item or self._part(expected, index), (at, index), below)
-                for index, item in enumerate(nodes)
-            ]
-            if collection.cls in (set, frozenset) and any(type(each) is dict for each in items):
+            items = nodes[:]
+            for index, item in enumerate(nodes):
+                if type(item) not in ATOMS:
+                    part = every_item or self._part(expected, index)
+                    items[index] = read(item, part, (at, index), below)
+            if collection.cls in (set, frozenset) and dict in map(type, items):
                 return items  # records that arrived as dicts, which no set can hold
-        return attempt(at, collection.join, items, *options)
+        is_made = type(items) is collection.cls
+        return items if is_made else attempt(at, collection.join, items, *node[2:])
 
     def _part(self, expected: Expected, step: object) -> Expected:
         """Remembered, so that the items of one collection share their tree and their matches."""
@@ -144,7 +130,7 @@ class Reader:
         return self._parts[expected, step]
 
     def instance(
-        self, number: int, content: Any, unset: list[str], expected: Expected, at: Place, depth: int
+        self, number: int, content: Any, unset: Unset, expected: Expected, at: Place, depth: int
     ) -> Any:
         lineage = self._document.classes[number]
         match: Match | None
@@ -161,6 +147,7 @@ class Reader:
             return self._substitute(sent, record, content, unset, expected, at, depth)
         if record is None:
             return self._wrap(cls, content, at, depth)
+        self._records[expected, number] = record
         return self._record(record, content, unset, at, depth)
 
     def _substitute(
@@ -168,7 +155,7 @@ class Reader:
         sent: str,
         base: Record | None,
         content: Any,
-        unset: list[str],
+        unset: Unset,
         expected: Expected,
         at: Place,
         depth: int,
@@ -187,10 +174,7 @@ class Reader:
             )
             self._reading.trim(at, "class", reason)
             if type(content) is dict:
-                same = _common_parts(expected).value
-                return self.fields(
-                    content, lambda key: same or self._part(expected, (key,)), at, depth
-                )
+                return self.fields(content, expected, at, depth)
             value = self.node(content, expected, at, depth + 1)
             if len(enums := _enums_with(value, expected)) > 1:
                 raise Unfit(f"{sent} is not known here, and could be {' or '.join(enums)}", at)
@@ -206,34 +190,25 @@ class Reader:
             self._reading.trim(at, "name" if base is None else "class", reason)
         return self._record(record, content, unset, at, depth)
 
-    def fields(
-        self,
-        content: dict[Any, Any],
-        field: Callable[[str], Expected | None],
-        at: Place,
-        depth: int,
-    ) -> dict[str, Any]:
+    def fields(self, content: dict[Any, Any], expected: Expected, at: Place, depth: int) -> Any:
+        """A record's content as a dict."""
+        same = _common_parts(expected)[2]
         return {
-            key: item
-            if type(item) in ATOMS
-            else self.node(item, field(key) or ANYTHING, (at, str(key)), depth + 1)
+            key: self.node(item, same or self._part(expected, (key,)), (at, str(key)), depth + 1)
             for key, item in content.items()
         }
 
-    def _record(self, record: Record, content: Any, unset: list[str], at: Place, depth: int) -> Any:
-        layout = record.layout
-        if layout.positional and type(content) is list and content[:1] in (["list"], ["tuple"]):
+    def _record(self, record: Record, content: Any, unset: Unset, at: Place, depth: int) -> Any:
+        if (
+            record.layout.positional
+            and type(content) is list
+            and content[:1] in (["list"], ["tuple"])
+        ):
             content = record.by_name(content[-1])
-        if type(content) is not dict:
-            inner = record.fields["root"] if record.is_root else ANYTHING
-            values = self.node(content, inner, at, depth + 1)
-        elif ATOMS.issuperset(map(type, content.values())):
-            values = content
-        else:
-            if layout.unknown == "drop" and not layout.validates:  # what is dropped is not read
-                content = {k: item if k in layout.keys else None for k, item in content.items()}
-            values = self.fields(content, record.fields.get, at, depth)
-        return record.build(values, at, self._reading, unset)
+        if type(content) is dict:
+            return record.build(content, at, self._reading, unset, self.node, depth + 1)
+        inner = record.fields["root"] if record.is_root else ANYTHING
+        return record.build(self.node(content, inner, at, depth + 1), at, self._reading, unset)
 
     def _wrap(self, cls: type, content: Any, at: Place, depth: int) -> Any:
         if issubclass(cls, Enum):
@@ -259,23 +234,13 @@ def _items_of(cls: type) -> Expected:
     return next((expect(base) for base in bases if get_origin(base) in _WRAPPERS), ANYTHING)
 
 
-class _CommonParts(NamedTuple):
-    """What an annotation expects of every item in a collection, or every key and value in a map.
-
-    `item` and `value` are None if they differ from place to place, as in `tuple[int, str]`.
-    """
-
-    item: Expected | None
-    key: Expected
-    value: Expected | None
-
-
 @lru_cache(maxsize=4096)
-def _common_parts(expected: Expected) -> _CommonParts:
+def _common_parts(expected: Expected) -> tuple[Expected | None, Expected, Expected | None]:
+    """What it expects of every item, key and value. None if they differ, as in `tuple[int, str]`."""
     key = part_of(expected, KEY)
     if any(isinstance(option, Row | AppClass) for option in expected.options):
-        return _CommonParts(None, key, None)
-    return _CommonParts(part_of(expected, 0), key, part_of(expected, (None,)))
+        return None, key, None
+    return part_of(expected, 0), key, part_of(expected, (None,))
 
 
 @lru_cache(maxsize=4096)
@@ -304,10 +269,10 @@ def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match:
             if short_name(full_name(cls)) == short_name(name)
             and (models.origin_of(cls) is cls or allowed[cls].cls is cls)
         ]
-        records = {cls: record_of(cls, allowed[cls].annotation) for cls in found}
+        made = {cls: record_of(cls, allowed[cls].annotation) for cls in found}
         if len(found) > 1:
-            likely = likeliest(filter(None, records.values()), content)
-            found = [cls for cls in found if records[cls] in likely] or found
+            likely = records.likeliest(filter(None, made.values()), content)
+            found = [cls for cls in found if made[cls] in likely] or found
             found = [cls for cls in found if allowed[cls].cls is cls] or found
         if len({full_name(cls) for cls in found}) > 1:
             raise ValueError(f"several classes here are named {short_name(name)}: rename one")
@@ -315,7 +280,7 @@ def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match:
             same = short_name(name) == short_name(lineage[0]) and (
                 name == lineage[0] or "[" in lineage[0]
             )
-            return found[-1], records[found[-1]], same
+            return found[-1], made[found[-1]], same
     return _NO_MATCH
 
 
@@ -326,24 +291,25 @@ def _enums_with(value: object, expected: Expected) -> list[str]:
     return [cls.__name__ for cls in enums if any(each.value == value for each in cls)]
 
 
+def _takes_dict(expected: Expected) -> bool:
+    return any(each is ANYTHING or isinstance(each, Entries) for each in expected.options)
+
+
 def _bare_root(expected: Expected) -> str | None:
     """The name of `BaseModel`, if that is the only option that would take a dict."""
-    options = expected.options
-    if any(each is ANYTHING or isinstance(each, Entries) for each in options):
-        return None
-    classes = (each.cls for each in options if isinstance(each, AppClass))
-    return next((cls.__name__ for cls in classes if models.is_model(cls) and is_root(cls)), None)
+    classes = (each.cls for each in expected.options if isinstance(each, AppClass))
+    roots = (cls.__name__ for cls in classes if models.is_model(cls) and is_root(cls))
+    return None if _takes_dict(expected) else next(roots, None)
 
 
 def _stand_in(expected: Expected, content: Any, at: Place, refs: Refs) -> Record | None:
     """The record to make from the fields of a class that has no relative here."""
-    records = [each for each in records_in(expected) if not refs.is_actor_type(each.layout.cls)]
-    if type(content) is not dict or not records:
+    named = [each for each in records_in(expected) if not refs.is_actor_type(each.layout.cls)]
+    if type(content) is not dict or not named:
         return None
-    takes_dict = any(each is ANYTHING or isinstance(each, Entries) for each in expected.options)
-    if len(records) == 1 and not takes_dict:
-        return records[0]
-    likely = likeliest(records, content)
-    if len(likely) > 1 and not takes_dict:
-        raise ambiguous(likely, at)
+    if len(named) == 1 and not _takes_dict(expected):
+        return named[0]
+    likely = records.likeliest(named, content)
+    if len(likely) > 1 and not _takes_dict(expected):
+        raise records.ambiguous(likely, at)
     return likely[0] if len(likely) == 1 else None

@@ -6,34 +6,20 @@ for the same reason: a record calls it, and it walks the tree.
 
 import typing
 from collections import Counter, deque
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from enum import Enum
 from functools import cached_property, lru_cache
-from operator import is_
+from itertools import compress
 from pathlib import PurePath
 from typing import Annotated, Any, Final, Literal, TypeVar, get_args, get_origin
 
 from msgspec import Meta, UnsetType
 
+from unknot.values import expected as kinds
 from unknot.values import hints, models
-from unknot.values.context import Place, Reading, Unfit, attempt, mismatch
+from unknot.values.context import Place, Reading, Unfit, attempt, mismatch, refusal
 from unknot.values.detached import Detached
-from unknot.values.expected import (
-    ANYTHING,
-    MAPPINGS,
-    SEQUENCES,
-    Apart,
-    Constrained,
-    Entries,
-    Expected,
-    Items,
-    OneOf,
-    Row,
-    Scalar,
-    Unsupported,
-    Wrapped,
-    convert,
-)
+from unknot.values.expected import ANYTHING, MAPPINGS, SEQUENCES, Apart, Expected, OneOf, convert
 from unknot.values.format import ATOMS, full_name
 from unknot.values.layouts import Layout, ModelLayout, layout_of
 from unknot.values.standard import SCALAR_BY_CLASS
@@ -49,7 +35,11 @@ class Record:
     def __init__(self, layout: Layout, annotated: Any) -> None:
         self.layout = layout
         self.name: str = layout.cls.__name__
-        self.is_root = isinstance(layout, ModelLayout) and layout.is_root
+        self.is_root = layout.is_root
+        self._may_change = layout.has_post_init or (
+            layout.validates and models.runs_own_code(layout.cls)
+        )
+        self._exact: dict[str, frozenset[type]] | None = None
         self.order = [*layout.tag[:1], *layout.fields] if layout.tag else list(layout.fields)
         self._annotated = annotated
 
@@ -62,17 +52,13 @@ class Record:
             try:
                 expected = expect(hints.with_self(self.layout.hint(field.name, bindings), cls))
             except Exception as error:
-                expected = Unsupported(error)
+                expected = kinds.Unsupported(error)
             else:
-                if field.defaults_to_none and not expected.holds(None):  # as in `size: int = None`
+                takes_none = field.default is None and not isinstance(self.layout, ModelLayout)
+                if takes_none and not expected.holds(None):  # as in `size: int = None`
                     expected = Either([expected, expect(None)])
             fields[key] = expected
         return fields
-
-    @cached_property
-    def _exact(self) -> dict[str, frozenset[type]]:
-        """For each field, the classes whose instances fit it with no further check."""
-        return {key: field.exact for key, field in self.fields.items()}
 
     @cached_property
     def apart(self) -> dict[str, Apart]:
@@ -99,51 +85,97 @@ class Record:
         )
 
     def build(
-        self, content: Any, at: Place, reading: Reading, unset: Collection[str] | None = None
+        self,
+        content: Any,
+        at: Place,
+        reading: Reading,
+        unset: Collection[str] | None = None,
+        read: Callable[[Any, Expected, Place, int], Any] | None = None,
+        depth: int = 0,
     ) -> Any:
-        """`unset` is None if the content was sent as plain data, and not as a record."""
-        layout = self.layout
-        if layout.positional:
-            content = self.by_name(content)
-        if not layout.validates:
-            if not isinstance(content, dict):
-                raise mismatch(self.name, content, at)
-            if not content.keys() >= layout.required:
-                key = next(k for k in layout.fields if k in layout.required and k not in content)
-                raise Unfit(f"Object missing required field `{key}`", at)
-            if not self._all_fit(content):
-                content = self._checked(content, at, reading, unset)
-        elif self.apart and type(content) is dict:
-            content = content | {
-                key: field.check(content[key], (at, key), reading)
-                for key, field in self.apart.items()
-                if key in content
-            }
-        if layout.may_change_fields and unset is not None:
-            made = self._make_and_compare(content, at, reading, unset)
-        else:
-            made = attempt(at, layout.make, content, unset)
-        if layout.validates and not self._all_fit(content):
-            report_dropped(content, made, self, at, reading)
-            if unset is not None and type(content) is dict:
-                self._keep_classes(content, made, reading)
-        return made
+        """The record. `read` makes a value of a field's node, and is None if they are values.
 
-    def _make_and_compare(
-        self, values: Any, at: Place, reading: Reading, unset: Collection[str]
-    ) -> Any:
-        """Make the record, and report each field that its validators or hooks change."""
+        `unset` is None if the content was sent as plain data, and not as a record.
+        """
         layout = self.layout
-        given = {"root": values} if self.is_root or type(values) is not dict else values
-        # Copies, since the code may change a collection in place.
-        sent = {key: old.copy() if type(old) in _MUTABLE else old for key, old in given.items()}
-        made = attempt(at, layout.make, values, unset)
-        for key, new in layout.take_apart(made).items():
-            if (old := sent.get(key, new)) is not new and self._was_changed(key, old, new, reading):
-                place = at if self.is_root else (at, key)
-                reading.trim(
-                    place, "changed", f"{self.name} changed it when it was validated again"
-                )
+        if type(content) is not dict and not isinstance(content := self.by_name(content), dict):
+            if not layout.validates:
+                raise mismatch(self.name, content, at)
+            return self._make(content, content, at, reading, unset)
+        if (exact := self._exact) is None:
+            exact = self._exact = {key: field.exact for key, field in self.fields.items()}
+        values, doubtful = content, None
+        for key, item in content.items():
+            if type(item) in exact.get(key, ()):
+                continue
+            new = item
+            if (field := self.fields.get(key)) is None:
+                if not self._keeps(key, item, at, reading, unset):
+                    values = {**values} if values is content else values
+                    del values[key]
+                    continue
+            elif type(item) is str and item in field.texts:
+                continue
+            if read is not None and type(item) not in ATOMS:
+                new = read(item, field or ANYTHING, (at, key), depth)
+            if field is None or not (type(new) in field.exact or field.fits(new)):
+                if layout.validates and type(field) is not Apart:
+                    doubtful = doubtful or {}
+                    doubtful[key] = new
+                # A record stays as it was, with the int in `seconds: float = 0`.
+                elif field and not (
+                    type(new) is int and float in field.exact and unset is not None
+                ):
+                    new = field.check(new, (at, key), reading)
+            if new is not item:  # an unchanged TypedDict stays itself, so a union sees that it fits
+                values = {**values} if values is content and read is None else values
+                values[key] = new
+        if not (values.keys() >= layout.required or layout.validates):
+            key = next(key for key in layout.fields if key in layout.required - values.keys())
+            raise Unfit(f"Object missing required field `{key}`", at)
+        if doubtful or self._may_change or self.is_root:
+            return self._make(values, values if self.is_root else doubtful, at, reading, unset)
+        try:
+            return layout.make(values, unset)
+        except Exception as error:
+            raise refusal(error, at) from None
+
+    def _keeps(
+        self, key: Any, item: Any, at: Place, reading: Reading, unset: Collection[str] | None
+    ) -> bool:
+        """Whether a key that is not a field's is passed on to the class."""
+        layout = self.layout
+        if layout.validates or layout.unknown == "keep":
+            return True
+        if layout.tag is not None and key == layout.tag[0]:
+            if item != layout.tag[1]:
+                raise Unfit(f"Invalid value {item!r:.80}", (at, key))
+        elif layout.unknown == "refuse" and key not in (unset or ()):
+            raise Unfit(f"Object contains unknown field `{key!s:.80}`", at)
+        else:
+            self.drop(key, at, reading)
+        return False
+
+    def _make(
+        self, values: Any, doubtful: Any, at: Place, reading: Reading, unset: Collection[str] | None
+    ) -> Any:
+        """Make it, and report what its own code changes, or pydantic drops from `doubtful`."""
+        sent = None
+        if self._may_change and unset is not None:
+            sent = {"root": values} if self.is_root or type(values) is not dict else {**values}
+            for key in compress(sent, map(_MUTABLE.__contains__, map(type, sent.values()))):
+                sent[key] = sent[key].copy()  # since the code may change it in place
+        made = attempt(at, self.layout.make, values, unset)
+        if sent is not None and not _are_equal(sent, held := self.layout.take_apart(made)):
+            for key, new in held.items():
+                old = sent.get(key, new)
+                if old is not new and self._was_changed(key, old, new, reading):
+                    reason = f"{self.name} changed it when it was validated again"
+                    reading.trim(at if self.is_root else (at, key), "changed", reason)
+        if doubtful is not None:
+            report_dropped(doubtful, made, self, at, reading)
+            if unset is not None and type(doubtful) is dict:
+                self._keep_classes(doubtful, made, reading)
         return made
 
     def _was_changed(self, key: str, old: Any, new: Any, reading: Reading) -> bool:
@@ -156,44 +188,10 @@ class Record:
         except Exception:  # it is an extra field, or its `!=` gives no bool, as with an array
             return False
 
-    def _all_fit(self, content: Any) -> bool:
-        """True if that can be seen from the classes alone, as in `Expected.all_fit`."""
-        if type(content) is not dict:
-            return False
-        exact = self._exact
-        for key, item in content.items():
-            if key not in exact or type(item) not in exact[key]:
-                return False
-        return True
-
-    def _checked(
-        self, content: dict[Any, Any], at: Place, reading: Reading, unset: Collection[str] | None
-    ) -> dict[Any, Any]:
-        layout, fields, values = self.layout, self.fields, {}
-        for key, item in content.items():
-            if (field := fields.get(key)) is not None:
-                # A record stays as it was, with the int in `seconds: float = 0`.
-                fits = type(item) in field.exact or (
-                    type(item) is int and float in field.exact and unset is not None
-                )
-                values[key] = item if fits else field.check(item, (at, key), reading)
-            elif layout.tag is not None and key == layout.tag[0]:
-                if item != layout.tag[1]:
-                    raise Unfit(f"Invalid value {item!r:.80}", (at, key))
-            elif layout.unknown == "keep":
-                values[key] = item
-            elif layout.unknown == "refuse" and key not in (unset or ()):
-                raise Unfit(f"Object contains unknown field `{key!s:.80}`", at)
-            else:
-                self.drop(key, at, reading)
-        # An unchanged TypedDict stays the same object, which tells a union that it fits exactly.
-        whole = len(values) == len(content)
-        return content if whole and all(map(is_, values.values(), content.values())) else values
-
     def _keep_classes(self, sent: dict[Any, Any], made: Any, reading: Reading) -> None:
         """Undo pydantic's copying of a value that fitted, such as a `defaultdict` into a dict."""
-        for key, field in self.fields.items():
-            old, new = sent.get(key), getattr(made, key, None)
+        for key in sent.keys() & self.fields.keys():
+            old, new, field = sent[key], getattr(made, key, None), self.fields[key]
             if type(old) is type(new) or not isinstance(old, int | dict) or old != new:
                 continue
             is_number = type(old) is int and type(new) is float
@@ -202,6 +200,13 @@ class Record:
 
     def drop(self, key: object, at: Place, reading: Reading) -> None:
         reading.trim((at, str(key)), "field", f"{self.name} has no field {key!r:.80}")
+
+
+def _are_equal(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    try:
+        return one == other
+    except Exception:  # an array's `==` gives no bool
+        return False
 
 
 def _fits_unchanged(value: object, expected: Expected, reading: Reading) -> bool:
@@ -243,6 +248,8 @@ class AppClass(Expected):
     def holds(self, value: object) -> bool:
         return self.cls in type(value).__mro__
 
+    fits = holds
+
     def part(self, step: object) -> Expected | None:
         """For a record that comes as a dict or a list, and holds records that name their class."""
         if (record := self.record) is None:
@@ -260,7 +267,7 @@ class AppClass(Expected):
             if (ref := reading.refs.describe(value)) is None:
                 raise mismatch(self.name, value, at)
             return reading.refs.make(*ref, self.cls)
-        if (record := attempt(at, lambda: self.record)) is not None:
+        if (record := attempt(at, getattr, self, "record")) is not None:
             return record.build(value, at, reading)
         if issubclass(self.cls, Enum):
             return attempt(at, self.cls, value)
@@ -279,6 +286,8 @@ class Either(Expected):
         self.members = members
         self.name = " | ".join(dict.fromkeys(member.name for member in members))[:300]
         self.exact = frozenset().union(*(member.exact for member in members))
+        self.texts = frozenset().union(*(member.texts for member in members))
+        self._inexact = [member for member in members if not member.exact or member is ANYTHING]
 
     @cached_property
     def options(self) -> Sequence[Expected]:
@@ -287,8 +296,23 @@ class Either(Expected):
     def holds(self, value: object) -> bool:
         return any(member.holds(value) for member in self.members)
 
+    @cached_property
+    def _names_a_class(self) -> bool:
+        return any(isinstance(option, AppClass) for option in self.options)
+
+    def fits(self, value: Any) -> bool:
+        if type(value) is dict and self._names_a_class:
+            return False  # pydantic may make a record of it
+        return type(value) in self.exact or self._fits_a_member(value)
+
+    def _fits_a_member(self, value: Any) -> bool:
+        for member in self._inexact:  # noqa: SIM110, as it is twice as quick as `any`
+            if member.fits(value):
+                return True
+        return False
+
     def check(self, value: Any, at: Place, reading: Reading) -> Any:
-        if type(value) in self.exact:
+        if type(value) in self.exact or self._fits_a_member(value):
             return value
         if not (isinstance(value, _CONTAINERS) and value):
             found = self._choose(value, at, reading)
@@ -441,14 +465,14 @@ def expect(annotation: Any) -> Expected:
     if annotation is Any or annotation is object or head is Hashable:
         return ANYTHING
     if annotation is None or annotation is typing.NoReturn or annotation is typing.Never:
-        return Scalar(type(None))
+        return kinds.Scalar(type(None))
     if annotation is typing.LiteralString:
-        return Scalar(str)
+        return kinds.Scalar(str)
     if origin is Annotated:
         inner, metadata = expect(arguments[0]), arguments[1:]
         limits = [item for item in metadata if isinstance(item, Meta) and _constrains(item)]
         checks = list(models.checks_in(metadata))
-        return Constrained(inner, arguments[0], limits, checks) if limits or checks else inner
+        return kinds.Constrained(inner, arguments[0], limits, checks) if limits or checks else inner
     if origin is Literal:
         enums = dict.fromkeys(type(each) for each in arguments if isinstance(each, Enum))
         return OneOf(arguments, [AppClass(cls) for cls in enums])
@@ -463,19 +487,19 @@ def expect(annotation: Any) -> Expected:
     if not isinstance(head, type):
         if getattr(head, "__name__", None) in _QUALIFIERS:
             return expect(arguments[0]) if arguments else ANYTHING
-        return Unsupported(f"{annotation!r:.80} is not supported")
+        return kinds.Unsupported(f"{annotation!r:.80} is not supported")
     if head in ATOMS or head in SCALAR_BY_CLASS or issubclass(head, PurePath):
-        return Scalar(head)
+        return kinds.Scalar(head)
     if head is tuple and hasattr(annotation, "__args__") and arguments[-1:] != (...,):
-        return Row([expect(argument) for argument in arguments])
+        return kinds.Row([expect(argument) for argument in arguments])
     if issubclass(head, Detached):
         item = arguments[0] if arguments else Any
         return Apart(head, item, expect(item))
     if head in SEQUENCES:
-        return Items(head, expect(arguments[0]) if arguments else ANYTHING)
+        return kinds.Items(head, expect(arguments[0]) if arguments else ANYTHING)
     if head in MAPPINGS:
         key, value = (*arguments, int) if head is Counter and arguments else arguments or (Any, Any)
-        return Entries(head, expect(key), expect(value))
+        return kinds.Entries(head, expect(key), expect(value))
     return AppClass(annotation)
 
 
@@ -498,6 +522,6 @@ def _cached_alias(annotation: Any) -> Expected:
         try:
             return expect(hints.expand_alias(annotation))
         except Exception as error:
-            return Unsupported(error)
+            return kinds.Unsupported(error)
 
-    return Wrapped(annotation.__name__, make)
+    return kinds.Wrapped(annotation.__name__, make)

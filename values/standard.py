@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Final, NamedTuple
 from uuid import UUID
@@ -44,7 +45,9 @@ def _split_time(value: datetime | time) -> list[Any]:
 
 
 def _join_time(cls: Any, text: str, fold: int, key: str | None, label: str | None) -> Any:
-    fixed = cls.fromisoformat(text).replace(fold=fold)
+    fixed = cls.fromisoformat(text)
+    if fold:
+        fixed = fixed.replace(fold=fold)
     if key is None:
         return fixed if label is None else fixed.replace(tzinfo=timezone(fixed.utcoffset(), label))
     try:
@@ -75,8 +78,8 @@ def _from_one(name: str, cls: type, part: type = str) -> ScalarForm:
 
 
 SCALARS: Final = (
-    ScalarForm("datetime", datetime, _split_time, lambda *parts: _join_time(datetime, *parts)),
-    ScalarForm("time", time, _split_time, lambda *parts: _join_time(time, *parts)),
+    ScalarForm("datetime", datetime, _split_time, partial(_join_time, datetime)),
+    ScalarForm("time", time, _split_time, partial(_join_time, time)),
     ScalarForm("date", date, lambda day: [date.isoformat(day)], date.fromisoformat),
     ScalarForm("timedelta", timedelta, lambda t: [t.days, t.seconds, t.microseconds], timedelta),
     ScalarForm("complex", complex, lambda number: [number.real, number.imag], complex),
@@ -111,7 +114,7 @@ class Collection(NamedTuple):
     cls: type
     join: Callable[..., Any]
     """Takes a list of items, or for a mapping a dict, and then the options."""
-    options: Callable[[Any], list[Any]] = lambda value: []
+    options: Callable[[Any], list[Any]] | None = None
 
 
 def _factory_name(value: defaultdict[Any, Any]) -> list[str | None]:

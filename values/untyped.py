@@ -9,11 +9,11 @@ from typing import Any, Final
 
 from msgspec import Raw, msgpack, to_builtins
 
-from unknot.values.context import NO_REFS, Place, Reading, Refs, Unfit, attempt
+from unknot.values.context import NO_REFS, NoRefs, Place, Reading, Refs, Unfit, attempt
 from unknot.values.expected import ANYTHING, Expected
 from unknot.values.format import TOO_DEEP, Document, is_exact, open_document, short_name
 from unknot.values.legacy import read_extension
-from unknot.values.reader import Reader
+from unknot.values.reader import Reader, Unset
 
 _MAX_JSON_BITS: Final = 14_000
 """Python refuses to print an integer of over 4,300 digits."""
@@ -34,11 +34,11 @@ class PlainReader(Reader):
         super().__init__(document, Reading(refs))
 
     def instance(
-        self, number: int, content: Any, unset: list[str], expected: Expected, at: Place, depth: int
+        self, number: int, content: Any, unset: Unset, expected: Expected, at: Place, depth: int
     ) -> Any:
         if type(content) is not dict:
             return self.node(content, ANYTHING, at, depth + 1)
-        fields = Fields(self.fields(content, lambda key: None, at, depth))
+        fields = Fields(self.fields(content, ANYTHING, at, depth))
         fields.lineage = self._document.classes[number]
         return fields
 
@@ -90,13 +90,7 @@ def field_sizes(data: bytes) -> dict[str, int]:
     )
 
 
-class _RefsAsText:
-    def describe(self, value: object, /) -> None:
-        return None
-
-    def is_actor_type(self, cls: type, /) -> bool:
-        return False
-
+class _RefsAsText(NoRefs):
     def make(self, address: str, streams: list[str], cls: type | None, /) -> Any:
         return address
 

@@ -1,41 +1,31 @@
 """Writes a value in the exact form. It needs no annotation, and changes nothing in the value."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime, time
+from datetime import UTC, datetime, time
 from enum import Enum
+from itertools import filterfalse
 from typing import Any, Final
 
-from msgspec import UNSET, Raw
+from msgspec import UNSET, Raw, to_builtins
 
-from unknot.values import messages, models, standard
-from unknot.values.context import Loss, Place, Refs, Trim, Unfit, UnknownType, attempt, spell
+from unknot.values import format, layouts, messages, models, standard
+from unknot.values.context import (
+    Loss,
+    Place,
+    Refs,
+    Trim,
+    Unfit,
+    UnknownType,
+    attempt,
+    refusal,
+    spell,
+)
 from unknot.values.detached import MISPLACED, Detached
-from unknot.values.families import lineage_of
-from unknot.values.format import (
-    ATOMS,
-    MAX_CLASSES,
-    MAX_DEPTH,
-    MAX_NOTES,
-    PACK_ERRORS,
-    PREFIX,
-    TOO_DEEP,
-    Document,
-    are_rows,
-    pack,
-    pack_if_plain,
-)
-from unknot.values.layouts import (
-    Layout,
-    ModelLayout,
-    PydanticDataclassLayout,
-    PydanticLayout,
-    UsageLayout,
-    attributes_of,
-    layout_of,
-)
-from unknot.values.legacy import cannot_encode
+from unknot.values.families import cached_by_class, lineage_of
+from unknot.values.format import ATOMS, MAX_CLASSES, MAX_DEPTH, MAX_NOTES, PLAIN, TOO_DEEP, pack
+from unknot.values.layouts import Layout, ModelLayout, PydanticLayout, attributes_of, layout_of
 from unknot.values.serializers import OwnForm
 
 _UNWRAP: Final[dict[type, Callable[[Any], object]]] = {
@@ -46,7 +36,10 @@ _UNWRAP: Final[dict[type, Callable[[Any], object]]] = {
 }
 """These ignore what a subclass has overridden."""
 _BUILT_IN: Final = (*_UNWRAP, *standard.COLLECTION_BY_CLASS)
-_NOT_A_FIELD: Final = "an attribute that is not a field is not sent"
+_IS_UNSET: Final = UnknownType("it is UNSET")
+
+_Form = tuple[Layout, bool]
+"""A record's layout, and whether some of its fields may be written in another form."""
 
 
 class Remembered:
@@ -61,191 +54,229 @@ class Remembered:
         raise NotImplementedError
 
 
-def write(value: object, refs: Refs, *, verbatim: bool = False, detached: bool = False) -> bytes:
-    detached = detached and type(value) not in (list, tuple, set, frozenset, deque)
-    try:
-        return Writer(refs, verbatim=verbatim, detached=detached).document(value)
-    except Unfit:
-        raise
-    except PACK_ERRORS:  # msgpack refused a scalar, and does not say which
-        return Writer(refs, test_scalars=True, verbatim=verbatim, detached=detached).document(value)
-
-
 class Writer:
+    """Writes one value. Each method that a plan names takes its form, the value, place and depth."""
+
     __slots__ = (
         "_classes",
         "_detached",
         "_in_model",
+        "_numbers",
         "_refs",
         "_trusted",
         "_verbatim",
         "_withheld",
     )
 
-    def __init__(
-        self,
-        refs: Refs,
-        *,
-        test_scalars: bool = False,
-        in_model: bool = False,
-        verbatim: bool = False,
-        detached: bool = False,
-    ) -> None:
-        self._detached = detached
-        self._verbatim = verbatim
-        self._in_model = in_model
-        self._refs = refs
-        self._trusted = frozenset() if test_scalars else ATOMS
+    def __init__(self, refs: Refs, verbatim: bool, detached: bool, careful: bool = False) -> None:
+        """A `careful` one tests each scalar, since msgpack does not say which one it refuses."""
+        self._refs, self._verbatim, self._detached = refs, verbatim, detached
+        self._trusted = frozenset() if careful else ATOMS
+        self._in_model = False
         self._classes: dict[tuple[str, ...], int] = {}
+        self._numbers: dict[Layout, int] = {}
         self._withheld: dict[str, Trim] = {}
 
     def document(self, value: object, at: Place = None) -> bytes:
-        root = self._node(value, at, 0)
-        return PREFIX + pack(Document(root, [*self._classes], [*self._withheld.values()]))
+        if type(value) in (list, tuple, set, frozenset, deque):
+            self._detached = False  # it has no fields
+        try:
+            root = self._node(value, at, 0)
+            return format.PREFIX + pack((root, [*self._classes], [*self._withheld.values()]))
+        except format.PACK_ERRORS as error:
+            if isinstance(error, Unfit) or not self._trusted:
+                raise
+        return Writer(self._refs, self._verbatim, self._detached, careful=True).document(value, at)
 
     def _node(self, value: Any, at: Place, depth: int) -> Any:
-        cls = type(value)
-        if cls in ATOMS:
-            if cls not in self._trusted:
-                if cls is int and not -(2**63) <= value < 2**64:
-                    return self._scalar(standard.LARGE_INT, value, at)
-                attempt(at, pack, value)
+        if type(value) in self._trusted:
             return value
         if depth > MAX_DEPTH:
             raise Unfit(TOO_DEEP)
         try:
-            layout = layout_of(cls)
+            write, form = _plan_of(type(value))
         except Exception as error:  # a model that is not fully defined
-            raise Unfit(error, at) from None
-        # An actor may be a dataclass too, and it goes as a ref.
-        if layout is not None and not self._refs.is_actor_type(cls):
-            return self._record(layout, value, at, depth)
-        if (cls is list or cls is dict) and (data := pack_if_plain(value, depth)) is not None:
-            return ["plain", Raw(data)]
-        if cls is list and self._trusted and are_rows(value, tuple):
-            return ["rows", value]
-        if (collection := standard.COLLECTION_BY_CLASS.get(cls)) is not None:
-            return self._collection(collection, value, at, depth)
-        if (scalar := standard.SCALAR_BY_CLASS.get(cls)) is not None:
-            return self._scalar(scalar, value, at)
-        if isinstance(value, Detached):
-            if not self._detached or depth != 1 or at is None:
-                raise Unfit(MISPLACED, at)
-            return ["log", value.handle()]
-        if (ref := self._refs.describe(value)) is not None:
-            return ["ref", *ref]
-        if isinstance(value, Remembered):
-            return self._remembered(value, at, depth)
-        content = self._content(value, at, depth)
-        return [self._number(lineage_of(cls)), content]
+            raise refusal(error, at) from None
+        return write(self, form, value, at, depth)
 
-    def _remembered(self, value: Remembered, at: Place, depth: int) -> Any:
-        content, unset = value.content()
-        node = (self._fields if value.is_record else self._node)(content, at, depth)
-        for lineage in value.lineages:
-            node, unset = [self._number(lineage), node, *unset], []
-        return node
+    def _atom(self, form: None, value: Any, at: Place, depth: int) -> Any:
+        if type(value) is int and not -(2**63) <= value < 2**64:
+            return self._scalar(standard.LARGE_INT, value, at, depth)
+        attempt(at, pack, value)
+        return value
 
-    def _scalar(self, scalar: standard.ScalarForm, value: Any, at: Place) -> list[Any]:
+    def _scalar(self, scalar: standard.ScalarForm, value: Any, at: Place, depth: int) -> Any:
+        if type(value) is datetime and value.tzinfo is UTC:  # `isoformat` takes five times as long
+            return ["datetime", to_builtins(value)[:-1] + "+00:00", value.fold, None, None]
         if isinstance(value, datetime | time) and standard.loses_zone(value):
             self._withhold(at, "its time zone has no name, so only its offset stays: use ZoneInfo")
         return [scalar.name, *attempt(at, scalar.split, value)]
 
-    def _collection(
-        self, collection: standard.Collection, value: Any, at: Place, depth: int
-    ) -> list[Any]:
-        node, below = self._node, depth + 1
+    def _list_or_dict(self, form: standard.Collection, value: Any, at: Place, depth: int) -> Any:
+        if not value:
+            return ["plain", value]
+        first = type(value[0]) if form.cls is list else dict
+        if first in PLAIN and (data := format.pack_if_plain(value, depth)) is not None:
+            return ["plain", Raw(data)]
+        if first is tuple and self._trusted and format.are_rows(value, tuple):
+            return ["rows", value]
+        return self._collection(form, value, at, depth)
+
+    def _collection(self, form: standard.Collection, value: Any, at: Place, depth: int) -> Any:
+        node, below, items = self._node, depth + 1, []
         if isinstance(value, dict):
-            items = []
             for key, item in value.items():
                 here = (at, (key,))
                 items += [node(key, here, below), node(item, here, below)]
             if isinstance(value, defaultdict) and standard.loses_factory(value):
                 self._withhold(at, "the factory of a defaultdict is kept only if it is built in")
         else:
-            items = list(value)
-            if not self._trusted.issuperset(map(type, items)):
-                items = [node(item, (at, index), below) for index, item in enumerate(items)]
-            if isinstance(value, set | frozenset):
+            if not self._trusted.issuperset(map(type, items := list(value))):
+                for index, item in enumerate(items):
+                    items[index] = node(item, (at, index), below)
+            if isinstance(value, (set, frozenset)):
                 items.sort(key=pack)  # so that an equal set has equal bytes in another process
-        return [collection.name, items, *collection.options(value)]
+        return [form.name, items, *form.options(value)] if form.options else [form.name, items]
 
-    def _record(self, layout: Layout, value: object, at: Place, depth: int) -> Any:
-        for name in layout.other_attributes(value):
-            self._withhold((at, name), _NOT_A_FIELD, "private")
-        if type(layout) is ModelLayout:
-            outer, self._in_model = self._in_model, True
-            try:
-                return self._model(layout, value, at, depth)
-            finally:
-                self._in_model = outer
-        fields = self._take_apart(layout, value)
-        if type(layout) is PydanticDataclassLayout and layout.serialized:
-            fields |= self._own_form(layout, value, fields, set(layout.serialized), at)
-        omitted = layout.omitted(fields) if layout.omittable else ()
-        nodes = fields
-        if not self._trusted.issuperset(map(type, fields.values())):
-            nodes = self._sendable(layout, fields, omitted, at, depth)
-        number = self._number(layout.lineage)
-        # With a field left out of a list, those after it would each move up one place.
-        if layout.positional and len(nodes) == len(fields):
-            kind = "tuple" if isinstance(value, tuple) else "list"
-            return [number, [kind, [*nodes.values()]], *omitted]
-        return [number, nodes, *omitted]
-
-    def _take_apart(self, layout: Layout, value: object) -> dict[str, Any]:
+    def _record(self, form: _Form, value: Any, at: Place, depth: int) -> Any:
+        layout, adjust = form
+        # An actor may be a dataclass too, and it goes as a ref.
+        if (number := self._numbers.get(layout)) is None and self._refs.is_actor_type(layout.cls):
+            return self._other(None, value, at, depth)
+        if len(getattr(value, "__dict__", ())) > layout.size:
+            self._note_attributes(layout.other_attributes(value), at)
         fields = layout.take_apart(value)
-        if self._verbatim:
-            return fields
-        if messages.open_fields(layout.cls):
-            return messages.as_persisted(value, fields, self._refs)
-        return fields | vars(value) if type(layout) is UsageLayout else fields
-
-    def _sendable(
-        self,
-        layout: Layout,
-        fields: dict[str, Any],
-        omitted: Container[str],
-        at: Place,
-        depth: int,
-    ) -> dict[str, Any]:
-        """The fields' nodes. It skips a field that is UNSET, or is `omitted` and not encodable."""
-        nodes = {}
-        for key, item in fields.items():
-            if type(item) in self._trusted:
-                nodes[key] = item
-            elif item is not UNSET:
-                try:
-                    nodes[key] = self._node(item, (at, key), depth + 1)
-                except UnknownType:
-                    if key not in omitted:
-                        raise
+        if adjust:
+            self._adjust(layout, value, fields, at)
+        omitted = layout.omitted(fields) if layout.omittable else ()
+        if unsent := self._fields(fields, at, depth):
+            for key, error in unsent.items():
+                if fields.pop(key) is UNSET:
+                    if layout.has_default(key):
+                        self._withhold((at, key), "it is UNSET, and arrives as its default")
+                elif key in omitted:
                     self._withhold((at, key), "it cannot be encoded, and arrives as its default")
-            elif layout.has_default(key):
-                self._withhold((at, key), "it is UNSET, and arrives as its default")
-        return nodes
+                else:
+                    raise error
+        if number is None:
+            number = self._numbers[layout] = self._number(layout.lineage)
+        # With a field left out of a list, those after it would each move up one place.
+        if layout.positional and not unsent:
+            kind = "tuple" if isinstance(value, tuple) else "list"
+            return [number, [kind, [*fields.values()]], *omitted]
+        return [number, fields, *omitted] if omitted else [number, fields]
 
-    def _fields(self, fields: dict[str, Any], at: Place, depth: int) -> dict[str, Any]:
-        trusted = self._trusted
-        return {
-            key: item if type(item) in trusted else self._node(item, (at, key), depth + 1)
-            for key, item in fields.items()
-        }
+    def _adjust(self, layout: Layout, value: Any, fields: dict[str, Any], at: Place) -> None:
+        """Put in `fields` what the class's library would write in their place."""
+        if self._verbatim:
+            pass
+        elif messages.open_fields(layout.cls):
+            fields |= messages.as_persisted(value, fields, self._refs)
+        elif type(layout) is layouts.UsageLayout:
+            fields |= vars(value)
+        if type(layout) is layouts.PydanticDataclassLayout and layout.serialized:
+            fields |= self._own_form(layout, value, fields, set(layout.serialized), at)
+
+    def _fields(
+        self, fields: dict[str, Any], at: Place, depth: int
+    ) -> dict[str, UnknownType] | None:
+        """Turn the values into nodes. It returns the errors of those that have no form."""
+        trusted, unsent = self._trusted, None
+        for key, item in fields.items():
+            if type(item) not in trusted:
+                try:
+                    if item is UNSET:
+                        unsent = {**(unsent or {}), key: _IS_UNSET}
+                    else:
+                        fields[key] = self._node(item, (at, key), depth + 1)
+                except UnknownType as error:
+                    unsent = {**(unsent or {}), key: error}
+        return unsent
+
+    def _all_fields(self, fields: dict[str, Any], at: Place, depth: int) -> dict[str, Any]:
+        return {key: self._node(item, (at, key), depth + 1) for key, item in fields.items()}
+
+    def _model(self, form: tuple[ModelLayout, bool], model: Any, at: Place, depth: int) -> Any:
+        layout, adjust = form
+        if (number := self._numbers.get(layout)) is None:
+            if self._refs.is_actor_type(layout.cls):
+                return self._other(None, model, at, depth)
+            number = self._numbers[layout] = self._number(layout.lineage)
+        held = layout.take_apart(model)
+        if len(model.__dict__) > layout.size or model.__pydantic_extra__:
+            self._note_attributes(layout.other_attributes(model), at)
+        given = model.__pydantic_fields_set__
+        unset = () if given.issuperset(held) else [*filterfalse(given.__contains__, held)]
+        if model.__pydantic_private__:
+            self._note_private(model, at)
+        outer, self._in_model = self._in_model, True
+        try:
+            nodes = {**held}
+            own = self._prepare(layout, model, held, nodes, at) if adjust else set()
+            if not layout.is_root:
+                own.update(self._fields(nodes, at, depth) or ())
+            elif not own:
+                with suppress(UnknownType):
+                    return [number, self._node(held["root"], at, depth + 1), *unset]
+                own.add("root")
+            if own or layout.writes_itself:
+                dumped = self._own_form(layout, model, held, own, at)
+                if layout.is_root or type(dumped) is not dict:
+                    return [number, self._node(dumped, at, depth + 1)]
+                nodes = {name: node for name, node in nodes.items() if name not in own}
+                nodes |= self._all_fields(dumped, at, depth)
+            return [number, nodes, *unset]
+        finally:
+            self._in_model = outer
+
+    def _prepare(
+        self,
+        layout: ModelLayout,
+        model: Any,
+        held: dict[str, Any],
+        nodes: dict[str, Any],
+        at: Place,
+    ) -> set[str]:
+        """Take from `nodes` what the model excludes or writes itself, and name the latter."""
+        self._adjust(layout, model, held, at)
+        for name, info in layout.excluding.items():
+            excluded = name in held and models.excludes(info, held[name])
+            if excluded and not models.is_same(held.pop(name), models.idle_value(info)):
+                self._withhold((at, name), "its model excludes it")
+        own: set[str] = attempt(at, layout.own_form, model, held)
+        nodes.clear()
+        nodes |= {name: item for name, item in held.items() if name not in own} if own else held
+        return own
+
+    def _other(self, form: None, value: Any, at: Place, depth: int) -> Any:
+        if isinstance(value, Detached):
+            if not self._detached or depth != 1 or at is None:
+                raise Unfit(MISPLACED, at)
+            return ["log", value.handle()]
+        if (ref := self._refs.describe(value)) is not None:
+            return ["ref", *ref]
+        if not isinstance(value, Remembered):
+            content = self._content(value, at, depth)
+            return [self._number(lineage_of(type(value))), content]
+        content, unset = value.content()
+        node = (self._all_fields if value.is_record else self._node)(content, at, depth)
+        for lineage in value.lineages:
+            node, unset = [self._number(lineage), node, *unset], []
+        return node
 
     def _content(self, value: Any, at: Place, depth: int) -> Any:
         """The one node in an enum's member, or in an instance of some other class."""
         if isinstance(value, Enum):
             return self._node(value.value, at, depth + 1)
         if isinstance(value, _BUILT_IN):
-            for name in attributes_of(value):
-                self._withhold((at, name), _NOT_A_FIELD, "private")
+            self._note_attributes(attributes_of(value), at)
         for base in type(value).__mro__:
             if base in _UNWRAP:
                 return self._node(_UNWRAP[base](value), at, depth)
             if base in standard.COLLECTION_BY_CLASS:
                 return self._collection(standard.COLLECTION_BY_CLASS[base], value, at, depth)
             if base in standard.SCALAR_BY_CLASS:
-                return self._scalar(standard.SCALAR_BY_CLASS[base], value, at)
+                return self._scalar(standard.SCALAR_BY_CLASS[base], value, at, depth)
         if models.is_secret(type(value)) and not self._in_model:
             raise Unfit("a secret would arrive masked: pass its get_secret_value()", at)
         if models.has_own_schema(type(value)):
@@ -254,36 +285,11 @@ class Writer:
                 if models.is_secret(type(value)):
                     self._withhold(at, "a secret is masked: use a str to pass it on")
                 return self._node(dumped, at, depth + 1)
-        raise UnknownType(cannot_encode(value), at)
-
-    def _model(self, layout: ModelLayout, model: Any, at: Place, depth: int) -> list[Any]:
-        held = self._take_apart(layout, model)
-        given = model.model_fields_set
-        unset = [name for name in held if name not in given]
-        head = self._number(layout.lineage)
-        self._note_private(model, at)
-        for name, info in layout.excluding.items():
-            excluded = name in held and models.excludes(info, held[name])
-            if excluded and not models.holds_default(info, held.pop(name)):
-                self._withhold((at, name), "its model excludes it")
-        nodes, own = {}, attempt(at, layout.own_form, model, held)
-        for name, item in held.items():
-            if name in own:
-                continue
-            try:
-                nodes[name] = (
-                    item
-                    if type(item) in self._trusted
-                    else self._node(item, at if layout.is_root else (at, name), depth + 1)
-                )
-            except UnknownType:
-                own.add(name)
-        if own or layout.writes_itself:
-            dumped = self._own_form(layout, model, held, own, at)
-            if layout.is_root or type(dumped) is not dict:
-                return [head, self._node(dumped, at, depth + 1)]
-            nodes |= self._fields(dumped, at, depth)
-        return [head, nodes["root"] if layout.is_root else nodes, *unset]
+        raise UnknownType(
+            f"a value of type {type(value).__name__} cannot be encoded: "
+            "send plain data, a dataclass, a msgspec Struct, a pydantic model or a ref",
+            at,
+        )
 
     def _own_form(
         self, layout: PydanticLayout, value: Any, held: dict[str, Any], names: set[str], at: Place
@@ -294,19 +300,18 @@ class Writer:
         return dumped
 
     def _rehearse(self, value: object, at: Place) -> bytes:
-        writer = Writer(
-            self._refs,
-            test_scalars=True,
-            in_model=True,
-            verbatim=self._verbatim,
-            detached=self._detached,
-        )
+        writer = Writer(self._refs, self._verbatim, self._detached, careful=True)
+        writer._in_model = True
         return writer.document(value, at)
 
+    def _note_attributes(self, names: list[str], at: Place) -> None:
+        for name in names:
+            self._withhold((at, name), "an attribute that is not a field is not sent", "private")
+
     def _note_private(self, model: Any, at: Place) -> None:
-        for name, value in (model.__pydantic_private__ or {}).items():
+        for name, value in model.__pydantic_private__.items():
             declared = model.__private_attributes__.get(name)
-            if declared is None or not models.holds_default(declared, value):
+            if declared is None or not models.is_same(value, models.idle_value(declared)):
                 self._withhold((at, name), "a private attribute is not sent", "private")
 
     def _number(self, lineage: tuple[str, ...]) -> int:
@@ -320,3 +325,20 @@ class Writer:
         if len(self._withheld) < (MAX_NOTES // 2 if loss == "private" else MAX_NOTES):
             place = spell(at, general=True)
             self._withheld[place] = Trim(place, loss, reason)
+
+
+@cached_by_class
+def _plan_of(cls: type) -> tuple[Callable[..., Any], Any]:
+    """The method that writes the instances of `cls`, and the form to give it."""
+    if cls in ATOMS:
+        return Writer._atom, None
+    if (collection := standard.COLLECTION_BY_CLASS.get(cls)) is not None:
+        return Writer._list_or_dict if cls in PLAIN else Writer._collection, collection
+    if (scalar := standard.SCALAR_BY_CLASS.get(cls)) is not None:
+        return Writer._scalar, scalar
+    if (layout := layout_of(cls)) is None:
+        return Writer._other, None
+    adjust = bool(layout.serialized or layout.may_write_any_class or messages.open_fields(cls))
+    if isinstance(layout, ModelLayout):
+        return Writer._model, (layout, adjust or bool(layout.excluding))
+    return Writer._record, (layout, adjust or type(layout) is layouts.UsageLayout)
