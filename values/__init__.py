@@ -4,37 +4,33 @@ Writing follows the value, and records each type that msgpack would lose (`write
 follows the annotation, in two steps: `reader` rebuilds what was recorded, making only classes that
 the annotation allows, and `expected` checks the result. Plain data needs neither step.
 
-This package imports nothing else from `actors`. Refs come in through the `Refs` protocol.
+Each step works from a plan that is made once: a `Layout` for each class, and a tree of `Expected`
+for each annotation. Refs come in through the `Refs` protocol.
 """
 
 from unknot.values.codec import Codec, encode
 from unknot.values.context import NO_REFS, Refs, Trim, Unfit
 from unknot.values.detached import Detached
 from unknot.values.families import family_of, find_class, lineage_of
-from unknot.values.format import MARK, MAX_DEPTH, VERSION, is_exact
+from unknot.values.format import MAX_DEPTH, is_exact
 from unknot.values.hints import hint_in_method
-from unknot.values.legacy import as_plain_data, encode_legacy
 from unknot.values.migration import migrated
 from unknot.values.models import is_model
 from unknot.values.outline import has_varying_default, outline
 from unknot.values.records import detached_fields
-from unknot.values.untyped import field_sizes, to_json, to_plain
+from unknot.values.untyped import field_sizes, to_json
 from unknot.values.verify import uncheckable
 
 __all__ = [
-    "MARK",
     "MAX_DEPTH",
     "NO_REFS",
-    "VERSION",
     "Codec",
     "Detached",
     "Refs",
     "Trim",
     "Unfit",
-    "as_plain_data",
     "detached_fields",
     "encode",
-    "encode_legacy",
     "family_of",
     "field_sizes",
     "find_class",
@@ -46,6 +42,5 @@ __all__ = [
     "migrated",
     "outline",
     "to_json",
-    "to_plain",
     "uncheckable",
 ]

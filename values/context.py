@@ -89,28 +89,23 @@ class Reading:
 
     MAX_TRIMS: Final = 256
 
-    def __init__(
-        self, refs: Refs, tried: dict[Any, Any] | None = None, detached: bool = False
-    ) -> None:
-        self.refs = refs
-        self.detached = detached
-        self.tried = {} if tried is None else tried
+    def __init__(self, refs: Refs, detached: bool, tried: dict[Any, Any]) -> None:
+        self.refs, self.detached = refs, detached
+        self.tried = tried
         """What each union made of each container. It keeps nested unions to linear time."""
         self.trims: dict[tuple[str, Loss], Trim] = {}
 
     def trial(self) -> "Reading":
         """For trying one member of a union, whose trims count only if it is chosen."""
-        return Reading(self.refs, self.tried, self.detached)
+        return Reading(self.refs, self.detached, self.tried)
 
     def trim(self, at: Place, loss: Loss, reason: str) -> None:
         self.add(Trim(spell(at, general=True), loss, reason))
 
     def add(self, trim: Trim) -> None:
         # Past the bound, a new kind of loss is still kept: strict reading must not miss one.
-        if len(self.trims) < self.MAX_TRIMS:
-            self.trims.setdefault((trim.place, trim.loss), trim)
-        else:
-            self.trims.setdefault(("", trim.loss), trim)
+        place = trim.place if len(self.trims) < self.MAX_TRIMS else ""
+        self.trims.setdefault((place, trim.loss), trim)
 
 
 def attempt(at: Place, function: Callable[..., Any], /, *args: Any) -> Any:

@@ -1,7 +1,7 @@
 """The bytes of a value. This format is stored and sent, so a change needs a new version.
 
 Plain data (None, bool, int, float, str, bytes, and lists and dicts of them) is bare msgpack.
-Anything else is in the exact form: `PREFIX`, then a `Document` in msgpack. Its nodes are:
+Anything else is in the exact form: `MARK`, a version, and a `Document` in msgpack. Its nodes are:
 
     a scalar of plain data          itself
     ["plain", data]                 a list or dict that holds only plain data
@@ -14,9 +14,17 @@ Anything else is in the exact form: `PREFIX`, then a `Document` in msgpack. Its 
     [number, content, *unset]       an instance of `Document.classes[number]`. Its content is a map
                                     from fields to nodes, or one node. `unset` names the fields that
                                     a pydantic model was not given, or that msgspec would omit.
+
+Version 2 adds two nodes. A document that has neither is still written as version 1.
+
+    a datetime in UTC               msgpack's timestamp
+    ["table", number, content, unsets]
+                                    a list of instances of one class. Where one's content has a
+                                    node, this has a list of them, and `unsets` has a list for each
 """
 
 import gc
+from datetime import datetime
 from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct, msgpack
@@ -30,13 +38,14 @@ MAX_NOTES: Final = 64
 
 MARK: Final = b"\xc1"
 """The one byte that msgpack never uses."""
-VERSION: Final = 1
-PREFIX: Final = MARK + bytes([VERSION])
+PREFIXES: Final = (MARK + b"\x01", MARK + b"\x02")
 
 TOO_DEEP: Final = f"it is nested more than {MAX_DEPTH} levels deep, or contains itself: flatten it"
 
 ATOMS: Final = frozenset({type(None), bool, int, float, str, bytes})
 PLAIN: Final = ATOMS | {list, dict}
+LEAVES: Final = ATOMS | {datetime}
+"""The classes of the nodes that stand for themselves."""
 
 Lineage = Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_LINEAGE)]
 """A class and then its bases, each as `module:qualified name`."""
@@ -54,14 +63,13 @@ _decode = msgpack.Decoder(Document).decode
 
 
 def is_exact(data: bytes) -> bool:
-    """Whether `data` is in the exact form, which release 0.1.0 cannot read."""
     return data[:1] == MARK
 
 
 def open_document(data: bytes) -> Document:
-    if not data.startswith(PREFIX):
+    if not data.startswith(PREFIXES):
         raise Unfit("it is in a format of a later release: upgrade unknot")
-    return _decode(data[len(PREFIX) :])
+    return _decode(data[2:])
 
 
 inside: Final = gc.get_referents

@@ -4,8 +4,10 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import cached_property
+from operator import attrgetter, itemgetter
 from typing import Annotated, Any, Final, NamedTuple
 
 from msgspec import NODEFAULT, UNSET, Struct
@@ -17,6 +19,7 @@ from unknot.values.hints import Bindings, hint_of, is_typed_dict, own_annotation
 
 _ATTRS_HASH: Final = "_attrs_cached_hash"
 """Where the `__init__` of an attrs class with `cache_hash` makes room for it."""
+_EXTRA_AND_PRIVATE: Final = attrgetter("__pydantic_extra__", "__pydantic_private__")
 _assign: Final = object.__setattr__
 """It passes a frozen class's refusal."""
 
@@ -79,6 +82,15 @@ class Layout:
         if self._in_dict and [*(held := value.__dict__)] == self._in_dict:
             return {**held}
         return {key: getattr(value, name, UNSET) for key, name in self._names.items()}
+
+    def columns(self, items: list[Any]) -> dict[str, list[Any]] | None:
+        """Each field's values. None if an instance has other attributes, or lacks a field."""
+        if self.cls.__dictoffset__ and max(map(len, map(vars, items))) > self.size:
+            return None
+        tag = {self.tag[0]: [self.tag[1]] * len(items)} if self.tag else {}
+        with suppress(AttributeError):
+            return tag | {key: [*map(attrgetter(it), items)] for key, it in self._names.items()}
+        return None
 
     def other_attributes(self, value: object) -> list[str]:
         """Those that are not fields, and that the receiver would not get back by itself."""
@@ -349,10 +361,23 @@ class ModelLayout(Layout):
             fields |= {name: item for name, item in extra.items() if name not in fields}
         return fields
 
+    def columns(self, items: list[Any]) -> dict[str, list[Any]] | None:
+        held = [*map(vars, items)]
+        if any(map(any, map(_EXTRA_AND_PRIVATE, items))) or max(map(len, held)) > self.size:
+            return None
+        with suppress(KeyError):
+            return {name: [*map(itemgetter(name), held)] for name in self.infos}
+        return None
+
     def other_attributes(self, value: Any) -> list[str]:
         others = [] if len(vars(value)) <= self.size else attributes_of(value)
-        shadowed = [name for name in value.model_extra or () if name in self.infos]
-        return [name for name in others if name not in self.infos] + shadowed
+        others = [name for name in others if name not in self.infos]
+        others += [name for name in value.model_extra or () if name in self.infos]
+        for name, item in (value.__pydantic_private__ or {}).items():
+            declared = value.__private_attributes__.get(name)
+            if declared is None or not models.is_same(item, models.idle_value(declared)):
+                others.append(name)
+        return others
 
     def dump(self, value: Any, **options: Any) -> Any:
         return value.model_dump(**options)

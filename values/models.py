@@ -158,10 +158,6 @@ def may_exclude(field: Any) -> bool:
     return bool(field.exclude or getattr(field, "exclude_if", None))  # since pydantic 2.12
 
 
-def excludes(field: Any, value: object) -> bool:
-    return bool(field.exclude or field.exclude_if(value))
-
-
 def idle_value(field: Any) -> Any:
     """Its default. No factory of the app's is called, since it might count or read a clock."""
     return field.default_factory() if field.default_factory in (list, dict, set) else field.default

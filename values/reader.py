@@ -7,14 +7,17 @@ one of its bases, and it is loaded already: a name in the bytes is compared, and
 from collections.abc import Sequence
 from enum import Enum
 from functools import lru_cache
+from itertools import count, repeat
 from typing import Any, Final, get_origin
 
+from msgspec import convert
+
 from unknot.values import format, hints, models, records, standard
-from unknot.values.context import Place, Reading, Refs, Trim, Unfit, attempt
+from unknot.values.context import Place, Reading, Refs, Trim, Unfit, attempt, refusal
 from unknot.values.detached import MISPLACED
 from unknot.values.expected import ANYTHING, KEY, Apart, Entries, Expected, Row, Scalar
 from unknot.values.families import cached_by_class, family_of, is_root
-from unknot.values.format import ATOMS, MAX_DEPTH, TOO_DEEP, Document, full_name, short_name
+from unknot.values.format import ATOMS, LEAVES, MAX_DEPTH, TOO_DEEP, Document, full_name, short_name
 from unknot.values.records import AppClass, Record, expect, part_of, record_of, records_in
 
 _MALFORMED: Final = "its bytes are malformed"
@@ -22,6 +25,7 @@ _TEXT: Final = frozenset({str})
 _WRAPPERS: Final = (str, int, float, bytes, list, tuple, set, frozenset, dict)
 
 Unset = Sequence[str]
+_Table = tuple[int, dict[str, list[Any]] | tuple[str, list[list[Any]]], list[list[str]]]
 Match = tuple[type, Record | None, bool]
 """A class to make, its record if it has one, and whether it is the class that was sent."""
 _NO_MATCH: Final[Match] = (object, None, False)
@@ -45,7 +49,7 @@ class Reader:
 
     def node(self, node: Any, expected: Expected, at: Place, depth: int) -> Any:
         if type(node) is not list or len(node) < 2:
-            if type(node) in ATOMS:
+            if type(node) in LEAVES:
                 return node
             raise Unfit(_MALFORMED, at)
         if depth > MAX_DEPTH:
@@ -73,6 +77,8 @@ class Reader:
                 return error.fixed
             except Exception as error:
                 raise Unfit(error, at) from None
+        elif kind == "table" and len(node) == 4:
+            return self._table(attempt(at, convert, node[1:], _Table), expected, at, depth)
         elif kind == "rows" and type(content) is list and format.are_rows(content, list):
             return list(map(tuple, content))
         elif kind == "log" and type(content) is list and format.all_plain(content, depth):
@@ -115,13 +121,53 @@ class Reader:
         else:
             items = nodes[:]
             for index, item in enumerate(nodes):
-                if type(item) not in ATOMS:
+                if type(item) not in LEAVES:
                     part = every_item or self._part(expected, index)
                     items[index] = read(item, part, (at, index), below)
             if collection.cls in (set, frozenset) and dict in map(type, items):
                 return items  # records that arrived as dicts, which no set can hold
         is_made = type(items) is collection.cls
         return items if is_made else attempt(at, collection.join, items, *node[2:])
+
+    def _table(self, table: _Table, expected: Expected, at: Place, depth: int) -> Any:
+        number, content, unsets = table
+        columns = list(content.values()) if isinstance(content, dict) else content[1]
+        if {*map(len, columns)} != {len(unsets)} or not unsets or depth >= MAX_DEPTH:
+            raise Unfit(_MALFORMED, at)
+        contents = (
+            dict(zip(content, row, strict=True)) if type(content) is dict else [content[0], [*row]]
+            for row in zip(*columns, strict=True)
+        )
+        first, every_item = next(contents), _common_parts(expected)[0] or ANYTHING
+        _, record, is_as_sent = self._match(number, first, every_item, (at, 0))
+        if record and is_as_sent and not record.is_root:
+            named = content if isinstance(content, dict) else record.by_name(columns)
+            if type(named) is dict and named.keys() == record.fields.keys():
+                return self._by_column(record, named, unsets, at, depth)
+        rows = zip((first, *contents), unsets, strict=True)
+        nodes = [[number, row, *unset] for row, unset in rows]
+        return self._collection(["list", nodes], expected, at, depth)
+
+    def _by_column(
+        self, record: Record, named: dict[str, Any], unsets: list[Any], at: Place, depth: int
+    ) -> list[Any]:
+        """The records of a table that has just their fields. Each field is checked for all at once."""
+        all_fit, made = not record.may_change, []
+        for key, column in named.items():
+            field = record.fields[key]
+            if not LEAVES.issuperset(map(type, column)):
+                for index, node in enumerate(column):
+                    column[index] = self.node(node, field, ((at, index), key), depth + 2)
+            all_fit = all_fit and field.all_fit(column)
+        rows = map(dict, map(zip, repeat(named), zip(*named.values(), strict=True)))
+        places, readings = zip(repeat(at), count()), repeat(self._reading)
+        if not all_fit:
+            return list(map(record.build, rows, places, readings, unsets))
+        try:
+            made += map(record.layout.make, rows, unsets)
+        except Exception as error:
+            raise refusal(error, (at, len(made))) from None
+        return made
 
     def _part(self, expected: Expected, step: object) -> Expected:
         """Remembered, so that the items of one collection share their tree and their matches."""
@@ -132,23 +178,28 @@ class Reader:
     def instance(
         self, number: int, content: Any, unset: Unset, expected: Expected, at: Place, depth: int
     ) -> Any:
-        lineage = self._document.classes[number]
-        match: Match | None
-        if (named := _named_in(expected).get(lineage[0])) is not None:
-            match = named.cls, named.record, True
-        elif (match := self._matches.get((expected, number))) is None:
-            match = attempt(at, _match, lineage, expected, content)
-            self._matches[expected, number] = match
-        cls, record, is_as_sent = match
-        if self._reading.refs.is_actor_type(cls):  # a peer may never make an actor
-            raise Unfit(f"Expected a ref to a `{cls.__name__}`, got a record", at)
+        cls, record, is_as_sent = self._match(number, content, expected, at)
         if not is_as_sent:
-            sent = short_name(lineage[0])
+            sent = short_name(self._document.classes[number][0])
             return self._substitute(sent, record, content, unset, expected, at, depth)
         if record is None:
             return self._wrap(cls, content, at, depth)
         self._records[expected, number] = record
         return self._record(record, content, unset, at, depth)
+
+    def _match(self, number: int, content: Any, expected: Expected, at: Place) -> Match:
+        if (match := self._matches.get((expected, number))) is None:
+            if not 0 <= number < len(self._document.classes):
+                raise Unfit(_MALFORMED, at)
+            lineage = self._document.classes[number]
+            if (named := _named_in(expected).get(lineage[0])) is not None:
+                match = named.cls, named.record, True
+            else:
+                match = attempt(at, _nearest, lineage, expected, content)
+            if self._reading.refs.is_actor_type(match[0]):  # a peer may never make an actor
+                raise Unfit(f"Expected a ref to a `{match[0].__name__}`, got a record", at)
+            self._matches[expected, number] = match
+        return match
 
     def _substitute(
         self,
@@ -257,7 +308,7 @@ def _named_in(expected: Expected) -> dict[str, AppClass]:
     }
 
 
-def _match(lineage: Sequence[str], expected: Expected, content: Any) -> Match:
+def _nearest(lineage: Sequence[str], expected: Expected, content: Any) -> Match:
     """The class that was sent, or else the nearest of its bases that the annotation allows."""
     named = [option for option in expected.options if isinstance(option, AppClass)]
     allowed = {cls: option for option in reversed(named) for cls in family_of(option.cls)}

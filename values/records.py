@@ -20,7 +20,7 @@ from unknot.values import hints, models
 from unknot.values.context import Place, Reading, Unfit, attempt, mismatch, refusal
 from unknot.values.detached import Detached
 from unknot.values.expected import ANYTHING, MAPPINGS, SEQUENCES, Apart, Expected, OneOf, convert
-from unknot.values.format import ATOMS, full_name
+from unknot.values.format import ATOMS, LEAVES, full_name
 from unknot.values.layouts import Layout, ModelLayout, layout_of
 from unknot.values.standard import SCALAR_BY_CLASS
 
@@ -36,7 +36,7 @@ class Record:
         self.layout = layout
         self.name: str = layout.cls.__name__
         self.is_root = layout.is_root
-        self._may_change = layout.has_post_init or (
+        self.may_change = layout.has_post_init or (
             layout.validates and models.runs_own_code(layout.cls)
         )
         self._exact: dict[str, frozenset[type]] | None = None
@@ -116,7 +116,7 @@ class Record:
                     continue
             elif type(item) is str and item in field.texts:
                 continue
-            if read is not None and type(item) not in ATOMS:
+            if read is not None and type(item) not in LEAVES:
                 new = read(item, field or ANYTHING, (at, key), depth)
             if field is None or not (type(new) in field.exact or field.fits(new)):
                 if layout.validates and type(field) is not Apart:
@@ -133,7 +133,7 @@ class Record:
         if not (values.keys() >= layout.required or layout.validates):
             key = next(key for key in layout.fields if key in layout.required - values.keys())
             raise Unfit(f"Object missing required field `{key}`", at)
-        if doubtful or self._may_change or self.is_root:
+        if doubtful or self.may_change or self.is_root:
             return self._make(values, values if self.is_root else doubtful, at, reading, unset)
         try:
             return layout.make(values, unset)
@@ -161,7 +161,7 @@ class Record:
     ) -> Any:
         """Make it, and report what its own code changes, or pydantic drops from `doubtful`."""
         sent = None
-        if self._may_change and unset is not None:
+        if self.may_change and unset is not None:
             sent = {"root": values} if self.is_root or type(values) is not dict else {**values}
             for key in compress(sent, map(_MUTABLE.__contains__, map(type, sent.values()))):
                 sent[key] = sent[key].copy()  # since the code may change it in place

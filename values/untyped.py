@@ -1,18 +1,16 @@
-"""Encoded values read with none of the app's classes: for people, and for peers that lack them."""
+"""Encoded values read with none of the app's classes: for people and for tools."""
 
 import base64
 import math
 from collections import deque
 from datetime import date, datetime, time, timedelta
-from functools import partial
 from typing import Any, Final
 
 from msgspec import Raw, msgpack, to_builtins
 
-from unknot.values.context import NO_REFS, NoRefs, Place, Reading, Refs, Unfit, attempt
+from unknot.values.context import NoRefs, Place, Reading, Refs, Unfit, attempt
 from unknot.values.expected import ANYTHING, Expected
-from unknot.values.format import TOO_DEEP, Document, is_exact, open_document, short_name
-from unknot.values.legacy import read_extension
+from unknot.values.format import TOO_DEEP, is_exact, open_document, short_name
 from unknot.values.reader import Reader, Unset
 
 _MAX_JSON_BITS: Final = 14_000
@@ -30,9 +28,6 @@ class Fields(dict[str, Any]):
 
 
 class PlainReader(Reader):
-    def __init__(self, document: Document, refs: Refs) -> None:
-        super().__init__(document, Reading(refs))
-
     def instance(
         self, number: int, content: Any, unset: Unset, expected: Expected, at: Place, depth: int
     ) -> Any:
@@ -58,19 +53,12 @@ class _NamingReader(PlainReader):
 def read_untyped(data: bytes, refs: Refs, reader: type[PlainReader] = PlainReader) -> Any:
     try:
         if is_exact(data):
-            return reader(attempt(None, open_document, data), refs).read(ANYTHING)
-        return attempt(None, msgpack.Decoder(ext_hook=partial(read_extension, refs)).decode, data)
+            return reader(attempt(None, open_document, data), Reading(refs, True, {})).read(
+                ANYTHING
+            )
+        return attempt(None, msgpack.decode, data)
     except RecursionError:
         raise Unfit(TOO_DEEP) from None
-
-
-def to_plain(data: bytes, refs: Refs = NO_REFS) -> Any:
-    """The value with each record as a dict, and each enum as its value. Raises `Unfit`.
-
-    Dates, sets and the other standard types stay as they are.
-    """
-    value = read_untyped(data, refs)
-    return dict(value) if type(value) is Fields else value
 
 
 def field_sizes(data: bytes) -> dict[str, int]:

@@ -6,22 +6,12 @@ from contextlib import suppress
 from datetime import UTC, datetime, time
 from enum import Enum
 from itertools import filterfalse
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
-from msgspec import UNSET, Raw, to_builtins
+from msgspec import UNSET, Raw
 
-from unknot.values import format, layouts, messages, models, standard
-from unknot.values.context import (
-    Loss,
-    Place,
-    Refs,
-    Trim,
-    Unfit,
-    UnknownType,
-    attempt,
-    refusal,
-    spell,
-)
+from unknot.values import context, format, layouts, messages, models, standard
+from unknot.values.context import Loss, Place, Refs, Trim, Unfit, UnknownType, attempt, refusal
 from unknot.values.detached import MISPLACED, Detached
 from unknot.values.families import cached_by_class, lineage_of
 from unknot.values.format import ATOMS, MAX_CLASSES, MAX_DEPTH, MAX_NOTES, PLAIN, TOO_DEEP, pack
@@ -37,9 +27,14 @@ _UNWRAP: Final[dict[type, Callable[[Any], object]]] = {
 """These ignore what a subclass has overridden."""
 _BUILT_IN: Final = (*_UNWRAP, *standard.COLLECTION_BY_CLASS)
 _IS_UNSET: Final = UnknownType("it is UNSET")
+_MIN_TABLE: Final = 4
+"""Fewer records than this are quicker to write one by one."""
 
-_Form = tuple[Layout, bool]
-"""A record's layout, and whether some of its fields may be written in another form."""
+
+class _Form(NamedTuple):
+    layout: Layout
+    adjusts: bool
+    """Whether some of its fields may be written in another form, or left out."""
 
 
 class Remembered:
@@ -55,24 +50,14 @@ class Remembered:
 
 
 class Writer:
-    """Writes one value. Each method that a plan names takes its form, the value, place and depth."""
-
-    __slots__ = (
-        "_classes",
-        "_detached",
-        "_in_model",
-        "_numbers",
-        "_refs",
-        "_trusted",
-        "_verbatim",
-        "_withheld",
-    )
+    """Writes one value. A method that `_plan_of` names is given the form that it names."""
 
     def __init__(self, refs: Refs, verbatim: bool, detached: bool, careful: bool = False) -> None:
         """A `careful` one tests each scalar, since msgpack does not say which one it refuses."""
         self._refs, self._verbatim, self._detached = refs, verbatim, detached
         self._trusted = frozenset() if careful else ATOMS
-        self._in_model = False
+        self._in_model = self._is_version_2 = False
+        self._makes_tables = True
         self._classes: dict[tuple[str, ...], int] = {}
         self._numbers: dict[Layout, int] = {}
         self._withheld: dict[str, Trim] = {}
@@ -82,7 +67,8 @@ class Writer:
             self._detached = False  # it has no fields
         try:
             root = self._node(value, at, 0)
-            return format.PREFIX + pack((root, [*self._classes], [*self._withheld.values()]))
+            body = pack((root, [*self._classes], [*self._withheld.values()]))
+            return format.PREFIXES[self._is_version_2] + body
         except format.PACK_ERRORS as error:
             if isinstance(error, Unfit) or not self._trusted:
                 raise
@@ -106,9 +92,10 @@ class Writer:
         return value
 
     def _scalar(self, scalar: standard.ScalarForm, value: Any, at: Place, depth: int) -> Any:
-        if type(value) is datetime and value.tzinfo is UTC:  # `isoformat` takes five times as long
-            return ["datetime", to_builtins(value)[:-1] + "+00:00", value.fold, None, None]
-        if isinstance(value, datetime | time) and standard.loses_zone(value):
+        if type(value) is datetime and value.tzinfo is UTC and not value.fold:
+            self._is_version_2 = True
+            return value
+        if scalar.cls in (datetime, time) and standard.loses_zone(value):
             self._withhold(at, "its time zone has no name, so only its offset stays: use ZoneInfo")
         return [scalar.name, *attempt(at, scalar.split, value)]
 
@@ -120,7 +107,35 @@ class Writer:
             return ["plain", Raw(data)]
         if first is tuple and self._trusted and format.are_rows(value, tuple):
             return ["rows", value]
-        return self._collection(form, value, at, depth)
+        is_long = len(value) >= _MIN_TABLE and first not in PLAIN and self._makes_tables
+        table = self._table(value, at, depth) if is_long and len({*map(type, value)}) == 1 else None
+        return table or self._collection(form, value, at, depth)
+
+    def _table(self, items: list[Any], at: Place, depth: int) -> Any:
+        """Instances of one class, a field at a time. None if any needs more than its fields."""
+        form = attempt((at, 0), _plan_of, type(items[0]))[1]
+        if type(form) is not _Form or form.adjusts or depth >= MAX_DEPTH:
+            return None
+        layout, outer = form.layout, self._in_model
+        if layout.is_root or layout.omittable or self._refs.is_actor_type(layout.cls):
+            return None
+        if not (columns := layout.columns(items)):
+            return None
+        self._in_model |= (is_model := type(layout) is ModelLayout)
+        try:
+            for key, column in columns.items():
+                if not self._trusted.issuperset(map(type, column)):
+                    for index, item in enumerate(column):
+                        column[index] = self._node(item, ((at, index), key), depth + 2)
+        except UnknownType:
+            self._makes_tables = False  # or each list around this one would try it twice
+            return None
+        finally:
+            self._in_model = outer
+        self._is_version_2 = True
+        unsets = [_unset(each, columns) for each in items] if is_model else [()] * len(items)
+        content = _in_order(items[0], columns) if layout.positional else columns
+        return ["table", self._number(layout.lineage), content, unsets]
 
     def _collection(self, form: standard.Collection, value: Any, at: Place, depth: int) -> Any:
         node, below, items = self._node, depth + 1, []
@@ -161,36 +176,30 @@ class Writer:
         if number is None:
             number = self._numbers[layout] = self._number(layout.lineage)
         # With a field left out of a list, those after it would each move up one place.
-        if layout.positional and not unsent:
-            kind = "tuple" if isinstance(value, tuple) else "list"
-            return [number, [kind, [*fields.values()]], *omitted]
-        return [number, fields, *omitted] if omitted else [number, fields]
+        content = _in_order(value, fields) if layout.positional and not unsent else fields
+        return [number, content, *omitted] if omitted else [number, content]
 
     def _adjust(self, layout: Layout, value: Any, fields: dict[str, Any], at: Place) -> None:
         """Put in `fields` what the class's library would write in their place."""
-        if self._verbatim:
-            pass
-        elif messages.open_fields(layout.cls):
+        if messages.open_fields(layout.cls) and not self._verbatim:
             fields |= messages.as_persisted(value, fields, self._refs)
-        elif type(layout) is layouts.UsageLayout:
+        elif type(layout) is layouts.UsageLayout and not self._verbatim:
             fields |= vars(value)
         if type(layout) is layouts.PydanticDataclassLayout and layout.serialized:
             fields |= self._own_form(layout, value, fields, set(layout.serialized), at)
 
-    def _fields(
-        self, fields: dict[str, Any], at: Place, depth: int
-    ) -> dict[str, UnknownType] | None:
+    def _fields(self, fields: dict[str, Any], at: Place, depth: int) -> dict[str, UnknownType]:
         """Turn the values into nodes. It returns the errors of those that have no form."""
-        trusted, unsent = self._trusted, None
+        trusted, unsent = self._trusted, {}
         for key, item in fields.items():
             if type(item) not in trusted:
                 try:
                     if item is UNSET:
-                        unsent = {**(unsent or {}), key: _IS_UNSET}
+                        unsent[key] = _IS_UNSET
                     else:
                         fields[key] = self._node(item, (at, key), depth + 1)
                 except UnknownType as error:
-                    unsent = {**(unsent or {}), key: error}
+                    unsent[key] = error
         return unsent
 
     def _all_fields(self, fields: dict[str, Any], at: Place, depth: int) -> dict[str, Any]:
@@ -202,19 +211,20 @@ class Writer:
             if self._refs.is_actor_type(layout.cls):
                 return self._other(None, model, at, depth)
             number = self._numbers[layout] = self._number(layout.lineage)
-        held = layout.take_apart(model)
-        if len(model.__dict__) > layout.size or model.__pydantic_extra__:
+        if (
+            len(model.__dict__) > layout.size
+            or model.__pydantic_extra__
+            or model.__pydantic_private__
+        ):
             self._note_attributes(layout.other_attributes(model), at)
-        given = model.__pydantic_fields_set__
-        unset = () if given.issuperset(held) else [*filterfalse(given.__contains__, held)]
-        if model.__pydantic_private__:
-            self._note_private(model, at)
+        held = layout.take_apart(model)
+        unset = _unset(model, held)
         outer, self._in_model = self._in_model, True
         try:
-            nodes = {**held}
-            own = self._prepare(layout, model, held, nodes, at) if adjust else set()
+            own = self._prepare(layout, model, held, at) if adjust else set()
+            nodes = {k: item for k, item in held.items() if k not in own} if own else held.copy()
             if not layout.is_root:
-                own.update(self._fields(nodes, at, depth) or ())
+                own.update(self._fields(nodes, at, depth))
             elif not own:
                 with suppress(UnknownType):
                     return [number, self._node(held["root"], at, depth + 1), *unset]
@@ -229,24 +239,18 @@ class Writer:
         finally:
             self._in_model = outer
 
-    def _prepare(
-        self,
-        layout: ModelLayout,
-        model: Any,
-        held: dict[str, Any],
-        nodes: dict[str, Any],
-        at: Place,
-    ) -> set[str]:
-        """Take from `nodes` what the model excludes or writes itself, and name the latter."""
+    def _prepare(self, layout: ModelLayout, model: Any, held: dict[str, Any], at: Place) -> Any:
+        """Take from `held` what the model excludes, and name the fields that it writes itself."""
         self._adjust(layout, model, held, at)
         for name, info in layout.excluding.items():
-            excluded = name in held and models.excludes(info, held[name])
+            excluded = name in held and (info.exclude or info.exclude_if(held[name]))
             if excluded and not models.is_same(held.pop(name), models.idle_value(info)):
                 self._withhold((at, name), "its model excludes it")
-        own: set[str] = attempt(at, layout.own_form, model, held)
-        nodes.clear()
-        nodes |= {name: item for name, item in held.items() if name not in own} if own else held
-        return own
+        return attempt(at, layout.own_form, model, held)
+
+    def _member(self, lineage: tuple[str, ...], member: Enum, at: Place, depth: int) -> Any:
+        content = self._node(member.value, at, depth + 1)
+        return [self._number(lineage), content]
 
     def _other(self, form: None, value: Any, at: Place, depth: int) -> Any:
         if isinstance(value, Detached):
@@ -265,9 +269,7 @@ class Writer:
         return node
 
     def _content(self, value: Any, at: Place, depth: int) -> Any:
-        """The one node in an enum's member, or in an instance of some other class."""
-        if isinstance(value, Enum):
-            return self._node(value.value, at, depth + 1)
+        """The one node in an instance of a class that is not a record's."""
         if isinstance(value, _BUILT_IN):
             self._note_attributes(attributes_of(value), at)
         for base in type(value).__mro__:
@@ -306,13 +308,8 @@ class Writer:
 
     def _note_attributes(self, names: list[str], at: Place) -> None:
         for name in names:
-            self._withhold((at, name), "an attribute that is not a field is not sent", "private")
-
-    def _note_private(self, model: Any, at: Place) -> None:
-        for name, value in model.__pydantic_private__.items():
-            declared = model.__private_attributes__.get(name)
-            if declared is None or not models.is_same(value, models.idle_value(declared)):
-                self._withhold((at, name), "a private attribute is not sent", "private")
+            what = "a private attribute" if name[:1] == "_" else "an attribute that is not a field"
+            self._withhold((at, name), f"{what} is not sent", "private")
 
     def _number(self, lineage: tuple[str, ...]) -> int:
         number = self._classes.setdefault(lineage, len(self._classes))
@@ -323,8 +320,16 @@ class Writer:
     def _withhold(self, at: Place, reason: str, loss: Loss = "withheld") -> None:
         # Half of the room is kept for losses that strict reading must see.
         if len(self._withheld) < (MAX_NOTES // 2 if loss == "private" else MAX_NOTES):
-            place = spell(at, general=True)
+            place = context.spell(at, general=True)
             self._withheld[place] = Trim(place, loss, reason)
+
+
+def _in_order(value: object, fields: dict[str, Any]) -> list[Any]:
+    return ["tuple" if isinstance(value, tuple) else "list", [*fields.values()]]
+
+
+def _unset(model: Any, fields: dict[str, Any]) -> list[str]:
+    return [*filterfalse(model.__pydantic_fields_set__.__contains__, fields)]
 
 
 @cached_by_class
@@ -336,9 +341,11 @@ def _plan_of(cls: type) -> tuple[Callable[..., Any], Any]:
         return Writer._list_or_dict if cls in PLAIN else Writer._collection, collection
     if (scalar := standard.SCALAR_BY_CLASS.get(cls)) is not None:
         return Writer._scalar, scalar
+    if issubclass(cls, Enum):
+        return Writer._member, lineage_of(cls)
     if (layout := layout_of(cls)) is None:
         return Writer._other, None
     adjust = bool(layout.serialized or layout.may_write_any_class or messages.open_fields(cls))
     if isinstance(layout, ModelLayout):
-        return Writer._model, (layout, adjust or bool(layout.excluding))
-    return Writer._record, (layout, adjust or type(layout) is layouts.UsageLayout)
+        return Writer._model, _Form(layout, adjust or bool(layout.excluding))
+    return Writer._record, _Form(layout, adjust or type(layout) is layouts.UsageLayout)

@@ -26,7 +26,6 @@ from unknot.values import (
     Codec,
     Unfit,
     encode,
-    encode_legacy,
     is_exact,
     migrated,
     to_json,
@@ -325,26 +324,8 @@ def test_a_value_of_another_type_is_converted_to_the_annotated_one(annotation, s
     assert (portrait(arrived), trims) == (portrait(arrives), [])
 
 
-@pytest.mark.parametrize(
-    ("annotation", "value"),
-    [
-        (Tool, Tool("a")),
-        (list[Cat | Dog], [Cat(), Dog()]),
-        (dict[Square, int], {Square(2): 1}),
-        (Plan, Plan(steps=[Step(name="a")])),
-        (Box[Step], Box(Step(name="a"))),
-        (dict[UUID, set[Colour]], {uuid4(): {Colour.RED}}),
-        (Box[dt.datetime], Box(dt.datetime.now(dt.UTC))),
-    ],
-)
-def test_what_the_first_release_writes_is_read(annotation, value):
-    assert read(annotation, encode_legacy(value)) == (value, [])
-
-
-def test_a_dict_from_the_first_release_may_have_been_a_model():
-    data = encode_legacy(Step(name="a"))
-    assert Codec(Step | dict).decode(data, legacy=True) == Step(name="a")
-    assert Codec(Step | dict).decode(data) == {"name": "a"}
+def test_a_dict_stays_one_where_the_annotation_takes_a_model_too():
+    assert Codec(Step | dict).decode(encode({"name": "a"})) == {"name": "a"}
 
 
 def test_plain_data_is_bare_msgpack():
@@ -370,7 +351,7 @@ def test_plain_data_is_bare_msgpack():
         ),
         (Step, elsewhere(encode(REFUND), Refund="Rebate"), Step(name="r"), [("$.cents", "field")]),
         (Tool, elsewhere(encode(SEARCH), site="page"), Search("web"), [("$.page", "field")]),
-        (Tool, encode_legacy(SEARCH), Tool("web"), [("$.site", "field")]),
+        (Tool, encode(vars(SEARCH)), Tool("web"), [("$.site", "field")]),
         (
             Page[Step],
             encode({"items": [{"name": "a", "new": 1}]}),
@@ -459,7 +440,7 @@ def test_nothing_is_imported_and_no_other_class_is_made():
         (Left, encode(linked(60)), r"Expected `Left \| Right`"),
         (Page[BaseModel], encode(Page(items=[REFUND])), r"too general.*`\$.items\[0\]`"),
         (dt.date, encode(dt.datetime(2026, 1, 1)), "Expected `date`, got `datetime`"),
-        (Any, b"\xc1\x02", "later release"),
+        (Any, b"\xc1\x03", "later release"),
         (Any, b"\x91" * 150 + b"\x90", "100 levels"),
         (Any, b"\xc1\x01\x92" + b"\x92\xa4list\x91" * 150 + b"\x01\x90", "100 levels"),
         (Any, b"\xc1\x01\x92\x92\xa9bytearray\xcf\x00\x00\x10\x00\x00\x00\x00\x00\x90", "bytes"),
