@@ -3,10 +3,11 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property
+from itertools import repeat
 from operator import attrgetter, itemgetter
 from typing import Annotated, Any, Final, NamedTuple
 
@@ -112,7 +113,16 @@ class Layout:
         return default is not UNSET and default is not NODEFAULT
 
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
+        """It may take from `values` the fields that are `unset`."""
         return values
+
+    def make_all(self, columns: dict[str, list[Any]], unsets: list[Any]) -> Iterable[Any]:
+        """As `make` for each row. `columns` has every field."""
+        return map(self.make, rows_of(columns), unsets)
+
+
+def rows_of(columns: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    return map(dict, map(zip, repeat(columns), zip(*columns.values(), strict=True)))
 
 
 def attributes_of(value: object) -> list[str]:
@@ -137,6 +147,7 @@ class _AssignedLayout(Layout):
         if is_usual and not any(map(inspect.isdatadescriptor, found)):
             self._in_dict = list(self.fields)
         self._blank = dict.fromkeys(self.fields)
+        self._only_assigns = not self.validates
 
     def _fill(self, made: object, values: Mapping[str, Any]) -> None:
         for name, field in self.fields.items():
@@ -147,6 +158,17 @@ class _AssignedLayout(Layout):
                 _assign(made, name, field.factory(made) if takes_self else field.factory())
             elif field.default is not NODEFAULT:
                 _assign(made, name, field.default)
+
+    def make_all(self, columns: dict[str, list[Any]], unsets: list[Any]) -> Iterable[Any]:
+        if self.has_post_init or not self._only_assigns:
+            return super().make_all(columns, unsets)
+        made = [*map(self._allocate, repeat(self.cls, len(unsets)))]
+        # The built-in is twice as quick, but would run a frozen class's refusal.
+        assign = setattr if self.cls.__setattr__ is _assign else _assign
+        for name in self.fields:
+            for each, item in zip(made, columns[name], strict=True):
+                assign(each, name, item)
+        return made
 
     def _restore_derived(self, made: object, values: Mapping[str, Any]) -> None:
         """A field with `init=False`, such as a count or an id, keeps the value that it had."""
@@ -245,6 +267,9 @@ class AttrsLayout(_AssignedLayout):
         code = getattr(cls.__hash__, "__code__", None)
         self._caches_hash = _ATTRS_HASH in getattr(code, "co_names", ())
         self._has_validators = any(each.validator for each in declared)
+        self._only_assigns = not (
+            self._caches_hash or self._has_validators or hasattr(cls, "__attrs_pre_init__")
+        )
         self.has_post_init = hasattr(cls, "__attrs_post_init__")
 
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
@@ -385,9 +410,9 @@ class ModelLayout(Layout):
     def make(self, values: Any, unset: Collection[str] | None) -> Any:
         if unset and not self.is_root and type(values) is dict:
             # Leave out the defaults, so that validators see the model as it was first given.
-            values = values.copy()
             for name in unset:
-                if name in values and models.is_same(values[name], self._idle.get(name, UNSET)):
+                item, default = values.get(name, NODEFAULT), self._idle.get(name, UNSET)
+                if item is default or models.is_same(item, default):
                     del values[name]
         if self._aliases and unset is not None and type(values) is dict:
             values = {self._aliases.get(key, key): value for key, value in values.items()}

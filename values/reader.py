@@ -4,7 +4,7 @@ The bytes may come from anyone. A class is made only if the annotation at its pl
 one of its bases, and it is loaded already: a name in the bytes is compared, and never looked up.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from functools import lru_cache
 from itertools import count, repeat
@@ -18,6 +18,7 @@ from unknot.values.detached import MISPLACED
 from unknot.values.expected import ANYTHING, KEY, Apart, Entries, Expected, Row, Scalar
 from unknot.values.families import cached_by_class, family_of, is_root
 from unknot.values.format import ATOMS, LEAVES, MAX_DEPTH, TOO_DEEP, Document, full_name, short_name
+from unknot.values.layouts import rows_of
 from unknot.values.records import AppClass, Record, expect, part_of, record_of, records_in
 
 _MALFORMED: Final = "its bytes are malformed"
@@ -32,14 +33,13 @@ _NO_MATCH: Final[Match] = (object, None, False)
 
 
 class Reader:
-    __slots__ = ("_document", "_matches", "_parts", "_reading", "_records")
-
     def __init__(self, document: Document, reading: Reading) -> None:
         self._document = document
         self._reading = reading
         self._matches: dict[tuple[Expected, int], Match] = {}
         self._records: dict[tuple[Expected, int], Record] = {}
         """The matches that are records of the class that was sent."""
+        self._members: dict[tuple[Expected, int, object], Enum] = {}
         self._parts: dict[tuple[Expected, object], Expected] = {}
 
     def read(self, expected: Expected) -> Any:
@@ -61,6 +61,8 @@ class Reader:
                 raise Unfit(_MALFORMED, at)
             if type(content) is dict and (record := self._records.get((expected, kind))):
                 return record.build(content, at, self._reading, unset, self.node, depth + 1)
+            if type(content) in (str, int) and (expected, kind, content) in self._members:
+                return self._members[expected, kind, content]
             if 0 <= kind < len(self._document.classes):
                 return self.instance(kind, content, unset, expected, at, depth)
         elif type(kind) is not str:
@@ -134,9 +136,10 @@ class Reader:
         columns = list(content.values()) if isinstance(content, dict) else content[1]
         if {*map(len, columns)} != {len(unsets)} or not unsets or depth >= MAX_DEPTH:
             raise Unfit(_MALFORMED, at)
-        contents = (
-            dict(zip(content, row, strict=True)) if type(content) is dict else [content[0], [*row]]
-            for row in zip(*columns, strict=True)
+        contents: Iterator[Any] = (
+            rows_of(content)
+            if isinstance(content, dict)
+            else ([content[0], [*row]] for row in zip(*columns, strict=True))
         )
         first, every_item = next(contents), _common_parts(expected)[0] or ANYTHING
         _, record, is_as_sent = self._match(number, first, every_item, (at, 0))
@@ -151,7 +154,7 @@ class Reader:
     def _by_column(
         self, record: Record, named: dict[str, Any], unsets: list[Any], at: Place, depth: int
     ) -> list[Any]:
-        """The records of a table that has just their fields. Each field is checked for all at once."""
+        """For a table with just the fields of `record`. Each is checked for all rows at once."""
         all_fit, made = not record.may_change, []
         for key, column in named.items():
             field = record.fields[key]
@@ -159,12 +162,11 @@ class Reader:
                 for index, node in enumerate(column):
                     column[index] = self.node(node, field, ((at, index), key), depth + 2)
             all_fit = all_fit and field.all_fit(column)
-        rows = map(dict, map(zip, repeat(named), zip(*named.values(), strict=True)))
-        places, readings = zip(repeat(at), count()), repeat(self._reading)
         if not all_fit:
-            return list(map(record.build, rows, places, readings, unsets))
+            places = zip(repeat(at), count())
+            return [*map(record.build, rows_of(named), places, repeat(self._reading), unsets)]
         try:
-            made += map(record.layout.make, rows, unsets)
+            made += record.layout.make_all(named, unsets)
         except Exception as error:
             raise refusal(error, (at, len(made))) from None
         return made
@@ -183,7 +185,10 @@ class Reader:
             sent = short_name(self._document.classes[number][0])
             return self._substitute(sent, record, content, unset, expected, at, depth)
         if record is None:
-            return self._wrap(cls, content, at, depth)
+            made = self._wrap(cls, content, at, depth)
+            if type(content) in (str, int) and isinstance(made, Enum):
+                self._members[expected, number, content] = made
+            return made
         self._records[expected, number] = record
         return self._record(record, content, unset, at, depth)
 
@@ -287,7 +292,7 @@ def _items_of(cls: type) -> Expected:
 
 @lru_cache(maxsize=4096)
 def _common_parts(expected: Expected) -> tuple[Expected | None, Expected, Expected | None]:
-    """What it expects of every item, key and value. None if they differ, as in `tuple[int, str]`."""
+    """What it expects of every item, key and value. None if that varies, as in `tuple[int, str]`."""
     key = part_of(expected, KEY)
     if any(isinstance(option, Row | AppClass) for option in expected.options):
         return None, key, None

@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, time
 from enum import Enum
 from itertools import filterfalse
+from operator import attrgetter
 from typing import Any, Final, NamedTuple
 
 from msgspec import UNSET, Raw
@@ -27,6 +28,7 @@ _UNWRAP: Final[dict[type, Callable[[Any], object]]] = {
 """These ignore what a subclass has overridden."""
 _BUILT_IN: Final = (*_UNWRAP, *standard.COLLECTION_BY_CLASS)
 _IS_UNSET: Final = UnknownType("it is UNSET")
+_FIELDS_SET: Final = attrgetter("__pydantic_fields_set__")
 _MIN_TABLE: Final = 4
 """Fewer records than this are quicker to write one by one."""
 
@@ -77,6 +79,9 @@ class Writer:
     def _node(self, value: Any, at: Place, depth: int) -> Any:
         if type(value) in self._trusted:
             return value
+        if type(value) is datetime and value.tzinfo is UTC and not value.fold:
+            self._is_version_2 = True
+            return value
         if depth > MAX_DEPTH:
             raise Unfit(TOO_DEEP)
         try:
@@ -92,9 +97,6 @@ class Writer:
         return value
 
     def _scalar(self, scalar: standard.ScalarForm, value: Any, at: Place, depth: int) -> Any:
-        if type(value) is datetime and value.tzinfo is UTC and not value.fold:
-            self._is_version_2 = True
-            return value
         if scalar.cls in (datetime, time) and standard.loses_zone(value):
             self._withhold(at, "its time zone has no name, so only its offset stays: use ZoneInfo")
         return [scalar.name, *attempt(at, scalar.split, value)]
@@ -133,7 +135,8 @@ class Writer:
         finally:
             self._in_model = outer
         self._is_version_2 = True
-        unsets = [_unset(each, columns) for each in items] if is_model else [()] * len(items)
+        given = map(_FIELDS_SET, items) if is_model else ()
+        unsets = [*map(sorted, map(set(columns).difference, given))] or [[]] * len(items)
         content = _in_order(items[0], columns) if layout.positional else columns
         return ["table", self._number(layout.lineage), content, unsets]
 
@@ -218,7 +221,7 @@ class Writer:
         ):
             self._note_attributes(layout.other_attributes(model), at)
         held = layout.take_apart(model)
-        unset = _unset(model, held)
+        unset = [*filterfalse(_FIELDS_SET(model).__contains__, held)]
         outer, self._in_model = self._in_model, True
         try:
             own = self._prepare(layout, model, held, at) if adjust else set()
@@ -326,10 +329,6 @@ class Writer:
 
 def _in_order(value: object, fields: dict[str, Any]) -> list[Any]:
     return ["tuple" if isinstance(value, tuple) else "list", [*fields.values()]]
-
-
-def _unset(model: Any, fields: dict[str, Any]) -> list[str]:
-    return [*filterfalse(model.__pydantic_fields_set__.__contains__, fields)]
 
 
 @cached_by_class

@@ -36,7 +36,7 @@ from unknot.core.log import log, text_of
 from unknot.core.tracing import Tracer
 from unknot.policies.recovery.settings import Recovery
 from unknot.storage.rows import ScheduledCall
-from unknot.values import MAX_DEPTH, as_plain_data, is_model, to_json
+from unknot.values import MAX_DEPTH, is_model, to_json
 
 __all__ = [
     "MAX_DEPTH",
@@ -47,7 +47,6 @@ __all__ = [
     "Ref",
     "UntypedRef",
     "annotation_of",
-    "as_plain_data",
     "as_ref",
     "changed_options",
     "delegate",
