@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import repeat
-from operator import attrgetter, itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Annotated, Any, Final, NamedTuple
 
 from msgspec import NODEFAULT, UNSET, Struct
@@ -35,7 +35,8 @@ class Field(NamedTuple):
 def _field(name: str, default: Any = NODEFAULT, factory: Any = None, init: bool = True) -> Field:
     """msgspec and attrs give a factory as a default that holds it."""
     default = NODEFAULT if default is dataclasses.MISSING else default
-    factory = factory if callable(factory) else getattr(default, "factory", None)
+    factory = default.factory if type(default).__name__ == "Factory" else factory
+    factory = factory if callable(factory) else None
     return Field(name, init and default is NODEFAULT and factory is None, default, factory)
 
 
@@ -420,6 +421,20 @@ class ModelLayout(Layout):
         if unset:
             made.__pydantic_fields_set__.difference_update(unset)
         return made
+
+    def make_all(self, columns: dict[str, list[Any]], unsets: list[Any]) -> Iterable[Any]:
+        """If the same fields were left at their defaults in each, pydantic needs no help."""
+        unset = unsets[0]
+        given = {name: column for name, column in columns.items() if name not in unset}
+        idle = (map(is_, columns[n], repeat(self._idle[n])) for n in columns if n not in given)
+        if (
+            given
+            and not self._aliases
+            and unsets.count(unset) == len(unsets)
+            and all(map(all, idle))
+        ):
+            return map(partial(self._validate, strict=False, by_name=True), rows_of(given))
+        return super().make_all(columns, unsets)
 
 
 PydanticLayout = ModelLayout | PydanticDataclassLayout

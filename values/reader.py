@@ -155,7 +155,7 @@ class Reader:
         self, record: Record, named: dict[str, Any], unsets: list[Any], at: Place, depth: int
     ) -> list[Any]:
         """For a table with just the fields of `record`. Each is checked for all rows at once."""
-        all_fit, made = not record.may_change, []
+        all_fit = not record.may_change
         for key, column in named.items():
             field = record.fields[key]
             if not LEAVES.issuperset(map(type, column)):
@@ -165,6 +165,7 @@ class Reader:
         if not all_fit:
             places = zip(repeat(at), count())
             return [*map(record.build, rows_of(named), places, repeat(self._reading), unsets)]
+        made: list[Any] = []
         try:
             made += record.layout.make_all(named, unsets)
         except Exception as error:
@@ -292,7 +293,7 @@ def _items_of(cls: type) -> Expected:
 
 @lru_cache(maxsize=4096)
 def _common_parts(expected: Expected) -> tuple[Expected | None, Expected, Expected | None]:
-    """What it expects of every item, key and value. None if that varies, as in `tuple[int, str]`."""
+    """What it expects of every item, key and value. None where that varies, as in a `Row`."""
     key = part_of(expected, KEY)
     if any(isinstance(option, Row | AppClass) for option in expected.options):
         return None, key, None

@@ -287,7 +287,7 @@ class Either(Expected):
         self.name = " | ".join(dict.fromkeys(member.name for member in members))[:300]
         self.exact = frozenset().union(*(member.exact for member in members))
         self.texts = frozenset().union(*(member.texts for member in members))
-        self._inexact = [member for member in members if not member.exact or member is ANYTHING]
+        self._inexact = [each for each in members if type(each) not in (kinds.Scalar, AppClass)]
 
     @cached_property
     def options(self) -> Sequence[Expected]:

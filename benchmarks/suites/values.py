@@ -1,64 +1,66 @@
-"""What it costs to send a value between domains, on this code and on the last release."""
+"""What it costs to send a value between domains, beside pydantic's own round trip through JSON."""
 
 import asyncio
-import os
-import sys
-from asyncio.subprocess import PIPE, Process
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from pathlib import Path
+from time import process_time
 
-from benchmarks import border_calls
-from benchmarks.harness import Figure, Finding, Goal, Skipped, Table, check, interleave
+from pydantic import TypeAdapter
 
-RELEASED = Path(sys.prefix, "releases", "7639512", "lib")
-"""`make bench` puts it there."""
-ROUNDS, CALLS = 41, 300
+import unknot
+from benchmarks.harness import Figure, Finding, Goal, Table, check, interleave
+from benchmarks.sample_values import LISTS, VALUES
 
+ROUNDS, SECONDS_A_SAMPLE = 21, 0.01
 
-@asynccontextmanager
-async def caller(*, released: bool) -> AsyncIterator[Process]:
-    """Two releases cannot share a process, so each has its own, and they take turns."""
-    environment = os.environ | ({"PYTHONPATH": str(RELEASED)} if released else {})
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", border_calls.__file__, stdin=PIPE, stdout=PIPE, env=environment
-    )
-    try:
-        imported = Path((await process.stdout.readline()).decode())
-        check("whether it imports the last release", imported.is_relative_to(RELEASED), released)
-        yield process
-    finally:
-        process.stdin.close()
-        await process.wait()
+Echo = Callable[[object], Awaitable[object]]
 
 
-async def microseconds(process: Process, name: str, calls: int) -> float:
-    process.stdin.write(f"{name} {calls}\n".encode())
-    answer = (await process.stdout.readline()).decode().strip()
-    check(f"{name} comes back equal", answer not in ("changed", ""), True)
-    return float(answer)
+def mirror_of(annotation: object) -> type:
+    async def echo(self, value):
+        return value
+
+    echo.__annotations__ = {"value": annotation, "return": annotation}
+    return type("Mirror", (unknot.Actor,), {"echo": echo})
 
 
-async def measure(rounds: int, calls: int) -> dict[str, list[Figure]]:
+async def through_pydantic(adapter: TypeAdapter, value: object) -> object:
+    """There and back, as an argument and its reply go."""
+    arrived = adapter.validate_json(adapter.dump_json(value))
+    return adapter.validate_json(adapter.dump_json(arrived))
+
+
+async def microseconds(echo: Echo, name: str, seconds: float) -> float:
+    """Of CPU, for one call."""
+    value, calls, began = VALUES[name][1], 0, process_time()
+    while not calls or process_time() - began < seconds:
+        for _ in range(4):
+            reply = await echo(value)
+        calls += 4
+    spent = process_time() - began
+    check(f"{name} comes back equal", reply == value, True)
+    return 1e6 * spent / calls
+
+
+async def measure(rounds: int, seconds: float) -> dict[str, list[Figure]]:
     rows = {}
-    async with caller(released=False) as new, caller(released=True) as old:
-        for name in border_calls.VALUES:
-            samplers = {
-                "new": partial(microseconds, new, name, calls),
-                "old": partial(microseconds, old, name, calls),
+    async with unknot.Federation() as federation:
+        home, away = await federation.domain("home"), await federation.domain("away")
+        for number, (name, (annotation, _)) in enumerate(VALUES.items()):
+            spawned = await home.spawn(cls := mirror_of(annotation), f"mirror-{number}")
+            echoes = {
+                "unknot": away.ref(cls, spawned.address).echo,
+                "pydantic": partial(through_pydantic, TypeAdapter(annotation)),
             }
+            samplers = {who: partial(microseconds, it, name, seconds) for who, it in echoes.items()}
             ours, theirs = (await interleave(samplers, rounds)).values()
             rows[name] = [Figure.of(ours), Figure.of(theirs), Figure.ratio(ours, theirs)]
     return rows
 
 
 def run(quick: bool) -> Iterator[Finding]:
-    if not RELEASED.exists():
-        yield Skipped("values at a border", "this clone lacks the commit of the last release")
-        return
-    rows = asyncio.run(measure(1, 2) if quick else measure(ROUNDS, CALLS))
-    columns = ["µs", "µs in the last release", "ratio"]
+    rows = asyncio.run(measure(1, 0) if quick else measure(ROUNDS, SECONDS_A_SAMPLE))
+    columns = ["µs of CPU", "µs for pydantic's JSON alone", "ratio"]
     yield Table("values", "A call between domains that returns its argument", columns, rows)
-    worst = max(rows[name][-1].median for name in border_calls.PLAIN_VALUES)
-    yield Goal("a call with plain data, × its cost in the last release: worst", worst, at_most=1)
+    worst = max(rows[name][-1].median for name in LISTS)
+    yield Goal("a list of records across a border, × pydantic's JSON: worst", worst, at_most=2.5)

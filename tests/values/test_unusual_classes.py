@@ -149,6 +149,12 @@ def test_it_comes_back_the_same(annotation, value):
     assert (arrived, portrait(arrived), trims) == (value, portrait(value), [])
 
 
+def test_a_default_that_has_a_factory_of_its_own_is_not_called():
+    usual = namedtuple("Supply", "factory")(list)
+    plant = make_dataclass("Plant", [("supply", object, usual)])
+    assert Codec(plant).decode(encode({})).supply is usual
+
+
 def test_the_extra_fields_of_a_pydantic_dataclass_are_kept():
     assert Codec(Attachment).decode(encode(Attachment(blob=b"", size=3))).size == 3
 
