@@ -43,4 +43,7 @@ def test_what_the_release_wrote_for_generated_types_loads_whole():
                 continue
             data, shown = stored
             assert portrait(Codec(annotation).decode(data)) == portrait(value), seed
-            assert ascii(to_json(encode(value, verbatim=True), classes=True)) == shown, seed
+            assert ascii(to_json(data, classes=True)) == shown, seed
+            # The release wrote a set in the order of its hashes, which decided between 1 and True.
+            if b"frozenset" not in data:
+                assert ascii(to_json(encode(value, verbatim=True), classes=True)) == shown, seed
