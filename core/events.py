@@ -236,6 +236,18 @@ class ScheduleDead(Event, frozen=True, tag="schedule.dead"):
     noteworthy = True
 
 
+class StateLarge(Event, frozen=True, tag="state.large"):
+    """A durable actor's state has passed 1 MiB, and each of its turns pays for all of it."""
+
+    address: str
+    bytes: int
+    field: str
+    """The largest."""
+    advice: str
+
+    noteworthy = True
+
+
 class StoreAway(Event, frozen=True, tag="store.away"):
     """The store has stopped working, so durable turns wait or fail."""
 

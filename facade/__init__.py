@@ -4,12 +4,12 @@ The names exported here are public. `unknot.actors`, and most of `unknot.policie
 `unknot.transport`, are not: docs/reference.md lists what is.
 """
 
-from unknot.actors.api.actor import Actor
+from unknot.actors.api.actor import Actor, reader
 from unknot.actors.api.admission import contract, delegate, published_envelope, residual_capacity
 from unknot.actors.api.calls import call_options, group, stop, tell
 from unknot.actors.api.context import CallInfo, current_call, spend
 from unknot.actors.api.domain import Domain, Restart
-from unknot.actors.api.durable import DurableActor, once
+from unknot.actors.api.durable import DurableActor, Log, once
 from unknot.actors.api.federation import Federation, run
 from unknot.actors.api.lock import RWLock
 from unknot.actors.api.retrying import retrying
@@ -67,6 +67,7 @@ __all__ = [
     "Federation",
     "HopLimitExceeded",
     "InvalidCall",
+    "Log",
     "PublishedEnvelope",
     "RWLock",
     "Recovery",
@@ -87,6 +88,7 @@ __all__ = [
     "group",
     "once",
     "published_envelope",
+    "reader",
     "residual_capacity",
     "retrying",
     "run",

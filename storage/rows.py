@@ -1,5 +1,6 @@
 """What a store holds. Values are opaque bytes here, and times are seconds since 1970."""
 
+import math
 from collections.abc import Iterable
 from typing import Literal
 
@@ -9,8 +10,18 @@ from unknot.core.address import parse
 
 MAX_BATCH_BYTES = 32 << 20
 """How much is written at once, unless one change or row alone is larger."""
+PAGE_ROWS, PAGE_BYTES = 500, 4 << 20
+"""How much of a log is read at once."""
 MAX_CHANGE_BYTES = 256 << 20
 """A change cannot be split, and Postgres takes no message of 1 GiB."""
+RUNS = "*"
+"""The target of a run's stored call. So an actor's runs form a queue of their own."""
+RUN_KEY = "run "
+"""What the key of a run's receipt begins with. Such a receipt is purged with its run's two logs."""
+RUN_LOGS = ("steps ", "feed ")
+"""What their names have before that key."""
+HELD = math.inf
+"""The `send_at` of a run that is in its owner's memory, and so needs no waking."""
 
 
 class Lease(Struct, frozen=True):
@@ -30,6 +41,16 @@ class State(Struct, frozen=True, gc=False):
 
     address: str
     revision: int
+    state_version: int
+    data: bytes
+
+
+class Entry(Struct, frozen=True, gc=False):
+    """One entry of the actor's log of this name."""
+
+    address: str
+    log: str
+    offset: int
     state_version: int
     data: bytes
 
@@ -107,7 +128,7 @@ class Change(Struct, gc=False):
     revision: int | None = None
     """The revision that the state must have, with 0 for no state. None checks nothing."""
     forget: bool = False
-    """Delete the state and the actor's scheduled calls. Receipts with a reply become forgotten."""
+    """Delete the state, logs and scheduled calls. Receipts with a reply become forgotten."""
     state: State | None = None
     """Its revision is always one more than `revision`."""
     receipts: tuple[Receipt, ...] = ()
@@ -120,11 +141,15 @@ class Change(Struct, gc=False):
     """Replace the call with this id, if it still exists."""
     finish: str | None = None
     """Delete the call with this id, if it still exists."""
+    drops: tuple[tuple[str, int], ...] = ()
+    """For each log and offset, delete the entries before it."""
+    entries: tuple[Entry, ...] = ()
+    """Each replaces an earlier one at its offset."""
 
     @property
     def size(self) -> int:
         """The bytes of the values that it writes."""
-        rows = (self.state, *self.receipts, *self.schedule, self.update)
+        rows = (self.state, *self.receipts, *self.schedule, self.update, *self.entries)
         return sum(map(size_of, rows))
 
 
@@ -148,14 +173,14 @@ class Backlog(Struct, frozen=True):
     dead: int
 
 
-Row = Lease | State | Receipt | ScheduledCall
-Table = Literal["leases", "states", "receipts", "pending", "dead"]
-TABLES: tuple[Table, ...] = ("leases", "states", "receipts", "pending", "dead")
+Row = Lease | State | Entry | Receipt | ScheduledCall
+Table = Literal["leases", "states", "entries", "receipts", "pending", "dead"]
+TABLES: tuple[Table, ...] = ("leases", "states", "entries", "receipts", "pending", "dead")
 
 
 def size_of(row: Row | None) -> int:
     """The bytes of the row's value. Its other fields are small."""
-    if isinstance(row, State):
+    if isinstance(row, State | Entry):
         return len(row.data)
     if isinstance(row, Receipt):
         return len(row.reply)

@@ -10,15 +10,22 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from itertools import islice
+from itertools import islice, takewhile
 
 from msgspec.structs import replace
 
 from unknot.core.address import parse
 from unknot.core.errors import StoreError
 from unknot.storage.rows import (
+    HELD,
+    PAGE_BYTES,
+    PAGE_ROWS,
+    RUN_KEY,
+    RUN_LOGS,
+    RUNS,
     Backlog,
     Change,
+    Entry,
     Lease,
     Receipt,
     Room,
@@ -58,6 +65,9 @@ class SimulatedStore(Store):
         self._until = until
         self._leases: dict[str, Lease] = {}
         self._states: dict[str, State] = {}
+        self._logs: defaultdict[str, defaultdict[str, dict[int, Entry]]]
+        self._logs = defaultdict(lambda: defaultdict(dict))
+        """By address, name and offset."""
         self._receipts: dict[tuple[str, str], Receipt] = {}
         self._expiries: defaultdict[str, list[tuple[float, str, str]]] = defaultdict(list)
         """For each domain, a heap of (expires, address, key). It keeps replaced receipts too."""
@@ -117,6 +127,34 @@ class SimulatedStore(Store):
         await self._travel()
         return state
 
+    async def entries(self, address: str, log: str, start: int, stop: int) -> list[Entry]:
+        await self._travel()
+        held, page, size = self._logs[address][log], list[Entry](), 0
+        start = max(start, next(iter(held), start))
+        for entry in filter(None, map(held.get, range(start, min(stop, start + PAGE_ROWS)))):
+            page.append(entry)
+            if (size := size + len(entry.data)) >= PAGE_BYTES:
+                break
+        await self._travel()
+        return page
+
+    async def addresses(self, start: str, before: str, limit: int) -> list[str]:
+        found = {*self._states, *(call.sender for call in self._calls.by_id.values())}
+        found.update(each.address for each in self._receipts.values() if len(each.reply) > 1)
+        return heapq.nsmallest(limit, (each for each in found if start <= each < before))
+
+    async def runs(self, address: str) -> list[ScheduledCall]:
+        await self._travel()
+        calls = [call for call in self._calls.sent_by(address) if call.target == RUNS]
+        await self._travel()
+        return sorted(calls, key=lambda call: call.id)
+
+    async def resume_runs(self, domain: str) -> None:
+        for call in list(self._calls.by_id.values()):
+            is_run = call.target == RUNS and parse(call.sender).domain == domain
+            if is_run and (call.dead or call.send_at == HELD):
+                self._calls.put(replace(call, send_at=call.due, dead=False))
+
     async def receipt(self, address: str, key: str) -> Receipt | None:
         await self._travel()
         receipt = self._receipts.get((address, key))
@@ -152,6 +190,8 @@ class SimulatedStore(Store):
             expires, address, key = heapq.heappop(expiries)
             if (receipt := self._receipts.get((address, key))) and receipt.expires == expires:
                 del self._receipts[address, key]
+                for log in RUN_LOGS if key.startswith(RUN_KEY) else ():
+                    self._logs[address].pop(log + key, None)
                 purged += 1
         return purged
 
@@ -167,6 +207,12 @@ class SimulatedStore(Store):
         keyed: dict[Table, Iterable[tuple[tuple[str, ...], Row]]] = {
             "leases": [((domain,), lease) for domain, lease in self._leases.items()],
             "states": [((address,), state) for address, state in self._states.items()],
+            "entries": [
+                ((entry.address, entry.log, f"{entry.offset:020}"), entry)
+                for logs in self._logs.values()
+                for log in logs.values()
+                for entry in log.values()
+            ],
             "receipts": list(self._receipts.items()),
             "pending": [(key, call) for key, call in calls if not call.dead],
             "dead": [(key, call) for key, call in calls if call.dead],
@@ -184,6 +230,8 @@ class SimulatedStore(Store):
                     self._leases[row.domain] = row
                 case State():
                     self._states[row.address] = row
+                case Entry():
+                    self._logs[row.address][row.log][row.offset] = row
                 case Receipt():
                     self._put_receipt(row)
                 case ScheduledCall():
@@ -203,6 +251,7 @@ class SimulatedStore(Store):
         address = change.address
         if change.forget:
             self._states.pop(address, None)
+            self._logs.pop(address, None)
             for key, old in self._receipts.items():
                 if old.address == address:
                     self._receipts[key] = old.forgotten()
@@ -220,6 +269,12 @@ class SimulatedStore(Store):
             self._calls.put(change.update)
         if change.finish is not None:
             self._calls.remove(change.finish)
+        for log, before in change.drops:
+            held = self._logs[address][log]
+            for offset in list(takewhile(before.__gt__, held)):
+                del held[offset]
+        for entry in change.entries:
+            self._logs[address][entry.log][entry.offset] = entry
 
     def _put_receipt(self, receipt: Receipt) -> None:
         self._receipts[receipt.address, receipt.key] = receipt

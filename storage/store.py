@@ -14,6 +14,7 @@ from unknot.core.errors import StoreError
 from unknot.storage.rows import (
     Backlog,
     Change,
+    Entry,
     Lease,
     Receipt,
     Room,
@@ -109,6 +110,29 @@ class Store(ABC):
 
     @abstractmethod
     async def state(self, address: str) -> State | None: ...
+
+    @abstractmethod
+    async def entries(self, address: str, log: str, start: int, stop: int) -> list[Entry]:
+        """A page of the entries whose offsets are from `start` to before `stop`, in order.
+
+        It has at most `PAGE_ROWS`, and ends with the entry that brings it to `PAGE_BYTES`.
+        """
+
+    @abstractmethod
+    async def addresses(self, start: str, before: str, limit: int) -> list[str]:
+        """The first addresses from `start` to `before`, by code point, with something stored.
+
+        That is a state, a scheduled call, or a kept reply of more than one byte. `None`, which an
+        erasing call may have replied, takes one.
+        """
+
+    @abstractmethod
+    async def runs(self, address: str) -> list[ScheduledCall]:
+        """The actor's calls to `RUNS`, pending or dead, in the order of their ids."""
+
+    @abstractmethod
+    async def resume_runs(self, domain: str) -> None:
+        """Make due the runs that an earlier owner held in memory, or paused."""
 
     @abstractmethod
     async def receipt(self, address: str, key: str) -> Receipt | None:

@@ -44,6 +44,8 @@ PUBLIC = {
     "Snapshot",
     "StoreError",
     "AlreadyRan",
+    "Log",
+    "reader",
     "UnknotError",
     "call_options",
     "contract",

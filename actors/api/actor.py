@@ -7,14 +7,34 @@ from typing import Any, ParamSpec, TypeVar, TypeVarTuple, cast
 from unknot.actors.api.domain import Domain, domain_at
 from unknot.actors.domain.lifecycle import Lifecycle
 from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.handlers import READER, mark_handler
 from unknot.actors.kernel.instance import Instance, mailbox_of
 from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import make_ref, target_of
 from unknot.core.checks import require_async, require_positive
 
+F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 P = ParamSpec("P")
 Ts = TypeVarTuple("Ts")
+
+
+def reader(handler: F, /) -> F:
+    """Mark a handler or a stream as one that takes no slot, so that it answers while a turn runs.
+
+        @reader
+        async def latest(self, count: int) -> list[str]:
+            return await self.state.notes.read(-count)
+
+    In a durable actor it sees the last commit, and cannot write. In any other it sees the
+    attributes as they are. It does not wait for calls that were sent before it. A reader's stream
+    ends in `ActorStopped` when its actor stops or moves, and can then be read again.
+
+    Raises:
+        TypeError: `handler` is not an `async def` function.
+    """
+    mark_handler(handler, "reader", READER, True)
+    return handler
 
 
 class Actor(Instance):

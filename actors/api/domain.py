@@ -1,6 +1,6 @@
 """A trust domain, as users see it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from unknot.actors.assembly.runtime import DomainRuntime
@@ -11,8 +11,8 @@ from unknot.actors.kernel.instance import Instance, mailbox_of
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Site
 from unknot.actors.refs import Ref, make_ref, ref_class
-from unknot.core.address import check_actor_name, check_kind
-from unknot.core.checks import require_count, require_positive
+from unknot.core.address import check_actor_name, check_key, check_kind
+from unknot.core.checks import require_count, require_positive, require_type
 from unknot.policies.admission.settings import Admission
 
 A = TypeVar("A", bound=Instance)
@@ -145,6 +145,26 @@ class Domain:
         if isinstance(cls := getattr(factory, "func", factory), type):  # also through a `partial`
             runtime.storage.check(cls, options.concurrency)
         runtime.hosting.host(kind, factory, options, idle, max_active)
+
+    def keys(self, kind: str, prefix: str = "") -> AsyncIterator[str]:
+        """The keys of a durable kind that have something stored, in order, read a page at a time.
+
+            async for key in shop.keys("chat", prefix="acme/"):
+                await shop.ref(Conversation, f"shop/chat/{key}").erase()
+
+        Args:
+            kind: As given to `host`.
+            prefix: Only the keys that begin with this text.
+
+        Raises:
+            TypeError, ValueError: An argument is malformed, or the federation has no store.
+            StoreError: The store does not work.
+        """
+        check_kind(kind)
+        require_type("prefix", prefix, str)
+        if prefix:
+            check_key(prefix)
+        return self.__unknot__.storage.keys(kind, prefix)
 
     def _mailbox_of(self, parent: object) -> Mailbox | None:
         if parent is None:

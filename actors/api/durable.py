@@ -9,9 +9,11 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from unknot.actors.admission.wrappers import function_of, with_key
 from unknot.actors.api.actor import Actor
+from unknot.actors.durable.log import Log as Log
 from unknot.actors.durable.scheduled import check_times
 from unknot.actors.durable.state import DurableInstance
-from unknot.actors.durable.transactions import ActorTransactions, outside_turn
+from unknot.actors.durable.transaction import outside_turn
+from unknot.actors.durable.transactions import ActorTransactions
 from unknot.actors.kernel.instance import mailbox_of
 from unknot.actors.refs import method_of, one_actor, target_of
 from unknot.core.address import parse
@@ -82,8 +84,8 @@ class DurableActor(Actor, DurableInstance[S]):
     def forget(self) -> None:
         """Blank the state, and have this turn's commit delete all that is stored for the actor.
 
-        That is the state, the calls that it has scheduled so far, and the replies kept by `once`.
-        What the turn changes or schedules after this is kept.
+        That is the state with its logs, the calls that it has scheduled so far, and the replies
+        kept by `once`. What the turn changes or schedules after this is kept.
 
         Raises:
             RuntimeError: No turn of this actor is running here.

@@ -204,7 +204,7 @@ class OnDemand(Lifecycle):
     def is_busy(self) -> bool:
         """Whether it has work that keeps it active. Ticks of `every` do not."""
         mailbox = self.mailbox
-        if self.work.tasks or self._hook or mailbox.guests:
+        if self.work.tasks or self._hook or mailbox.guests or mailbox.readers:
             return True
         return any(call.kind != "hook" for call in (*mailbox.running, *mailbox.waiting()))
 
@@ -273,6 +273,8 @@ class OnDemand(Lifecycle):
     def on_idle(self) -> None:
         if self._to_finish is None or self.stopping or self._restart_delay is not None:
             super().on_idle()
+        elif self.mailbox.readers:
+            self.mailbox.end_reading()
         elif self._must_retire():
             self._begin_retiring()
         elif not self.mailbox.has_waiting():

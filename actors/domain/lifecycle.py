@@ -274,7 +274,9 @@ class Lifecycle:
             return
         if self.mailbox.has_waiting() and delay is None:
             return
-        if self._must_retire():
+        if self.mailbox.readers:
+            self.mailbox.end_reading()
+        elif self._must_retire():
             self._begin_retiring()
         elif delay is not None:
             self._restart_delay = None

@@ -259,6 +259,8 @@ def _refuse_if_self_deadlock(mailbox: Mailbox, call: Call) -> None:
     turn = call.owner
     if mailbox.concurrency > 1 or mailbox.reentrant or call.kind not in ("ask", "stream"):
         return
+    if call.method in mailbox.handlers.readers:
+        return
     assert isinstance(turn, Call)
     mailbox.check_open()
     if is_plainly_awaited(current_task(), by=turn.runner):

@@ -1,6 +1,8 @@
 """Durable actors: turns as transactions, `once`, and scheduled calls.
 
 - `state`: a class's state as bytes, and its versions.
+- `log`, `entries`: `Log`, and reading or following its entries in the store.
+- `committed`: one actor's last commit in memory, and the way to the next.
 - `transaction`: what a turn has done since its last commit.
 - `transactions`: one actor's turns, from loading to commit or rollback.
 - `receipts`: how a repeated call is known.

@@ -7,15 +7,15 @@ never be written back trimmed. There is one `StateType` for each class, and it n
 import sys
 import types
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar, Final, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 from unknot.actors.kernel.instance import Instance
 from unknot.core.checks import require_count
 from unknot.core.errors import StoreError
 from unknot.core.log import text_of
-from unknot.storage.rows import State
-from unknot.values import Codec, Refs, Unfit, encode, migrated
+from unknot.storage.rows import Entry, State
+from unknot.values import Codec, Refs, Unfit, detached_fields, encode, has_varying_default, migrated
 
 S = TypeVar("S")
 
@@ -59,16 +59,30 @@ class StateType:
         self.version = cls.state_version
         self.new: Callable[[], Any] = _state_class(cls)
         self._name = getattr(self.new, "__name__", str(self.new))
-        self._codec = Codec(self.new)
+        self._codec = Codec(self.new, detached=True)
         self.decode = self._codec.decode
         self._blank: bytes | None = None
 
+    @cached_property
+    def logs(self) -> dict[str, Codec]:
+        """The fields that are logs, each with the codec of its entries."""
+        return {name: Codec(item) for name, item in detached_fields(self.new).items()}
+
+    def encode(self, state: object, refs: Refs) -> bytes:
+        return encode(state, refs, detached=True)
+
     def blank(self, refs: Refs) -> bytes:
-        """The bytes of a new state. Raises `TypeError` if the class cannot serve as one."""
+        """The bytes of a new state, or none if they may differ from one to the next.
+
+        Raises `TypeError` if the class cannot serve as a state.
+        """
         if self._blank is None:
             try:
                 self._codec.verify(refs)
-                self._blank = self._codec.encode(self.new(), refs)
+                for codec in self.logs.values():
+                    codec.verify(refs)
+                data = self._codec.encode(state := self.new(), refs)
+                self._blank = b"" if has_varying_default(state) else data
             except Exception as error:
                 raise TypeError(
                     f"{self._name} cannot be the state of {self._cls.__name__}: {text_of(error)}. "
@@ -91,13 +105,41 @@ class StateType:
             else:
                 plain = migrated(stored.data, partial(self._migrate, stored), refs)
                 state = self._codec.from_plain(plain, refs)
-            return state, encode(state, refs)
+            return state, self.encode(state, refs)
         except Unfit as error:
             if version == self.version:
                 remedy = f"Undo the change, or raise {actor}.state_version and define migrate"
                 raise _unreadable(stored, f"does not fit {self._name}: {error}", remedy) from None
             problem = f"does not fit {self._name} after migrating from version {version}: {error}"
             raise _unreadable(stored, problem, f"Mend {actor}.migrate") from None
+
+    def loads_alike(self, stored: State, state: Any, data: bytes, refs: Refs) -> bool:
+        """Whether each load of `stored` gives this same `state`, whose bytes are `data`."""
+        if data == stored.data:
+            return True
+        if has_varying_default(state):
+            return False
+        return stored.state_version < self.version or self.load(stored, refs)[1] == data
+
+    def load_entry(self, field: str, entry: Entry, refs: Refs) -> Any:
+        """An entry of the log in this field, as today's class has it. Raises `StoreError`."""
+        codec, version, actor = self.logs[field], entry.state_version, self._cls.__name__
+        try:
+            if version < self.version and (step := getattr(self._cls, "migrate_entry", None)):
+                plain = migrated(entry.data, lambda data: step(field, data, version), refs)
+                return codec.from_plain(plain, refs)
+            return codec.decode(entry.data, refs)
+        except Exception as error:
+            remedy = (
+                "Run the later code that wrote it"
+                if version > self.version
+                else f"Raise {actor}.state_version, and convert it in the classmethod "
+                f"{actor}.migrate_entry(field, data, version)"
+            )
+            raise StoreError(
+                f"entry {entry.offset} of {field} in {entry.address}, of state_version {version}, "
+                f"does not fit: {text_of(error)}. {remedy}. The entry is untouched"
+            ) from error
 
     def _migrate(self, stored: State, plain: Any) -> Any:
         migrate = f"{self._cls.__name__}.migrate"

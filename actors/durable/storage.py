@@ -7,7 +7,7 @@ given back only after the last turn, unless the domain dies first.
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any, Final
@@ -27,18 +27,19 @@ from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home
 from unknot.core.errors import StoreError
-from unknot.core.events import StoreAway, StoreBack
+from unknot.core.events import StateLarge, StoreAway, StoreBack
 from unknot.storage.lease import NodeLease
-from unknot.storage.rows import Backlog, ScheduledCall
+from unknot.storage.rows import PAGE_ROWS, Backlog, ScheduledCall, State
 from unknot.storage.store import LEASE_SECONDS, Store
 from unknot.storage.writer import Writer
 from unknot.transport.link import Transport
 from unknot.transport.port import Port
 from unknot.transport.standby import StandbyTransport
-from unknot.values import Codec, Refs, Unfit
+from unknot.values import Codec, Refs, Unfit, field_sizes
 
 _LOOK_SECONDS: Final = 1.0
 _PURGE_ROWS: Final = 1000
+_MAX_LARGE: Final = 1000
 
 
 @lru_cache(maxsize=4096)
@@ -87,6 +88,7 @@ class DomainStorage:
         self._spawner = spawner
         self._on_lost = on_lost
         self._has_had_actors = False
+        self._large: set[str] = set()
 
     # The domain's life.
 
@@ -196,6 +198,28 @@ class DomainStorage:
 
     def on_calls_changed(self, earliest_due: float) -> None:
         self._outbox.expect(earliest_due)
+
+    def on_large_state(self, state: State) -> None:
+        """Say so once for each actor, and for a bounded number of them."""
+        if state.address not in self._large and len(self._large) < _MAX_LARGE:
+            self._large.add(state.address)
+            sizes = field_sizes(state.data)
+            field = max(sizes, key=sizes.__getitem__, default="")
+            advice = f"each turn encodes all of it: keep {field} in a Log"
+            self._home.events.emit(
+                StateLarge, address=state.address, bytes=len(state.data), field=field, advice=advice
+            )
+
+    async def keys(self, kind: str, prefix: str) -> AsyncIterator[str]:
+        if (store := self.store) is None:
+            raise ValueError("keys are kept in a store: write Federation(store='app.db')")
+        head = f"{self._home.name}/{kind}/"
+        # No address holds the last code point, which is not printable.
+        start, before = head + prefix, head + prefix + "\U0010ffff"
+        while page := await store.addresses(start, before, PAGE_ROWS):
+            for address in page:
+                yield address[len(head) :]
+            start = page[-1] + "\x01"  # the least text after it that a store can hold
 
     # Upkeep.
 

@@ -5,8 +5,9 @@ from typing import Any, Final
 from msgspec import Struct
 
 from unknot.actors.kernel.call import RUNNING, Call
-from unknot.core.errors import InvalidCall
-from unknot.storage.rows import Change, Receipt, ScheduledCall, State
+from unknot.actors.kernel.wait import current_activity
+from unknot.core.errors import InvalidCall, StoreError, UnknotError
+from unknot.storage.rows import MAX_CHANGE_BYTES, Change, Receipt, ScheduledCall, State
 
 MAX_CALLS_PER_COMMIT: Final = 10_000
 UNREAD: Final = object()
@@ -22,10 +23,37 @@ class Transaction(Struct, eq=False):
     """Why it has been rolled back, if it has. Turns that still run in it can then only fail."""
     is_unstorable: bool = False
     """Whether that is the fault of a value, and so would happen again."""
+    is_reader: bool = False
+    read_from: bytes | None = None
+    """For a reader, the commit that its state is a copy of."""
+    added_bytes: int = 0
     forget: bool = False
     receipts: dict[str, Receipt] = {}
     unscheduled: dict[str, None] = {}
     calls: dict[tuple[str, str], ScheduledCall] = {}
+
+    def check(self, what: str, address: str, *, writes: bool) -> Call:
+        """The running turn, which must be one of its own. `what` is named in any error."""
+        call = current_activity.get()
+        if not isinstance(call, Call) or call.state is not RUNNING or call not in self.turns:
+            raise outside_turn(what, address)
+        if self.failure:
+            raise rolled_back(call, self.failure, self.is_unstorable)
+        if writes and self.is_reader:
+            raise RuntimeError(
+                f"{what} cannot be used in {call.label}, which is a reader and so cannot write: "
+                "take @reader off, or do this in another handler"
+            )
+        return call
+
+    def count_bytes(self, count: int) -> None:
+        """Refuse at once what could not be written in one commit."""
+        if self.added_bytes + count > MAX_CHANGE_BYTES:
+            raise InvalidCall(
+                f"one commit holds {MAX_CHANGE_BYTES >> 20} MiB of entries and scheduled calls: "
+                "`await self.commit()` first"
+            )
+        self.added_bytes += count
 
     def schedule(self, call: ScheduledCall) -> None:
         key = ("id", call.id) if call.name is None else ("name", call.name)
@@ -35,6 +63,7 @@ class Transaction(Struct, eq=False):
                 f"{call.sender} has scheduled {MAX_CALLS_PER_COMMIT:,} calls since its last "
                 "commit, which is the limit: `await self.commit()` first"
             )
+        self.count_bytes(len(call.payload))
         self.calls[key] = call
 
     def unschedule(self, name: str) -> None:
@@ -73,6 +102,7 @@ class Transaction(Struct, eq=False):
 
     def take_change(self, address: str, revision: int, state: State | None) -> Change | None:
         """All that there is to write, if anything. The transaction goes on from there."""
+        self.added_bytes = 0
         if not (self.forget or self.receipts or self.unscheduled or self.calls):
             return None if state is None else Change(address, revision, False, state)
         calls = tuple(self.calls.values())
@@ -81,3 +111,16 @@ class Transaction(Struct, eq=False):
         change = Change(address, revision, self.forget, state, receipts, tuple(names), calls)
         self.forget, self.receipts, self.unscheduled, self.calls = False, {}, {}, {}
         return change
+
+
+def rolled_back(call: Call, why: str, is_unstorable: bool = False) -> UnknotError:
+    error = StoreError(f"{call.label} was rolled back: {why}", started=True)
+    error.arose = "state" if is_unstorable else "call"
+    return call.own_error(error)
+
+
+def outside_turn(what: str, address: str) -> RuntimeError:
+    return RuntimeError(
+        f"{what} works only inside a turn of {address}: use it in a handler, a hook or a tick, "
+        "and from background work call a handler through a ref"
+    )

@@ -1,66 +1,40 @@
-"""One durable actor's turns as transactions. It owns the actor's state in memory.
+"""One durable actor's turns as transactions. It owns the table of those that are open.
 
-What is kept between turns is the bytes of the last commit. Each transaction works on a copy of its
-own, so a rollback only drops that copy, and no caller ever shares an object with a later turn.
-If the store cannot say what became of a write, the bytes are dropped too and are loaded again.
 No turn starts or answers unless the domain's lease is certain.
 """
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any, Final, Protocol
+from typing import Any, Final
 
 from msgspec.structs import replace
 
 from unknot.actors.border import receipts
+from unknot.actors.durable.committed import LARGE_BYTES, Committed, Storage, check_size
 from unknot.actors.durable.scheduled import is_same_beat
-from unknot.actors.durable.state import MAX_STATE_BYTES, StateType
-from unknot.actors.durable.transaction import UNREAD, Transaction
+from unknot.actors.durable.state import StateType
+from unknot.actors.durable.transaction import UNREAD, Transaction, outside_turn, rolled_back
 from unknot.actors.kernel.call import RUNNING, Body, Call
-from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity, deadline_error
 from unknot.core.errors import AlreadyRan, InvalidCall, StoreError, UnknotError
 from unknot.core.keys import CallKey
-from unknot.storage.rows import Change, Receipt, State
-from unknot.storage.store import Conflict, OutcomeUnknown
-from unknot.storage.writer import InDoubt, Outcome, Writer
-from unknot.values import Refs, Unfit, encode, has_varying_default
+from unknot.storage.rows import Receipt
+from unknot.storage.store import OutcomeUnknown
+from unknot.storage.writer import InDoubt
+from unknot.values import Unfit, encode
 
 _RUN_EVEN_WITHOUT_STATE: Final = ("on_stop", "restart")
 """`on_stop` must close what the instance holds. A restart begins with its back-off, without which
 an actor would restart in a tight loop for as long as the store is away."""
 
 
-class Storage(Protocol):
-    """The domain's part of the store, as one actor uses it."""
-
-    writer: Writer
-    refs: Refs
-
-    def decode_reply(self, handler: Handler, data: bytes) -> Any:
-        """Raises `ValueError` if the data does not fit the handler's return annotation."""
-
-    def on_calls_changed(self, earliest_due: float) -> None: ...
-
-
 class ActorTransactions:
     """A durable actor's `Transactions`. `on_doubt` asks for its instance to be replaced."""
 
-    __slots__ = (
-        "_copy",
-        "_data",
-        "_in_doubt",
-        "_joined",
-        "_lock",
-        "_mailbox",
-        "_on_doubt",
-        "_revision",
-        "_type",
-        "storage",
-    )
+    __slots__ = ("_committed", "_joined", "_mailbox", "_on_doubt", "_readers", "storage")
 
     def __init__(
         self,
@@ -71,17 +45,10 @@ class ActorTransactions:
     ) -> None:
         self.storage = storage
         self._mailbox = mailbox
-        self._type = state_type
         self._on_doubt = on_doubt
-        self._data: bytes | None = None
-        """The last commit's state, or None if it must be loaded."""
-        self._revision = 0
-        self._copy: Any = UNREAD
-        """`_data` decoded, if there is a copy that no turn has been given."""
+        self._committed = Committed(mailbox.address, state_type, storage)
         self._joined: dict[Call, Transaction] = {}
-        self._lock = asyncio.Lock()
-        """Held during each load and write."""
-        self._in_doubt = False
+        self._readers: dict[Call, Transaction] = {}
 
     # What the scheduler asks for.
 
@@ -90,8 +57,16 @@ class ActorTransactions:
         try:
             if not writer.lease.is_certain():
                 await writer.lease.confirm()
-            if self._data is None or self._lock.locked():
-                await self._load()
+            committed, readers = self._committed, self._mailbox.handlers.readers
+            reads = call.method in readers and call.kind != "hook"
+            if committed.data is None or (
+                committed.is_deleting if reads else committed.lock.locked()
+            ):
+                await committed.load(has_readers=bool(readers))
+            if reads:
+                return await self._begin_reading(call, body)
+            if committed.needs_copy():
+                await committed.make_copy()
             transaction = self._join(call)
             if call.call_key is None:
                 return body
@@ -110,6 +85,9 @@ class ActorTransactions:
     async def commit(self, call: Call, result: object) -> None:
         if call.expiry is not None and call.expiry.when <= call.home.time():
             raise deadline_error(call.label, started=True)  # a busy loop has kept the timer back
+        if call in self._readers:
+            await self._finish_reading(call)
+            return
         transaction = self._joined[call]
         if (receipt := transaction.turns[call]) is not None:
             transaction.receipts[receipt.key] = self._final_receipt(call, result)
@@ -127,34 +105,34 @@ class ActorTransactions:
             elif not transaction.failure:
                 transaction.failure = f"{call.label}, which it joined, failed"
             del transaction.turns[call]
-        if self._in_doubt:
-            self._in_doubt = False
+        self._stop_reading(call)
+        if self._committed.is_in_doubt:
+            self._committed.is_in_doubt = False
             self._on_doubt()
 
     # What the actor asks for.
 
-    def current(self, what: str) -> tuple[Call, Transaction]:
-        """The running turn and its transaction. `what` needs them, and is named in the error."""
+    def current(self, what: str, *, writes: bool = True) -> tuple[Call, Transaction]:
+        """The running turn and its transaction. `what` needs them, and is named in any error."""
         call = current_activity.get()
-        if not isinstance(call, Call) or call.state is not RUNNING or call not in self._joined:
+        if not isinstance(call, Call) or not (
+            open_ := self._joined.get(call) or self._readers.get(call)
+        ):
             raise outside_turn(what, self._mailbox.address)
-        transaction = self._joined[call]
-        if transaction.failure:
-            raise _rolled_back(call, transaction.failure, transaction.is_unstorable)
-        return call, transaction
+        return open_.check(what, self._mailbox.address, writes=writes), open_
 
     def state(self) -> Any:
         """The running turn's copy."""
-        _, transaction = self.current("self.state")
-        if transaction.state is UNREAD and transaction.forget:
-            transaction.state = self._type.new()
+        call, transaction = self.current("self.state", writes=False)
+        committed = self._committed
+        if transaction.is_reader:
+            self._copy_for_reader(call, transaction)
         elif transaction.state is UNREAD:
-            state, self._copy = self._copy, UNREAD
-            if state is UNREAD:
-                assert self._data is not None
-                refs = self.storage.refs
-                state = self._type.decode(self._data, refs) if self._revision else self._type.new()
-            transaction.state = state
+            transaction.state = (
+                committed.type.new() if transaction.forget else committed.take_copy()
+            )
+        if committed.tails:
+            committed.join_logs(transaction)
         return transaction.state
 
     async def commit_early(self, call: Call) -> None:
@@ -168,30 +146,26 @@ class ActorTransactions:
     async def _write(self, call: Call, transaction: Transaction) -> None:
         """Commit what the transaction holds. If that fails, it is rolled back for good."""
         writer = self.storage.writer
-        async with self._lock:
+        async with self._committed.lock:
             if transaction.failure:
-                raise _rolled_back(call, transaction.failure, transaction.is_unstorable)
+                raise rolled_back(call, transaction.failure, transaction.is_unstorable)
             try:
                 if transaction.calls or transaction.unscheduled or transaction.forget:
                     await self._spare_pending_calls(call, transaction)
-                state, copy = self._new_state(transaction)
-                change = transaction.take_change(call.address, self._revision, state)
-                if change is not None:
-                    await self._send(change, copy)
-                elif not writer.lease.is_certain():
+                if not await self._committed.write(transaction) and not writer.lease.is_certain():
                     await writer.lease.confirm()
             except Unfit as error:
                 transaction.failure = f"its state cannot be stored: {error}"
                 transaction.is_unstorable = True
-                raise _rolled_back(call, transaction.failure, True) from None
+                raise rolled_back(call, transaction.failure, True) from None
             except OutcomeUnknown as error:
                 transaction.failure = str(error)
-                if self._data is not None:  # only a renewal of the lease is in doubt
-                    raise _rolled_back(call, transaction.failure) from None
+                if self._committed.data is not None:  # only a renewal of the lease is in doubt
+                    raise rolled_back(call, transaction.failure) from None
                 raise _in_doubt(call, error) from None
             except StoreError as error:
                 transaction.failure = str(error)
-                raise _rolled_back(call, transaction.failure) from None
+                raise rolled_back(call, transaction.failure) from None
             except asyncio.CancelledError:
                 transaction.failure = "it stopped waiting for a commit, which may yet be kept"
                 raise
@@ -223,33 +197,55 @@ class ActorTransactions:
         self._joined[call], transaction.turns[call] = transaction, None
         return transaction
 
-    async def _load(self) -> None:
-        writer, address = self.storage.writer, self._mailbox.address
-        async with self._lock:
-            if self._data is not None:
-                return
-            await writer.flush(address)  # an earlier instance's last commit may be under way
-            stored, refs = await writer.store.state(address), self.storage.refs
-            if stored is None:
-                self._copy, self._data, self._revision = UNREAD, self._blank(), 0
-                return
-            copy, data = self._type.load(stored, refs)
-            if data == stored.data or self._loads_alike(stored, copy, data):
-                self._copy, self._data, self._revision = copy, data, stored.revision
-            else:  # no turn may see a value that the next load would not give
-                state = State(address, stored.revision + 1, self._type.version, data)
-                await self._send(Change(address, stored.revision, state=state), copy)
+    async def _begin_reading(self, call: Call, body: Body) -> Body:
+        committed = self._committed
+        transaction = self._readers[call] = Transaction({call: None}, is_reader=True)
+        committed.reading += call.kind != "stream"
+        if len(data := committed.data or b"") > LARGE_BYTES:
+            transaction.state = await committed.work_on(data, committed.decode, data, 1)
+            transaction.read_from = data
+        return body
 
-    def _loads_alike(self, stored: State, state: Any, data: bytes) -> bool:
-        if has_varying_default(state):
-            return False
-        return (
-            stored.state_version < self._type.version
-            or self._type.load(stored, self.storage.refs)[1] == data
+    def _copy_for_reader(self, call: Call, transaction: Transaction) -> None:
+        """A call keeps the commit that it first saw, and a stream moves on to each new one."""
+        committed = self._committed
+        is_behind = call.kind == "stream" and committed.data not in (None, transaction.read_from)
+        if transaction.state is UNREAD or is_behind:
+            self._check_unchanged(call, transaction)
+            if committed.data is None:
+                raise StoreError(f"the state of {call.address} is being loaded anew: read again")
+            transaction.state = committed.decode(committed.data, committed.revision)
+            transaction.read_from = committed.data
+
+    def _check_unchanged(self, call: Call, transaction: Transaction) -> None:
+        if transaction.state is UNREAD or not transaction.read_from:
+            return
+        with suppress(Unfit):
+            if (
+                self._committed.type.encode(transaction.state, self.storage.refs)
+                == transaction.read_from
+            ):
+                return
+        raise RuntimeError(
+            f"{call.label} changed the state, but is a reader, so it was not kept: take @reader off"
         )
 
-    def _blank(self) -> bytes:
-        return b"" if has_varying_default(self._type.new()) else self._type.blank(self.storage.refs)
+    async def _finish_reading(self, call: Call) -> None:
+        transaction, lease = self._readers[call], self.storage.writer.lease
+        await self._committed.work_on(
+            transaction.read_from, self._check_unchanged, call, transaction
+        )
+        try:
+            await lease.confirm()
+        except StoreError as error:
+            raise rolled_back(call, str(error)) from None
+        self._stop_reading(call)
+
+    def _stop_reading(self, call: Call) -> None:
+        if self._readers.pop(call, None) is not None and call.kind != "stream":
+            self._committed.reading -= 1
+            if not self._committed.reading:
+                self._committed.drop_unused_entries()
 
     async def _begin_keyed(self, call: Call, key: CallKey, transaction: Transaction) -> Body | None:
         """A body that answers in the handler's place, or None if the handler is to run."""
@@ -281,55 +277,13 @@ class ActorTransactions:
             return receipts.receipt_for(call, now, "done")
         try:
             reply = encode(result, self.storage.refs)
-            _check_size(reply)
+            check_size(reply)
             self.storage.decode_reply(self._mailbox.handlers.calls[call.method], reply)
         except ValueError as error:
             if kind == "once":  # it alone promises the reply
-                raise _rolled_back(call, f"`once` cannot store its reply: {error}") from None
+                raise rolled_back(call, f"`once` cannot store its reply: {error}") from None
             return receipts.receipt_for(call, now, "forgotten")
         return receipts.receipt_for(call, now, "done", reply)
-
-    def _new_state(self, transaction: Transaction) -> tuple[State | None, Any]:
-        """The state to write, if it has changed, and a copy of it. Raises `Unfit`."""
-        if transaction.state is UNREAD:
-            return None, UNREAD
-        refs = self.storage.refs
-        data = encode(transaction.state, refs)
-        if data == (self._blank() if transaction.forget else self._data):
-            return None, UNREAD
-        _check_size(data)
-        copy = self._type.decode(data, refs)  # the proof that it loads
-        return State(self._mailbox.address, self._revision + 1, self._type.version, data), copy
-
-    async def _send(self, change: Change, copy: Any) -> None:
-        """Commit the change. `copy` is its state, decoded."""
-        outcome = self.storage.writer.commit(change)
-        if change.schedule or change.unschedule or change.forget:
-            # The outbox must hear of the commit even if this turn is cancelled first.
-            outcome.add_done_callback(partial(self._tell_outbox, change))
-            outcome = asyncio.shield(outcome)
-        try:
-            failure = await outcome
-        except asyncio.CancelledError:
-            self._data = None  # the commit goes on, and the next load waits for it
-            raise
-        if failure is not None:
-            if isinstance(failure, OutcomeUnknown | Conflict):
-                self._in_doubt, self._data = self._data is not None, None
-            raise failure.with_traceback(None)  # the whole group shares it
-        if change.state is not None:
-            self._data, self._revision, self._copy = change.state.data, change.state.revision, copy
-        elif change.forget:
-            self._data, self._revision, self._copy = self._blank(), 0, UNREAD
-
-    def _tell_outbox(self, change: Change, _: Outcome) -> None:
-        self.storage.on_calls_changed(min((each.due for each in change.schedule), default=math.inf))
-
-
-def _rolled_back(call: Call, why: str, is_unstorable: bool = False) -> UnknotError:
-    error = StoreError(f"{call.label} was rolled back: {why}", started=True)
-    error.arose = "state" if is_unstorable else "call"
-    return call.own_error(error)
 
 
 def _in_doubt(call: Call, error: OutcomeUnknown) -> UnknotError:
@@ -352,21 +306,6 @@ async def _undo_if_lost(doubt: OutcomeUnknown, undo: Callable[[], Awaitable[obje
         )
     if not kept:
         await undo()
-
-
-def outside_turn(what: str, address: str) -> RuntimeError:
-    return RuntimeError(
-        f"{what} works only inside a turn of {address}: use it in a handler, a hook or a tick, "
-        "and from background work call a handler through a ref"
-    )
-
-
-def _check_size(data: bytes) -> None:
-    if len(data) > MAX_STATE_BYTES:
-        raise Unfit(
-            f"it comes to {len(data):,} bytes, and the limit is 16 MiB: "
-            "trim it, or spread it over more actors"
-        )
 
 
 async def _answer(reply: object, /, *args: object, **kwargs: object) -> object:

@@ -17,6 +17,8 @@ RESERVED = frozenset(
 )
 """`Actor`'s own members."""
 
+READER = "__unknot_reader__"
+
 _MAX_REMEMBERED_SHAPES = 64
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -29,6 +31,8 @@ class Handler:
         self.name = name
         self.function = function
         self.streams = streams
+        self.reads = getattr(function, READER, False)
+        """Whether it is a reader, which takes no slot."""
         signature = _signature(function)
         parameters = list(signature.parameters.values())
         if bound and parameters and parameters[0].kind in _POSITIONAL:
@@ -70,6 +74,7 @@ class Handlers:
         for name in dir(cls):
             if not name.startswith("_") and name not in RESERVED:
                 self._consider(name, inspect.getattr_static(cls, name))
+        self.readers = frozenset(name for name, each in self.all().items() if each.reads)
 
     def all(self) -> dict[str, Handler]:
         return self.calls | self.streams
@@ -107,6 +112,15 @@ class Handlers:
 
 
 handlers_of: Callable[[type], Handlers] = lru_cache(maxsize=4096)(Handlers)
+
+
+def mark_handler(function: Any, decorator: str, mark: str, value: object) -> None:
+    """Set an attribute that `Handler` reads. `functools.wraps` passes it on."""
+    if not (inspect.isfunction(function) and is_async(inspect.unwrap(function, stop=is_async))):
+        raise TypeError(f"@{decorator} goes right above an `async def` handler, not {function!r}")
+    if function.__name__ in RESERVED:
+        raise TypeError(f"{function.__name__} is no handler, so @{decorator} cannot mark it")
+    setattr(function, mark, value)
 
 
 def is_protocol(cls: object) -> bool:

@@ -7,7 +7,8 @@ Three things plug in. An `Order` chooses the next call, a `Supervisor` starts an
 and `Transactions` commit its turns.
 
 In a reentrant actor, a call that follows from a turn's open call is a *guest*. It runs at once, in
-the slot of that turn, which *lends* it.
+the slot of that turn, which *lends* it. A call to a *reader* takes no slot, and queues only while
+the mailbox is paused.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ from unknot.actors.kernel.handlers import Handlers
 from unknot.actors.kernel.reentry import Reentry, record_pass, with_passes
 from unknot.actors.kernel.scheduler import KeptTask, Scheduler
 from unknot.actors.kernel.wait import Graph, Site
-from unknot.core.errors import ActorStopped
+from unknot.core.errors import ActorStopped, CallDenied
 from unknot.core.recovery import Node
 
 # What the watcher already knows of a mailbox. It is told only of an arrival that says more, since
@@ -29,6 +30,9 @@ from unknot.core.recovery import Node
 _UNWATCHED: Final = 0
 _HAS_QUEUE: Final = 1
 _HAS_QUEUED_TURN: Final = 2
+
+MAX_READERS: Final = 10_000
+"""How many calls to its readers one actor runs at once."""
 
 
 class Order(Protocol):
@@ -83,6 +87,7 @@ class Mailbox:
         "key",
         "order",
         "queued",
+        "readers",
         "reentrant",
         "running",
         "scheduler",
@@ -126,6 +131,7 @@ class Mailbox:
         """The calls that hold a slot."""
         self.guests: dict[Call, None] | None = None
         """Reentrant calls. Each runs in the slot of the turn that waits for it."""
+        self.readers: dict[Call, None] | None = None
         self.completed = 0
         """Turns that have given a slot back."""
         self.guest_turns = 0
@@ -151,7 +157,7 @@ class Mailbox:
         return self._queue is not None
 
     def is_idle(self) -> bool:
-        return not (self.running or self.guests or self._queue or self._parked)
+        return not (self.running or self.guests or self.readers or self._queue or self._parked)
 
     def waiting(self) -> Iterator[Call]:
         """The calls that wait for a slot or for room, in the order in which they came."""
@@ -161,7 +167,7 @@ class Mailbox:
         return list(self._parked or ())
 
     def turns(self) -> list[Call]:
-        return [*self.running, *(self.guests or ())]
+        return [*self.running, *(self.guests or ()), *(self.readers or ())]
 
     # Calls come in.
 
@@ -169,6 +175,9 @@ class Mailbox:
         """Take a call in, or raise why not. `from_turn` says that it may be on a cycle."""
         if self._closed:
             raise self.stopped_error()
+        if call.method in self.handlers.readers and self._open_slots and call.kind != "hook":
+            self._start_reader(call)
+            return
         if self._queue is None and self.order is None and len(self.running) < self._open_slots:
             self._give_slot(call)
             return
@@ -235,7 +244,10 @@ class Mailbox:
 
     def release(self, call: Call, error: BaseException | None) -> None:
         call.finish()
-        if self.reentrant:
+        if self.readers and call in self.readers:
+            del self.readers[call]
+            self.guest_turns += 1
+        elif self.reentrant:
             self._release_shared(call)
         else:
             del self.running[call]
@@ -258,10 +270,7 @@ class Mailbox:
             del self._parked[call]
             call.parking.leave(call)
         elif state is QUEUED and self._queue is not None:
-            self._after_leaving_queue(call)
-            self._sweep()
-            if self.order is not None:
-                self.order.discard(call)
+            self._leave_out_of_turn(call)
             self.dispatch()
 
     def dispatch(self) -> None:
@@ -301,7 +310,19 @@ class Mailbox:
 
     def resume(self) -> None:
         self._open_slots = self.concurrency
+        for call in list(self.waiting()) if self.handlers.readers else ():
+            is_reader = call.method in self.handlers.readers and call.kind != "hook"
+            if is_reader and call.state is QUEUED and call.terms is None and self._may_read():
+                self._start_reader(call)
+                self._leave_out_of_turn(call)
         self.dispatch()
+
+    def end_reading(self) -> None:
+        """End the readers' streams, which would otherwise keep this instance for ever."""
+        for call in list(self.readers or ()):
+            if call.kind == "stream" and not call.cancelled:
+                why = f"{call.label} was ended, since its actor is stopping or moving: read again"
+                call.fail(ActorStopped(why, started=call.started))
 
     def close(self, why: str) -> None:
         """Refuse new calls, and those that wait for room."""
@@ -329,7 +350,9 @@ class Mailbox:
     # Its place in the wait graph.
 
     def describe(self, key: str, side: str, graph: Graph) -> Node | None:
-        return None if side else graph.any_of(key, self.address, self.running)
+        # A paused mailbox with no turn waits for its readers to end.
+        holders = self.running or (not self._open_slots and self.readers) or {}
+        return None if side else graph.any_of(key, self.address, holders)
 
     def progress(self) -> int | None:
         return None if self._queue is None else self.completed
@@ -340,6 +363,26 @@ class Mailbox:
             self._index(call)
         call.take_slot()
         self.scheduler.start(call)
+
+    def _may_read(self) -> bool:
+        return len(self.readers or ()) < MAX_READERS
+
+    def _start_reader(self, call: Call) -> None:
+        if not self._may_read():
+            raise CallDenied(
+                f"{call.label} was not run: {MAX_READERS:,} calls to the actor's readers are open, "
+                "which is the limit. Let some end first"
+            )
+        self.readers = self.readers or {}
+        self.readers[call] = None
+        call.take_slot()
+        self.scheduler.start(call)
+
+    def _leave_out_of_turn(self, call: Call) -> None:
+        self._after_leaving_queue(call)
+        self._sweep()
+        if self.order is not None:
+            self.order.discard(call)
 
     def _after_leaving_queue(self, call: Call) -> None:
         self.queued -= 1

@@ -5,11 +5,12 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from unknot.storage.rows import Change, Lease, Receipt, Row, ScheduledCall, State
+from unknot.storage.rows import Change, Entry, Lease, Receipt, Row, ScheduledCall, State
 
 TABLE_OF: dict[type[Row], str] = {
     Lease: "leases",
     State: "states",
+    Entry: "entries",
     Receipt: "receipts",
     ScheduledCall: "calls",
 }
@@ -45,6 +46,8 @@ def commit_arguments(changes: Sequence[Change]) -> tuple[list[Any], ...]:
     checked = [change for change in changes if change.revision is not None]
     names = [(change.address, name) for change in changes for name in change.unschedule]
     updated = {change.update.id: change.update for change in changes if change.update}
+    drops = [(change.address, *drop) for change in changes for drop in change.drops]
+    entries = {each[:3]: each for change in changes for each in map(astuple, change.entries)}
     return (
         [change.address for change in checked],
         [change.revision for change in checked],
@@ -56,4 +59,6 @@ def commit_arguments(changes: Sequence[Change]) -> tuple[list[Any], ...]:
         [to_columns(call) for change in changes for call in change.schedule],
         [to_columns(call) for call in updated.values()],
         [change.finish for change in changes if change.finish is not None],
+        *([drop[part] for drop in drops] for part in range(3)),
+        list(entries.values()),
     )

@@ -7,6 +7,7 @@ owner is one statement, so a process that freezes or is cut off never holds a lo
 import asyncpg
 
 from unknot.core.errors import StoreError
+from unknot.storage.rows import RUNS
 from unknot.storage.store import SCHEMA_VERSION, known_version, wait_until_unused
 
 # A function keeps its plans, and one made while a table was small would go on reading all of it.
@@ -48,6 +49,11 @@ CREATE TABLE unknot.calls (
 CREATE INDEX calls_by_sender ON unknot.calls (dead, sender);
 CREATE INDEX messages ON unknot.calls (dead, sender, target, due, id) WHERE NOT reminder;
 CREATE INDEX reminders ON unknot.calls (dead, sender, target, {_PLACE}, id) WHERE reminder;
+CREATE INDEX runs_to_resume ON unknot.calls (split_part(sender, '/', 1))
+    WHERE target = '{RUNS}' AND (dead OR send_at = 'infinity');
+CREATE TABLE unknot.entries (
+    address text COLLATE "C", log text COLLATE "C", nth bigint, state_version bigint NOT NULL,
+    data bytea NOT NULL, PRIMARY KEY (address, log, nth));
 CREATE UNIQUE INDEX calls_by_name ON unknot.calls (sender, name) WHERE name IS NOT NULL;
 CREATE TABLE unknot.queues (
     sender text COLLATE "C", target text COLLATE "C", domain text COLLATE "C" NOT NULL,
@@ -98,7 +104,8 @@ _FUNCTIONS = f"""
 CREATE FUNCTION unknot.commit(
     the_domain text, the_epoch bigint, number bigint, checked text[], revisions bigint[],
     forgotten text[], written unknot.states[], receipts unknot.receipts[], name_holders text[],
-    names bytea[], scheduled unknot.calls[], updated unknot.calls[], finished text[]
+    names bytea[], scheduled unknot.calls[], updated unknot.calls[], finished text[],
+    drop_holders text[], drop_logs text[], drop_ends bigint[], added unknot.entries[]
 ) RETURNS text LANGUAGE plpgsql {_BY_INDEX} AS $$
 DECLARE latest bigint; stale text;
 BEGIN
@@ -119,6 +126,7 @@ BEGIN
     UPDATE unknot.leases SET last_commit = number WHERE domain = the_domain;
     IF forgotten <> '{{}}' THEN
         DELETE FROM unknot.states WHERE address = ANY (forgotten);
+        DELETE FROM unknot.entries WHERE address = ANY (forgotten);
         DELETE FROM unknot.calls WHERE dead = ANY ('{{f,t}}') AND sender = ANY (forgotten);
         UPDATE unknot.receipts SET fingerprint = '', reply = '', status = 'forgotten'
             WHERE address = ANY (forgotten) AND length(reply) > 0;
@@ -140,6 +148,15 @@ BEGIN
     END IF;
     IF cardinality(updated) > 0 THEN PERFORM unknot.replace_calls(updated); END IF;
     IF finished <> '{{}}' THEN DELETE FROM unknot.calls WHERE id = ANY (finished); END IF;
+    IF drop_logs <> '{{}}' THEN
+        DELETE FROM unknot.entries e
+            USING unnest(drop_holders, drop_logs, drop_ends) d (address, log, before)
+            WHERE e.address = d.address AND e.log = d.log AND e.nth < d.before;
+    END IF;
+    IF cardinality(added) > 0 THEN
+        INSERT INTO unknot.entries SELECT * FROM unnest(added) ON CONFLICT (address, log, nth)
+            DO UPDATE SET state_version = excluded.state_version, data = excluded.data;
+    END IF;
     RETURN 'done';
 END $$;
 
@@ -151,6 +168,18 @@ BEGIN
         DELETE FROM unknot.calls c USING unnest(updated) u WHERE c.id = u.id RETURNING c.id)
     SELECT array_agg(id) INTO present FROM gone;
     INSERT INTO unknot.calls SELECT * FROM unnest(updated) u WHERE u.id = ANY (present);
+END $$;
+
+CREATE FUNCTION unknot.resume_runs(the_domain text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE run unknot.calls; runs unknot.calls[] := '{{}}';
+BEGIN
+    PERFORM FROM unknot.leases WHERE domain = the_domain FOR NO KEY UPDATE;
+    FOR run IN DELETE FROM unknot.calls WHERE split_part(sender, '/', 1) = the_domain
+        AND target = '{RUNS}' AND (dead OR send_at = 'infinity') RETURNING *
+    LOOP
+        run.send_at := run.due; run.dead := false; runs := runs || run;
+    END LOOP;
+    INSERT INTO unknot.calls SELECT * FROM unnest(runs);
 END $$;
 
 CREATE FUNCTION unknot.revive(letter unknot.calls) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -218,6 +247,7 @@ _CALLS_OF_VERSION_1 = """SELECT *, 0,
     name IS NOT NULL OR every IS NOT NULL OR due > extract(epoch FROM now()), NULL, failures > 0"""
 VIEWS_OF_VERSION_1 = {
     "calls": f"({_CALLS_OF_VERSION_1} FROM unknot.calls) calls",
+    "entries": "(SELECT address, '' AS log, 0 AS nth FROM unknot.states WHERE false) entries",
     "leases": "(SELECT domain, epoch, holder, expires FROM unknot.leases) leases",
 }
 """What to read in place of these tables, to read such a store without changing it."""

@@ -27,8 +27,14 @@ from unknot.storage.postgres.columns import (
 from unknot.storage.postgres.connections import Interrupted, Pool
 from unknot.storage.postgres.url import without_secrets
 from unknot.storage.rows import (
+    PAGE_BYTES,
+    PAGE_ROWS,
+    RUN_KEY,
+    RUN_LOGS,
+    RUNS,
     Backlog,
     Change,
+    Entry,
     Lease,
     Receipt,
     Room,
@@ -47,9 +53,8 @@ _STATEMENT_SECONDS = 10.0
 _SLOWEST_BYTES_A_SECOND = 4 << 20
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.25
 _POOL_SIZE = 4
-_PAGE_ROWS, _PAGE_BYTES = 1000, 4 << 20
 
-_COMMIT = f"SELECT unknot.commit({', '.join(f'${n}' for n in range(1, 14))})"
+_COMMIT = f"SELECT unknot.commit({', '.join(f'${n}' for n in range(1, 18))})"
 _RENEW = """UPDATE unknot.leases SET clock = $4,
     expires = CASE WHEN $3::float8 > 0 THEN extract(epoch FROM clock_timestamp()) + $3 ELSE 0 END
     WHERE domain = $1 AND epoch = $2 RETURNING epoch"""
@@ -57,12 +62,34 @@ _FENCE = """UPDATE unknot.leases SET last_commit = greatest(last_commit, $3::big
     WHERE domain = $1 AND epoch = $2"""
 _DUE = f"SELECT * FROM unknot.due({', '.join(f'${n}' for n in range(1, 10))})"
 _PROBE = "UPDATE unknot.version SET version = version RETURNING version"
-_PURGE = """DELETE FROM unknot.receipts WHERE expires < $2 AND ctid = ANY (array(
-    SELECT ctid FROM unknot.receipts WHERE split_part(address, '/', 1) = $1 AND expires < $2
-    ORDER BY expires LIMIT $3)) RETURNING 1"""
+_PURGE = f"""WITH purged AS (
+        DELETE FROM unknot.receipts WHERE expires < $2 AND ctid = ANY (array(
+            SELECT ctid FROM unknot.receipts WHERE split_part(address, '/', 1) = $1 AND expires < $2
+            ORDER BY expires LIMIT $3)) RETURNING address, key),
+    logs AS (
+        DELETE FROM unknot.entries e USING purged, unnest($4::text[]) prefix
+        WHERE key LIKE '{RUN_KEY}%' AND e.address = purged.address
+        AND e.log = prefix || convert_from(key, 'UTF8'))
+    SELECT 1 FROM purged"""
+_ENTRIES = f"""SELECT * FROM (
+        SELECT *, sum(length(data)) OVER (ORDER BY nth) - length(data) AS before FROM (
+            SELECT * FROM unknot.entries WHERE address = $1 AND log = $2 AND nth >= $3 AND nth < $4
+            AND {schema.ON_PRIMARY} ORDER BY nth LIMIT {PAGE_ROWS}) page) page
+    WHERE before < {PAGE_BYTES} ORDER BY nth"""
+_ADDRESSES = " UNION ".join(
+    f"""(SELECT DISTINCT {column} FROM unknot.{source} AND {column} >= $1 AND {column} < $2
+        AND {schema.ON_PRIMARY} ORDER BY 1 LIMIT $3)"""
+    for column, source in (
+        ("address", "states WHERE true"),
+        ("address", "receipts WHERE length(reply) > 1"),
+        ("sender", "calls WHERE dead"),
+        ("sender", "calls WHERE NOT dead"),
+    )
+)
 _SCANS: dict[Table, tuple[type[Row], str]] = {
     "leases": (Lease, "WHERE domain BETWEEN $1 AND $2 ORDER BY domain"),
     "states": (State, "WHERE address BETWEEN $1 AND $2 ORDER BY address"),
+    "entries": (Entry, "WHERE address BETWEEN $1 AND $2 ORDER BY address, log, nth"),
     "receipts": (Receipt, "WHERE address BETWEEN $1 AND $2 ORDER BY address, key"),
     "pending": (ScheduledCall, "WHERE NOT dead AND sender BETWEEN $1 AND $2 ORDER BY sender, id"),
     "dead": (ScheduledCall, "WHERE dead AND sender BETWEEN $1 AND $2 ORDER BY sender, id"),
@@ -164,6 +191,23 @@ class PostgresStore(Store):
         state: State | None = await self._find(State, "address = $1", address)
         return state
 
+    async def entries(self, address: str, log: str, start: int, stop: int) -> list[Entry]:
+        records = await self._fetch(self._readers, _ENTRIES, address, log, start, stop)
+        return [Entry(*record[:-1]) for record in records]
+
+    async def addresses(self, start: str, before: str, limit: int) -> list[str]:
+        query = f"{_ADDRESSES} ORDER BY 1 LIMIT $3"
+        return [each for (each,) in await self._fetch(self._readers, query, start, before, limit)]
+
+    async def runs(self, address: str) -> list[ScheduledCall]:
+        query = f"""SELECT * FROM unknot.calls WHERE dead = ANY ('{{f,t}}') AND sender = $1
+            AND target = $2 AND NOT reminder AND {schema.ON_PRIMARY} ORDER BY id"""
+        records = await self._fetch(self._readers, query, address, RUNS)
+        return [from_columns(ScheduledCall, record) for record in records]
+
+    async def resume_runs(self, domain: str) -> None:
+        await self._fetch(self._writers, "SELECT unknot.resume_runs($1)", domain)
+
     async def receipt(self, address: str, key: str) -> Receipt | None:
         receipt: Receipt | None = await self._find(
             Receipt, "address = $1 AND key = $2", address, encode_text(key)
@@ -195,7 +239,7 @@ class PostgresStore(Store):
         return {kind: Backlog(pending, dead) for _, kind, pending, dead in records}
 
     async def purge(self, domain: str, now: float, limit: int) -> int:
-        return len(await self._fetch(self._readers, _PURGE, domain, now, limit))
+        return len(await self._fetch(self._readers, _PURGE, domain, now, limit, RUN_LOGS))
 
     async def revive(self, call: ScheduledCall) -> bool:
         if self._views:
@@ -221,7 +265,7 @@ class PostgresStore(Store):
                     page = [from_columns(kind, record) for record in records]
                     size = sum(map(size_of, page))
                     yield page
-                    rows = max(1, min(4 * rows, _PAGE_ROWS, _PAGE_BYTES * rows // (size + 1)))
+                    rows = max(1, min(4 * rows, PAGE_ROWS, PAGE_BYTES * rows // (size + 1)))
                 await db.execute("CLOSE pages")
             await db.execute("COMMIT")
 

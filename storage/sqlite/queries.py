@@ -3,19 +3,24 @@
 import heapq
 import json
 import time
-from collections.abc import Generator, Sequence
-from itertools import chain, starmap
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import islice, starmap
 from operator import attrgetter
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import astuple, replace
 
 from unknot.core.address import parse
 from unknot.core.errors import StoreError
 from unknot.storage.rows import (
+    PAGE_BYTES,
+    PAGE_ROWS,
+    RUNS,
     Backlog,
     Change,
+    Entry,
     Lease,
     Receipt,
     Room,
@@ -23,11 +28,11 @@ from unknot.storage.rows import (
     ScheduledCall,
     State,
     Table,
+    size_of,
 )
 from unknot.storage.store import Conflict, LeaseLost
 
-_PAGE_ROWS = 500
-_PAGE_BYTES = 8 << 20
+R = TypeVar("R", bound=Row)
 
 _RECEIPT = ", ".join(Receipt.__struct_fields__)
 _CALL_FIELDS = ", ".join(ScheduledCall.__struct_fields__)
@@ -42,9 +47,12 @@ _DUE = f"""SELECT {_CALL} FROM queues CROSS JOIN calls ON id = head
 _NEXT_DUE = """SELECT head_send_at FROM queues
     WHERE domain = ? AND destination = ? AND head_send_at > ? ORDER BY head_send_at LIMIT 1"""
 _SEND_AT = attrgetter("send_at")
+_MAKE = {"leases": Lease, "states": State, "entries": Entry, "receipts": Receipt}
 _SCANS: dict[Table, str] = {
     "leases": "SELECT * FROM leases WHERE domain >= ? AND domain < ? ORDER BY domain",
     "states": "SELECT * FROM states WHERE address >= ? AND address < ? ORDER BY address",
+    "entries": "SELECT * FROM entries WHERE address >= ? AND address < ? "
+    "ORDER BY address, log, nth",
     "receipts": f"SELECT {_RECEIPT} FROM receipts WHERE address >= ? AND address < ? "
     "ORDER BY address, key",
     "pending": f"SELECT {_CALL} FROM calls WHERE dead = 0 AND sender >= ? AND sender < ? "
@@ -84,6 +92,12 @@ def commit(db: Connection, lease: Lease, changes: Sequence[Change]) -> None:
         _write_states(db, changes)
         for change in changes:
             _write_calls(db, change)
+            for log, before in change.drops:
+                query = "DELETE FROM entries WHERE address = ? AND log = ? AND nth < ?"
+                db.execute(query, (change.address, log, before))
+            if change.entries:
+                query = "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?)"
+                db.executemany(query, map(astuple, change.entries))
 
 
 def _lease(db: Connection, domain: str) -> Lease:
@@ -126,6 +140,7 @@ def _write_states(db: Connection, changes: Sequence[Change]) -> None:
 
 def _write_calls(db: Connection, change: Change) -> None:
     if change.forget:
+        db.execute("DELETE FROM entries WHERE address = ?", (change.address,))
         db.execute("DELETE FROM calls WHERE dead IN (0, 1) AND sender = ?", (change.address,))
         db.execute(
             "UPDATE receipts SET fingerprint = '', reply = x'', status = 'forgotten' "
@@ -151,6 +166,8 @@ def _insert(db: Connection, row: Row) -> None:
             into = "OR REPLACE INTO leases"
         case State():
             into = "INTO states"
+        case Entry():
+            into = "INTO entries"
         case Receipt():
             into = f"OR REPLACE INTO receipts ({_RECEIPT}, domain)"
             values += (parse(row.address).domain,)
@@ -163,6 +180,49 @@ def _insert(db: Connection, row: Row) -> None:
 def state(db: Connection, address: str) -> State | None:
     row = db.execute("SELECT * FROM states WHERE address = ?", (address,)).fetchone()
     return State(*row) if row else None
+
+
+def entries(db: Connection, address: str, log: str, start: int, stop: int) -> list[Entry]:
+    query = (
+        "SELECT * FROM entries WHERE address = ? AND log = ? AND nth >= ? AND nth < ? ORDER BY nth"
+    )
+    with closing(db.execute(query, (address, log, start, stop))) as rows:
+        return _page(starmap(Entry, rows))
+
+
+def _page(rows: Iterator[R], most_bytes: int = PAGE_BYTES, most: int = PAGE_ROWS) -> list[R]:
+    page, size = [], 0
+    for row in islice(rows, most):
+        page.append(row)
+        if (size := size + size_of(row)) >= most_bytes:
+            break
+    return page
+
+
+def addresses(db: Connection, start: str, before: str, limit: int) -> list[str]:
+    sources = (
+        "address FROM states WHERE 1",
+        "address FROM receipts WHERE length(reply) > 1",
+        "sender AS address FROM calls WHERE dead = 0",
+        "sender AS address FROM calls WHERE dead = 1",
+    )
+    which = "AND address >= ? AND address < ? ORDER BY address LIMIT ?"
+    pages = (
+        db.execute(f"SELECT DISTINCT {each} {which}", (start, before, limit)) for each in sources
+    )
+    return sorted({address for page in pages for (address,) in page})[:limit]
+
+
+def runs(db: Connection, address: str) -> list[ScheduledCall]:
+    query = f"""SELECT {_CALL} FROM calls
+        WHERE dead IN (0, 1) AND sender = ? AND target = ? AND reminder = 0 ORDER BY id"""
+    return list(starmap(_call, db.execute(query, (address, RUNS))))
+
+
+def resume_runs(db: Connection, domain: str) -> None:
+    query = f"""UPDATE calls SET send_at = due, dead = 0
+        WHERE domain = ? AND target = '{RUNS}' AND (dead = 1 OR send_at > 1e308)"""
+    db.execute(query, (domain,))
 
 
 def receipt(db: Connection, address: str, key: str) -> Receipt | None:
@@ -198,7 +258,9 @@ def due(
     while (destination := db.execute(query, (domain, destination)).fetchone()[0]) is not None:
         place = (domain, destination, now)
         rows = db.execute(_DUE, (*place, taken, room.destinations.get(destination, room.each)))
-        found = heapq.nsmallest(room.total, chain(found, starmap(_call, rows)), _SEND_AT)
+        with closing(rows):
+            earliest = heapq.merge(found, starmap(_call, rows), key=_SEND_AT)
+            found = _page(earliest, room.payload_bytes, room.total)
         later += [send_at for (send_at,) in db.execute(_NEXT_DUE, place)]
     return found, min(later, default=None)
 
@@ -224,17 +286,10 @@ def scan(db: Connection, tables: Sequence[Table], prefix: str) -> Generator[list
     """The transaction, and with it the snapshot, lasts until the connection closes."""
     db.execute("BEGIN")
     for table in tables:
-        make: Any = {"leases": Lease, "states": State, "receipts": Receipt}.get(table, _call)
-        page: list[Row] = []
-        size = 0
+        make: Any = _MAKE.get(table, _call)
         # No address holds the last code point, which is not printable.
-        for columns in db.execute(_SCANS[table], (prefix, prefix + "\U0010ffff")):
-            page.append(make(*columns))
-            size += sum(len(column) for column in columns if isinstance(column, bytes))
-            if len(page) == _PAGE_ROWS or size > _PAGE_BYTES:
-                yield page
-                page, size = [], 0
-        if page:
+        rows = starmap(make, db.execute(_SCANS[table], (prefix, prefix + "\U0010ffff")))
+        while page := _page(rows):
             yield page
 
 

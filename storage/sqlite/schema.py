@@ -9,6 +9,7 @@ import sqlite3
 import time
 
 from unknot.core.errors import StoreError
+from unknot.storage.rows import RUN_KEY, RUN_LOGS, RUNS
 from unknot.storage.sqlite import connection
 from unknot.storage.store import SCHEMA_VERSION, known_version
 
@@ -40,6 +41,8 @@ _CALLS = (
         domain TEXT NOT NULL, kind TEXT NOT NULL, destination TEXT NOT NULL,
         crashes INTEGER NOT NULL, reminder INTEGER NOT NULL, delay REAL, aside INTEGER NOT NULL)""",
     "CREATE INDEX calls_by_sender ON calls (dead, sender)",
+    f"""CREATE INDEX runs_to_resume ON calls (domain)
+        WHERE target = '{RUNS}' AND (dead = 1 OR send_at > 1e308)""",
     "CREATE UNIQUE INDEX calls_by_name ON calls (sender, name) WHERE name IS NOT NULL",
     "CREATE INDEX messages ON calls (dead, sender, target, due, id) WHERE reminder = 0",
     f"CREATE INDEX reminders ON calls (dead, sender, target, {_PLACE}, id) WHERE reminder = 1",
@@ -57,6 +60,14 @@ _CALLS = (
     f"""CREATE TRIGGER deleted AFTER DELETE ON calls
         BEGIN {_FIND_HEAD.format(row="old")} {_SUBTRACT} END""",
 )
+_ENTRIES = (
+    """CREATE TABLE entries (
+        address TEXT NOT NULL, log TEXT NOT NULL, nth INTEGER NOT NULL,
+        state_version INTEGER NOT NULL, data BLOB NOT NULL, PRIMARY KEY (address, log, nth))""",
+    f"""CREATE TRIGGER purged AFTER DELETE ON receipts WHEN old.key GLOB '{RUN_KEY}*' BEGIN
+        DELETE FROM entries WHERE address = old.address
+        AND log IN ({", ".join(f"'{log}' || old.key" for log in RUN_LOGS)}); END""",
+)
 _SCHEMA = (
     """CREATE TABLE leases (
         domain TEXT PRIMARY KEY, epoch INTEGER NOT NULL, holder TEXT NOT NULL,
@@ -70,6 +81,7 @@ _SCHEMA = (
         PRIMARY KEY (address, key))""",
     "CREATE INDEX receipts_by_expiry ON receipts (domain, expires)",
     *_CALLS,
+    *_ENTRIES,
     f"PRAGMA application_id = {APPLICATION_ID}",
 )
 _PEER = "substr(target, 1, instr(target, '/') - 1)"
@@ -83,6 +95,7 @@ _CALLS_OF_VERSION_1 = f"""SELECT *,
     NULL AS delay, failures > 0 AS aside"""
 VIEWS_OF_VERSION_1 = f"""
     CREATE TEMP VIEW calls AS {_CALLS_OF_VERSION_1} FROM main.calls;
+    CREATE TEMP TABLE entries (address, log, nth, state_version, data);
     CREATE TEMP VIEW receipts AS SELECT *, 'done' AS status FROM main.receipts;"""
 """They let a connection read such a store without changing it."""
 _FROM_VERSION_1 = (
@@ -94,6 +107,7 @@ _FROM_VERSION_1 = (
     *_CALLS,
     f"INSERT INTO calls {_CALLS_OF_VERSION_1} FROM calls_1",
     "DROP TABLE calls_1",
+    *_ENTRIES,
 )
 
 

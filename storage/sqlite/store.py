@@ -15,6 +15,7 @@ from unknot.core.errors import StoreError
 from unknot.storage.rows import (
     Backlog,
     Change,
+    Entry,
     Lease,
     Receipt,
     Room,
@@ -85,6 +86,18 @@ class SqliteStore(Store):
 
     async def state(self, address: str) -> State | None:
         return await self._opened(self._reader).run(queries.state, address)
+
+    async def entries(self, address: str, log: str, start: int, stop: int) -> list[Entry]:
+        return await self._opened(self._reader).run(queries.entries, address, log, start, stop)
+
+    async def addresses(self, start: str, before: str, limit: int) -> list[str]:
+        return await self._opened(self._reader).run(queries.addresses, start, before, limit)
+
+    async def runs(self, address: str) -> list[ScheduledCall]:
+        return await self._opened(self._reader).run(queries.runs, address)
+
+    async def resume_runs(self, domain: str) -> None:
+        await self._write(queries.resume_runs, domain)
 
     async def receipt(self, address: str, key: str) -> Receipt | None:
         return await self._opened(self._reader).run(queries.receipt, address, key)

@@ -12,7 +12,7 @@ _is_repeat = receipts.is_repeat
 
 def _keep_the_failed_turns_state(self, call, error):
     if call in self._joined:
-        self._copy = self._joined[call].state
+        self._committed._copy = self._joined[call].state
     _rollback(self, call, error)
 
 

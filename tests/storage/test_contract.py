@@ -7,7 +7,19 @@ import pytest
 from msgspec.structs import replace
 
 from unknot.core.errors import StoreError
-from unknot.storage.rows import TABLES, Backlog, Change, Receipt, Room, ScheduledCall, State
+from unknot.storage.rows import (
+    HELD,
+    PAGE_ROWS,
+    RUNS,
+    TABLES,
+    Backlog,
+    Change,
+    Entry,
+    Receipt,
+    Room,
+    ScheduledCall,
+    State,
+)
 from unknot.storage.store import Conflict, LeaseLost
 
 pytestmark = pytest.mark.one_loop
@@ -266,6 +278,56 @@ async def test_dead_letters_are_counted_and_revived(store, lease):
     assert await store.backlog("bank") == {}
 
 
+def entry(offset, log="notes", address=ANN, data=b"\x00"):
+    return Entry(address, log, offset, 1, data)
+
+
+async def test_entries_are_read_in_pages_replaced_and_dropped(store, lease):
+    entries = [entry(offset) for offset in range(1, PAGE_ROWS + 9)]
+    others = (entry(1, "other"), entry(2, "other"))
+    await store.commit(lease, [write(ANN, 0, entries=(*entries, *others))])
+    assert await store.entries(ANN, "notes", 0, 10**9) == entries[:PAGE_ROWS]
+    assert await store.entries(ANN, "notes", 3, 5) == entries[2:4]
+    assert await store.entries(BOB, "notes", 0, 9) == []
+    large = tuple(entry(offset, data=bytes(3 << 20)) for offset in (5, 6, 7))
+    await store.commit(lease, [Change(ANN, drops=(("notes", 5),), entries=large)])
+    assert await store.entries(ANN, "notes", 1, 99) == list(large[:2])
+    assert await store.entries(ANN, "other", 1, 99) == list(others)
+    await store.commit(lease, [Change(ANN, 1, forget=True, entries=(entry(900),))])
+    assert await rows(store, ["entries"]) == [entry(900)]
+
+
+async def test_addresses_are_those_with_something_stored(store, lease):
+    def replied(key, reply):
+        return Change(key := f"shop/chat/{key}", receipts=(Receipt(key, "k", "", reply, 9.0),))
+
+    calls = [schedule(call(n, 1, f"shop/chat/{n}", dead=n == "B")) for n in ("B", "é")]
+    await store.commit(lease, [write(ANN, 0), write("shop/chats/x", 0), *calls])
+    await store.commit(lease, [replied("ann", b"xx"), replied("c", b"xx"), replied("d", b"x")])
+    keys = [f"shop/chat/{key}" for key in ("B", "ann", "c", "é")]
+    assert await store.addresses("shop/chat/", "shop/chat0", 9) == keys
+    assert await store.addresses(keys[1], "shop/chat0", 2) == keys[1:3]
+
+
+async def test_runs_are_resumed_and_their_logs_purged_with_their_receipts(store, lease):
+    def run(call_id, sender, send_at, **fields):
+        return replace(call(call_id, 1, sender, RUNS, **fields), send_at=send_at)
+
+    runs = [run("1", ANN, HELD), run("2", ANN, HELD), run("3", BOB, 5, dead=True)]
+    sleeping, logs = run("4", "shop/c", 99), (entry(1, "steps run k"), entry(1, "feed run k"))
+    await store.commit(lease, [*map(schedule, (runs[0], runs[2], sleeping))])
+    receipts = (Receipt(ANN, "run k", "", b"", 5.0),)
+    calls = (runs[1], call("5", 50))
+    await store.commit(
+        lease, [Change(ANN, 0, False, None, receipts, (), calls, entries=(*logs, entry(1)))]
+    )
+    assert (await store.runs(ANN), await due_ids(store, 9)) == (runs[:2], [])
+    await store.resume_runs("shop")
+    assert sorted(await due_ids(store, 9)) == ["1", "3"]
+    assert await store.purge("shop", 6, 9) == 1
+    assert await rows(store, ["entries"]) == [entry(1)]
+
+
 async def test_a_scan_is_one_snapshot_and_holds_up_no_commit(store, lease):
     await store.commit(lease, [write(f"shop/chat/{n:04}", 0) for n in range(1500)])
     pages = store.scan(["states", "pending"])
@@ -278,7 +340,9 @@ async def test_a_scan_is_one_snapshot_and_holds_up_no_commit(store, lease):
 async def test_a_copy_is_whole_or_nothing(connect, store, lease):
     calls = (call("2", 2), call("1", 1, name="n"), call("3", 0, dead=True, error="gone"))
     receipt = Receipt(ANN, "k", "f", b"r", 5.0)
-    await store.commit(lease, [write(ANN, 0, receipts=(receipt,), schedule=calls)])
+    await store.commit(
+        lease, [write(ANN, 0, receipts=(receipt,), schedule=calls, entries=(entry(1),))]
+    )
     target = await connect("target")
 
     async def broken():

@@ -18,7 +18,7 @@ from unknot.cli.output import BadInput, JsonFlag, show
 from unknot.core.address import parse
 from unknot.core.errors import StoreError
 from unknot.storage.opening import store_at
-from unknot.storage.rows import TABLES, Lease, Receipt, Row, ScheduledCall, State, Table
+from unknot.storage.rows import TABLES, Entry, Lease, Receipt, Row, ScheduledCall, State, Table
 from unknot.storage.store import Store
 from unknot.values import to_json
 
@@ -62,11 +62,19 @@ class CallLine(Struct):
     dead: bool
 
 
+class EntryLine(Struct):
+    offset: int
+    state_version: int
+    value: Any
+
+
 class Shown(Struct):
     address: str
     state_version: int | None
     revision: int
     state: Any
+    logs: dict[str, list[EntryLine]]
+    """By the name in the state's `$log`, or a run's key."""
     scheduled: list[CallLine]
     more: bool
 
@@ -85,6 +93,7 @@ class Copied(Struct):
     actors: int
     calls: int
     keys: int
+    entries: int
 
 
 def store(
@@ -197,12 +206,22 @@ async def _show(source: Store, address: str, limit: int) -> Shown:
     state = await source.state(address)
     scheduled, more = await _first(_rows(source, ["pending", "dead"], address), limit, if_its_own)
     scheduled.sort(key=lambda call: call.due)
+    entries, more_entries = await _first(
+        _rows(source, ["entries"], address),
+        limit,
+        lambda row: row if row.address == address else None,
+    )
+    logs: dict[str, list[EntryLine]] = {}
+    for entry in entries:
+        line = EntryLine(entry.offset, entry.state_version, to_json(entry.data))
+        logs.setdefault(entry.log, []).append(line)
+    more |= more_entries
     if state is not None:
         data = to_json(state.data)
-        return Shown(address, state.state_version, state.revision, data, scheduled, more)
-    if not scheduled:
+        return Shown(address, state.state_version, state.revision, data, logs, scheduled, more)
+    if not (scheduled or logs):
         raise BadInput(f"{source.name} holds nothing for {address}: `list` shows its addresses")
-    return Shown(address, None, 0, None, scheduled, more)
+    return Shown(address, None, 0, None, logs, scheduled, more)
 
 
 def _call_line(call: ScheduledCall) -> CallLine:
@@ -263,7 +282,7 @@ async def _copy(source: Store, target: Store) -> Copied:
                 yield [replace(row, expires=0.0) if type(row) is Lease else row for row in page]
 
     await target.fill(pages())
-    return Copied(counts[State], counts[ScheduledCall], counts[Receipt])
+    return Copied(counts[State], counts[ScheduledCall], counts[Receipt], counts[Entry])
 
 
 def _table(headings: str, rows: Sequence[Sequence[object]], more: bool) -> RenderableType:
@@ -314,6 +333,6 @@ def _render_resent(report: Resent) -> RenderableType:
 
 def _render_copied(report: Copied) -> RenderableType:
     return (
-        f"Copied {report.actors:,} actors' states, {report.calls:,} scheduled calls "
-        f"and {report.keys:,} keys."
+        f"Copied {report.actors:,} actors' states, {report.entries:,} entries of logs, "
+        f"{report.calls:,} scheduled calls and {report.keys:,} keys."
     )
