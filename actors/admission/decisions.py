@@ -49,7 +49,8 @@ class Decider:
             self._mailbox.report_arrival(from_turn)
             return
         self._mailbox.check_open()
-        if self._mailbox.enter_as_guest(call):  # it runs in its own chain's slot, so needs no test
+        if self._mailbox.is_call_back(call):  # it runs in its own chain's slot, so needs no test
+            self._mailbox.post(call, from_turn)
             call.limit_deadline(now + terms.sla.deadline)
             self._order.watch_stream(call)
         else:
@@ -107,12 +108,12 @@ class Decider:
             if len(order.deferred_by) >= self._capacity:
                 raise self._refusal(call, proposer, _FULL)
             order.defer(call, proposer)
-            self._mailbox.enqueue(call, from_turn)
+            self._mailbox.post(call, from_turn)
             self.retry_deferred(proposer)
         elif (refusal := self._test(call, terms, proposer)) is not None:
             raise self._refusal(call, proposer, refusal)
         else:
-            self._mailbox.enqueue(call, from_turn)
+            self._mailbox.post(call, from_turn)
 
     def _decide_keyed(self, call: Call, terms: Terms, proposer: Proposer) -> None:
         """A repeated key is looked up before the test, so that it needs no capacity."""

@@ -48,6 +48,7 @@ async def shut_down(federation: FederationRuntime) -> None:
     with anyio.CancelScope(shield=True):
         try:
             for _, mailbox in _mailboxes(domains):
+                mailbox.end_reading()
                 if (lifecycle := lifecycle_if_any(mailbox)) is not None:
                     lifecycle.work.stop_timers()
             if not await _finish_work(domains, scheduler, closing.seconds):

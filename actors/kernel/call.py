@@ -112,6 +112,8 @@ class Call(Activity):
     runner: Task | None = None
     """The task that runs its turn."""
     started_at: float = 0.0
+    is_shared: bool = False
+    """Whether it is a copy that other calls follow."""
     cancelled: bool = False
     expired: bool = False
     store_error: UnknotError | None = None
@@ -280,7 +282,7 @@ class Call(Activity):
 
     def copy_for(self, reply: Reply) -> Self:
         """A new call for the same work, which answers to `reply` and is nobody's wait."""
-        return replace(self, reply=reply, owner=None, key="", expiry=None)
+        return replace(self, reply=reply, owner=None, key="", expiry=None, is_shared=True)
 
     # Its place in the wait graph.
 

@@ -172,56 +172,39 @@ class Mailbox:
     # Calls come in.
 
     def post(self, call: Call, from_turn: bool) -> None:
-        """Take a call in, or raise why not. `from_turn` says that it may be on a cycle."""
+        """Take in a call that wants a turn, or raise why not.
+
+        `from_turn` says that it may be on a cycle. A delegation must have been accepted.
+        """
         if self._closed:
             raise self.stopped_error()
-        if call.method in self.handlers.readers and self._open_slots and call.kind != "hook":
+        if call.method in self.handlers.readers and self._open_slots and _reads(call):
             self._start_reader(call)
-            return
-        if self._queue is None and self.order is None and len(self.running) < self._open_slots:
+        elif self._queue is None and self.order is None and len(self.running) < self._open_slots:
             self._give_slot(call)
-            return
-        if self.reentrant and self.enter_as_guest(call):
-            return
-        if self.doorman is not None:
-            self.doorman()
-        if self._room:
-            self.enqueue(call, from_turn)
+        elif self._reentry is not None and (lender := self._reentry.lender_for(call)) is not None:
+            self.guests = self.guests or {}
+            self.guests[call] = None
+            self._reentry.enter(call, lender)
+            call.take_slot()
+            self.scheduler.start(call)
         else:
-            if self._blocked is None:
-                self._blocked = OrderedDict()
-            self._blocked[call] = None
-            call.block()
-            self.report_arrival(from_turn)
+            if self.doorman is not None:
+                self.doorman()
+            if self._room or call.terms is not None:
+                self._enqueue(call)
+                if self.order is not None:
+                    self.dispatch()
+            else:
+                self._blocked = self._blocked or OrderedDict()
+                self._blocked[call] = None
+                call.block()
+            if self._watch <= from_turn:
+                self.report_arrival(from_turn)
 
-    def enter_as_guest(self, call: Call) -> bool:
-        """Start the call at once, if the actor is reentrant and this is a call-back."""
-        if self._reentry is None or call.kind in ("tell", "hook"):
-            return False
-        if (lender := self._reentry.lender_for(call)) is None:
-            return False
-        if self.guests is None:
-            self.guests = {}
-        self.guests[call] = None
-        self._reentry.enter(call, lender)
-        call.take_slot()
-        self.scheduler.start(call)
-        return True
-
-    def enqueue(self, call: Call, from_turn: bool) -> None:
-        """Queue a call for which there is room."""
-        if self._queue is None:
-            self._queue = deque()
-        self._queue.append(call)
-        self.queued += 1
-        call.queue()
-        if call.terms is None:
-            self._room -= 1
-        if self.order is not None:
-            self.order.add(call)
-            self.dispatch()
-        if self._watch <= from_turn:
-            self.report_arrival(from_turn)
+    def is_call_back(self, call: Call) -> bool:
+        """Whether `post` would start it at once, in the slot of a turn that waits for it."""
+        return self._reentry is not None and self._reentry.lender_for(call) is not None
 
     def park(self, call: Call, parking: Parking) -> None:
         if self._parked is None:
@@ -311,8 +294,8 @@ class Mailbox:
     def resume(self) -> None:
         self._open_slots = self.concurrency
         for call in list(self.waiting()) if self.handlers.readers else ():
-            is_reader = call.method in self.handlers.readers and call.kind != "hook"
-            if is_reader and call.state is QUEUED and call.terms is None and self._may_read():
+            is_reader = call.method in self.handlers.readers and _reads(call)
+            if is_reader and call.state is QUEUED and self._may_read():
                 self._start_reader(call)
                 self._leave_out_of_turn(call)
         self.dispatch()
@@ -364,6 +347,17 @@ class Mailbox:
         call.take_slot()
         self.scheduler.start(call)
 
+    def _enqueue(self, call: Call) -> None:
+        if self._queue is None:
+            self._queue = deque()
+        self._queue.append(call)
+        self.queued += 1
+        call.queue()
+        if call.terms is None:
+            self._room -= 1
+        if self.order is not None:
+            self.order.add(call)
+
     def _may_read(self) -> bool:
         return len(self.readers or ()) < MAX_READERS
 
@@ -404,7 +398,6 @@ class Mailbox:
                 self._queue = deque(filter(_is_queued, queue))
 
     def _unblock_next(self, blocked: OrderedDict[Call, None]) -> None:
-        assert self._queue is not None
         while blocked:
             call = blocked.popitem(False)[0]
             if call.kind == "tell":
@@ -412,12 +405,7 @@ class Mailbox:
                     call.finish()
                     continue
                 call.acknowledge()
-            self._queue.append(call)
-            self.queued += 1
-            call.queue()
-            self._room -= 1
-            if self.order is not None:
-                self.order.add(call)
+            self._enqueue(call)
             return
 
     def _index(self, turn: Call) -> None:
@@ -439,6 +427,11 @@ class Mailbox:
         if heir is not None:  # a guest that outlives its lender takes over the slot
             del guests[heir]
             self.running[heir] = None
+
+
+def _reads(call: Call) -> bool:
+    """For a call with a reader's name. A delegation was promised a slot, and so takes one."""
+    return call.kind != "hook" and call.terms is None
 
 
 def _is_queued(call: Call) -> bool:

@@ -42,6 +42,8 @@ class Reentry:
 
     def lender_for(self, call: Call) -> Call | None:
         """The running turn whose open call this one is, or follows from."""
+        if call.kind in ("tell", "hook") or call.is_shared:  # it may outlive any caller
+            return None
         waits = filter(None, map(self._issued.get, call.chain.passes))
         for turn in (call.owner, *(wait.owner for wait in waits if wait.is_open())):
             if not isinstance(turn, Call) or turn not in self.slots:
