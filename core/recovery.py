@@ -49,14 +49,15 @@ class Edge(Struct, frozen=True, array_like=True, gc=False):
     The other branches could cancel the waiter, but it does not wait for them."""
 
 
-NodeKind = Literal["turn", "queued", "lock", "stop", "slots", "task", "group"]
+NodeKind = Literal["turn", "queued", "held", "lock", "stop", "slots", "task", "group"]
 
 
 class Node(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """One waiter of the wait graph. It holds ids and names, never arguments.
 
     A `turn` runs and a `task` is a part of one. `queued` (a call), `lock` and `stop` are waits that
-    have not begun. `group` stands for the holders or writers of a lock. `slots` waits for any one
+    have not begun, and `held` is a call that waits for its partition to move, and may be let in.
+    `group` stands for the holders or writers of a lock. `slots` waits for any one
     of its edges: it stands for an actor, or for the first of several tasks to finish.
     """
 

@@ -13,6 +13,7 @@ import secrets
 import socket
 from collections.abc import Awaitable, Callable
 
+import anyio
 from msgspec.structs import replace
 
 from unknot.core.errors import StoreError
@@ -21,7 +22,7 @@ from unknot.storage.clock import DomainClock
 from unknot.storage.rows import Lease
 from unknot.storage.store import LEASE_SECONDS, LeaseLost, OutcomeUnknown, Store, StoreUnavailable
 
-_ASK_EVERY = 0.1
+ASK_EVERY = 0.1
 
 
 class NodeLease:
@@ -40,6 +41,7 @@ class NodeLease:
         self.domain = domain
         self.token = secrets.token_hex(8)
         """Tells this holder from every other, in any store."""
+        self._holder = f"process {os.getpid()} on {socket.gethostname()} ({self.token})"
         self.row = Lease(domain, 0, "", 0.0)
         """As the store gave it. Its epoch is 0 until then."""
         self.clock = DomainClock(store)
@@ -53,41 +55,54 @@ class NodeLease:
         self._trusted_until = -math.inf
         self._renewing = asyncio.Lock()
 
-    async def acquire(
-        self, *, standby: bool = False, pace: Callable[[], Awaitable[None]] | None = None
-    ) -> None:
-        """Take the domain, waiting for the lease of a dead owner to expire.
+    async def acquire(self) -> None:
+        """Take the lease, waiting for a dead owner's to expire. A live owner is a `StoreError`."""
+        seen, lapses_at = await self._ask(), self._loop.time() + self._longest()
+        while seen != self.row:
+            await asyncio.sleep(ASK_EVERY)
+            row = await self._ask(seen.expires if self._loop.time() > lapses_at else 0.0)
+            if row not in (seen, self.row) or (row != self.row and math.isinf(row.expires)):
+                raise StoreError(
+                    f"domain {self.domain} is owned by {row.holder} in {self.store.name}: "
+                    "stop that process first, or wait for it with standby=True"
+                )
+            seen = row
 
-        An owner that is seen to renew is alive: that raises `StoreError`, unless `standby` is
-        set. A standby waits for as long as it takes, also through an outage of the store.
-        `pace` is awaited before each try, in place of a fixed pause.
+    async def stand_by(
+        self,
+        pause: Callable[[], Awaitable[None]],
+        is_fit: Callable[[Lease], bool],
+        *,
+        patient: bool = False,
+    ) -> None:
+        """Take the lease once its holder gives it up or lets it lapse, however long that takes.
+
+        A lease also expires while the store is down or stalled. So this only reads it, and after
+        a break in the readings the holder has a whole lease in which to renew. A reading for which
+        `is_fit` is false counts as a break, and so does the start if `patient`.
         """
-        holder = f"process {os.getpid()} on {socket.gethostname()} ({self.token})"
-        seen, lapses_at = None, math.inf
+        seen, now = None, self._loop.time()
+        read_at = changed_at = now
+        broken_at = now if patient else -math.inf
         while True:
-            if pace is not None:
-                await pace()
-            asked_at = self._loop.time()
-            lapsed = seen.expires if seen is not None and asked_at > lapses_at else 0.0
-            try:
-                lease = await self.store.acquire(self.domain, holder, self.seconds, lapsed)
-            except (StoreUnavailable, OutcomeUnknown):
-                if not standby:
-                    raise
-            else:
-                if lease.holder == holder:
-                    self.row, self.clock = lease, DomainClock(self.store, lease.clock)
-                    self._trusted_until = asked_at + self.seconds
-                    return
-                if not standby and (seen not in (None, lease) or math.isinf(lease.expires)):
-                    raise StoreError(
-                        f"domain {self.domain} is owned by {lease.holder} in {self.store.name}: "
-                        "stop that process first, or wait for it with standby=True"
-                    )
-                if lease != seen:  # timed here too, since the store's clock may have been set back
-                    seen, lapses_at = lease, self._loop.time() + max(self.seconds, LEASE_SECONDS)
-            if pace is None:
-                await asyncio.sleep(_ASK_EVERY)
+            row, now = await self._read(), self._loop.time()
+            if row is not None and not is_fit(row):
+                row = None
+            if row is None or now - read_at > self.seconds / 3:
+                broken_at = now
+            if row != seen:
+                seen, changed_at = row, now
+            read_at = now
+            # It is timed here too, since the store's clock may have been set back.
+            has_lapsed = now > changed_at + self._longest()
+            may_ask = now > broken_at + self.seconds
+            if row is not None and (
+                not row.expires or (may_ask and (has_lapsed or row.expires <= self.store.now()))
+            ):
+                with contextlib.suppress(StoreUnavailable, OutcomeUnknown):
+                    if await self._ask(row.expires if has_lapsed else 0.0) == self.row:
+                        return
+            await pause()
 
     async def keep_renewing(self) -> None:
         """The first renewal comes at once, so that the lease holds this owner's time."""
@@ -151,6 +166,31 @@ class NodeLease:
         """Stop using the lease, without telling the store."""
         if self.lost is None:
             self._end(LeaseLost(f"this process has let go of domain {self.domain}"))
+
+    def _longest(self) -> float:
+        """How long another node's lease may be."""
+        return max(self.seconds, LEASE_SECONDS)
+
+    async def _ask(self, lapsed: float = 0.0) -> Lease:
+        """Returns the lease as it then stands. It is `self.row` if the store has granted it."""
+        asked_at = self._loop.time()
+        row = await self.store.acquire(self.domain, self._holder, self.seconds, lapsed)
+        if row.holder == self._holder:
+            self.row, self.clock = row, DomainClock(self.store, row.clock)
+            self._trusted_until = asked_at + self.seconds
+        return row
+
+    async def _read(self) -> Lease | None:
+        """None if the store is not working."""
+        store, domain = self.store, self.domain
+        with contextlib.suppress(StoreError), anyio.move_on_after(self.seconds):
+            if store.away is None:
+                async with contextlib.aclosing(store.scan(["leases"], domain)) as pages:
+                    rows = [row async for page in pages for row in page if isinstance(row, Lease)]
+                return next((row for row in rows if row.domain == domain), self.row)
+        with contextlib.suppress(StoreError):
+            await store.state(domain)  # unlike a scan, it makes the store log an outage and its end
+        return None
 
     def _end(self, reason: LeaseLost) -> None:
         self.lost, self._trusted_until = reason, -math.inf

@@ -8,6 +8,7 @@ from unknot.core.lamport import MAX_TIME, LamportClock
 from unknot.core.recovery import Control, Fragment, Probe
 from unknot.transport.inprocess import InProcessLink
 from unknot.transport.link import MAX_FRAME_BYTES, Link, Transport
+from unknot.transport.standby import StandbyTransport, Title
 from unknot.transport.workload import Reply, Request, Workload
 
 Body = TypeVar("Body")
@@ -50,7 +51,9 @@ class Port:
     def __init__(self) -> None:
         self.clock = LamportClock()
 
-    async def attach(self, transport: Transport, domain: str, listener: Listener) -> None:
+    async def attach(
+        self, transport: Transport, domain: str, listener: Listener, title: Title | None = None
+    ) -> None:
         """Begin an incarnation of the domain, with a new link and a new clock."""
         self.clock = LamportClock()
         self._listener = listener
@@ -58,7 +61,10 @@ class Port:
         self.on_refused = listener.on_refused
         self.on_repeat = listener.on_repeat
         self.is_engaged = listener.is_engaged
-        self.link = await transport.attach(domain, self)
+        if title is not None and isinstance(transport, StandbyTransport):
+            self.link = await transport.attach(domain, self, title)
+        else:
+            self.link = await transport.attach(domain, self)
 
     def send_call(self, peer: str, message: Request | Reply) -> None:
         if type(link := self.link) is InProcessLink:

@@ -1,43 +1,43 @@
-"""What a transport adds so that a standby process can take over a domain's name.
+"""What a transport adds so that a domain can move from one process to another.
 
-All of it is optional. With a transport that has none of it, a standby tries the name until it is
-free, and a domain that leaves hands nothing back.
+None of it decides who owns a name: the store does, and the transport is told. All of it is
+optional. Without it a standby only watches the store, and a domain that leaves hands nothing back.
 """
 
 import asyncio
-from typing import Protocol, runtime_checkable
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from unknot.transport.link import Link, Receiver, Transport
 
-_POLL_SECONDS = 0.05
+
+class Title(NamedTuple):
+    """A node's lease, as far as its link needs it. A node with no store has the defaults."""
+
+    epoch: int = 0
+    holder: str = "a process with no store"
+    took_over: bool = False
+    """It stood by, so it does not ask for the name, and expects its predecessor's calls."""
 
 
 class Standby(Protocol):
-    """One process's wait for a name. It delivers nothing to the domain."""
+    """A process's presence beside a name's holder. It delivers nothing to the domain.
+
+    It tells the holder that a successor is waiting, and the callers that they should wait.
+    """
+
+    holder: str | None
+    """The `Title.holder` of the process that answers to the name. None if none does."""
+    beside: Sequence[str]
+    """The other domains of that process."""
 
     def is_connected(self) -> bool:
         """Whether it could serve other domains if it had the name now."""
 
-    def follow_holder(self) -> None:
-        """Keep the callers of the holder's other domains waiting too: this app will start them."""
+    async def listen(self, seconds: float) -> None:
+        """Wait this long, or less if the holder has just left."""
 
-    def suspect_holder(self) -> None:
-        """The holder's process is known to have gone, so one unanswered heartbeat is enough."""
-
-    async def wait_for_holder(self) -> None:
-        """Return once the name's holder has answered, and so knows of this standby."""
-
-    async def wait_for_vacancy(self) -> None:
-        """Return when the holder has given the name up, or has been silent for too long."""
-
-    async def take(self, receiver: Receiver, *, force: bool) -> Link | None:
-        """Attach the domain. None if another process won the name, so that the wait goes on.
-
-        With `force`, something else has chosen this process, and any holder must give way.
-        """
-
-    async def close(self) -> None:
-        """Stop standing by. A link that `take` has returned stays open."""
+    async def close(self) -> None: ...
 
 
 @runtime_checkable
@@ -45,15 +45,19 @@ class StandbyTransport(Protocol):
     @property
     def dead_after(self) -> float: ...
 
-    async def stand_by(self, domain: str) -> Standby: ...
+    async def attach(self, domain: str, receiver: Receiver, title: Title = ...) -> Link: ...
+
+    async def stand_by(self, domain: str) -> Standby:
+        """It returns once the holder knows of this process, or has had time to."""
 
 
 @runtime_checkable
 class HandoverLink(Protocol):
-    def is_connected(self) -> bool: ...
-
     def has_standby(self) -> bool:
         """Whether a process is waiting for this domain's name."""
+
+    async def step_aside(self, seconds: float) -> None:
+        """Wait out the first `seconds` of an outage of the link, if a standby was waiting."""
 
     def leave(self, *, to_standby: bool) -> None:
         """Tell each peer, after all that was sent, that its unanswered calls never started.
@@ -68,37 +72,18 @@ class HandoverLink(Protocol):
 async def stand_by(transport: Transport, domain: str) -> Standby:
     if isinstance(transport, StandbyTransport):
         return await transport.stand_by(domain)
-    return _PollingStandby(transport, domain)
+    return _Unheard()
 
 
-class _PollingStandby:
-    def __init__(self, transport: Transport, domain: str) -> None:
-        self._transport = transport
-        self._domain = domain
-        self._refused = asyncio.Event()
+class _Unheard:
+    holder: str | None = None
+    beside: Sequence[str] = ()
 
     def is_connected(self) -> bool:
         return True
 
-    def follow_holder(self) -> None:
-        pass
-
-    def suspect_holder(self) -> None:
-        pass
-
-    async def wait_for_holder(self) -> None:
-        await self._refused.wait()
-
-    async def wait_for_vacancy(self) -> None:
-        if self._refused.is_set():
-            await asyncio.sleep(_POLL_SECONDS)
-
-    async def take(self, receiver: Receiver, *, force: bool) -> Link | None:
-        try:
-            return await self._transport.attach(self._domain, receiver)
-        except ValueError:
-            self._refused.set()
-            return None
+    async def listen(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
 
     async def close(self) -> None:
         pass

@@ -20,7 +20,6 @@ MAX_TRACE_STATE = 32 * 514
 
 STREAM_WINDOW = 16
 """How many items a stream's writer may be ahead of its reader."""
-MAX_NEEDED_KEYS = 1024
 MAX_PASSES = 128
 """How many of the reentrant actors above it a call can enter: the nearest ones."""
 
@@ -126,13 +125,6 @@ class Spent(_Message):
     remaining: int | float | None = None
 
 
-class Needed(_Message):
-    """Work that must end before its domain opens or leaves waits for these vertices."""
-
-    search: Name
-    keys: Annotated[list[Name], Meta(max_length=MAX_NEEDED_KEYS)]
-
-
 class JoinChain(_Message):
     """Asks for the chain of the first live token, for the call-back whose key is `id`."""
 
@@ -175,9 +167,7 @@ class InBand(_Message):
 
 
 Joining = JoinChain | Joined | NotJoined | Leave | Dismiss
-Workload = (
-    Request | Joining | Reply | Failure | Cancel | Item | Credit | Spend | Spent | Needed | InBand
-)
+Workload = Request | Joining | Reply | Failure | Cancel | Item | Credit | Spend | Spent | InBand
 
 
 def aged(request: Request, seconds: float) -> Request:

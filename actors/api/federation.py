@@ -42,7 +42,8 @@ class Federation:
     Each turn starts with a copy of the context variables as they were when the block was entered.
     Leaving the block lets accepted work finish, cancels the rest, and stops the actors, newest
     first. An actor stops before its children, and before those that its `on_start` spawned. If a
-    standby is waiting, other domains' calls that have not started are handed back, and go to it.
+    standby is waiting, the domains go on serving until no turn is open, for at most half of
+    `shutdown`. The actors then stop side by side, and calls that have not started go to it.
 
     Args:
         recovery: How deadlocks are found and broken.
@@ -134,13 +135,13 @@ class Federation:
                 them. None lets all that may call an actor stop it.
             standby: If another process has the name, wait for as long as it takes until that one
                 leaves or is lost, and then take its place and the calls that it handed back. Of
-                several standbys, one wins and the others wait on.
+                several standbys, one wins and the others wait on. They need a store, which decides.
             setup: An async function that is given the domain, to spawn its actors. Other domains'
                 calls wait until it has returned. If it raises, the domain ends, and this raises
                 the same error.
 
         Raises:
-            ValueError: The name is malformed, or a domain of that name is already running.
+            ValueError: The name is malformed or already running, or a standby has no store.
             StoreError: Another process owns the domain in the store, or the store does not work.
             DomainUnreachable: The transport cannot reach its server.
             RecoveryInterlockError: The recovery timeout is too short for the transport.
@@ -154,6 +155,12 @@ class Federation:
         if name in runtime.domains:
             raise ValueError(f"a domain named {name!r} is already running: choose another name")
         require_type("standby", standby, bool)
+        standby = standby or runtime.is_standby_app
+        if standby and self._store is None:
+            raise ValueError(
+                f"a standby for {name} needs a store that it shares with the owner, or both could "
+                "end as owners: write Federation(store=...), or run `unknot serve --store ...`"
+            )
         if setup is not None:
             require_async("setup", setup)
         may_coordinate = runtime.is_coordinator(DEFAULT_COORDINATOR) and name != DEFAULT_COORDINATOR
@@ -163,11 +170,11 @@ class Federation:
         made = self._new_domain(access, self._store, lambda reason: self._interrupt(made, reason))
         domain: Domain = made.site.domain
         if runtime.is_standby_app:
-            made.intake.hold_for_setup(exempt=runtime.domains)
+            made.intake.exempt_in_setup(runtime.domains)
         await startup.start(
             runtime,
             made,
-            standby=standby or runtime.is_standby_app,
+            standby=standby,
             setup=None if setup is None else partial(setup, domain),
         )
         return domain

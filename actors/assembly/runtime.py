@@ -7,13 +7,14 @@ which is made early, to a link and to the listener, which is made last.
 import asyncio
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
 
 import anyio
 
 from unknot.actors.admission.actor import AdmissionActor
+from unknot.actors.assembly.followers import Followers
 from unknot.actors.border.access import Access
 from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.declared import DeclaredErrors
@@ -31,11 +32,11 @@ from unknot.actors.domain.listener import Listener
 from unknot.actors.domain.router import Router
 from unknot.actors.domain.spawner import Spawner
 from unknot.actors.domain.subscribers import Subscribers
-from unknot.actors.domain.takeover import Takeover
 from unknot.actors.domain.watcher import Watcher
 from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.storage import DomainStorage
 from unknot.actors.kernel.baggage import Carry
+from unknot.actors.kernel.placement import Partition, Phase, Placement
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.stamps import UnixClock, random_keys
 from unknot.actors.kernel.tracer import Tracing
@@ -44,8 +45,10 @@ from unknot.actors.outside.wiring import Outside
 from unknot.actors.waits.shields import is_shielded
 from unknot.actors.waits.view import View
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery, check_round_trip
+from unknot.storage.lease import NodeLease
 from unknot.storage.store import Store
 from unknot.transport.link import Transport
+from unknot.transport.standby import Title
 
 
 class Token:
@@ -87,6 +90,7 @@ class FederationRuntime:
         """Closed last, after every domain."""
         self.standbys: list[anyio.CancelScope] = []
         """The waits for a domain's name, which a shutdown ends."""
+        self.followers = Followers(transport)
         self.is_standby_app = False
         """True while `unknot serve --standby` runs its app's `setup`."""
         self.has_stood_by = False
@@ -106,6 +110,8 @@ class FederationRuntime:
 
 
 class DomainRuntime:
+    """A node: one domain's part in this process."""
+
     def __init__(
         self,
         shared: FederationRuntime,
@@ -122,6 +128,7 @@ class DomainRuntime:
         self.resources = AsyncExitStack()
         """What this incarnation holds, such as its link. It is closed after the last task."""
 
+        placement = self.placement = Placement(home.name)
         admission = self.admission = AdmissionActor(home)
         directory = self.directory = Directory(home, closing, admission.remove)
         spawner = self.spawner = Spawner(
@@ -136,6 +143,7 @@ class DomainRuntime:
         outside = self.outside = Outside(home, peers, budgets, recovery.timeout, closing.check_open)
         router = self.router = Router(
             home,
+            placement,
             directory,
             spawner,
             hosting,
@@ -153,17 +161,16 @@ class DomainRuntime:
         view = self.view = View(
             home, crossing, outbound.awaited, directory.completed_at, scheduler.history, recovery
         )
-        intake = self.intake = Intake(home, peers, inbound, outbound, outside, view)
-        mailbox = self.mailbox = DomainMailbox(home.name, inbound, intake, peers)
+        mailbox = self.mailbox = DomainMailbox(home.name, inbound, peers)
         watcher = self.watcher = Watcher(
             view, recovery, peers.port, mailbox, outbound, directory.find, shared.views
         )
+        self.intake = Intake(home, placement, peers, inbound, outbound, outside, watcher)
         self.listener = Listener(
             home,
             mailbox,
             inbound,
             outbound,
-            intake,
             budgets,
             admission,
             outside,
@@ -176,29 +183,31 @@ class DomainRuntime:
         self.storage = DomainStorage(
             store,
             shared.transport,
-            closing,
+            placement,
             home,
             scheduler,
             peers.port,
             refs,
             delivery,
-            intake,
             spawner,
             on_displaced,
         )
         self.site = Site(router, watcher, make_public(self))
 
-    async def attach(self, takeover: Takeover | None = None) -> None:
-        """Begin an incarnation: now, or when `takeover` has won the name and the lease."""
+    def partitions_in(self, phase: Phase) -> list[Partition]:
+        return [each for each in self.placement.partitions if each.phase is phase]
+
+    async def attach(self, won: NodeLease | None = None) -> None:
+        """Begin an incarnation, with a lease that it has `won` as a standby or takes now."""
         port, storage = self.peers.port, self.storage
         async with AsyncExitStack() as held:
-            if takeover is not None:
-                await port.attach(takeover, self.name, self.listener)
-            elif (lease := storage.new_lease()) is not None:
+            if (lease := won) is None and (lease := storage.new_lease()) is not None:
                 await lease.acquire()
-            held.push_async_callback(storage.release)
-            if takeover is None:
-                await port.attach(self._transport, self.name, self.listener)
+            held.push_async_callback(_shielded, storage.release)
+            title = Title()
+            if lease is not None:
+                title = Title(lease.row.epoch, lease.row.holder, took_over=won is not None)
+            await port.attach(self._transport, self.name, self.listener, title)
             held.push_async_callback(port.link.close)
             check_round_trip(self._recovery, port.link.round_trip)
             self.resources.push_async_exit(held.pop_all())
@@ -211,5 +220,10 @@ class DomainRuntime:
         storage.start()
 
 
+async def _shielded(close: Callable[[], Awaitable[None]]) -> None:
+    with anyio.CancelScope(shield=True):
+        await close()
+
+
 def _find_crossing(inbound: Inbound, outbound: Outbound, key: str) -> Wait | None:
-    return inbound.find(key) or outbound.calls.get(key)
+    return inbound.vertex(key) or outbound.calls.get(key)

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import anyio
 
+from unknot.actors.assembly.move import move
 from unknot.actors.assembly.open_calls import fail_open_calls
 from unknot.actors.assembly.runtime import DomainRuntime, FederationRuntime
 from unknot.actors.border.outbound import RemoteCall
@@ -19,8 +20,10 @@ from unknot.actors.domain.spawner import lifecycle_if_any
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.instance import has_hook
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.placement import DRAINING, SERVING
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home
+from unknot.core.address import parse
 from unknot.core.errors import ActorStopped, DomainUnreachable, UnknotError
 from unknot.core.log import log
 
@@ -41,17 +44,20 @@ async def shut_down(federation: FederationRuntime) -> None:
     )
     for waiting in federation.standbys:
         waiting.cancel()
-    for domain in domains if hands_over else ():
-        domain.intake.hold_for_successor([each.intake for each in domains])
     # The shield is against a cancelled scope around the federation. Cancelling the task again
     # still cuts the shutdown short.
     with anyio.CancelScope(shield=True):
         try:
+            ends_at = anyio.current_time() + closing.seconds
+            if hands_over:
+                await move(domains, scheduler, closing.seconds / 2)
+            for partition in (each for domain in domains for each in domain.partitions_in(SERVING)):
+                partition.enter(DRAINING)
             for _, mailbox in _mailboxes(domains):
                 mailbox.end_reading()
                 if (lifecycle := lifecycle_if_any(mailbox)) is not None:
                     lifecycle.work.stop_timers()
-            if not await _finish_work(domains, scheduler, closing.seconds):
+            if not await _finish_work(domains, scheduler, ends_at - anyio.current_time()):
                 fail_open_calls(domains, _cut_short, hooks=True)
                 await _finish_work(domains, scheduler, _UNWIND_SECONDS)
             closing.begin_stopping_actors()
@@ -59,11 +65,13 @@ async def shut_down(federation: FederationRuntime) -> None:
             for _ in range(_STOP_ROUNDS):
                 if actors := [entry for entry in _mailboxes(domains) if _is_due(entry[1], seen)]:
                     seen.update(mailbox for _, mailbox in actors)
-                    patience = await _stop_actors(actors, patience)
+                    stop = _stop_side_by_side if hands_over else _stop_actors
+                    patience = await stop(actors, patience)
                     await _finish_work(domains, scheduler, patience)
         finally:
             fail_open_calls(domains, _cut_short, hooks=True)
             async with federation.resources:
+                federation.resources.push_async_callback(federation.followers.close)
                 await halt(domains, scheduler, None, to_standby=_has_standby(federation))
 
 
@@ -166,25 +174,70 @@ def _is_due(mailbox: Mailbox, asked_before: set[Mailbox]) -> bool:
 async def _stop_actors(actors: list[tuple[DomainRuntime, Mailbox]], patience: float) -> float:
     """Each actor has `patience` seconds. It halves with each that hangs, to bound the total."""
     for domain, mailbox in sorted(actors, key=_age, reverse=True):
-        if (
-            mailbox.supervisor is None
-            and mailbox.is_idle()
-            and not has_hook(mailbox.actor, "on_stop")
-        ):
-            domain.directory.remove(mailbox)
-            continue
-        lifecycle = domain.spawner.lifecycle_of(mailbox)
-        with anyio.move_on_after(patience) as limit, suppress(UnknotError):
-            await lifecycle.stop_and_wait()
-        # Its children come next, and each has time of its own.
-        if limit.cancelled_caught and not lifecycle.awaits_children:
-            log.warning("%s did not stop in time, and is cancelled", mailbox.address)
-            for turn in mailbox.turns():
-                if turn.caller:  # or its domain would take the silence for "never started"
-                    turn.deliver(turn.truthful(_cut_short(turn)))
-                turn.cancel()
+        if not _remove_if_plain(domain, mailbox) and not await _stop(domain, mailbox, patience):
             patience = max(patience / 2, _LEAST_PATIENCE)
     return patience
+
+
+async def _stop_side_by_side(actors: list[tuple[DomainRuntime, Mailbox]], patience: float) -> float:
+    """For a move, in which callers wait. Each actor waits only for one that it must outlast.
+
+    Hosted keys go before the spawned actors, to which their `on_stop` may hand its last work.
+    """
+    stopped = {mailbox: asyncio.Event() for _, mailbox in actors}
+
+    async def stop(domain: DomainRuntime, mailbox: Mailbox) -> None:
+        if (first := _stops_after(mailbox)) in stopped:
+            await stopped[first].wait()
+        await _stop(domain, mailbox, patience)
+        stopped[mailbox].set()
+
+    for hosted in (True, False):
+        async with anyio.create_task_group() as stops:
+            for domain, mailbox in sorted(actors, key=_age, reverse=True):
+                if _follows_a_key(mailbox) is not hosted:
+                    continue
+                if _remove_if_plain(domain, mailbox):
+                    stopped[mailbox].set()
+                else:
+                    stops.start_soon(stop, domain, mailbox)
+    return patience
+
+
+def _remove_if_plain(domain: DomainRuntime, mailbox: Mailbox) -> bool:
+    """An actor with nothing to finish or run needs no lifecycle in order to stop."""
+    if mailbox.supervisor is None and mailbox.is_idle() and not has_hook(mailbox.actor, "on_stop"):
+        domain.directory.remove(mailbox)
+        return True
+    return False
+
+
+async def _stop(domain: DomainRuntime, mailbox: Mailbox, patience: float) -> bool:
+    """False if the actor hung, and was cancelled."""
+    lifecycle = domain.spawner.lifecycle_of(mailbox)
+    with anyio.move_on_after(patience) as limit, suppress(UnknotError):
+        await lifecycle.stop_and_wait()
+    # Its children come next, and each has time of its own.
+    if not limit.cancelled_caught or lifecycle.awaits_children:
+        return True
+    log.warning("%s did not stop in time, and is cancelled", mailbox.address)
+    for turn in mailbox.turns():
+        if turn.caller:  # or its domain would take the silence for "never started"
+            turn.deliver(turn.truthful(_cut_short(turn)))
+        turn.cancel()
+    return False
+
+
+def _stops_after(mailbox: Mailbox) -> Mailbox | None:
+    lifecycle = lifecycle_if_any(mailbox)
+    return lifecycle.stops_after.mailbox if lifecycle and lifecycle.stops_after else None
+
+
+def _follows_a_key(mailbox: Mailbox) -> bool:
+    """Whether it is a hosted key, or stops after one. A chain of those is never parted."""
+    while (first := _stops_after(mailbox)) is not None:
+        mailbox = first
+    return parse(mailbox.address).key is not None
 
 
 def _age(entry: tuple[DomainRuntime, Mailbox]) -> tuple[float, ...]:

@@ -1,23 +1,25 @@
 """The start of a domain: it takes its name, now or as a standby, and runs its `setup`.
 
 A domain is in the federation's table from when it has its name. A start that fails or is cancelled
-leaves nothing behind, and frees the name.
+leaves nothing behind, and frees the name. A standby takes a name only with its lease in the store.
 """
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 
 import anyio
 
 from unknot.actors.assembly.runtime import DomainRuntime, FederationRuntime
 from unknot.actors.assembly.shutdown import discard
-from unknot.actors.domain.takeover import Takeover
-from unknot.core.errors import UnknotError
+from unknot.actors.kernel.placement import SETUP
+from unknot.core.errors import DomainUnreachable, RecoveryInterlockError, UnknotError
 from unknot.core.events import DomainStandby
 from unknot.core.log import log
-from unknot.transport.standby import StandbyTransport
+from unknot.storage.lease import ASK_EVERY
+from unknot.storage.rows import Lease
+from unknot.transport.standby import Standby, StandbyTransport, stand_by
 
 _RETRY_SECONDS = 1.0
 
@@ -29,8 +31,6 @@ async def start(
     standby: bool,
     setup: Callable[[], Awaitable[object]] | None = None,
 ) -> None:
-    if setup is not None and not runtime.intake.is_holding():
-        runtime.intake.hold_for_setup(exempt=())
     try:
         if standby:
             await _take_over(shared, runtime)
@@ -39,10 +39,11 @@ async def start(
         if shared.closing.begun:
             raise RuntimeError(f"the federation was left while domain {runtime.name} was starting")
         shared.domains[runtime.name] = runtime
+        shared.followers.end(runtime.name)
         if setup is not None:
             await setup()
-            if not shared.is_standby_app:
-                runtime.intake.open()
+        if not shared.is_standby_app or shared.is_coordinator(runtime.name):
+            _open(shared, runtime)
     except BaseException:
         # Once the shutdown has begun, it ends the domains that are in the table.
         if not (runtime.home.halted or (shared.closing.begun and _is_listed(shared, runtime))):
@@ -59,13 +60,16 @@ def standby_app(shared: FederationRuntime) -> Iterator[None]:
     finally:
         shared.is_standby_app = False
     for runtime in list(shared.domains.values()):
-        runtime.intake.open()
+        _open(shared, runtime)
 
 
 async def offer_coordinator(
     shared: FederationRuntime, make: Callable[[Callable[[str], None]], DomainRuntime]
 ) -> None:
-    """Host the default coordinator, or stand by for it. `make` takes its `on_displaced`."""
+    """Host the default coordinator, now or once its host has gone. `make` takes `on_displaced`.
+
+    It needs no lease. It keeps nothing, and if two meet, the later one gives way.
+    """
     displaced = asyncio.Event()
 
     def on_displaced(reason: str) -> None:
@@ -79,7 +83,10 @@ async def offer_coordinator(
                 await discard(shared, runtime)
                 displaced.clear()
             try:
-                await start(shared, runtime := make(on_displaced), standby=True)
+                async with _standing_by(shared, runtime.name) as standby:
+                    while standby.holder is not None:
+                        await standby.listen(ASK_EVERY)
+                    await start(shared, runtime := make(on_displaced), standby=False)
             except (UnknotError, ValueError):  # the process's own domains report the outage
                 await asyncio.sleep(_RETRY_SECONDS)
 
@@ -94,23 +101,55 @@ async def offer_coordinator(
         shared.resources.push_async_callback(asyncio.wait, [task])
 
 
+def _open(shared: FederationRuntime, runtime: DomainRuntime) -> None:
+    for partition in () if shared.closing.begun else runtime.partitions_in(SETUP):
+        runtime.intake.open(partition)
+
+
 async def _take_over(shared: FederationRuntime, runtime: DomainRuntime) -> None:
-    def announce() -> None:
-        if not shared.is_coordinator(runtime.name):
-            shared.has_stood_by = True
+    """Wait for the domain's lease, and attach the domain with it."""
+    announced = False
+
+    async def pause() -> None:
+        nonlocal announced
+        if not announced:
+            announced = shared.has_stood_by = True
             event = DomainStandby(time=runtime.home.time(), domain=runtime.name)
             shared.subscribers.publish(event, None)
+        later = (name for name in standby.beside if name not in shared.domains)
+        shared.followers.follow(name for name in later if not shared.is_coordinator(name))
+        await standby.listen(ASK_EVERY)
 
-    new_lease = runtime.storage.new_lease
-    in_app = shared.is_standby_app and not shared.is_coordinator(runtime.name)
+    def is_fit(row: Lease) -> bool:
+        """A holder with no store, or with another, would not stop for this one's lease."""
+        return standby.is_connected() and standby.holder in (None, row.holder)
+
     with _cancelled_by_shutdown(shared):
         async with (
-            shared.app_takeover if in_app else nullcontext(),
-            Takeover(shared.transport, runtime.name, new_lease, announce) as takeover,
+            shared.app_takeover if shared.is_standby_app else nullcontext(),
+            _standing_by(shared, runtime.name) as standby,
         ):
-            if in_app and shared.has_stood_by:
-                takeover.suspect_holder()  # it held the app's earlier domain too
-            await runtime.attach(takeover)
+            while lease := runtime.storage.new_lease():
+                # A holder that has lost the app's earlier domain gets no more time for this one.
+                patient = standby.holder is not None and not shared.has_stood_by
+                await lease.stand_by(pause, is_fit, patient=patient)
+                try:
+                    return await runtime.attach(lease)
+                except RecoveryInterlockError:
+                    raise
+                except (DomainUnreachable, ValueError) as error:
+                    log.warning("%s, so it stands by again", error)
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+
+@asynccontextmanager
+async def _standing_by(shared: FederationRuntime, domain: str) -> AsyncIterator[Standby]:
+    standby = await stand_by(shared.transport, domain)
+    try:
+        yield standby
+    finally:
+        with anyio.CancelScope(shield=True):
+            await standby.close()
 
 
 @contextmanager

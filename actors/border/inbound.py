@@ -4,7 +4,7 @@ It owns the table of each peer's open calls. A request is held to `allow`, to th
 to its handler's annotations. It then goes to the router, like a call from inside the domain.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from unknot.actors.border import values
@@ -18,9 +18,10 @@ from unknot.actors.kernel.call import BLOCKED, Call
 from unknot.actors.kernel.chain import Chain, check_hops
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
-from unknot.actors.kernel.wait import Home, deadline_error
+from unknot.actors.kernel.wait import Activity, Graph, Home, Vertex, deadline_error
 from unknot.actors.waits.streams import StreamCall
 from unknot.core.errors import CallDenied, InvalidCall, UnknotError
+from unknot.core.recovery import Node
 from unknot.transport.workload import CallKind, Item, Reply, Request, aged
 
 MAX_OPEN_CALLS = 262_144
@@ -38,6 +39,38 @@ class Routes(Protocol):
     def handler_for(self, mailbox: Mailbox, kind: CallKind, method: str) -> Handler: ...
 
     def deliver(self, mailbox: Mailbox, call: Call, from_turn: bool) -> None: ...
+
+
+class Gate(Vertex, Protocol):
+    """What decides about each new call while some must be held, and what those then wait for."""
+
+    def hold(self, reply: "RemoteReply") -> None: ...
+
+    def let_in(self, needed: "RemoteReply") -> None: ...
+
+
+class HeldCall(Activity):
+    """A call that waits at the border, as a vertex of the wait graph."""
+
+    reply: "RemoteReply"
+    gate: Gate
+    may_run: bool
+    """Whether a knot through it is undone by letting it in, and not by failing a call."""
+
+    @property
+    def address(self) -> str:
+        return self.reply.request.address
+
+    @property
+    def label(self) -> str:
+        return f"{self.address}.{self.method}"
+
+    def let_in(self) -> None:
+        self.gate.let_in(self.reply)
+
+    def describe(self, key: str, side: str, graph: Graph) -> Node | None:
+        edges = graph.edges_to([self.gate])
+        return graph.node_for(key, "held" if self.may_run else "queued", edges, self)
 
 
 class OpenCalls:
@@ -77,8 +110,8 @@ class RemoteReply:
         self._open = True
         self.id = request.id
         self.request = request
-        self.held = False
-        """Whether the call waits to be let in. It has no `call` meanwhile."""
+        self.held: HeldCall | None = None
+        """Set while the call waits to be let in. It has no `call` meanwhile."""
         self.call: Call | None = None
         table.calls[request.id] = self
         table.bytes += size
@@ -126,10 +159,11 @@ class RemoteReply:
                 call.home.vertices.withdraw(call)
                 self.call = None
 
-    def start_over(self) -> None:
-        """Put a held call in the place of this one, which was cancelled before it started."""
+    def start_over(self) -> "RemoteReply":
+        """A reply in the place of this one, whose call was cancelled before it started."""
         again = RemoteReply(self._peers, self._table, self.request, self._size)
-        again.arrived, again.held = self.arrived, True
+        again.arrived = self.arrived
+        return again
 
     def _unsent(self, why: ValueError) -> InvalidCall:
         label = self.call.label if self.call is not None else "the call"
@@ -156,15 +190,20 @@ class Inbound:
         self._access = access
         self._is_guarded = access.allow is not None or access.admins is not None
         self._tables: dict[str, OpenCalls] = {}
+        self._gate: Gate | None = None
+
+    def use_gate(self, gate: Gate | None) -> None:
+        self._gate = gate
 
     def find(self, key: str) -> Call | None:
         reply = self._reply(key.partition(":")[0], key)
         return reply.call if reply is not None else None
 
-    def receive(
-        self, sender: str, request: Request, size: int, must_hold: Callable[[str], bool] | None
-    ) -> None:
-        """`must_hold` is asked, with the sender, whether the call must wait to be let in."""
+    def vertex(self, key: str) -> Call | HeldCall | None:
+        reply = self._reply(key.partition(":")[0], key)
+        return reply.call or reply.held if reply is not None else None
+
+    def receive(self, sender: str, request: Request, size: int) -> None:
         try:
             if self._is_guarded:
                 self._access.check_domain(sender, request.kind)
@@ -182,8 +221,9 @@ class Inbound:
             self._home.events.report_refused(sender, problem)
             return
         reply = RemoteReply(self._peers, table, request, size)
-        if must_hold is not None and must_hold(sender):
-            reply.arrived, reply.held = self._home.time(), True
+        if self._gate is not None:
+            reply.arrived = self._home.time()
+            self._gate.hold(reply)
             return
         try:
             self._route(sender, request, reply)
@@ -194,20 +234,17 @@ class Inbound:
         """The open calls, each peer's in the order in which it sent them."""
         return (reply for table in self._tables.values() for reply in table.calls.values())
 
-    def held(self, key: str) -> RemoteReply | None:
-        reply = self._reply(key.partition(":")[0], key)
-        return reply if reply is not None and reply.held else None
-
-    def hold_again(self, queued: list[RemoteReply]) -> None:
-        """Take these calls back out of their mailboxes."""
-        for reply in reversed(queued):  # or the room that one leaves would let a later one in
-            (reply.call or reply).cancel()
-        for reply in queued:
-            reply.start_over()
+    def hold(self, reply: RemoteReply, gate: Gate, *, may_run: bool) -> None:
+        home, request, info = self._home, reply.request, reply.request.chain
+        born = home.clock.born(info.began, reply.arrived - info.age)
+        chain = Chain(info.id, info.origin, born, info.priority)
+        reply.held = HeldCall(
+            reply, None, home, chain, request.hops, request.method, gate, may_run, key=request.id
+        )
 
     def let_in(self, reply: RemoteReply) -> None:
         reply.request = aged(reply.request, self._home.time() - reply.arrived)
-        reply.held = False
+        reply.held = None
         try:
             self._route(reply.peer, reply.request, reply)
         except UnknotError as error:

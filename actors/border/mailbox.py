@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from unknot.actors.border.inbound import MAX_OPEN_BYTES, MAX_OPEN_CALLS, Inbound
-from unknot.actors.border.intake import Intake
 from unknot.actors.border.peers import Peers
 from unknot.core.errors import CallDenied, UnknotError
 from unknot.transport.workload import Request
@@ -27,10 +26,9 @@ Message = Request | Recovering
 
 
 class DomainMailbox:
-    def __init__(self, name: str, inbound: Inbound, intake: Intake, peers: Peers) -> None:
+    def __init__(self, name: str, inbound: Inbound, peers: Peers) -> None:
         self._name = name
         self._inbound = inbound
-        self._intake = intake
         self._peers = peers
         self._held = False
         # Keyed by sender and id, so that a cancel finds its call and a repeated abort merges.
@@ -55,7 +53,7 @@ class DomainMailbox:
             self._bytes += size
             self._drain()
         elif type(message) is Request:  # the usual case, which saves a call of `_open`
-            self._inbound.receive(sender, message, size, self._intake.must_hold)
+            self._inbound.receive(sender, message, size)
         else:
             self._open(sender, message, size)
 
@@ -92,7 +90,7 @@ class DomainMailbox:
 
     def _open(self, sender: str, message: Message, size: int) -> None:
         if isinstance(message, Request):
-            self._inbound.receive(sender, message, size, self._intake.must_hold)
+            self._inbound.receive(sender, message, size)
         else:
             self._held = message.takes_turn
             message.run()

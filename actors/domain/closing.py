@@ -5,18 +5,20 @@ from unknot.core.errors import ActorStopped
 
 
 class Closing:
-    __slots__ = ("_began_at", "_hands_over", "_own_domains", "begun", "seconds", "stops_actors")
+    __slots__ = ("_began_at", "_own_domains", "begun", "hands_over", "seconds", "stops_actors")
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         """How long accepted work, or one `on_stop`, may take."""
         self.begun = False
         """No new work is accepted."""
+        self.hands_over = False
+        """A standby takes the domains over."""
         self.stops_actors = False
         """No actor can be spawned."""
 
     def begin(self, now: float, own_domains: frozenset[str], *, hands_over: bool) -> None:
-        self._hands_over = hands_over
+        self.hands_over = hands_over
         self.begun, self._began_at, self._own_domains = True, now, own_domains
 
     def begin_stopping_actors(self) -> None:
@@ -30,6 +32,6 @@ class Closing:
     def lets_finish(self, chain: Chain) -> bool:
         """Whether the chain began before the shutdown did, or in this federation.
 
-        In a handover every call may, since only those that must run are let in.
+        In a handover every call may, since the border holds those that must not run.
         """
-        return self._hands_over or chain.origin in self._own_domains or chain.born <= self._began_at
+        return self.hands_over or chain.origin in self._own_domains or chain.born <= self._began_at

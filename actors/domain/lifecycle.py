@@ -425,6 +425,8 @@ class Lifecycle:
     async def _stop_children(self) -> None:
         self.awaits_children = True
         try:
+            for child in list(self._children) if self._closing.hands_over else ():
+                child.stop()  # side by side, since callers wait for a move
             while self._children:
                 await next(reversed(self._children)).stop_and_wait()
         finally:

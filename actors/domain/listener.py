@@ -10,7 +10,6 @@ from functools import partial
 from unknot.actors.admission.actor import AdmissionActor
 from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.inbound import Inbound
-from unknot.actors.border.intake import Intake
 from unknot.actors.border.mailbox import DomainMailbox, Recovering
 from unknot.actors.border.outbound import Outbound
 from unknot.actors.border.refs import DomainRefs
@@ -25,7 +24,6 @@ from unknot.transport.workload import (
     InBand,
     Item,
     Joining,
-    Needed,
     Reply,
     Request,
     Spend,
@@ -41,7 +39,6 @@ class Listener:
         mailbox: DomainMailbox,
         inbound: Inbound,
         outbound: Outbound,
-        intake: Intake,
         budgets: Budgets,
         admission: AdmissionActor,
         outside: Outside,
@@ -53,7 +50,6 @@ class Listener:
         self._mailbox = mailbox
         self._inbound = inbound
         self._outbound = outbound
-        self._intake = intake
         self._budgets = budgets
         self._admission = admission
         self._outside = outside
@@ -87,8 +83,6 @@ class Listener:
             self._budgets.receive(sender, message)
         elif isinstance(message, Joining):
             self._outside.receive(sender, message)
-        elif isinstance(message, Needed):
-            self._intake.receive(sender, message)
 
     def on_recovery(self, sender: str, message: Control) -> None:
         if not self._home.halted:

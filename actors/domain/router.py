@@ -33,6 +33,7 @@ from unknot.actors.kernel.chain import (
 )
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.placement import Placement
 from unknot.actors.kernel.reentry import record_pass, with_passes
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.tracer import Tracing
@@ -52,7 +53,6 @@ from unknot.actors.waits.joins import is_plainly_awaited
 from unknot.actors.waits.shields import is_shielded, remember_if_shielded
 from unknot.actors.waits.streams import StreamCall
 from unknot.actors.waits.verdicts import self_call_error
-from unknot.core.address import parse
 from unknot.core.errors import ActorStopped, InvalidCall
 from unknot.transport.workload import CallKind
 
@@ -65,6 +65,7 @@ class Router:
     def __init__(
         self,
         home: Home,
+        placement: Placement,
         directory: Directory,
         spawner: Spawner,
         hosting: Hosting,
@@ -76,6 +77,8 @@ class Router:
         scheduler: Scheduler,
     ) -> None:
         self.home = home
+        self.placement = placement
+        self._node, self._node_of = placement.node, placement.node_of
         self._directory = directory
         self._find = directory.find
         self._spawner = spawner
@@ -129,7 +132,7 @@ class Router:
 
         mailbox = self._find(address)
         call: Wait
-        if mailbox is None and (peer := parse(address).domain) != home.name and not home.halted:
+        if mailbox is None and (peer := self._node_of(address)) != self._node and not home.halted:
             outgoing = (address, handler, kind, args, kwargs)
             call = self._outbound.send(peer, outgoing, reply, owner, chain, hops, trail, options)
         else:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
+from unknot.actors.border.inbound import HeldCall
 from unknot.actors.border.mailbox import DomainMailbox
 from unknot.actors.border.outbound import Outbound
 from unknot.actors.kernel.chain import Chain
@@ -30,6 +31,7 @@ from unknot.policies.recovery.effects import (
     Effect,
     EndTurn,
     GiveWay,
+    LetIn,
     Looked,
     Send,
     Withdraw,
@@ -134,6 +136,9 @@ class Watcher:
             case Withdraw(verdict):
                 if isinstance(victim := self._view.find(verdict.victim[1]), Wait):
                     victim.fail(deadlock_error(verdict))
+            case LetIn(key):
+                if isinstance(held := self._view.find(key), HeldCall):
+                    held.let_in()
             case GiveWay(verdict):
                 # The copy of the error on the work lane may have come first.
                 found = self._view.find(verdict.victim[1])

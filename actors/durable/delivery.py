@@ -19,7 +19,6 @@ from unknot.actors.kernel.chain import changed_options, current_options
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Home
 from unknot.actors.refs import untyped_handler
-from unknot.core.address import parse
 from unknot.core.errors import InvalidCall
 from unknot.core.keys import CallKey
 from unknot.storage.rows import ScheduledCall
@@ -65,7 +64,7 @@ class Delivery:
     async def send(self, call: ScheduledCall) -> None:
         """Run it in a task of its own. It returns when the receiver's turn has."""
         home, router, payload = self._home, self._router, payload_of(call)
-        if parse(call.target).domain == home.name:
+        if router.placement.node_of(call.target) == router.placement.node:
             mailbox = router.resolve_inbound(call.target, "ask", home.new_chain())
             handler = router.handler_for(mailbox, "ask", call.method)
             args, kwargs = self._decoders.arguments(

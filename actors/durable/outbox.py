@@ -17,11 +17,11 @@ from typing import Final
 from msgspec.structs import replace
 
 from unknot.actors.border.failure_log import FailureLog
-from unknot.actors.domain.closing import Closing
 from unknot.actors.durable import scheduled
 from unknot.actors.durable.window import SendWindow
+from unknot.actors.kernel.placement import CLOSED, Partition, Phase
 from unknot.actors.kernel.scheduler import Scheduler
-from unknot.actors.kernel.wait import Home
+from unknot.actors.kernel.wait import Activity, Home, ensure_activity
 from unknot.core.backoff import backoff
 from unknot.core.errors import StoreError
 from unknot.core.events import ScheduleDead
@@ -33,6 +33,17 @@ POLL_SECONDS: Final = 1.0
 _LEAST_PAUSE: Final = 1e-6
 
 Step = Callable[[ScheduledCall, float], ScheduledCall | None]
+
+
+class _LeftToSuccessor(Exception):
+    """Ends the wait for a call that is on its way, when its partition is closed for a move."""
+
+
+def _leave_if_closed(attempt: Activity, phase: Phase) -> None:
+    """A turn that has begun in this node is left to finish, like any other."""
+    for wait in list(attempt.waits or ()) if phase is CLOSED else ():
+        if not wait.started:
+            wait.fail(_LeftToSuccessor())
 
 
 class Outbox:
@@ -47,7 +58,7 @@ class Outbox:
         home: Home,
         scheduler: Scheduler,
         writer: Writer,
-        closing: Closing,
+        partition: Partition,
         send: Callable[[ScheduledCall], Awaitable[None]],
         after_look: Callable[[], Awaitable[None]] | None,
     ) -> None:
@@ -55,7 +66,7 @@ class Outbox:
         self._scheduler = scheduler
         self._writer = writer
         self._store = writer.store
-        self._closing = closing
+        self._partition = partition
         self._send = send
         self._window = SendWindow()
         self._woken = asyncio.Event()
@@ -80,6 +91,7 @@ class Outbox:
             self._woken.set()
 
     async def run(self) -> None:
+        await self._partition.until_set_up()  # until then, a call's receiver may not exist
         poll = POLL_SECONDS if self._store.is_shared else math.inf
         while self._may_send():
             self._woken.clear()
@@ -99,7 +111,7 @@ class Outbox:
                     await self._woken.wait()
 
     def _may_send(self) -> bool:
-        return not self._closing.begun and self._writer.lease.lost is None
+        return self._partition.is_serving() and self._writer.lease.lost is None
 
     async def _start_what_is_due(self) -> float | None:
         """Returns when the next call falls due."""
@@ -127,7 +139,12 @@ class Outbox:
             return
         try:
             await self._writer.lease.confirm()
-            await self._send(begun)
+            if self._partition.phase is CLOSED:
+                raise _LeftToSuccessor
+            with self._partition.watched(partial(_leave_if_closed, ensure_activity())):
+                await self._send(begun)
+        except _LeftToSuccessor:
+            await self._record(begun, scheduled.taken_back)
         except Exception as error:
             failed = partial(scheduled.after_failure, error)
             await self._report(await self._record(begun, failed) or begun, error)

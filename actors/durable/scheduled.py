@@ -104,6 +104,11 @@ def begun(call: ScheduledCall, now: float) -> ScheduledCall:
     )
 
 
+def taken_back(call: ScheduledCall, now: float) -> ScheduledCall:
+    """The call as its next owner finds it. An attempt that a move has cut short does not count."""
+    return replace(call, attempts=call.attempts - 1, crashes=call.crashes - 1)
+
+
 def instead_of_attempt(call: ScheduledCall, now: float) -> ScheduledCall | None:
     """What is left of a call that must not be sent again. None if it may be."""
     if is_too_old(call, now):

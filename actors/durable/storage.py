@@ -13,17 +13,15 @@ from functools import lru_cache, partial
 from typing import Any, Final
 
 from unknot.actors.border import values as border
-from unknot.actors.border.intake import Intake
-from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.lifecycle import Factory
 from unknot.actors.domain.spawner import Spawner
-from unknot.actors.domain.takeover import StepAside
 from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.outbox import Outbox
 from unknot.actors.durable.state import DurableInstance, state_type_of
 from unknot.actors.durable.transactions import ActorTransactions
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.placement import Placement
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home
 from unknot.core.errors import StoreError
@@ -34,7 +32,7 @@ from unknot.storage.store import LEASE_SECONDS, Store
 from unknot.storage.writer import Writer
 from unknot.transport.link import Transport
 from unknot.transport.port import Port
-from unknot.transport.standby import StandbyTransport
+from unknot.transport.standby import HandoverLink, StandbyTransport
 from unknot.values import Codec, Refs, Unfit, field_sizes
 
 _LOOK_SECONDS: Final = 1.0
@@ -60,13 +58,12 @@ class DomainStorage:
         self,
         store: Store | None,
         transport: Transport,
-        closing: Closing,
+        placement: Placement,
         home: Home,
         scheduler: Scheduler,
         port: Port,
         refs: Refs,
         delivery: Delivery,
-        intake: Intake,
         spawner: Spawner,
         on_lost: Callable[[str], None],
     ) -> None:
@@ -83,8 +80,7 @@ class DomainStorage:
         self._home = home
         self._scheduler = scheduler
         self._port = port
-        self._closing = closing
-        self._intake = intake
+        self._placement = placement
         self._spawner = spawner
         self._on_lost = on_lost
         self._has_had_actors = False
@@ -100,7 +96,7 @@ class DomainStorage:
             store,
             self._home.name,
             seconds=seconds,
-            before_renewal=StepAside(self._port, seconds).before_renewal,
+            before_renewal=self._step_aside,
             on_lost=lambda error: self._on_lost(f"{error}, so this process must stop"),
         )
         self.writer = Writer(lease)
@@ -116,19 +112,20 @@ class DomainStorage:
             self._home,
             self._scheduler,
             self.writer,
-            self._closing,
+            self._placement.partition_of(name),
             self.delivery.send,
             after_look,
         )
         start(name, "store", self.writer.run)
-        start(name, "outbox", self._send_once_set_up)
+        start(name, "outbox", self._outbox.run)
         if store.is_shared:
             start(name, "store", partial(self._keep_tidy, store))
             start(name, "store", partial(self._watch_for_outages, store))
 
-    async def _send_once_set_up(self) -> None:
-        await self._intake.until_open()  # until then, a call's receiver may not exist
-        await self._outbox.run()
+    async def _step_aside(self) -> None:
+        """An owner that is cut off from its peers lets its lease lapse, once, for a standby."""
+        if isinstance(link := self._port.link, HandoverLink):
+            await link.step_aside(2 * self.lease_seconds)
 
     async def release(self) -> None:
         if self.store is not None:

@@ -63,6 +63,7 @@ class Callee(Vertex, Protocol):
     actor: Any
     site: Site
     queued: int
+    running: dict["Call", None]
     transactions: Transactions | None
 
     def waiting(self) -> Iterator["Call"]: ...

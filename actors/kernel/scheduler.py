@@ -78,6 +78,7 @@ class Scheduler:
         self._turns_left = _MAX_TURNS_IN_A_ROW
         self._owes_pass = False
         """True until the loop has gone round. No new slice begins meanwhile."""
+        self._after_turn: Callable[[], None] | None = None
         self._one_per_pass = asyncio.Lock()
         """Spaces out the turns that a store has woken after the slice was spent."""
 
@@ -133,6 +134,19 @@ class Scheduler:
 
     def is_idle(self) -> bool:
         return not self._awaited
+
+    def has_open_work(self) -> bool:
+        """Whether a turn has begun and not ended, or work runs that a shutdown waits for."""
+        activities = filter(None, (task.activity for task in self._awaited))
+        return any(not (isinstance(each, Call) and each.is_done()) for each in activities)
+
+    def ready(self) -> list[Call]:
+        """The calls that hold a slot, and have not begun."""
+        return [call for call in self._ready if not call.is_done()]
+
+    def call_after_turns(self, callback: Callable[[], None] | None) -> None:
+        """Call it when each turn has ended, before the next begins."""
+        self._after_turn = callback
 
     async def until_idle(self) -> None:
         """Wait until no turn or compensation runs."""
@@ -207,6 +221,8 @@ class Scheduler:
                 if call.hops == 1 and self.history.troubled:
                     self.history.job_finished(call)
                 mailbox.release(call, None)
+            if self._after_turn is not None:
+                self._after_turn()
             now = stopwatch()
             self._turns_left -= 1
             if now - began >= SLICE_SECONDS or not self._turns_left:

@@ -213,9 +213,6 @@ class CallBacks:
     def has_joined(self, peer: str) -> bool:
         return peer in self._peers
 
-    def is_joined_at(self, peer: str, key: str) -> bool:
-        return key in self._open and self._open[key].joined_at == peer
-
     def peer_lost(self, peer: str) -> None:
         for call_back in list(self._open.values()):
             if call_back.joined_at == peer:

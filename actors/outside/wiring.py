@@ -49,9 +49,6 @@ class Outside:
     def awaited(self) -> list[tuple[NodeId, Wait]]:
         return [(call_back, wait) for wait in self.waits for call_back in wait.call_backs]
 
-    def is_awaited_by(self, peer: str, key: str) -> bool:
-        return self.call_backs.is_joined_at(peer, key)
-
     def peer_lost(self, peer: str) -> None:
         self.waits.peer_lost(peer)
         self.call_backs.peer_lost(peer)

@@ -4,6 +4,9 @@ from unknot.actors.kernel.call import Call
 from unknot.core.errors import DeadlockError
 from unknot.core.recovery import Verdict
 
+IN_SETUP = "(setup)"
+"""The name under which a domain's `setup` stands in a knot."""
+
 _MAX_STEPS_NAMED = 40
 
 
@@ -19,6 +22,8 @@ def deadlock_error(verdict: Verdict) -> DeadlockError:
         if verdict.retryable
         else "since the same call would deadlock again (reentrant=True lets a chain call back)"
     )
+    if any(step.address.endswith(f"/{IN_SETUP}") for step in verdict.cycle):
+        advice = "or call later: a domain takes no calls until its `setup` returns"
     return DeadlockError(
         f"deadlock: {' -> '.join([*steps, str(target)])}. {target} gave way and never ran. "
         f"{blocker} is waiting for you; answer without it, {advice}",

@@ -77,7 +77,7 @@ class Case:
         return Phases(self.waiting, self.probing, now - self.opened)
 
 
-_ANCHOR_KINDS = ("queued", "lock", "stop")
+_ANCHOR_KINDS = ("queued", "held", "lock", "stop")
 
 
 class CaseTable:

@@ -42,6 +42,12 @@ class Withdraw(Struct, frozen=True):
     verdict: Verdict
 
 
+class LetIn(Struct, frozen=True):
+    """Run the call that this domain holds for its successor, since the move waits for it."""
+
+    key: str
+
+
 class GiveWay(Struct, frozen=True):
     """Hand the error to the victim's caller, which is in this domain."""
 
@@ -69,4 +75,4 @@ class EndTurn(Struct, frozen=True):
     pass
 
 
-Effect = Send | Withdraw | GiveWay | Looked | Contended | AskTurn | EndTurn | Event
+Effect = Send | Withdraw | LetIn | GiveWay | Looked | Contended | AskTurn | EndTurn | Event

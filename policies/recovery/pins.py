@@ -31,7 +31,7 @@ from unknot.core.recovery import (
     Verdict,
 )
 from unknot.core.timers import TimerEntry
-from unknot.policies.recovery.effects import GiveWay, Withdraw
+from unknot.policies.recovery.effects import GiveWay, LetIn, Withdraw
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.evidence import AbortChecker
 from unknot.policies.recovery.graph import successors
@@ -49,7 +49,10 @@ def withdraw(env: Environment, sender: str, abort: Abort) -> bool:
     """Fail the victim if it has not started. The effect is applied before any other step."""
     verdict, phases = abort.verdict, abort.phases
     domain, key = verdict.victim
-    if domain != env.domain or not is_unstarted(env.view.node(key)):
+    if domain != env.domain or not is_unstarted(node := env.view.node(key)):
+        return False
+    if node is not None and node.kind == "held":  # that undoes the knot, and no call need fail
+        env.effects.append(LetIn(key))
         return False
     env.emit(
         DeadlockBroken,
@@ -69,7 +72,7 @@ def withdraw(env: Environment, sender: str, abort: Abort) -> bool:
 
 
 def is_unstarted(node: Node | None) -> bool:
-    return node is not None and node.kind in ("queued", "lock")
+    return node is not None and node.kind in ("queued", "held", "lock")
 
 
 class Pin:

@@ -41,6 +41,9 @@ class Choice(Struct, frozen=True):
 def choose_victim(knot: Knot) -> Choice | None:
     """Among the waits of the chain that gives way, prefer one whose removal dissolves the knot."""
     knot = core_of(knot)
+    for node_id, node in knot.nodes.items():
+        if node.kind == "held":  # it is let in, which costs nobody anything
+            return Choice(verdict_on(knot, node_id), futile=False)
     nodes, ranks = knot.nodes, _ranks(knot)
     if not ranks:
         return None

@@ -65,7 +65,7 @@ async def test_a_call_back_is_cancelled_when_a_standby_replaces_the_domain_that_
             await asyncio.sleep(200)
 
     async with open_shop(job) as site:
-        site.bus.freeze("old")
+        site.freeze("old")
         assert type(await outcome(site.back)) is DomainUnreachable
         await asyncio.sleep(1)
         assert site.helper.log == ["held", "cancelled"]

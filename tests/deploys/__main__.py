@@ -21,7 +21,6 @@ EVERYWHERE = {
     "cut from NATS": scenarios.cut_from_nats,
 }
 FAULTS = {
-    "none": EVERYWHERE,
     # An owner that is frozen inside a commit holds SQLite's file lock until it wakes.
     "sqlite": {name: fault for name, fault in EVERYWHERE.items() if name != "freeze"},
     "postgres": EVERYWHERE
@@ -48,7 +47,7 @@ async def run(kind, rounds, folder, nats, postgres):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.deploys", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--store", choices=FAULTS, action="append", help="all three unless given")
+    parser.add_argument("--store", choices=FAULTS, action="append", help="both unless given")
     options = parser.parse_args()
     with NatsServer() as nats, PostgresServer() as postgres:
         for kind in options.store or FAULTS:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from unknot.core.errors import DomainUnreachable
-from unknot.transport.nats import NatsTransport, claims, link, standby, transport
+from unknot.transport.nats import NatsTransport, link, standby, transport
 
 
 class Bus:
@@ -89,7 +89,7 @@ class Bus:
         with ExitStack() as patches:
             for modules, name, stand_in in (
                 ((link, standby), "NatsWire", wire),
-                ((link, claims, transport), "time", clock),
+                ((link,), "time", clock),
                 ((standby, transport), "secrets", tokens),
             ):
                 for module in modules:

@@ -18,7 +18,9 @@ from unknot.storage.simulated import SimulatedStore
 from unknot.testing.loop import SeededLoop
 
 DEAD_AFTER = 4.0
-SHUTDOWN = 120.0
+SHUTDOWN = 10.0
+SLOW = 1.5 * DEAD_AFTER
+"""A turn that outlasts half of `SHUTDOWN`, so its partition is closed while it runs."""
 
 
 class Worker(Actor):
@@ -62,7 +64,7 @@ class Process:
             transport=world.bus.transport(self.name, DEAD_AFTER),
             recovery=world.recovery,
             shutdown=SHUTDOWN,
-            store=world.stores.get(domain),
+            store=world.stores[domain],
         )
         self.federation.subscribe(self._on_event)
         self.task = asyncio.ensure_future(self._run())
@@ -95,7 +97,7 @@ class Process:
         for name, concurrency in (("one", 1), ("two", 1), ("pool", 2)):
             make = lambda: Worker(self.world, self)  # noqa: E731
             await domain.spawn(make, name, concurrency=concurrency, mailbox=self.world.mailbox)
-        if self.world.stores:
+        if self.world.has_accounts:
             await domain.spawn(Account, "account")
 
 
@@ -105,8 +107,8 @@ class World:
         self.domains = ["alpha", "beta", "gamma"][: rng.choice((2, 3))]
         self.bus = Bus(rng, rng.choice((0.0005, 0.005)), rng.choice((0, 0, 0.05)))
         self.recovery = Recovery(rng.choice(("ticketed", "ticketed", "coordinated")))
-        has_store = rng.random() < 0.4
-        self.stores = {name: SimulatedStore(delay=(0, 0.004)) for name in self.domains if has_store}
+        self.has_accounts = rng.random() < 0.4
+        self.stores = {name: SimulatedStore(delay=(0, 0.004)) for name in self.domains}
         self.setup_seconds = rng.choice((0, 0.05, 0.5))
         self.mailbox = rng.choice((2, 100))
         self.only_deploys = rng.random() < 0.6
@@ -168,7 +170,7 @@ class World:
 
     async def keep_paying(self, client):
         for number in itertools.count():
-            if not (self.flowing and self.stores):
+            if not (self.flowing and self.has_accounts):
                 return
             payer, payee = (f"{self.rng.choice(self.domains)}/account" for _ in range(2))
             try:
@@ -203,13 +205,11 @@ class World:
         fault = "deploy" if self.only_deploys else rng.choice(("deploy", "kill", "cut"))
         has_successor = lambda: set(self.owners(domain)) - {owner}  # noqa: E731
         if fault == "deploy":
-            slow = self.new_call(
-                1, f"{domain}/pool", slow=rng.choice((0.01, 0.01, 1.5 * DEAD_AFTER))
-            )
+            slow = self.new_call(1, f"{domain}/pool", slow=rng.choice((0.01, 0.01, SLOW)))
             calling = asyncio.ensure_future(self.call(client, *slow))
             await asyncio.sleep(0.05)
             owner.stop.set()
-            await self.until(owner.task.done, SHUTDOWN / 2, "a handover ends")
+            await self.until(owner.task.done, SHUTDOWN - 0.5, "a handover ends")
             await self.until(has_successor, 2 + self.setup_seconds, "a handover ends")
             await calling
             return

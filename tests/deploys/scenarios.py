@@ -57,17 +57,15 @@ class Site:
 
         async with AsyncExitStack() as stack:
             flows = [await stack.enter_async_context(traffic(work))]
-            if self.store:
-                flows.append(await stack.enter_async_context(traffic(pay, callers=2, gap=0.03)))
+            flows.append(await stack.enter_async_context(traffic(pay, callers=2, gap=0.03)))
             yield errors
             for flow in flows:
                 await flow.flows(5)
         errors += [e for e in flows[0].failed.values() if not isinstance(e, DeadlockError)]
         assert self.fleet.ran_twice() == []
-        if self.store:
-            assert flows[1].failed == {}, flows[1].failed
-            self.payments += len(flows[1].answered)
-            await self._check_the_money()
+        assert flows[1].failed == {}, flows[1].failed
+        self.payments += len(flows[1].answered)
+        await self._check_the_money()
 
     async def _check_the_money(self):
         shop, bank = (self.fleet.client.ref(Account, f"{n}/account") for n in ("shop", "bank"))
@@ -93,11 +91,13 @@ class Site:
 
 
 @asynccontextmanager
-async def site(folder, nats_server, postgres_server=None, *, store="", dead_after=4.0):
+async def site(
+    folder, nats_server, postgres_server=None, *, store="", dead_after=4.0, shutdown=16.0
+):
     store = postgres_server.url(postgres_server.empty_database()) if postgres_server else store
     async with (
         AsyncExitStack() as relays,
-        Fleet(folder, nats_server.url, store, dead_after) as fleet,
+        Fleet(folder, nats_server.url, store, dead_after, shutdown) as fleet,
     ):
         made = Site(fleet, nats_server, postgres_server, store, relays)
         made.owner, _ = await asyncio.gather(made.add_process(), fleet.start("bank"))

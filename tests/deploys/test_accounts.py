@@ -15,12 +15,15 @@ CONFIG = (Path(__file__).parents[2] / "examples/nats-accounts.conf").read_text()
 
 
 @pytest.fixture
-def federation_of(monkeypatch):
+def federation_of(monkeypatch, tmp_path):
     for name in ("SHOP", "BANK"):
         monkeypatch.setenv(f"{name}_PASSWORD", f"{name.lower()}pass")
     with NatsServer(CONFIG) as server:
         yield lambda user, **settings: Federation(
-            transport=NatsTransport(server.url.replace("://", f"://{user}:{user}pass@"), **settings)
+            store=tmp_path / f"{user}.db",
+            transport=NatsTransport(
+                server.url.replace("://", f"://{user}:{user}pass@"), **settings
+            ),
         )
 
 

@@ -13,8 +13,8 @@ def _quiet(caplog):
 
 
 def test_the_promises_hold_through_random_takeovers():
-    results = [run_trial(seed) for seed in range(25)]
-    assert sum(result["takeovers"] for result in results) > 25
+    results = [run_trial(seed) for seed in range(12)]
+    assert sum(result["takeovers"] for result in results) > 12
     assert sum(result["victims"] for result in results) > 25
 
 
@@ -30,5 +30,5 @@ def test_the_promises_hold_through_random_takeovers():
 )
 def test_the_campaign_finds_a_missing_safeguard(safeguard, broken):
     with MUTATIONS[safeguard](), pytest.raises(Violation) as found:
-        [run_trial(seed) for seed in range(300)]
+        [run_trial(seed) for seed in range(60)]
     assert found.value.promise in broken

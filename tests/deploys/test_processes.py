@@ -18,13 +18,13 @@ pytestmark = pytest.mark.one_loop
 async def test_with_postgres_a_deploy_fails_no_call_and_a_kill_loses_no_money(
     tmp_path, nats_server, postgres_server
 ):
-    async with scenarios.site(tmp_path, nats_server, postgres_server) as site:
+    async with scenarios.site(tmp_path, nats_server, postgres_server, shutdown=4) as site:
         await scenarios.deploy(site)
         await scenarios.kill(site)
 
 
-async def test_with_no_store_a_frozen_owner_wakes_only_to_stop(tmp_path, nats_server):
-    async with scenarios.site(tmp_path, nats_server, dead_after=3) as site:
+async def test_a_frozen_owner_wakes_only_to_stop(tmp_path, nats_server, postgres_server):
+    async with scenarios.site(tmp_path, nats_server, postgres_server, dead_after=3) as site:
         await scenarios.freeze(site)
 
 
@@ -75,6 +75,7 @@ async def test_an_app_of_two_domains_moves_whole_and_its_probes_follow(tmp_path,
     ("options", "cause"),
     [
         (["--health", "eighty"], "--health takes PORT or HOST:PORT"),
+        (["--standby"], "--standby needs a store"),
         (["--dead-after", "2"], "need --nats"),
         (["--store", "postgresql://shop:hunter2/shop"], "percent-encode"),
     ],

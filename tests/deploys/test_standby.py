@@ -84,27 +84,45 @@ class StallingStore(SimulatedStore):
         await super().renew(*arguments)
 
 
+class FreezingStore(SimulatedStore):
+    """The holders in `frozen` never get to renew."""
+
+    def __init__(self):
+        super().__init__()
+        self.holders, self.frozen = set(), set()
+
+    async def renew(self, lease, seconds):
+        self.holders.add(lease.holder)
+        if seconds and lease.holder in self.frozen:
+            await asyncio.Event().wait()
+        await super().renew(lease, seconds)
+
+
 class Site:
     def __init__(self):
         self.bus = Bus(random.Random(0), 0.001, 0)
         self.log, self.tasks, self.serving, self.federations = [], {}, [], {}
-        self.domains = {}
+        self.domains, self.store = {}, FreezingStore()
 
     async def start(self, process, names="shop", before_spawning=None, **settings):
+        settings = {"store": self.store, "shutdown": 60} | settings
+
         async def setup(domain):
             if before_spawning is not None:
                 await before_spawning(domain)
             for actor in ("clerk", "other"):
                 await domain.spawn(lambda: Clerk(process, self.log), actor)
-            if settings.get("store"):
+            if settings["store"]:
                 await domain.spawn(Till, "till")
 
         async def run():
             transport = self.bus.transport(process, 4.0)
-            async with Federation(transport=transport, shutdown=60, **settings) as federation:
+            async with Federation(transport=transport, **settings) as federation:
                 self.federations[process] = federation
                 for name in names.split():
-                    self.domains[process] = await federation.domain(name, standby=True, setup=setup)
+                    self.domains[process] = await federation.domain(
+                        name, standby=bool(settings["store"]), setup=setup
+                    )
                 self.serving.append(process)
                 await asyncio.Event().wait()
 
@@ -114,6 +132,11 @@ class Site:
     async def stop(self, process):
         self.tasks[process].cancel()
         await asyncio.wait([self.tasks[process]])
+
+    def freeze(self, process):
+        """It must be the only process that holds leases."""
+        self.bus.freeze(process)
+        self.store.frozen |= self.store.holders
 
     def call(self, *arguments, address="shop/clerk"):
         return asyncio.ensure_future(self.client.ref(Clerk, address).work(*arguments))
@@ -227,9 +250,8 @@ async def test_a_standby_that_has_gone_is_not_handed_anything():
         assert await asyncio.gather(*accepted, site.stop("old")) == ["old", "old", None]
 
 
-@pytest.mark.parametrize("has_store", [False, True])
-async def test_one_of_several_standbys_wins_each_time(has_store):
-    store = SimulatedStore() if has_store else None
+async def test_one_of_several_standbys_wins_each_time():
+    store = SimulatedStore()
     async with open_site() as site:
         await asyncio.gather(*(site.start(f"p{number}", store=store) for number in range(4)))
         await asyncio.sleep(5)
@@ -248,9 +270,8 @@ async def test_one_of_several_standbys_wins_each_time(has_store):
         assert len(site.serving) == 3
 
 
-@pytest.mark.parametrize("has_store", [False, True])
-async def test_an_outage_of_the_server_itself_causes_no_takeover(has_store):
-    store = SimulatedStore() if has_store else None
+async def test_an_outage_of_the_server_itself_causes_no_takeover():
+    store = SimulatedStore()
     async with open_site() as site:
         await site.start("old", store=store)
         await site.start("new", store=store)
@@ -273,24 +294,24 @@ async def test_an_app_of_many_domains_is_taken_over_in_time_from_a_frozen_host(d
             for number in range(8):
                 await federation.domain(f"part-{number}", standby=not served)
 
-    bus = Bus(random.Random(0), 0.001, 0)
+    bus, store = Bus(random.Random(0), 0.001, 0), FreezingStore()
     with bus.in_place_of_nats():
         async with (
-            Federation(transport=bus.transport("old", dead_after)) as old,
-            Federation(transport=bus.transport("new", dead_after)) as new,
+            Federation(transport=bus.transport("old", dead_after), store=store) as old,
+            Federation(transport=bus.transport("new", dead_after), store=store) as new,
         ):
             await start(old)
             taking = asyncio.ensure_future(start(new))
             await asyncio.sleep(1.23 * dead_after)
             bus.freeze("old")
+            store.frozen |= store.holders
             began = now()
             await taking
-            assert dead_after < now() - began < dead_after + 2
+            assert min(dead_after, 2) <= now() - began < dead_after + 2
 
 
-@pytest.mark.parametrize("has_store", [False, True])
-async def test_calls_to_an_apps_later_domain_wait_through_a_slow_setup_of_its_first(has_store):
-    store = SimulatedStore() if has_store else None
+async def test_calls_to_an_apps_later_domain_wait_through_a_slow_setup_of_its_first():
+    store = SimulatedStore()
     async with open_site() as site:
         await site.start("old", "shop bank", store=store)
         for process in ("new", "spare"):
@@ -363,31 +384,28 @@ async def test_a_store_that_stalls_for_everyone_causes_no_takeover():
 
 
 async def test_a_setup_that_fails_at_once_passes_the_calls_on_too():
-    async def fail(domain):
-        raise KeyError("config")
+    configs = ["missing"]
+
+    async def fail_once(domain):
+        if configs:
+            raise KeyError(configs.pop())
 
     async with open_site() as site:
         await site.start("old")
-        await site.start("bad", before_spawning=fail)
-        await site.start("good")
+        for process in ("one", "two"):
+            await site.start(process, before_spawning=fail_once)
         calls = [site.call("started", 1), site.call("queued")]
         await asyncio.sleep(0.5)
         await site.stop("old")
-        assert await asyncio.gather(*calls) == ["old", "good"]
-        assert isinstance(site.tasks["bad"].exception(), KeyError)
+        assert await asyncio.gather(*calls) == site.serving
+        (bad,) = {"one", "two"} - set(site.serving)
+        assert isinstance(site.tasks[bad].exception(), KeyError)
 
 
-async def test_a_standby_that_slept_through_its_turn_leaves_the_new_owner_alone():
-    async with open_site() as site:
-        await site.start("old")
-        await site.start("heir")
-        site.bus.freeze("heir")
-        await site.stop("old")
-        async with Federation(transport=site.bus.transport("new", 4.0)) as federation:
-            await federation.domain("shop")
-            await site.bus.thaw("heir")
-            await asyncio.sleep(10)
-            assert site.serving == ["old"]
+async def test_a_standby_with_no_store_is_refused_with_the_remedy():
+    async with Federation() as federation:
+        with pytest.raises(ValueError, match=r"needs a store.*Federation\(store="):
+            await federation.domain("shop", standby=True)
 
 
 async def test_owners_that_leave_together_do_not_wait_for_each_others_outside_calls():
@@ -425,11 +443,11 @@ async def test_an_app_that_starts_its_domains_together_is_not_split_between_stan
         with standby_app(federation):
             await asyncio.gather(*map(one, range(6)))
 
-    bus = Bus(random.Random(0), 0.001, 0)
+    bus, store = Bus(random.Random(0), 0.001, 0), FreezingStore()
     with bus.in_place_of_nats():
         async with (
-            Federation(transport=bus.transport("one", 4.0)) as one,
-            Federation(transport=bus.transport("two", 4.0)) as two,
+            Federation(transport=bus.transport("one", 4.0), store=store) as one,
+            Federation(transport=bus.transport("two", 4.0), store=store) as two,
         ):
             starts = [
                 asyncio.ensure_future(each) for each in (start(one, 0, 2), start(two, 1, 0.1))
@@ -442,9 +460,10 @@ async def test_an_app_that_starts_its_domains_together_is_not_split_between_stan
     assert held == [0, 6]
 
 
-async def test_a_standby_with_a_store_waits_for_an_owner_that_has_none():
+@pytest.mark.parametrize("owners", [lambda: None, SimulatedStore])
+async def test_a_standby_waits_for_an_owner_that_has_no_store_or_another(owners):
     async with open_site() as site:
-        await site.start("old")
+        await site.start("old", store=owners())
         await site.start("new", store=SimulatedStore())
         await asyncio.sleep(10)
         assert await site.call("before") == "old"
@@ -534,7 +553,8 @@ async def test_with_a_store_and_no_network_the_lease_alone_decides():
 async def test_leaving_the_federation_ends_a_wait_for_a_name():
     async with open_site() as site:
         await site.start("old")
-        async with Federation(transport=site.bus.transport("new", 4.0)) as federation:
+        transport = site.bus.transport("new", 4.0)
+        async with Federation(transport=transport, store=site.store) as federation:
             waiting = asyncio.ensure_future(federation.domain("shop", standby=True))
             await asyncio.sleep(1)
         with pytest.raises(RuntimeError, match="was left"):

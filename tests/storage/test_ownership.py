@@ -24,10 +24,10 @@ def now():
 
 
 @asynccontextmanager
-async def owning(store, *, standby=False, **settings):
+async def owning(store, **settings):
     """Leaving the block is a crash: nothing is released."""
     owner = Writer(NodeLease(store, "shop", **settings))
-    await owner.lease.acquire(standby=standby)
+    await owner.lease.acquire()
     running = asyncio.create_task(owner.run())
     try:
         yield owner
@@ -98,7 +98,9 @@ async def test_a_successor_waits_for_a_dead_owner_but_not_for_one_that_left():
 async def test_a_standby_waits_for_as_long_as_the_owner_lives():
     store = SimulatedStore()
     async with owning(store) as first:
-        waiting = asyncio.create_task(NodeLease(store, "shop").acquire(standby=True))
+        waiting = asyncio.create_task(
+            NodeLease(store, "shop").stand_by(lambda: asyncio.sleep(0.1), lambda row: True)
+        )
         await asyncio.sleep(100)
         assert not waiting.done()
         await first.lease.release()

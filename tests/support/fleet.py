@@ -33,6 +33,14 @@ class Worker(Actor):
         return os.getpid()
 
 
+class Session(Actor):
+    async def open(self) -> None:
+        """Activate the key."""
+
+    async def on_stop(self) -> None:
+        await asyncio.sleep(float(os.environ["FLEET_STOP_SECONDS"]))
+
+
 @dataclass
 class Balance:
     total: int = 0
@@ -54,8 +62,8 @@ async def setup(federation: Federation) -> None:
         await asyncio.sleep(float(os.environ["FLEET_SETUP_SECONDS"]))
         for actor in ("one", "two"):
             await domain.spawn(Worker, actor)
-        if os.environ["FLEET_DURABLE"]:
-            await domain.spawn(Account, "account")
+        await domain.spawn(Account, "account")
+        await domain.host(Session, "session")
 
 
 class Process:
@@ -99,9 +107,18 @@ class Fleet:
 
     client: Domain
 
-    def __init__(self, folder: Path, nats: str, store: str = "", dead_after: float = 4.0) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        nats: str,
+        store: str = "",
+        dead_after: float = 4.0,
+        shutdown: float = 30.0,
+    ) -> None:
+        """With no `store`, its processes share a SQLite file in `folder`."""
+        self._shutdown = shutdown
         self._runs = folder / "runs"
-        self._nats, self._store, self.dead_after = nats, store, dead_after
+        self._nats, self._store, self.dead_after = nats, store or str(folder / "db"), dead_after
         self._federation = Federation(
             transport=NatsTransport(nats, dead_after=dead_after), shutdown=0
         )
@@ -120,20 +137,31 @@ class Fleet:
             await asyncio.gather(*(process.kill() for process in self.processes))
 
     async def start(
-        self, domains: str, *options: str, nats: str = "", store: str = "", setup: float = 0.0
+        self,
+        domains: str,
+        *options: str,
+        nats: str = "",
+        store: str = "",
+        setup: float = 0.0,
+        on_stop: float = 0.0,
     ) -> Process:
         """Returns once the process serves or stands by. `nats` and `store` replace the fleet's."""
         command = [sys.executable, "-m", "unknot", "serve", f"{__name__}:setup", "--standby"]
-        command += ["--dead-after", str(self.dead_after), "--shutdown", "30", *options]
+        command += [
+            "--dead-after",
+            str(self.dead_after),
+            "--shutdown",
+            str(self._shutdown),
+            *options,
+        ]
         variables = {
             "UNKNOT_NATS": nats or self._nats,
             "FLEET_DOMAINS": domains,
             "FLEET_RUNS": str(self._runs),
-            "FLEET_DURABLE": "yes" if self._store else "",
+            "UNKNOT_STORE": store or self._store,
+            "FLEET_STOP_SECONDS": str(on_stop),
             "FLEET_SETUP_SECONDS": str(setup),
         }
-        if self._store:
-            variables["UNKNOT_STORE"] = store or self._store
         process = Process(
             await asyncio.create_subprocess_exec(
                 *command, cwd=_ROOT, env=os.environ | variables, stderr=asyncio.subprocess.PIPE

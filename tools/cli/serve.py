@@ -144,7 +144,7 @@ def serve(
         Where durable actors are kept: a SQLite file, or a postgresql:// URL.
     standby
         If another process has the app's domains, wait and take them over when it leaves or is
-        lost. Other processes' calls wait until the setup function has returned.
+        lost. Other processes' calls wait until the setup function has returned. It needs --store.
     health
         Answer the probes /live, /ready and /serving over HTTP, at PORT on loopback or HOST:PORT.
     error
@@ -155,6 +155,11 @@ def serve(
     """
     if coordinator is not None and mode != "coordinated":
         raise BadInput("--coordinator has no effect without --mode coordinated")
+    if standby and not store:
+        raise BadInput(
+            "--standby needs a store that it shares with the owner, or both could end as owners: "
+            "give --store FILE, --store postgresql://... or UNKNOT_STORE"
+        )
     errors, variables = load_beside(setup, "--error", error), load_beside(setup, "--carry", carry)
     try:
         federation = Federation(

@@ -7,22 +7,22 @@ again after a stall or an outage in which a standby may have taken over.
 import asyncio
 import contextvars
 import time
-from typing import Any
 
 from msgspec import msgpack
 
 from unknot.core.errors import DomainUnreachable
 from unknot.transport.link import Receiver
 from unknot.transport.nats import claims
-from unknot.transport.nats.claims import BEATS_TO_ANSWER, NameClaim, Roster
-from unknot.transport.nats.household import Household
+from unknot.transport.nats.claims import BEATS_TO_ANSWER, MAX_BESIDE, NameClaim, Notice, Roster
 from unknot.transport.nats.wire import NatsWire, Settings
 from unknot.transport.reliable import packets
 from unknot.transport.reliable.link import ReliableLink
 from unknot.transport.reliable.packets import Beat, Packet
 from unknot.transport.reliable.wire import BEATS, Lane
+from unknot.transport.standby import Title
 
 _ASKS = 10
+_LOOK_SECONDS = 0.1
 _ANSWER_SECONDS = 0.05
 
 
@@ -34,22 +34,26 @@ class NatsLink(ReliableLink):
         settings: Settings,
         domain: str,
         receiver: Receiver,
-        claim: NameClaim,
-        household: Household[Any],
+        title: Title,
+        incarnation: str,
         standbys: Roster,
+        own_links: list["NatsLink"],
     ) -> None:
-        """A claim that is not pending takes the name without asking."""
+        """While it is open it is in `own_links`, the links of its process."""
         wire = NatsWire(settings, domain, self)
-        super().__init__(wire, claim.incarnation, receiver, settings.heartbeat)
-        self._domain = domain
-        self._claim = claim
+        super().__init__(wire, incarnation, receiver, settings.heartbeat)
+        self.domain = domain
+        self._took_over = title.took_over
+        self._claim = NameClaim(
+            incarnation, not title.took_over, title.epoch, time.time_ns(), title.holder
+        )
         self._claim_gap = BEATS_TO_ANSWER * self.heartbeat.interval
         self._next_claim: asyncio.TimerHandle | None = None
         self._is_open = False
         self._sure_until = 0.0
         """By `time.monotonic`, since a loop's clock may stand still during a stall."""
         self._doubt: asyncio.TimerHandle | None = None
-        self._household = household
+        self._own_links = own_links
         self._standbys = standbys
         self._is_cut_off = self._is_displaced = False
         self._alone = False
@@ -67,16 +71,12 @@ class NatsLink(ReliableLink):
             raise
         self.round_trip = self.wire.round_trip
         self._claim.pending, self._is_open = False, True
-        self._household.join(self._domain)
+        self._own_links.append(self)
         self._become_sure()
         self._keep_claiming()
 
     async def close(self) -> None:
-        try:
-            await (super().close() if self._closing is None else self._closing)
-        finally:
-            if self._is_open:  # its standby may have left followers open
-                await self._household.close(self.incarnation)
+        await (super().close() if self._closing is None else self._closing)
 
     def sever(self, *, tell_peers: bool, reason: str = "this domain's link is closed") -> None:
         holds_name = self._is_open and not self._closed
@@ -85,32 +85,34 @@ class NatsLink(ReliableLink):
             if timer is not None:
                 timer.cancel()
         if holds_name:
-            self._household.leave(self._domain)
+            self._own_links.remove(self)
         # After a stall the name may be a successor's, whose standby must not be told to take it.
         if holds_name and not self._is_displaced and self._is_sure():
-            heir = self._standbys.heir(self._listened_until())
-            self.wire.send_to_own_name(claims.notice("released", self.incarnation, heir))
+            self.wire.send_to_own_name(msgpack.encode(Notice(self.incarnation, "released")))
 
     def abandon(self, reason: str) -> None:
         self._is_displaced = True
         super().abandon(reason)
 
-    def is_connected(self) -> bool:
-        return self.wire.outage is None
+    async def step_aside(self, seconds: float) -> None:
+        while self.wire.outage is not None and self.has_standby():
+            if self._loop.time() >= self.wire.outage_began + seconds:
+                return
+            await asyncio.sleep(_LOOK_SECONDS)
 
     def has_standby(self) -> bool:
         return self._standbys.has_any(self._listened_until())
 
     def explain_silence(self, *, ever_answered: bool) -> str:
         if self.wire.outage is not None:
-            return f"domain {self._domain} cannot reach NATS at {self.wire.outage}"
+            return f"domain {self.domain} cannot reach NATS at {self.wire.outage}"
         return super().explain_silence(ever_answered=ever_answered)
 
     def send(self, peer: str, lane: Lane, packet: Packet) -> None:
         if not self._is_sure():
             return
         if isinstance(packet, Beat):
-            packet.successor = self._claim.is_takeover()
+            packet.successor = self._took_over
             absence = self.has_departed(peer)
             self.wire.send(peer, lane, packets.encode(packet), report_absence=absence)
             if packet.wants_answer and self.is_greeting(peer):
@@ -126,23 +128,24 @@ class NatsLink(ReliableLink):
         if self._closed or self._refusal is not None:
             return
         if (rival := claims.read(data)) is None:
-            self._refuse(self._domain, "a packet under this domain's own name is not a claim to it")
+            self._refuse(self.domain, "a packet under this domain's own name is not a claim to it")
             return
         if rival.incarnation == self.incarnation:  # sent before a reconnection, or as a standby
             return
         self._standbys.hear(rival, self._loop.time())
-        if rival.role in ("withdrawn", "released"):
-            return
-        if rival.role != "claim" or self._claim < rival:
+        if isinstance(rival, Notice):
+            if rival.news == "waiting":
+                self._send_claim()
+        elif self._claim.beats(rival):
             self._send_claim()
         elif self._claim.pending:
-            taken = f"a domain named {self._domain!r} is already running"
+            taken = f"a domain named {self.domain!r} is already running"
             self._give_up(ValueError(f"{taken}: choose another name, or start as its standby"))
         elif self._is_open:
             self._give_way(rival)
 
     def on_absent(self, domain: str) -> None:
-        if domain != self._domain:
+        if domain != self.domain:
             if self.has_departed(domain):
                 self.lose(domain, "it has shut down")
         elif self._doubt is not None:
@@ -157,9 +160,9 @@ class NatsLink(ReliableLink):
     def on_forbidden(self, peer: str, subject: str) -> None:
         reason = f"the NATS server's permissions forbid publishing to {subject}"
         if not self._is_open:
-            self._give_up(DomainUnreachable(f"domain {self._domain} cannot start: {reason}"))
+            self._give_up(DomainUnreachable(f"domain {self.domain} cannot start: {reason}"))
             return
-        self._refuse(self._domain, reason)
+        self._refuse(self.domain, reason)
         # nats-py reports in lower case. If that fits two peers, silence will tell which.
         matching = [name for name in self._sessions if name.lower() == peer]
         if len(matching) == 1:
@@ -179,7 +182,7 @@ class NatsLink(ReliableLink):
             self.wire.send(peer, "control", packets.QUESTION)
 
     def _listened_until(self) -> float:
-        return self._loop.time() if self.is_connected() else self.wire.outage_began
+        return self._loop.time() if self.wire.outage is None else self.wire.outage_began
 
     def _is_sure(self) -> bool:
         """If not, a standby that has taken over gets one heartbeat to say so."""
@@ -227,7 +230,8 @@ class NatsLink(ReliableLink):
 
     def _send_claim(self) -> None:
         unsure = self._claim.pending or self._doubt is not None
-        self._claim.beside = self._household.beside(self._domain)
+        others = [link.domain for link in self._own_links if link is not self]
+        self._claim.beside = others[:MAX_BESIDE]
         while len(data := msgpack.encode(self._claim)) > self.wire.max_packet:
             self._claim.beside.pop()
         self.wire.send_to_own_name(data, report_absence=unsure)
@@ -237,16 +241,17 @@ class NatsLink(ReliableLink):
         self._answered.set()
 
     def _give_way(self, winner: NameClaim) -> None:
-        if winner.is_takeover():
-            reason = f"another process took over domain {self._domain!r} while this one was silent"
+        is_takeover = winner.epoch > self._claim.epoch
+        if is_takeover:
+            reason = f"another process took over domain {self.domain!r} while this one was silent"
             advice = "start it again as a standby"
         else:
-            reason = f"another process was already running a domain named {self._domain!r}"
+            reason = f"another process was already running a domain named {self.domain!r}"
             advice = "choose another name"
         self._is_displaced = True
         peers = {peer: session.in_touch for peer, session in self._sessions.items()}
         # After a takeover its peers talk to the winner, and a late packet could only disturb them.
-        self.sever(tell_peers=not winner.is_takeover(), reason=reason)
+        self.sever(tell_peers=not is_takeover, reason=reason)
         self._closing = asyncio.create_task(self.wire.close(), context=contextvars.Context())
         self.receiver.on_displaced(f"{reason}, so this one has stopped: {advice}")
         for peer, reached in peers.items():

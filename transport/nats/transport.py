@@ -3,25 +3,23 @@
 import re
 import secrets
 import ssl
-import time
 from collections.abc import Mapping, Sequence
 
 from unknot.core.address import check_domain_name
 from unknot.core.checks import require_positive, require_type
 from unknot.transport.link import Link, Receiver
-from unknot.transport.nats.claims import NameClaim, Roster
+from unknot.transport.nats.claims import Roster
 from unknot.transport.nats.credentials import Credentials
-from unknot.transport.nats.household import Household
 from unknot.transport.nats.link import NatsLink
 from unknot.transport.nats.servers import Server, parse_servers
 from unknot.transport.nats.standby import NatsStandby
 from unknot.transport.nats.wire import Settings
-from unknot.transport.reliable.session import STANDBY_BEATS
 from unknot.transport.reliable.wire import Heartbeat
-from unknot.transport.standby import Standby
+from unknot.transport.standby import Standby, Title
 
 _PREFIX = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
 _MAX_PREFIX = 128
+_NO_LEASE = Title()
 
 
 class NatsTransport:
@@ -83,7 +81,8 @@ class NatsTransport:
         self._credentials = dict(credentials) if isinstance(credentials, Mapping) else credentials
         heartbeat = Heartbeat(dead_after)
         self._settings = Settings(servers, prefix, tls, heartbeat, connect_timeout, tls_first)
-        self._household = Household(self._open_standby, STANDBY_BEATS * heartbeat.interval)
+        self._links: list[NatsLink] = []
+        self._standbys: dict[NatsStandby, str] = {}
 
     def __repr__(self) -> str:
         urls = ", ".join(server.url for server in self._settings.servers)
@@ -94,26 +93,33 @@ class NatsTransport:
         """The seconds of silence after which a peer is lost."""
         return self._settings.heartbeat.dead_after
 
-    async def attach(self, domain: str, receiver: Receiver) -> Link:
+    async def attach(self, domain: str, receiver: Receiver, title: Title = _NO_LEASE) -> Link:
         """Connect one domain and take its name. `Federation.domain` calls this."""
-        settings, standbys = self._settings_of(domain), Roster(self.dead_after)
-        if (follower := await self._household.take_follower(domain)) is not None:
-            await follower.close()
-        claim = NameClaim(True, time.time_ns(), secrets.token_hex(8))
-        link = NatsLink(settings, domain, receiver, claim, self._household, standbys)
+        standby = self._standby_for(domain)
+        incarnation = secrets.token_hex(8) if standby is None else standby.incarnation
+        others = Roster(self.dead_after) if standby is None else standby.others
+        settings = self._settings_of(domain)
+        link = NatsLink(settings, domain, receiver, title, incarnation, others, self._links)
         await link.open()
+        if standby is not None:
+            standby.greeter.pass_on(link)
         return link
 
     async def stand_by(self, domain: str) -> Standby:
         """Connect, and wait beside the name's holder. `Federation.domain` calls this."""
-        standby = await self._household.take_follower(domain) or await self._open_standby(domain)
-        standby.lead()
+        if (standby := self._standby_for(domain)) is not None:
+            standby.share()
+            return standby
+        standby = NatsStandby(self._settings_of(domain), domain, self._forget)
+        await standby.open()
+        self._standbys[standby] = domain
         return standby
 
-    async def _open_standby(self, domain: str) -> NatsStandby:
-        standby = NatsStandby(self._settings_of(domain), domain, self._household)
-        await standby.open()
-        return standby
+    def _standby_for(self, domain: str) -> NatsStandby | None:
+        return next((each for each, name in self._standbys.items() if name == domain), None)
+
+    def _forget(self, standby: NatsStandby) -> None:
+        self._standbys.pop(standby, None)
 
     def _settings_of(self, domain: str) -> Settings:
         check_domain_name(domain)

@@ -72,8 +72,8 @@ class ReliableLink:
             self._unsent_control[peer, topic] = frame
             self._schedule_flush()
 
-    def is_connected(self) -> bool:
-        return True
+    async def step_aside(self, seconds: float) -> None:
+        pass
 
     def has_standby(self) -> bool:
         return False

@@ -1,0 +1,56 @@
+"""The first half of a move: the partitions go on serving until a moment when no turn is open.
+
+Closing them then costs their callers only the handover itself. The shutdown does the rest.
+"""
+
+import asyncio
+
+import anyio
+
+from unknot.actors.assembly.runtime import DomainRuntime
+from unknot.actors.border.intake import can_be_handed_back
+from unknot.actors.kernel.placement import MOVING, SERVING
+from unknot.actors.kernel.scheduler import Scheduler
+
+_LOOK_SECONDS = 0.05
+"""The end of each turn is looked at too. This finds the end of other work."""
+
+
+async def move(domains: list[DomainRuntime], scheduler: Scheduler, seconds: float) -> None:
+    """Returns when their partitions are closed, which is after `seconds` at the latest."""
+    # One that is still in its `setup` has nothing to finish, and goes on holding its calls.
+    moving = [(each, part) for each in domains for part in each.partitions_in(SERVING)]
+    closed = asyncio.Event()
+
+    def close() -> None:
+        if not closed.is_set():
+            closed.set()
+            for domain, partition in moving:
+                domain.intake.close(partition)
+
+    def close_if_quiet() -> None:
+        if _is_quiet(domains, scheduler):
+            close()
+
+    for domain, partition in moving:
+        domain.intake.move_with([each.intake for each in domains])
+        partition.enter(MOVING)
+    scheduler.call_after_turns(close_if_quiet)
+    try:
+        with anyio.move_on_after(seconds):
+            close_if_quiet()
+            while not closed.is_set():
+                with anyio.move_on_after(_LOOK_SECONDS):
+                    await closed.wait()
+                close_if_quiet()
+    finally:
+        scheduler.call_after_turns(None)
+        close()
+
+
+def _is_quiet(domains: list[DomainRuntime], scheduler: Scheduler) -> bool:
+    """A waiting call that can run only here counts as open: it would keep the others waiting."""
+    if scheduler.has_open_work() or any(domain.outbound.calls for domain in domains):
+        return False
+    waiting = (call for ready in scheduler.ready() for call in (ready, *ready.mailbox.waiting()))
+    return all(map(can_be_handed_back, waiting))
