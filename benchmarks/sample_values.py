@@ -114,6 +114,10 @@ VALUES = LISTS | {
         list[lc.AnyMessage],
         [message for n in range(25) for message in langchain_exchange(n)],
     ),
+    "100 models, of which half set another field": (
+        list[Event],
+        [each for one in events(50) for each in (one, one.model_copy(update={"note": "late"}))],
+    ),
     "100 members of a union": (list[Say | Wait], [Say("hello"), Wait(1.5)] * 50),
     "25 models with an id, an enum, a decimal and 3 models": (
         list[Order],

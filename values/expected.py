@@ -181,7 +181,7 @@ class Items(Expected):
         self._held = {each for each in _ARRAYS if issubclass(each, cls)}
 
     def fits(self, value: Any) -> bool:
-        return type(value) in self._held and self.item.all_fit(value)
+        return type(value) in self._held and (not value or self.item.all_fit(value))
 
     def holds(self, value: object) -> bool:
         return isinstance(value, self.cls) and isinstance(value, _ARRAYS)

@@ -20,7 +20,8 @@ Version 2 adds two nodes. A document that has neither is still written as versio
     a datetime in UTC               msgpack's timestamp
     ["table", number, content, unsets]
                                     a list of instances of one class. Where one's content has a
-                                    node, this has a list of them, and `unsets` has a list for each
+                                    node, this has a list of them. `unsets` has a list of names for
+                                    each instance, or one for all
 """
 
 import gc

@@ -25,6 +25,10 @@ def is_typed_dict(cls: object) -> bool:
     return isinstance(cls, type) and issubclass(cls, dict) and hasattr(cls, "__required_keys__")
 
 
+def is_named_tuple(cls: object) -> bool:
+    return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
 def walk(annotation: Any, opens: Callable[[type], bool] = lambda _: False) -> Iterator[Any]:
     """The annotation, and all that is written in it: arguments, metadata and what aliases mean.
 
@@ -139,6 +143,23 @@ def hint_of(cls: type, name: str, bindings: Mapping[type, Bindings]) -> Any:
                 return substitute(hint, {k: v for b in bindings.values() for k, v in b.items()})
             return substitute(hint, bindings.get(owner, {}))
     return Any
+
+
+def is_required(typed_dict: Any, key: str) -> bool:
+    """`__required_keys__` misses a qualifier that is written in quotes."""
+    for part in parts_of_field(typed_dict, key):
+        if (name := getattr(part, "__name__", None)) in ("Required", "NotRequired"):
+            return bool(name == "Required")
+    # It may name something that is imported only for type checkers.
+    written = getattr(own_annotations(typed_dict)[key], "__forward_arg__", "")
+    return key in typed_dict.__required_keys__ and "NotRequired[" not in written
+
+
+def parts_of_field(cls: type, name: str) -> list[Any]:
+    try:
+        return list(parts_of(hint_of(cls, name, {})))
+    except Exception:  # it is reported if a value needs the field
+        return []
 
 
 def hint_in_method(cls: type, method: str, written: Any, namespace: dict[str, Any]) -> Any:

@@ -13,14 +13,15 @@ from typing import Annotated, Any, Final, NamedTuple
 
 from msgspec import NODEFAULT, UNSET, Struct
 
-from unknot.values import models
+from unknot.values import hints, models
 from unknot.values.detached import Detached
 from unknot.values.families import cached_by_class, is_root, lineage_of
-from unknot.values.hints import Bindings, hint_of, is_typed_dict, own_annotations, parts_of
+from unknot.values.hints import Bindings
 
 _ATTRS_HASH: Final = "_attrs_cached_hash"
 """Where the `__init__` of an attrs class with `cache_hash` makes room for it."""
-_EXTRA_AND_PRIVATE: Final = attrgetter("__pydantic_extra__", "__pydantic_private__")
+_EXTRA: Final = attrgetter("__pydantic_extra__")
+_PRIVATE: Final = attrgetter("__pydantic_private__")
 _assign: Final = object.__setattr__
 """It passes a frozen class's refusal."""
 
@@ -77,7 +78,7 @@ class Layout:
         """The fields, if an instance keeps them as they are in its `__dict__`."""
 
     def hint(self, name: str, bindings: Mapping[type, Bindings]) -> Any:
-        return hint_of(self.cls, name, bindings)
+        return hints.hint_of(self.cls, name, bindings)
 
     def take_apart(self, value: Any) -> dict[str, Any]:
         """A new dict. A field that has no value is given as `UNSET`."""
@@ -231,8 +232,8 @@ class PydanticDataclassLayout(DataclassLayout):
     def __init__(self, cls: Any) -> None:
         super().__init__(cls)
         infos = self.infos = cls.__pydantic_fields__
-        self.serialized = serialized_fields(cls, infos)
-        self.unknown = unknown_fields_of(getattr(cls, "__pydantic_config__", {}))
+        self.serialized = models.serialized_fields(cls, infos)
+        self.unknown = models.unknown_fields_of(getattr(cls, "__pydantic_config__", {}))
         self.keys |= {alias for info in infos.values() for alias in models.aliases_of(info)}
         self.required = frozenset(key for key in self.required if infos[key].is_required())
         own = {key: _pydantic_field(key, infos[key]) for key in self.fields if key in infos}
@@ -348,10 +349,10 @@ class ModelLayout(Layout):
         infos = self.infos = cls.model_fields
         super().__init__(cls, {name: _pydantic_field(name, info) for name, info in infos.items()})
         self.keys |= {alias for info in infos.values() for alias in models.aliases_of(info)}
-        self.unknown = unknown_fields_of(cls.model_config)
+        self.unknown = models.unknown_fields_of(cls.model_config)
         self.is_root = cls.__pydantic_root_model__
         self.writes_itself = bool(cls.__pydantic_decorators__.model_serializers)
-        self.serialized = serialized_fields(cls, infos)
+        self.serialized = models.serialized_fields(cls, infos)
         self.excluding = {name: info for name, info in infos.items() if models.may_exclude(info)}
         self._in_dict = list(infos)
         self._idle = {name: models.idle_value(info) for name, info in infos.items()}
@@ -360,12 +361,11 @@ class ModelLayout(Layout):
         self.may_write_any_class = bool(
             self.writes_itself or self._overrides_dump or cls.model_config.get("json_encoders")
         )
-        is_usual = (
-            inspect.getattr_static(cls, "model_validate") is vars(models.base())["model_validate"]
-        )
-        self._validate = (
-            cls.__pydantic_validator__.validate_python if is_usual else cls.model_validate
-        )
+        self._validate = cls.model_validate
+        if inspect.getattr_static(cls, "model_validate") is vars(models.base())["model_validate"]:
+            self._validate = (
+                cls.__pydantic_validator__.validate_python
+            )  # which is all that it calls
 
     def own_form(self, model: Any, held: dict[str, Any]) -> set[str]:
         """Those of the fields in `held` that the model writes in a form of its own."""
@@ -389,7 +389,7 @@ class ModelLayout(Layout):
 
     def columns(self, items: list[Any]) -> dict[str, list[Any]] | None:
         held = [*map(vars, items)]
-        if any(map(any, map(_EXTRA_AND_PRIVATE, items))) or max(map(len, held)) > self.size:
+        if any(map(_EXTRA, items)) or any(map(_PRIVATE, items)) or max(map(len, held)) > self.size:
             return None
         with suppress(KeyError):
             return {name: [*map(itemgetter(name), held)] for name in self.infos}
@@ -442,57 +442,11 @@ PydanticLayout = ModelLayout | PydanticDataclassLayout
 
 class TypedDictLayout(Layout):
     def __init__(self, cls: Any) -> None:
-        super().__init__(cls, {n: Field(n, _is_required(cls, n)) for n in own_annotations(cls)})
-        self.unknown = unknown_fields_of(getattr(cls, "__pydantic_config__", {}))
+        super().__init__(
+            cls, {n: Field(n, hints.is_required(cls, n)) for n in hints.own_annotations(cls)}
+        )
+        self.unknown = models.unknown_fields_of(getattr(cls, "__pydantic_config__", {}))
         self.omittable = self.keys - self.required
-
-
-def _is_required(typed_dict: Any, key: str) -> bool:
-    """`__required_keys__` misses a qualifier that is written in quotes."""
-    for part in _parts_of_field(typed_dict, key):
-        if (name := getattr(part, "__name__", None)) in ("Required", "NotRequired"):
-            return bool(name == "Required")
-    # It may name something that is imported only for type checkers.
-    written = getattr(own_annotations(typed_dict)[key], "__forward_arg__", "")
-    return key in typed_dict.__required_keys__ and "NotRequired[" not in written
-
-
-def _parts_of_field(cls: type, name: str) -> list[Any]:
-    try:
-        return list(parts_of(hint_of(cls, name, {})))
-    except Exception:  # it is reported if a value needs the field
-        return []
-
-
-def unknown_fields_of(config: Mapping[str, Any]) -> str:
-    return {"allow": "keep", "forbid": "refuse"}.get(config.get("extra", ""), "drop")
-
-
-def serialized_fields(cls: Any, infos: Mapping[str, Any]) -> frozenset[str]:
-    serializers = cls.__pydantic_decorators__.field_serializers.values()
-    named = {name for serializer in serializers for name in serializer.info.fields}
-    return frozenset(
-        name
-        for name, info in infos.items()
-        if named & {name, "*"} or _changes_form([*info.metadata, *parts_of(info.annotation)], set())
-    )
-
-
-def _changes_form(parts: list[Any], seen: set[type]) -> bool:
-    """pydantic validates a TypedDict or named tuple again, with the model that holds it."""
-    for part in parts:
-        if models.changes_form(part):
-            return True
-        if (is_typed_dict(part) or _is_named_tuple(part)) and part not in seen:
-            seen.add(part)
-            names = own_annotations(part)
-            if any(_changes_form(_parts_of_field(part, name), seen) for name in names):
-                return True
-    return False
-
-
-def _is_named_tuple(cls: object) -> bool:
-    return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
 @cached_by_class
@@ -512,6 +466,6 @@ def layout_of(cls: type) -> Layout | None:
         return DataclassLayout(cls)
     if hasattr(cls, "__attrs_attrs__"):
         return AttrsLayout(cls)
-    if is_typed_dict(cls):
+    if hints.is_typed_dict(cls):
         return TypedDictLayout(cls)
-    return NamedTupleLayout(cls) if _is_named_tuple(cls) else None
+    return NamedTupleLayout(cls) if hints.is_named_tuple(cls) else None

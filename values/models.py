@@ -1,11 +1,17 @@
 """What must be known about pydantic. It is imported only if the app has imported it."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, Final
 
-from unknot.values.hints import parts_of
+from unknot.values.hints import (
+    is_named_tuple,
+    is_typed_dict,
+    own_annotations,
+    parts_of,
+    parts_of_field,
+)
 
 _VALIDATORS: Final = {"AfterValidator", "BeforeValidator", "PlainValidator", "WrapValidator"}
 _CONSTRAINTS: Final = {
@@ -125,6 +131,33 @@ def changes_form(part: object) -> bool:
         return name == "Json" and part.__module__.startswith("pydantic")
     harmless = name in _VALIDATORS | _CONSTRAINTS | _MARKERS
     return hasattr(type(part), "__get_pydantic_core_schema__") and not harmless
+
+
+def unknown_fields_of(config: Mapping[str, Any]) -> str:
+    return {"allow": "keep", "forbid": "refuse"}.get(config.get("extra", ""), "drop")
+
+
+def serialized_fields(cls: Any, infos: Mapping[str, Any]) -> frozenset[str]:
+    serializers = cls.__pydantic_decorators__.field_serializers.values()
+    named = {name for serializer in serializers for name in serializer.info.fields}
+    return frozenset(
+        name
+        for name, info in infos.items()
+        if named & {name, "*"} or _changes_form([*info.metadata, *parts_of(info.annotation)], set())
+    )
+
+
+def _changes_form(parts: list[Any], seen: set[type]) -> bool:
+    """pydantic validates a TypedDict or named tuple again, with the model that holds it."""
+    for part in parts:
+        if changes_form(part):
+            return True
+        if (is_typed_dict(part) or is_named_tuple(part)) and part not in seen:
+            seen.add(part)
+            names = own_annotations(part)
+            if any(_changes_form(parts_of_field(part, name), seen) for name in names):
+                return True
+    return False
 
 
 def aliases_of(field: Any) -> Iterator[str]:

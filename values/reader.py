@@ -134,6 +134,7 @@ class Reader:
     def _table(self, table: _Table, expected: Expected, at: Place, depth: int) -> Any:
         number, content, unsets = table
         columns = list(content.values()) if isinstance(content, dict) else content[1]
+        unsets = unsets * len(columns[0]) if columns and len(unsets) == 1 else unsets
         if {*map(len, columns)} != {len(unsets)} or not unsets or depth >= MAX_DEPTH:
             raise Unfit(_MALFORMED, at)
         contents: Iterator[Any] = (

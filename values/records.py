@@ -36,9 +36,9 @@ class Record:
         self.layout = layout
         self.name: str = layout.cls.__name__
         self.is_root = layout.is_root
-        self.may_change = layout.has_post_init or (
-            layout.validates and models.runs_own_code(layout.cls)
-        )
+        has_validators = layout.validates and models.runs_own_code(layout.cls)
+        self.may_change = layout.has_post_init or has_validators
+        """Whether making one runs code of the class's that is free to change the values."""
         self._exact: dict[str, frozenset[type]] | None = None
         self.order = [*layout.tag[:1], *layout.fields] if layout.tag else list(layout.fields)
         self._annotated = annotated
@@ -59,10 +59,6 @@ class Record:
                     expected = Either([expected, expect(None)])
             fields[key] = expected
         return fields
-
-    @cached_property
-    def apart(self) -> dict[str, Apart]:
-        return {key: field for key, field in self.fields.items() if isinstance(field, Apart)}
 
     def by_name(self, content: Any) -> Any:
         """The content as a dict of fields, if it can be one."""
@@ -122,11 +118,10 @@ class Record:
                 if layout.validates and type(field) is not Apart:
                     doubtful = doubtful or {}
                     doubtful[key] = new
-                # A record stays as it was, with the int in `seconds: float = 0`.
-                elif field and not (
-                    type(new) is int and float in field.exact and unset is not None
-                ):
-                    new = field.check(new, (at, key), reading)
+                elif field is not None:
+                    # A record stays as it was, with the int in `seconds: float = 0`.
+                    stays = type(new) is int and float in field.exact and unset is not None
+                    new = new if stays else field.check(new, (at, key), reading)
             if new is not item:  # an unchanged TypedDict stays itself, so a union sees that it fits
                 values = {**values} if values is content and read is None else values
                 values[key] = new
@@ -385,7 +380,8 @@ def detached_fields(cls: Any) -> dict[str, Any]:
     return {
         record.layout.fields[key].name: field.item_annotation
         for record in records_in(expect(cls))
-        for key, field in record.apart.items()
+        for key, field in record.fields.items()
+        if isinstance(field, Apart)
     }
 
 

@@ -53,9 +53,8 @@ class _NamingReader(PlainReader):
 def read_untyped(data: bytes, refs: Refs, reader: type[PlainReader] = PlainReader) -> Any:
     try:
         if is_exact(data):
-            return reader(attempt(None, open_document, data), Reading(refs, True, {})).read(
-                ANYTHING
-            )
+            document = attempt(None, open_document, data)
+            return reader(document, Reading(refs, True, {})).read(ANYTHING)
         return attempt(None, msgpack.decode, data)
     except RecursionError:
         raise Unfit(TOO_DEEP) from None
@@ -63,19 +62,15 @@ def read_untyped(data: bytes, refs: Refs, reader: type[PlainReader] = PlainReade
 
 def field_sizes(data: bytes) -> dict[str, int]:
     """The encoded size of each field of the root record. A field that has no name has its index."""
-    content = open_document(data).root if is_exact(data) else msgpack.decode(data)
-    if is_exact(data) and type(content) is list:
-        kind, content = (
-            content[1][:2] if type(content[1]) is list and type(content[0]) is int else content[:2]
-        )
-        if "dict" in str(kind):
-            content = dict(zip(map(str, content[::2]), content[1::2], strict=True))
-    fields = dict(enumerate(content)) if type(content) is list else content
-    return (
-        {str(key): len(msgpack.encode(node)) for key, node in fields.items()}
-        if type(fields) is dict
-        else {}
-    )
+    node = open_document(data).root if is_exact(data) else ["plain", msgpack.decode(data)]
+    while type(node) is list and type(node[0]) is int:  # a class, around its content
+        node = node[1]
+    kind, content = node[:2] if type(node) is list else ("plain", node)
+    if "dict" in kind:
+        content = dict(zip(map(str, content[::2]), content[1::2], strict=True))
+    content = dict(enumerate(content)) if type(content) is list else content
+    fields = content.items() if type(content) is dict else ()
+    return {str(key): len(msgpack.encode(item)) for key, item in fields}
 
 
 class _RefsAsText(NoRefs):

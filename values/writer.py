@@ -29,6 +29,7 @@ _UNWRAP: Final[dict[type, Callable[[Any], object]]] = {
 _BUILT_IN: Final = (*_UNWRAP, *standard.COLLECTION_BY_CLASS)
 _IS_UNSET: Final = UnknownType("it is UNSET")
 _FIELDS_SET: Final = attrgetter("__pydantic_fields_set__")
+_NO_NAMES: Final[Any] = frozenset()
 _MIN_TABLE: Final = 4
 """Fewer records than this are quicker to write one by one."""
 
@@ -135,8 +136,9 @@ class Writer:
         finally:
             self._in_model = outer
         self._is_version_2 = True
-        given = map(_FIELDS_SET, items) if is_model else ()
-        unsets = [*map(sorted, map(set(columns).difference, given))] or [[]] * len(items)
+        given = [*map(_FIELDS_SET, items)] if is_model else [columns]
+        given = given[:1] if given.count(given[0]) == len(given) else given
+        unsets = [*map(sorted, map(set(columns).difference, given))]
         content = _in_order(items[0], columns) if layout.positional else columns
         return ["table", self._number(layout.lineage), content, unsets]
 
@@ -221,17 +223,17 @@ class Writer:
         ):
             self._note_attributes(layout.other_attributes(model), at)
         held = layout.take_apart(model)
-        unset = [*filterfalse(_FIELDS_SET(model).__contains__, held)]
+        unset = [*filterfalse(model.__pydantic_fields_set__.__contains__, held)]
         outer, self._in_model = self._in_model, True
         try:
-            own = self._prepare(layout, model, held, at) if adjust else set()
+            own = self._prepare(layout, model, held, at) if adjust else _NO_NAMES
             nodes = {k: item for k, item in held.items() if k not in own} if own else held.copy()
             if not layout.is_root:
-                own.update(self._fields(nodes, at, depth))
+                own = own.union(unsent) if (unsent := self._fields(nodes, at, depth)) else own
             elif not own:
                 with suppress(UnknownType):
                     return [number, self._node(held["root"], at, depth + 1), *unset]
-                own.add("root")
+                own = {"root"}
             if own or layout.writes_itself:
                 dumped = self._own_form(layout, model, held, own, at)
                 if layout.is_root or type(dumped) is not dict:

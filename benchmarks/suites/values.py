@@ -11,7 +11,7 @@ import unknot
 from benchmarks.harness import Figure, Finding, Goal, Table, check, interleave
 from benchmarks.sample_values import LISTS, VALUES
 
-ROUNDS, SECONDS_A_SAMPLE = 21, 0.01
+ROUNDS, SECONDS_A_SAMPLE = 11, 0.02
 
 Echo = Callable[[object], Awaitable[object]]
 
