@@ -1,4 +1,4 @@
-"""Measure unknot beside its peers and against its goals. A wrong result fails the run."""
+"""Measure unknot beside its peers. A wrong result fails the run."""
 
 import argparse
 import sys

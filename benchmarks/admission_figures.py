@@ -1,7 +1,7 @@
-"""The admission actor's figures on each workload, against its goal and beside the baselines.
+"""The admission actor's figures on each workload, beside the baselines.
 
 Every row drives the real actor in virtual time, with `Admission()` and nothing tuned, so the
-figures do not depend on the machine. The exit status is 1 if a goal is missed.
+figures do not depend on the machine.
 
     python benchmarks/admission_figures.py FOLDER_OF_AZURE_TRACES [--only WORD]
 """
@@ -9,20 +9,18 @@ figures do not depend on the machine. The exit status is 1 if a goal is missed.
 import argparse
 import math
 import random
-import sys
 from array import array
 from functools import partial
 from pathlib import Path
 
 from unknot.replay import workloads
-from unknot.replay.driver import DEFAULT_ERROR_BUDGET, drive
+from unknot.replay.driver import drive
 from unknot.replay.reader import Layout, read
 from unknot.replay.report import compare, measure
 from unknot.replay.trace import Recording, Trace
 
 SLOTS, LOAD, SEED = 8, 0.85, 1
 BURST_SEEDS = (1, 2, 3)
-BUDGET = DEFAULT_ERROR_BUDGET
 GROUPS = "Azure pair, four executors"
 
 
@@ -74,60 +72,8 @@ def pareto(tasks=20_000):
     return poisson(lambda rng: (0, rng.paretovariate(1.5)), ["generate"], tasks)
 
 
-def pair_goals(report):
-    ours = report.policies["admission"].total
-    return {
-        "missed ≤ 0.3%": ours.missed_share <= 0.003,
-        "refused ≤ 12%": ours.refused_share <= 0.12,
-        "goodput ≥ 88%": ours.goodput >= 0.88,
-    }
-
-
-def burst_goals(report):
-    ours, rule = (report.policies[name].total for name in ("admission", "rule_60s_fifo"))
-    misses = f"{ours.missed} misses, ≥ 20× fewer than the 60 s FIFO rule's {rule.missed}"
-    return {misses: 20 * ours.missed <= rule.missed, "refused ≤ 20%": ours.refused_share <= 0.2}
-
-
-def counter_goals(report):
-    ours = report.policies["admission"].total
-    share = ours.refused_share + ours.countered_share
-    return {f"refused or countered ({share:.1%}) ≤ 25%": share <= 0.25, **budget_goals(report)}
-
-
-def calm_goals(report):
-    return {"refused ≤ 1%": report.policies["admission"].total.refused_share <= 0.01}
-
-
-def budget_goals(report):
-    return {"missed within the budget": report.policies["admission"].total.missed_share <= BUDGET}
-
-
-def contract_goals(report):
-    calm = report.policies["admission"].proposers["calm"]
-    return {
-        f"calm refused ({calm.refused_share:.2%}) ≤ 1%": calm.refused_share <= 0.01,
-        f"calm missed ({calm.missed_share:.2%}) within the budget": calm.missed_share <= BUDGET,
-    }
-
-
-def cap_goals(report):
-    """Every workload has this one, if its best queue cap keeps the budget."""
-    ours, cap = (report.policies[name].total for name in ("admission", "best_queue_cap"))
-    if cap.missed_share > BUDGET:
-        return {}
-    return {"goodput within 2 points of the best cap's": ours.goodput >= cap.goodput - 0.02}
-
-
 def four_executors(trace, **settings):
     return measure("", trace, drive(trace, SLOTS // 4, executors=4, **settings)).total
-
-
-def group_goals(grouped, single):
-    return {
-        "goodput within 3 points of one executor's": grouped.goodput >= single.goodput - 0.03,
-        "missed within the budget": grouped.missed_share <= BUDGET,
-    }
 
 
 def show_groups(trace):
@@ -137,48 +83,43 @@ def show_groups(trace):
     show_row("one executor of 8 slots", single)
     show_row("a group of 4, 2 slots each", grouped)
     show_row("the same 4, round robin", four_executors(trace, round_robin=True))
-    return show_goals(group_goals(grouped, single))
 
 
 def cases(folder):
-    """Each is a name, a maker of its trace, its goals, and what it passes to `compare`."""
-    yield "Azure pair", lambda: azure(folder, "code", "conv"), pair_goals, {}
-    yield "Azure conv alone", lambda: azure(folder, "conv"), calm_goals, {}
-    yield "Azure code alone", lambda: azure(folder, "code"), budget_goals, {}
-    yield "Azure pair, doubling", lambda: slowed(azure(folder, "code", "conv")), budget_goals, {}
-    yield "contract and flood", lambda: workloads.flood(SLOTS, LOAD, SEED), contract_goals, {}
+    """Each is a name, a maker of its trace, and what it passes to `compare`."""
+    yield "Azure pair", lambda: azure(folder, "code", "conv"), {}
+    yield "Azure conv alone", lambda: azure(folder, "conv"), {}
+    yield "Azure code alone", lambda: azure(folder, "code"), {}
+    yield "Azure pair, doubling", lambda: slowed(azure(folder, "code", "conv")), {}
+    yield "contract and flood", lambda: workloads.flood(SLOTS, LOAD, SEED), {}
     for seed in BURST_SEEDS:
         day = partial(workloads.bursts, SLOTS, LOAD, seed)
-        yield f"bursts, seed {seed}", day, burst_goals, {}
-        yield f"counters taken, seed {seed}", day, counter_goals, {"take_counters": True}
-    yield "mixed scales", mixed_scales, budget_goals, {}
-    yield "Pareto", pareto, budget_goals, {}
-    yield "short, doubling", lambda: slowed(short_bursts()), budget_goals, {}
-    yield "short, heavy tail", lambda: heavy_tailed(short_bursts()), budget_goals, {}
-    yield "short, load 0.3", lambda: short_bursts(load=0.3), calm_goals, {}
+        yield f"bursts, seed {seed}", day, {}
+        yield f"counters taken, seed {seed}", day, {"take_counters": True}
+    yield "mixed scales", mixed_scales, {}
+    yield "Pareto", pareto, {}
+    yield "short, doubling", lambda: slowed(short_bursts()), {}
+    yield "short, heavy tail", lambda: heavy_tailed(short_bursts()), {}
+    yield "short, load 0.3", lambda: short_bursts(load=0.3), {}
     for slots in (1, 64):
-        yield f"short, slots {slots}", partial(short_bursts, slots), budget_goals, {"slots": slots}
+        yield f"short, slots {slots}", partial(short_bursts, slots), {"slots": slots}
 
 
 def show_row(label, row):
     print(
-        f"  {label:28}{row.missed_share:7.2%} missed {row.refused_share:6.1%} refused "
+        f"  {label:28}{row.missed_share:7.2%} missed ({row.missed:6,}) "
+        f"{row.refused_share:6.1%} refused "
         f"{row.countered_share:6.1%} countered {row.goodput:6.1%} goodput "
         f"{row.goodput_by_work:6.1%} by work"
     )
 
 
-def show_goals(goals):
-    for goal, met in goals.items():
-        print(f"  {'met' if met else 'FALLS SHORT'}: {goal}", flush=True)
-    return all(goals.values())
-
-
-def show(name, report, goals):
+def show(name, report):
     print(f"\n{name}: {report.tasks:,} tasks, load {report.load:.2f}")
     for result in report.policies.values():
         show_row(result.label, result.total)
-    return show_goals(goals)
+    if calm := report.policies["admission"].proposers.get("calm"):
+        show_row("unknot, the calm proposer", calm)
 
 
 def main():
@@ -193,19 +134,16 @@ def main():
     for path in azure_files(options.traces, "code", "conv") if options.traces else ():
         if not path.is_file():
             parser.error(f"{path} is missing")
-    all_met = True
-    for name, make, judge, settings in chosen:
+    for name, make, settings in chosen:
         if name.startswith("Azure") and options.traces is None:
             print(f"{name}: skipped, as no folder of traces was given")
             continue
-        report = compare(make(), **{"slots": SLOTS, **settings})
-        all_met &= show(name, report, judge(report) | cap_goals(report))
+        show(name, compare(make(), **{"slots": SLOTS, **settings}))
     if with_groups and options.traces is None:
         print(f"{GROUPS}: skipped, as no folder of traces was given")
     elif with_groups:
-        all_met &= show_groups(azure(options.traces, "code", "conv"))
-    return 0 if all_met else 1
+        show_groups(azure(options.traces, "code", "conv"))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

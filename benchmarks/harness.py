@@ -1,4 +1,4 @@
-"""What every suite shares: interleaved rounds, medians with their spread, tables and goals."""
+"""What every suite shares: interleaved rounds, medians with their spread, and tables."""
 
 import gc
 from collections.abc import Awaitable, Callable, Mapping
@@ -57,25 +57,12 @@ class Table(Struct, frozen=True):
     chart: Chart | None = None
 
 
-class Goal(Struct, frozen=True):
-    measure: str
-    found: float
-    at_least: float | None = None
-    at_most: float | None = None
-
-    @property
-    def met(self) -> bool:
-        return (self.at_least is None or self.found >= self.at_least) and (
-            self.at_most is None or self.found <= self.at_most
-        )
-
-
 class Skipped(Struct, frozen=True):
     what: str
     why: str
 
 
-Finding = Table | Goal | Skipped
+Finding = Table | Skipped
 
 
 async def interleave(

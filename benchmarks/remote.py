@@ -85,7 +85,7 @@ class Member(Actor):
         self._neighbour, self._busy, self._go = neighbour, busy, go
 
     async def cross(self) -> tuple[float, float | None]:
-        """When it called, and when that failed. One host's processes share this clock."""
+        """When it called, and when that failed. One machine's processes share this clock."""
         self._busy.set()
         await self._go.wait()
         called = time.monotonic()
@@ -134,7 +134,7 @@ class Steward(Actor):
 
 
 @asynccontextmanager
-async def hosted_domain(url: str, name: str) -> AsyncIterator[Domain]:
+async def running_domain(url: str, name: str) -> AsyncIterator[Domain]:
     async with Federation(transport=NatsTransport(url)) as federation:
         domain = await federation.domain(name)
         next_domain = DOMAINS[(DOMAINS.index(name) + 1) % len(DOMAINS)]
@@ -145,7 +145,7 @@ async def hosted_domain(url: str, name: str) -> AsyncIterator[Domain]:
 
 @asynccontextmanager
 async def served_domain(url: str, name: str) -> AsyncIterator[None]:
-    async with hosted_domain(url, name):
+    async with running_domain(url, name):
         yield
 
 

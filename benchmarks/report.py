@@ -1,26 +1,19 @@
 """Results as tables for a terminal, or as JSON."""
 
-from typing import Any
-
 import msgspec
 import rich.box
 import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from benchmarks.harness import Cell, Figure, Goal, Table
+from benchmarks.harness import Cell, Figure, Table
 from benchmarks.runner import Machine, Results
 
-FORMAT = 1
+FORMAT = 2
 
 
 def as_json(machine: Machine, quick: bool, suites: dict[str, Results]) -> str:
-    def with_verdicts(results: Results) -> dict[str, Any]:
-        goals = [msgspec.structs.asdict(goal) | {"met": goal.met} for goal in results.goals]
-        return msgspec.structs.asdict(results) | {"goals": goals}
-
-    found = {name: with_verdicts(results) for name, results in suites.items()}
-    report = {"format": FORMAT, "machine": machine, "quick": quick, "suites": found}
+    report = {"format": FORMAT, "machine": machine, "quick": quick, "suites": suites}
     return msgspec.json.format(msgspec.json.encode(report)).decode()
 
 
@@ -34,12 +27,6 @@ def show_suite(console: Console, results: Results) -> None:
 def show_summary(
     console: Console, machine: Machine, quick: bool, suites: dict[str, Results]
 ) -> None:
-    if goals := [goal for results in suites.values() for goal in results.goals]:
-        grid = _empty_grid("Goals", ["found", "goal", ""])
-        for goal in goals:
-            verdict = Text("met", "green") if goal.met else Text("missed", "bold red")
-            grid.add_row(goal.measure, number(goal.found), _bounds(goal), verdict)
-        console.print(grid, "")
     console.print("Figures are medians; ± is half the distance between the quartiles.")
     if quick:
         console.print("A quick run shows that the suites work. Its figures mean little.")
@@ -52,9 +39,9 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _empty_grid(title: str, columns: list[str]) -> rich.table.Table:
+def _grid(table: Table) -> rich.table.Table:
     grid = rich.table.Table(
-        title=Text(title, "bold"),
+        title=Text(table.title, "bold"),
         title_justify="left",
         box=rich.box.SIMPLE_HEAD,
         show_edge=False,
@@ -62,13 +49,8 @@ def _empty_grid(title: str, columns: list[str]) -> rich.table.Table:
         padding=(0, 0, 0, 1),
     )
     grid.add_column(overflow="fold")
-    for column in columns:
+    for column in table.columns:
         grid.add_column(column, justify="right", overflow="fold")
-    return grid
-
-
-def _grid(table: Table) -> rich.table.Table:
-    grid = _empty_grid(table.title, table.columns)
     for label, cells in table.rows.items():
         grid.add_row(label, *map(_cell, cells))
     return grid
@@ -83,8 +65,3 @@ def _cell(cell: Cell) -> Text:
     if half := (cell.high - cell.low) / 2:
         text.append(f" ±{half / abs(cell.median):.0%}" if cell.median else f" ±{half:.2g}", "dim")
     return text
-
-
-def _bounds(goal: Goal) -> str:
-    bounds = [("≥", goal.at_least), ("≤", goal.at_most)]
-    return ", ".join(f"{sign} {number(bound)}" for sign, bound in bounds if bound is not None)

@@ -13,7 +13,7 @@ from time import perf_counter
 
 from msgspec import Struct
 
-from benchmarks.harness import Finding, Goal, Skipped, Table
+from benchmarks.harness import Finding, Skipped, Table
 
 PACKAGES = "unknot uvloop msgspec async-pykka casty dbos pykka xoscar autogen-core".split()  # noqa: SIM905
 
@@ -29,7 +29,6 @@ class Machine(Struct, frozen=True):
 class Results(Struct, frozen=True):
     seconds: float
     tables: list[Table]
-    goals: list[Goal]
     skipped: list[Skipped]
 
 
@@ -45,7 +44,6 @@ def run_suite(name: str, quick: bool) -> Results:
     return Results(
         seconds=perf_counter() - began,
         tables=[each for each in findings if isinstance(each, Table)],
-        goals=[each for each in findings if isinstance(each, Goal)],
         skipped=[each for each in findings if isinstance(each, Skipped)],
     )
 

@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct
 
 import unknot
-from benchmarks.harness import Goal, check
+from benchmarks.harness import check
 from benchmarks.memory import resident_bytes
 from benchmarks.rings import Rings, come_to_rest
 from unknot import SLA, Actor, Admission, Domain, Federation, delegate, stop, tell
@@ -38,11 +38,19 @@ class Sample(Struct, frozen=True):
     blocks: int
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class Growth(Struct, frozen=True):
+    """How much one measure of memory grew after warm-up, and how much it may, as shares."""
+
+    measure: str
+    found: float
+    at_most: float
+
+
+class Soaked(Struct, frozen=True, kw_only=True):
     version: int = 1
     done: dict[str, int]
     samples: list[Sample]
-    growth: list[Goal]
+    growth: list[Growth]
     flat: bool
 
 
@@ -151,7 +159,7 @@ def take_sample(seconds: float) -> Sample:
     return Sample(seconds, resident_bytes(), len(gc.get_objects()), blocks)
 
 
-def growth(samples: list[Sample]) -> list[Goal]:
+def growth(samples: list[Sample]) -> list[Growth]:
     """The last third against the middle one. In the first, bounded tables are still filling."""
     third = len(samples) // 3
 
@@ -159,10 +167,10 @@ def growth(samples: list[Sample]) -> list[Goal]:
         values = [getattr(sample, measure) for sample in samples]
         return median(values[-third:]) / median(values[-2 * third : -third]) - 1
 
-    return [Goal(measure, of(measure), at_most=most) for measure, most in ALLOWED_GROWTH.items()]
+    return [Growth(measure, of(measure), most) for measure, most in ALLOWED_GROWTH.items()]
 
 
-async def soak(seconds: float, count: int, show: Callable[[Sample], object]) -> Report:
+async def soak(seconds: float, count: int, show: Callable[[Sample], object]) -> Soaked:
     samples = []
     async with Federation() as federation:
         load = Load(federation)
@@ -181,9 +189,9 @@ async def soak(seconds: float, count: int, show: Callable[[Sample], object]) -> 
         counters = federation.snapshot().counters
         check("knots broken", counters.deadlocks_broken, load.done["knots"])
         check("errors that nobody awaited", counters.calls_lost, 0)
-    goals = growth(samples)
-    flat = all(goal.met for goal in goals)
-    return Report(done=dict(load.done), samples=samples, growth=goals, flat=flat)
+    grown = growth(samples)
+    flat = all(each.found <= each.at_most for each in grown)
+    return Soaked(done=dict(load.done), samples=samples, growth=grown, flat=flat)
 
 
 def show_progress(sample: Sample) -> None:
@@ -208,8 +216,8 @@ def main(arguments: list[str] | None = None) -> int:
         print(msgspec.json.encode(report).decode())
     else:
         print(", ".join(f"{count:,} {kind}" for kind, count in report.done.items()))
-        for goal in report.growth:
-            print(f"{goal.measure}: {goal.found:+.2%} after warm-up (at most {goal.at_most:+.1%})")
+        for each in report.growth:
+            print(f"{each.measure}: {each.found:+.2%} after warm-up (at most {each.at_most:+.1%})")
         print("Memory is flat." if report.flat else "Memory is not flat.")
     return 0 if report.flat else 1
 

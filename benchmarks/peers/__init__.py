@@ -47,7 +47,6 @@ class Contender(Struct, frozen=True):
     relay: Callable[[Any, Route], Awaitable[str]]
     ask_often: Callable[[Any, str, int], Awaitable[list[int]]]
     threaded: bool = False
-    has_mailbox: bool = True
 
 
 async def follow(route: Route, call: Callable[[str, Route], Awaitable[str]]) -> str:

@@ -81,7 +81,7 @@ async def loopback_node():
 
 @asynccontextmanager
 async def remote_add(address):
-    """A client hosts no actor, so each call crosses to the node's process."""
+    """A client runs no actor, so each call crosses to the node's process."""
     async with Client(seeds=(address,)) as client:
         ref = client.ref(counter, "remote")
         yield lambda amount: ref.ask(Add(amount))

@@ -68,7 +68,6 @@ CONTENDERS = [
         tell=tell,
         relay=lambda ref, route: ref.relay(route),
         ask_often=lambda ref, name, count: ref.ask_often(name, count),
-        has_mailbox=not local,
     )
     for name, local in [("xoscar, local ref", True), ("xoscar, by message", False)]
 ]

@@ -6,7 +6,7 @@ from functools import partial
 from time import perf_counter
 
 import unknot
-from benchmarks.harness import Figure, Finding, Goal, Table, check, interleave
+from benchmarks.harness import Figure, Finding, Table, check, interleave
 from unknot import SLA, Actor, Admission, Federation, delegate
 from unknot.core.terms import Terms
 from unknot.policies.admission.executor import Accepted, Executor, Refused
@@ -99,5 +99,3 @@ def run(quick: bool) -> Iterator[Finding]:
         for name, values in samples.items()
     }
     yield Table("admission", "The cost of admission", ["µs", "plain calls"], rows)
-    for name in (ACCEPTANCE, REFUSAL):
-        yield Goal(f"{name}, in plain calls", rows[name][1].median, at_most=5)

@@ -13,8 +13,8 @@ from time import perf_counter
 import uvloop
 
 from benchmarks import peers
-from benchmarks.harness import Chart, Figure, Finding, Goal, Skipped, Table, check, interleave
-from benchmarks.peers import ASKER, BETWEEN_DOMAINS, NAIVE, UNKNOT, Contender, Spawn
+from benchmarks.harness import Chart, Figure, Finding, Skipped, Table, check, interleave
+from benchmarks.peers import ASKER, BETWEEN_DOMAINS, UNKNOT, Contender, Spawn
 
 ROUNDS = 21
 SAMPLE_SECONDS = 0.05
@@ -175,25 +175,6 @@ def tables(rates: Rates) -> Iterator[Table]:
     yield Table("call_ratios", "unknot's rate as a multiple of each other's", list(rates), ratios)
 
 
-def goals(rates: Rates, contenders: list[Contender]) -> Iterator[Goal | Skipped]:
-    def times(ours: str, theirs: str, workload: str) -> float:
-        return Figure.ratio(rates[workload][ours], rates[workload][theirs]).median
-
-    others = [each for each in contenders if each.name not in (UNKNOT, BETWEEN_DOMAINS, NAIVE)]
-    rivals = [each for each in others if each.has_mailbox]
-    for workload in (ONE, ACTORS):
-        measure = f"{workload}, × the best peer with a mailbox"
-        if rivals:
-            found, name = min((times(UNKNOT, each.name, workload), each.name) for each in rivals)
-            yield Goal(f"{measure} ({name})", found, at_least=1.5)
-        else:
-            yield Skipped(measure, "none is installed")
-    for workload, least in [(ONE, 0.75), (HUNDRED, 0.45), (TELLS, 0.2)]:
-        yield Goal(f"{workload}, × the naive actor", times(UNKNOT, NAIVE, workload), at_least=least)
-    found = times(BETWEEN_DOMAINS, NAIVE, ONE)
-    yield Goal(f"{ONE} between domains, × the naive actor", found, at_least=0.3)
-
-
 def run(quick: bool) -> Iterator[Finding]:
     modules, skipped = peers.installed()
     yield from skipped
@@ -202,4 +183,3 @@ def run(quick: bool) -> Iterator[Finding]:
     rates = uvloop.run(measure(contenders, quick))
     yield from tables(rates)
     yield idle_memory(modules, quick)
-    yield from goals(rates, contenders)

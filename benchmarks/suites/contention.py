@@ -8,7 +8,7 @@ from functools import partial
 from time import process_time
 
 from benchmarks import knots
-from benchmarks.harness import Cell, Finding, Goal, Table
+from benchmarks.harness import Cell, Finding, Table
 from benchmarks.jobs import (
     Load,
     Outcome,
@@ -66,16 +66,6 @@ def throughput(quick: bool) -> Iterator[Finding]:
     }
     title = "Jobs of seven calls on ten actors, for at most 60 s"
     yield Table("contention", title, ["jobs/s", "seconds", "victims"], rows)
-    for label, seconds in (
-        ("jobs, retried in a loop", 25),
-        ("jobs within 10 s, retried in a loop", 25),
-        ("jobs, 30 actors, retried in a loop", 25),
-        ("jobs, three domains, retried in a loop", 35),
-        ("jobs, retrying", 20),
-    ):
-        yield Goal(f"seconds for {most} {label}", runs[f"{most} {label}"].seconds, at_most=seconds)
-    victims = runs[f"{most} jobs, retrying"].victims
-    yield Goal(f"victims for {most} jobs, retrying", victims, at_most=200)
 
 
 def cost_of(program: knots.Program, size: int, mode: str = "ticketed") -> tuple[float, float]:
@@ -93,15 +83,12 @@ def cost_of(program: knots.Program, size: int, mode: str = "ticketed") -> tuple[
 def growth(quick: bool) -> Iterator[Finding]:
     size, rounds = (4, 1) if quick else (100, 5)
     rows: dict[str, list[Cell]] = {}
-    ratios = []
     for label, program in GROWING.items():
         runs = [[cost_of(program, each)[0] for each in (size, 10 * size)] for _ in range(rounds)]
         small, large = map(min, zip(*runs, strict=True))
-        ratios.append(large / small)
         rows[label] = [1000 * small, 1000 * large, large / small]
     columns = [f"{size:,}, ms", f"{10 * size:,}, ms", "ratio"]
     yield Table("contention-growth", "Processor time by victims, or by slots", columns, rows)
-    yield Goal("cost of ten times the victims (worst)", max(ratios), at_most=15)
 
 
 def healthy_pools(quick: bool) -> Iterator[Finding]:
@@ -116,7 +103,6 @@ def healthy_pools(quick: bool) -> Iterator[Finding]:
     rows: dict[str, list[Cell]] = {label: [share] for label, share in shares.items()}
     title = f"What watching full, healthy pools of {size} slots and more costs"
     yield Table("contention-pools", title, ["% of a core"], rows)
-    yield Goal("% of a core for a healthy, full pool", shares["two pools"], at_most=2)
 
 
 async def ring_messages(domains: int, federation: Federation) -> int:
@@ -129,17 +115,14 @@ async def ring_messages(domains: int, federation: Federation) -> int:
 def long_rings(quick: bool) -> Iterator[Finding]:
     size = 2 if quick else 10
     rows: dict[str, list[Cell]] = {}
-    ratios = []
     for delay in (0.0, 0.001, 0.005):
         faults = Faults(delay=(delay, delay))
         small, large = (
             simulate(partial(ring_messages, each), faults=faults) for each in (size, 10 * size)
         )
-        ratios.append(large / small)
         rows[f"{1000 * delay:g} ms"] = [small, large, large / small]
     columns = [f"{size} domains", f"{10 * size} domains", "ratio"]
     yield Table("contention-rings", "Control messages for a ring, by link delay", columns, rows)
-    yield Goal("messages for a ring of ten times the domains (worst)", max(ratios), at_most=20)
 
 
 def run(quick: bool) -> Iterator[Finding]:

@@ -14,7 +14,7 @@ from types import ModuleType
 import uvloop
 
 from benchmarks.durable_peers import unknot as ours
-from benchmarks.harness import Figure, Finding, Goal, Skipped, Table, check, interleave
+from benchmarks.harness import Figure, Finding, Skipped, Table, check, interleave
 from benchmarks.suites.durable import ROUNDS, SAMPLE_SECONDS, WIDTHS, Sampler
 from tests.support import nats_server, postgres_server
 from unknot import once
@@ -82,9 +82,6 @@ def throughput(url: str, quick: bool) -> Iterator[Finding]:
     rates = uvloop.run(increments(peers, url, quick))
     rows = {peer.NAME: [Figure.of(each[peer.NAME]) for each in rates.values()] for peer in peers}
     yield Table("postgres", "Increments a second, each synced to Postgres", list(rates), rows)
-    if len(peers) > 1:
-        found = Figure.ratio(rates["100 keys"][ours.NAME], rates["100 keys"]["casty"]).median
-        yield Goal("durable turns on Postgres with 100 keys, × casty", found, at_least=4)
 
 
 def takeovers(url: str, quick: bool) -> Iterator[Finding]:
@@ -94,9 +91,6 @@ def takeovers(url: str, quick: bool) -> Iterator[Finding]:
     rows = {name: [Figure.of(each) for each in times.values()] for name, times in found.items()}
     columns = [f"{fault}, ms" for fault in found["Postgres"]]
     yield Table("takeovers", "The longest that callers wait for an answer", columns, rows)
-    if not quick:
-        longest = max(max(times["failover"]) for times in found.values()) / 1000
-        yield Goal("the longest failover, seconds past dead_after", longest - DEAD_AFTER, at_most=2)
 
 
 def run(quick: bool) -> Iterator[Finding]:

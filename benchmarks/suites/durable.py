@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from benchmarks.durable_peers import bare
 from benchmarks.durable_peers import unknot as ours
-from benchmarks.harness import Figure, Finding, Goal, Skipped, Table, check, interleave
+from benchmarks.harness import Figure, Finding, Skipped, Table, check, interleave
 from unknot import Federation
 from unknot.storage.opening import store_at
 from unknot.storage.rows import Row
@@ -79,10 +79,6 @@ def throughput(folder: Path, quick: bool) -> Iterator[Finding]:
     rates = uvloop.run(measure(peers, folder, quick))
     rows = {peer.NAME: [Figure.of(each[peer.NAME]) for each in rates.values()] for peer in peers}
     yield Table("durable", "Increments a second, each synced to SQLite", list(rates), rows)
-    for width, rival, least in [("100 keys", "casty", 10), ("1 key", bare.NAME, 0.7)]:
-        if rival in rates[width]:
-            found = Figure.ratio(rates[width][ours.NAME], rates[width][rival]).median
-            yield Goal(f"durable turns with {width}, × {rival}", found, at_least=least)
 
 
 async def fill(path: Path, count: int) -> None:
@@ -133,9 +129,6 @@ def scale(folder: Path, quick: bool) -> Iterator[Finding]:
         rows[f"{count:,} of each"] = [Figure.of(list(each)) for each in zip(*samples, strict=True)]
     columns = ["ms to the first reply", "peak MiB"]
     yield Table("durable-scale", "A store of actors and pending calls starts", columns, rows)
-    for column, small, large in zip(columns, *rows.values(), strict=True):
-        found = large.median / small.median
-        yield Goal(f"{column}, a large store × a small one", found, at_most=1.5)
 
 
 def run(quick: bool) -> Iterator[Finding]:

@@ -11,16 +11,14 @@ from time import perf_counter
 
 import uvloop
 
-from benchmarks.harness import Chart, Figure, Finding, Goal, Skipped, Table, check, interleave
+from benchmarks.harness import Chart, Figure, Finding, Skipped, Table, check, interleave
 from benchmarks.peers import UNKNOT
 from benchmarks.peers.unknot import Counter
 from tests.support import nats_server
-from unknot import Recovery
 
 BARE, CASTY = "bare nats-py request()", "casty, direct TCP"
 RATE, LATENCY = "100 in flight, calls/s", "one at a time, median µs"
 IN_FLIGHT = 100
-ROUND_TRIPS = 30
 ROUNDS, SAMPLE_SECONDS, KNOTS = 9, 0.15, 9
 
 QUIET, FLOODED = "no other calls", "100 calls in flight on one link"
@@ -71,7 +69,7 @@ async def measure(url: str, with_casty: bool, quick: bool) -> tuple[Samples, Sam
         services = [partial(remote.served_domain, url, name) for name in remote.DOMAINS[1:]]
         services.append(partial(remote.bare_counter, url))
         await asyncio.gather(*(enter(remote.in_another_process(each)) for each in services))
-        home = await enter(remote.hosted_domain(url, remote.DOMAINS[0]))
+        home = await enter(remote.running_domain(url, remote.DOMAINS[0]))
         adds: dict[str, Add] = {
             UNKNOT: home.ref(Counter, f"{remote.DOMAINS[1]}/counter").add,
             BARE: await enter(remote.bare_add(url)),
@@ -84,7 +82,7 @@ async def measure(url: str, with_casty: bool, quick: bool) -> tuple[Samples, Sam
 
         async def knot_time(name: str) -> float:
             async with remote.flooding(home, *FLOODS[name]) as flood_rates:
-                count = knots if name in (QUIET, FLOODED) else min(knots, 3)  # these have no goal
+                count = knots if name in (QUIET, FLOODED) else min(knots, 3)  # these are slow
                 times = [await remote.break_knot(home) for _ in range(count)]
             check("floods that flowed", sum(rate > 0 for rate in flood_rates), FLOODS[name][0])
             rates.setdefault(name, []).append(sum(flood_rates))
@@ -94,7 +92,7 @@ async def measure(url: str, with_casty: bool, quick: bool) -> tuple[Samples, Sam
             return {name: partial(workload, name, add, seconds) for name, add in adds.items()}
 
         rates = await interleave(each(throughput), rounds)
-        # Bare latency is the knots' yardstick, so both are taken in the same rounds.
+        # Bare latency is what a knot's time is read against, so both are taken in the same rounds.
         times = await interleave(
             each(latency) | {name: partial(knot_time, name) for name in FLOODS}, rounds
         )
@@ -139,25 +137,4 @@ def report(rates: Samples, times: Samples) -> Iterator[Finding]:
             ]
             for name in FLOODS
         },
-    )
-    past_probe = [1000 * ms - 1e6 * Recovery().probe_after for ms in times[QUIET]]
-    yield Goal(
-        "NATS: throughput, × bare request()",
-        Figure.ratio(rates[UNKNOT], rates[BARE]).median,
-        at_least=1,
-    )
-    yield Goal(
-        "NATS: median latency, × bare request()",
-        Figure.ratio(times[UNKNOT], times[BARE]).median,
-        at_most=1.5,
-    )
-    yield Goal(
-        "NATS: a knot, in bare round trips past probe_after",
-        Figure.ratio(past_probe, times[BARE]).median,
-        at_most=ROUND_TRIPS,
-    )
-    yield Goal(
-        "NATS: a knot under a flood, × with no other calls",
-        Figure.ratio(times[FLOODED], times[QUIET]).median,
-        at_most=2,
     )

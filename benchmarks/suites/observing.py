@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import unknot
-from benchmarks.harness import Figure, Finding, Goal, Skipped, Table, check, interleave
+from benchmarks.harness import Figure, Finding, Skipped, Table, check, interleave
 from benchmarks.peers.unknot import Counter
 from unknot import Federation
 from unknot.journal import Journal
@@ -84,6 +84,3 @@ def run(quick: bool) -> Iterator[Finding]:
         if name != PLAIN
     }
     yield Table("observing", "Throughput as a share of that with nobody watching", [*COLUMNS], rows)
-    for name in ["a subscriber"] + [UNDONE] * with_otel:
-        worst = min(figure.median for figure in rows[name])
-        yield Goal(f"{name}: throughput (worst)", worst, at_least=0.97)

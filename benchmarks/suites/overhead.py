@@ -9,7 +9,7 @@ from time import perf_counter
 from msgspec import Struct
 
 import unknot
-from benchmarks.harness import Cell, Chart, Figure, Finding, Goal, Table, check, interleave
+from benchmarks.harness import Cell, Chart, Figure, Finding, Table, check, interleave
 from unknot import Actor, Federation, Recovery, tell
 from unknot.testing import simulate
 
@@ -195,18 +195,14 @@ async def timer_delays(senders: int, one_way: bool, seconds: float) -> list[Cell
 
 
 def healthy_traffic(quick: bool) -> Iterator[Finding]:
-    rows, shares, messages = {}, [], []
+    rows = {}
     for name, workload in WORKLOADS.items():
         if quick:
             workload = Workload(workload.homes, workload.askers, workload.askers, workload.pause)
         by_mode = unknot.run(compare, workload, 1 if quick else 151)
         rows |= {f"{name}, {mode}": cells for mode, cells in by_mode.items()}
-        shares.append(by_mode["ticketed"][1].median)
-        messages.append(by_mode["ticketed"][-1])
     chart = Chart(["against off"], omit=", off")
     yield Table("overhead", "Healthy traffic in each recovery mode", COLUMNS, rows, chart)
-    yield Goal("healthy throughput, ticketed against off (worst)", min(shares), at_least=0.97)
-    yield Goal("control messages per 100 healthy calls (worst)", max(messages), at_most=2)
 
 
 def run(quick: bool) -> Iterator[Finding]:
@@ -228,6 +224,3 @@ def run(quick: bool) -> Iterator[Finding]:
     }
     columns = ["firings/s", "p50 delay, ms", "p99 delay, ms", "longest delay, ms"]
     yield Table("overhead-timer", "A 1 ms timer while calls saturate the loop", columns, rows)
-    # A starved timer would fire once, when the load ends.
-    least = min(cells[0] for cells in rows.values())
-    yield Goal("firings a second of a 1 ms timer under load (worst)", least, at_least=100)

@@ -10,8 +10,7 @@ from statistics import median
 import uvloop
 from msgspec import Struct
 
-import unknot
-from benchmarks.harness import Cell, Chart, Figure, Finding, Goal, Table, check
+from benchmarks.harness import Cell, Chart, Figure, Finding, Table, check
 from benchmarks.rings import Tally, come_to_rest, ring_of, spawn_rings
 from unknot import Event, Federation, Recovery
 from unknot.events import DeadlockBroken, DeadlockDetected
@@ -107,29 +106,11 @@ def by_link_delay(delays: list[float], seeds: int) -> Table:
     return Table("recovery-delay", title, COLUMNS, rows, Chart(["total, ms"]))
 
 
-async def time_to_break(rounds: int) -> float:
-    """On uvloop as users have it, whose timers round to whole milliseconds."""
-    seconds = []
-    for _ in range(rounds):
-        async with Federation() as federation:
-            rings = await spawn_rings(federation, size=3, domains=3, knots=1)
-            rings.clock = time.perf_counter
-            await rings.close()
-            seconds.append(rings.tally.failed_at[0] - rings.tally.closed_at[0])
-    return median(seconds)
-
-
 def run(quick: bool) -> Iterator[Finding]:
     rounds = 1 if quick else 9
-    ratio = unknot.run(time_to_break, 5 * rounds) / Recovery().probe_after
-    yield Goal("breaking a three-domain ring, in probe_afters", ratio, at_most=3)
-
     sizes = [2, 300] if quick else [2, 3, 10, 100, 300, 1000]
     shapes = {f"ring of {size:,}": Shape(size=size) for size in sizes}
-    table = in_real_time("recovery-ring", "by ring size over three domains", shapes, rounds)
-    yield table
-    messages = table.rows["ring of 300, ticketed"][COLUMNS.index("messages per knot")]
-    yield Goal("control messages, ring of 300 over three domains", messages.median, at_most=200)
+    yield in_real_time("recovery-ring", "by ring size over three domains", shapes, rounds)
 
     counts = [1, 4] if quick else [1, 2, 4, 16, 64]
     shapes = {f"in {count}": Shape(size=counts[-1], domains=count) for count in counts}

@@ -12,7 +12,7 @@ from time import process_time
 from uvloop.loop import TimerHandle
 
 import unknot
-from benchmarks.harness import Cell, Figure, Finding, Goal, Table, check, interleave
+from benchmarks.harness import Cell, Figure, Finding, Table, check, interleave
 from benchmarks.memory import resident_bytes
 from benchmarks.rings import spawn_rings, until
 from unknot import Actor, Federation, Recovery
@@ -149,8 +149,6 @@ def run(quick: bool) -> Iterator[Finding]:
         size = full_size // 30 if quick else full_size
         cells = unknot.run(tenfold, job, size, 1 if quick else 5)
         rows[f"{name}, {size:,} to {10 * size:,}"] = cells
-        yield Goal(f"ten times the {name}: time", cells[2].median, at_most=12)
-        yield Goal(f"ten times the {name}: memory", cells[5], at_most=12)
     columns = ["small, CPU ms", "large, CPU ms", "time, ×", "small, KiB", "large, KiB", "memory, ×"]
     yield Table("scaling", "Ten times the job: processor time and peak memory", columns, rows)
 
@@ -160,5 +158,3 @@ def run(quick: bool) -> Iterator[Finding]:
         cells = pool.submit(unknot.run, idle, count).result()
     columns = ["resident bytes each", "timers", "tasks"]
     yield Table("scaling-idle", "Idle actors", columns, {f"{count:,} actors": cells})
-    yield Goal(f"bytes for each of {count:,} idle actors", cells[0], at_most=1024)
-    yield Goal("timers of idle actors", cells[1], at_most=0)

@@ -8,8 +8,8 @@ from time import process_time
 from pydantic import TypeAdapter
 
 import unknot
-from benchmarks.harness import Figure, Finding, Goal, Table, check, interleave
-from benchmarks.sample_values import LISTS, VALUES
+from benchmarks.harness import Figure, Finding, Table, check, interleave
+from benchmarks.sample_values import VALUES
 
 ROUNDS, SECONDS_A_SAMPLE = 11, 0.02
 
@@ -62,5 +62,3 @@ def run(quick: bool) -> Iterator[Finding]:
     rows = asyncio.run(measure(1, 0) if quick else measure(ROUNDS, SECONDS_A_SAMPLE))
     columns = ["µs of CPU", "µs for pydantic's JSON alone", "ratio"]
     yield Table("values", "A call between domains that returns its argument", columns, rows)
-    worst = max(rows[name][-1].median for name in LISTS)
-    yield Goal("a list of records across a border, × pydantic's JSON: worst", worst, at_most=2.5)

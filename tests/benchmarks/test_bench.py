@@ -33,7 +33,7 @@ def add_peer(copy, name, old="", new=""):
     (copy / f"peers/{name}.py").write_text(source)
 
 
-def test_json_holds_figures_goals_and_versions(copy):
+def test_json_holds_figures_and_versions(copy):
     add_peer(copy, "noisy", "CONTENDERS =", "print('hello')\nCONTENDERS =")
     done = bench(copy, "calls", "cycles", "--json")
     assert done.returncode == 0, done.stderr
@@ -44,25 +44,22 @@ def test_json_holds_figures_goals_and_versions(copy):
     rates = calls["tables"][0]["rows"]
     assert rates.keys() == {"unknot", "unknot, between domains", "naive actor", "noisy"}
     assert all(cell["median"] > 0 for row in rates.values() for cell in row)
-    goal = calls["goals"][0]
-    assert goal["measure"] == "one asker, × the best peer with a mailbox (noisy)"
-    assert goal["found"] == pytest.approx(
+    ratios = calls["tables"][1]["rows"]
+    assert ratios["noisy"][0]["median"] == pytest.approx(
         rates["unknot"][0]["median"] / rates["noisy"][0]["median"]
     )
-    assert all(each["met"] == (each["found"] >= each["at_least"]) for each in calls["goals"])
 
     outcomes = report["suites"]["cycles"]["tables"][0]["rows"]
     assert outcomes["unknot"] == ["DeadlockError"] * 4
     assert outcomes["naive actor"] == ["hangs"] * 4
 
 
-def test_a_missing_peer_is_skipped_and_no_goal_is_met_against_it(copy):
+def test_a_missing_peer_is_skipped(copy):
     add_peer(copy, "absent", "import asyncio", "import absent_framework")
     done = bench(copy, "calls")
     assert done.returncode == 0, done.stderr
     assert "skipped absent: absent_framework is not installed" in done.stdout
-    assert "skipped one asker, × the best peer with a mailbox: none is installed" in done.stdout
-    assert "one asker, × the naive actor" in done.stdout
+    assert "naive actor" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-from benchmarks.harness import Goal, Table
+from benchmarks.harness import Table
 from benchmarks.suites import durable
 
 
@@ -8,5 +8,4 @@ def test_durable_turns_are_counted_beside_a_bare_commit(tmp_path, monkeypatch):
     rates, scale = [each for each in findings if isinstance(each, Table)]
     assert {"unknot", "a bare synced commit"} <= rates.rows.keys()
     assert list(scale.rows) == ["10 of each", "100 of each"]
-    assert all(each.found > 0 for each in findings if isinstance(each, Goal))
     assert list(tmp_path.iterdir()) == []

@@ -1,6 +1,6 @@
 """The `nats` suite at a small size: shapes, never times."""
 
-from benchmarks.harness import Goal, Skipped, Table
+from benchmarks.harness import Skipped, Table
 from benchmarks.suites import nats
 from tests.nats_server import require_nats_server
 from tests.support import nats_server
@@ -12,7 +12,6 @@ def test_it_measures_calls_beside_bare_requests_and_knots_under_each_flood():
     calls, knots = (each.rows for each in findings if isinstance(each, Table))
     assert all(cell.median > 0 for name in ("unknot", nats.BARE) for cell in calls[name])
     assert [row[2].median > 0 for row in knots.values()] == [False, True, True, True]
-    assert len([each for each in findings if isinstance(each, Goal)]) == 4
 
 
 def test_it_is_skipped_without_a_server(monkeypatch):

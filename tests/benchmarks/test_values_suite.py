@@ -1,8 +1,8 @@
-from benchmarks.sample_values import LISTS, VALUES
+from benchmarks.sample_values import VALUES
 from benchmarks.suites import values
 
 
 def test_each_value_is_timed_at_a_border_and_through_pydantic():
-    table, goal = values.run(quick=True)
+    (table,) = values.run(quick=True)
     assert list(table.rows) == list(VALUES)
-    assert goal.found == max(table.rows[name][-1].median for name in LISTS)
+    assert all(cell.median > 0 for row in table.rows.values() for cell in row)

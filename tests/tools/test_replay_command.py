@@ -1,11 +1,9 @@
 import json
-from pathlib import Path
 
 import pytest
 
+from tests.support.traces import TRACES, needs_traces
 from unknot.cli import main
-
-SHARED = Path(__file__).parents[3] / "shared" / "traces"
 
 
 @pytest.fixture
@@ -122,11 +120,11 @@ def test_bad_input_gets_one_line_and_exit_2(arguments, cause, trace, capsys, mon
     assert cause in err
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="the Azure traces are not in ../shared/traces")
+@needs_traces
 def test_the_azure_traces_need_no_options(replay, tmp_path):
     names = ["AzureLLMInferenceTrace_code", "AzureLLMInferenceTrace_conv"]
     for name in names:  # their openings, for speed: the reader's tests take them whole
-        lines = (SHARED / f"{name}.csv").read_bytes().splitlines(keepends=True)
+        lines = (TRACES / f"{name}.csv").read_bytes().splitlines(keepends=True)
         (tmp_path / f"{name}.csv").write_bytes(b"".join(lines[:301]))
     report = replay(*sorted(tmp_path.iterdir()))
     assert (report["tasks"], report["load"]) == (600, pytest.approx(0.85))

@@ -1,15 +1,14 @@
 import math
 from functools import partial
-from pathlib import Path
 
 import pytest
 
+from tests.support.traces import TRACES, needs_traces
 from unknot.replay.layout import Layout
 from unknot.replay.reader import read
 from unknot.replay.rows import MAX_COLUMNS, MAX_ROW_CHARACTERS
 from unknot.replay.trace import MAX_NAMES, BadTrace
 
-SHARED = Path(__file__).parents[3] / "shared" / "traces"
 CLEAN = "time,duration,proposer\n0,1.5,ann\n2,0.25,bob\n"
 JSON = (
     '{"time": 0, "duration": 1.5, "proposer": "ann"}\n'
@@ -244,9 +243,9 @@ def test_rows_past_the_limit_are_refused(load, monkeypatch):
         load(CLEAN + "3,1,ann\n")
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="the Azure traces are not in ../shared/traces")
+@needs_traces
 def test_the_azure_traces_need_no_options():
-    recording = read(sorted(SHARED.glob("AzureLLMInferenceTrace_*.csv")), Layout())
+    recording = read(sorted(TRACES.glob("AzureLLMInferenceTrace_*.csv")), Layout())
     trace = recording.trace
     assert [len(rows) for rows in recording.files] == [8819, 19_366]
     assert trace.arrival[1] - trace.arrival[0] == pytest.approx(0.052, abs=1e-5)
