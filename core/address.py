@@ -18,6 +18,7 @@ _ALSO_PRINTABLE = dict.fromkeys(map(ord, "\u200c\u200d\u00a0\u3000"))
 
 
 def check_domain_name(name: str) -> None:
+    """Raise unless `name` can name a domain."""
     require_type("a domain's name", name, str)
     if not DOMAIN_NAME.fullmatch(name):
         raise ValueError(
@@ -27,6 +28,7 @@ def check_domain_name(name: str) -> None:
 
 
 def check_actor_name(name: str) -> None:
+    """Raise unless `name` can name a spawned actor."""
     require_type("an actor's name", name, str)
     if not 0 < len(name) <= MAX_ACTOR_NAME or "/" in name or " " in name or not name.isprintable():
         raise ValueError(
@@ -36,6 +38,7 @@ def check_actor_name(name: str) -> None:
 
 
 def check_kind(kind: str) -> None:
+    """Raise unless `kind` can name a hosted kind."""
     require_type("a kind", kind, str)
     if not 0 < len(kind) <= MAX_KIND or "/" in kind or " " in kind or not kind.isprintable():
         raise ValueError(
@@ -45,6 +48,7 @@ def check_kind(kind: str) -> None:
 
 
 def check_key(key: str) -> None:
+    """Raise unless `key` can name one actor of a hosted kind."""
     if not 0 < len(key) <= MAX_KEY or not key.translate(_ALSO_PRINTABLE).isprintable():
         raise ValueError(
             f"{key[:80]!r} cannot be a key: use 1 to {MAX_KEY} printable characters, "
@@ -69,13 +73,17 @@ class Address(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def parse(address: str) -> Address:
-    """It takes any text. `check_address` refuses one that is not an address."""
+    """Split an address into its parts.
+
+    It takes any text. `check_address` refuses one that is not an address.
+    """
     domain, _, name = address.partition("/")
     kind, is_hosted, key = name.partition("/")
     return Address(domain, kind, key if is_hosted else None)
 
 
 def check_address(address: str) -> None:
+    """Raise unless `address` is a well-formed address."""
     require_type("an address", address, str)
     if "/" not in address:
         raise ValueError(

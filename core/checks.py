@@ -7,6 +7,7 @@ from typing import Any
 
 
 def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
+    """Raise unless `value` is a finite number above 0, or 0 itself if `or_zero`."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not math.isfinite(value) or value < 0 or (value == 0 and not or_zero):
@@ -15,6 +16,7 @@ def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
 
 
 def require_count(name: str, value: int, *, least: int = 1) -> None:
+    """Raise unless `value` is a whole number from `least` up, which fits 64 bits."""
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if not least <= value < 2**63:
@@ -22,15 +24,18 @@ def require_count(name: str, value: int, *, least: int = 1) -> None:
 
 
 def require_type(name: str, value: object, expected: type) -> None:
+    """Raise unless `value` is an instance of `expected`."""
     if not isinstance(value, expected):
         raise TypeError(f"{name} must be a {expected.__name__}, not {value!r}")
 
 
 def is_async(function: Callable[..., Any]) -> bool:
+    """Whether `function` is an `async def`, which may yield."""
     return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 
 def require_plain(name: str, function: object) -> None:
+    """Raise unless `function` can be called and is no coroutine function."""
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise TypeError(f"{name} takes a plain function, which answers at once, not {function!r}")
 

@@ -9,7 +9,10 @@ from unknot.core.terms import Basis
 
 
 class Event(Struct, frozen=True, kw_only=True, tag_field="kind"):
-    """`time` is the event loop's clock, and `domain` the domain that saw it happen."""
+    """Something that happened in a domain.
+
+    `time` is the event loop's clock, and `domain` the domain that saw it happen.
+    """
 
     time: float
     domain: str
@@ -31,7 +34,10 @@ class DeadlockDetected(Event, frozen=True, tag="deadlock.detected"):
 
 
 class DeadlockBroken(Event, frozen=True, tag="deadlock.broken"):
-    """Emitted once for each victim, by the domain that withdrew it at the word of `by`."""
+    """A knot was broken.
+
+    The domain that withdrew a victim, at the word of `by`, emits one for it.
+    """
 
     cycle: tuple[str, ...]
     methods: tuple[str, ...]
@@ -65,7 +71,7 @@ class RecoveryStalled(Event, frozen=True, tag="recovery.stalled"):
 
 
 class RecoveryInterlocked(Event, frozen=True, tag="recovery.interlocked"):
-    """Follows `recovery.stalled`: each of these domains' recoveries waits for the next's."""
+    """Each of these domains' recoveries waits for the next's. It follows `recovery.stalled`."""
 
     domains: tuple[str, ...]
 
@@ -167,13 +173,18 @@ class ActorFailed(Event, frozen=True, tag="actor.failed"):
 
 
 class _Delegation(Event, frozen=True):
+    """An event about one delegated task."""
+
     address: str
     method: str
     proposer: str
 
 
 class DelegationAccepted(_Delegation, frozen=True, tag="delegation.accepted"):
-    """Only the bases "certified" and "contract" are promises. `counter` names the one taken."""
+    """The executor took a task.
+
+    Only the bases "certified" and "contract" are promises. `counter` names the one taken.
+    """
 
     deadline: float
     required: float

@@ -12,7 +12,10 @@ _PAUSE_SECONDS = 0.001
 
 
 class GilSharing:
-    """From `start` until `stop`, a loop that is busy pauses for a millisecond in each `period`."""
+    """Leaves the GIL to helper threads.
+
+    From `start` until `stop`, a loop that is busy pauses for a millisecond in each `period`.
+    """
 
     def __init__(self, period: float) -> None:
         self._period = period

@@ -5,7 +5,7 @@ _MAX_JUMP = 2**20
 
 
 class LamportClock:
-    """It ticks once for each ticket, since tickets are the only events that need an order."""
+    """A domain's logical clock. It ticks once for each ticket, since only tickets need an order."""
 
     __slots__ = ("time",)
 

@@ -9,7 +9,7 @@ MAX_ERROR_TEXT = 16_384
 
 
 def text_of(thing: object) -> str:
-    """Its text, cut to a bounded length, even if its `__str__` raises."""
+    """An error's text, cut to a bounded length, even if its `__str__` raises."""
     try:
         text = str(thing)
     except Exception:

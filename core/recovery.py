@@ -41,6 +41,8 @@ FIXED = 1
 
 
 class Edge(Struct, frozen=True, array_like=True, gc=False):
+    """A wait for the node called `key` in `domain`."""
+
     domain: Text
     key: Text
     epoch: int = FIXED
@@ -90,7 +92,7 @@ class Node(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
 
 
 class Window(Struct, frozen=True, array_like=True, gc=False):
-    """Asks for a part of each wide node."""
+    """The part of each wide node's edges that a probe asks for."""
 
     width: Annotated[int, Meta(ge=1, le=ANY_WIDTH)] = ANY_WIDTH
     """The most edges of a node that needs all of them. A knot among those is a real one."""
@@ -105,6 +107,8 @@ class Window(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Step(Struct, frozen=True, array_like=True, gc=False):
+    """One actor and method of a cycle."""
+
     address: Text
     method: Text
 
@@ -130,11 +134,15 @@ class Phases(Struct, frozen=True, array_like=True, gc=False):
 
 
 class _Message(Struct, frozen=True, array_like=True, tag=True, gc=False):
+    """What every recovery message has."""
+
     id: int
     """The probe or attempt, as numbered by the domain that began it."""
 
 
 class Probe(_Message, frozen=True):
+    """Asks a domain to describe the nodes called `keys`."""
+
     round: int
     keys: tuple[Text, ...]
     stamp: float
@@ -146,6 +154,8 @@ class Probe(_Message, frozen=True):
 
 
 class Fragment(_Message, frozen=True):
+    """The answer to a `Probe`: a piece of the wait graph."""
+
     round: int
     nodes: tuple[Node, ...]
     stamp: float
@@ -154,6 +164,8 @@ class Fragment(_Message, frozen=True):
 
 
 class Claim(_Message, frozen=True):
+    """Asks a domain to pin its nodes of a knot for `ticket`."""
+
     ticket: Ticket
     nodes: tuple[Node, ...]
     timeout: Seconds
@@ -164,11 +176,16 @@ class Claim(_Message, frozen=True):
 
 
 class Granted(_Message, frozen=True):
+    """The answer to a `Claim` whose nodes are now pinned."""
+
     pin: Text
 
 
 class Declined(_Message, frozen=True):
-    """`waiting` is not final: a younger ticket holds a pin, and an answer follows its release."""
+    """The answer to a `Claim` that got no pin.
+
+    `waiting` is not final: a younger ticket holds a pin, and an answer follows its release.
+    """
 
     reason: Literal["stale", "outranked", "waiting", "refused"]
 
@@ -186,30 +203,41 @@ class Abort(_Message, frozen=True):
 
 
 class Aborted(_Message, frozen=True):
+    """The answer to an `Abort`."""
+
     withdrawn: bool
 
 
 class Release(_Message, frozen=True):
+    """Ends a pin."""
+
     pin: Text
     verdict: Verdict | None
 
 
 class TokenRequest(_Message, frozen=True):
+    """Asks the coordinator for leave to recover in `domains`."""
+
     domains: tuple[Text, ...]
     callee: Text
     timeout: Seconds
 
 
 class TokenAnswer(_Message, frozen=True):
+    """The coordinator's answer to a `TokenRequest`."""
+
     granted: bool
 
 
 class TokenRelease(_Message, frozen=True):
-    pass
+    """Gives the coordinator's token back."""
 
 
 class Trace(_Message, frozen=True):
-    """Each domain actor in `path` holds its turn for an acknowledgement from the next."""
+    """Follows stalled recoveries, to find an interlock.
+
+    Each domain actor in `path` holds its turn for an acknowledgement from the next.
+    """
 
     path: tuple[Text, ...]
 

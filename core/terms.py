@@ -83,6 +83,8 @@ class ArrivalBound(Struct, frozen=True):
 
 
 class _Offer(Struct, frozen=True, kw_only=True, tag=True):
+    """What every counter-proposal has."""
+
     expires_in: float = OFFER_SECONDS
     """Seconds for which the offer should hold. It reserves nothing, and is tested when taken."""
 
@@ -146,11 +148,15 @@ class Terms(Struct, frozen=True, array_like=True):
 
 
 class ContractLease(Struct, frozen=True):
+    """A contract's number, and the seconds for which it holds unless it is renewed."""
+
     contract: int
     seconds: float
 
 
 class ServiceTimes(Struct, frozen=True):
+    """How long one method has taken, in seconds."""
+
     p50: float
     p99: float
 

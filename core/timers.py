@@ -19,7 +19,10 @@ class TimerEntry:
 
 
 class TimerQueue:
-    """Entries for the same time run in the order in which they were added."""
+    """Pending actions, by time.
+
+    Those for the same time run in the order in which they were added.
+    """
 
     def __init__(self) -> None:
         self._heap: list[tuple[float, int, TimerEntry]] = []

@@ -41,18 +41,19 @@ class Group(Struct, frozen=True):
     scope: Any
 
     @property
-    def host(self) -> Any:
+    def opener(self) -> Any:
+        """The task that entered the group."""
         is_asyncio = isinstance(self.scope, asyncio.TaskGroup)
         return getattr(self.scope, "_parent_task" if is_asyncio else "_host_task", None)
 
     def children(self) -> Iterator[Any]:
         try:
-            host = self.host
-            yield from (task for task in self.scope._tasks if task is not host)
+            opener = self.opener
+            yield from (task for task in self.scope._tasks if task is not opener)
             if not isinstance(self.scope, asyncio.TaskGroup):
                 # anyio lists a child that is inside a cancel scope of its own under that scope.
                 for inner in self.scope._child_scopes:
-                    if inner._host_task is not host:
+                    if inner._host_task is not opener:
                         yield inner._host_task
         except UNREADABLE:
             yield UNKNOWN_TASK
@@ -71,7 +72,7 @@ class Join(Struct, frozen=True):
     """Whether cancelling the waiter cancels the future too."""
     group: Group | None = None
     at_exit: bool = False
-    """For "group", whether `waiter` is the future of the group's exit. If not, it is the host."""
+    """For "group", whether `waiter` is the future of the group's exit. If not, it is the opener."""
 
 
 _UNKNOWN_GROUP = Group(None)
@@ -267,8 +268,8 @@ def _as_completed(done: Any, pending: Any, timer: object) -> Iterator[Join]:
 
 def _group_join(task_group: object, group: Group) -> Join:
     exit_future = getattr(task_group, "_on_completed_fut", None)
-    at_exit = exit_future is not None and getattr(group.host, "_fut_waiter", None) is exit_future
-    return Join(exit_future if at_exit else group.host, "group", group=group, at_exit=at_exit)
+    at_exit = exit_future is not None and getattr(group.opener, "_fut_waiter", None) is exit_future
+    return Join(exit_future if at_exit else group.opener, "group", group=group, at_exit=at_exit)
 
 
 def _time_of(timer: Any) -> float:

@@ -123,14 +123,14 @@ class JoinTree:
         if not all(child in self._places for child in group.children()):
             return []
         children = sorted(group.children(), key=self._places.__getitem__)
-        if not children:  # the group may have ended, and then it has no host either
+        if not children:  # the group may have ended, and then it has no opener either
             return []
-        around_host = groups_around(group.host)
-        place = around_host.index(group) if group in around_host else -1
+        around_opener = groups_around(group.opener)
+        place = around_opener.index(group) if group in around_opener else -1
         # At the group's exit its body needs only this race, which adds no way out.
-        members = [*(Branch(child, 1) for child in children), Branch(group.host, place + 1)]
+        members = [*(Branch(child, 1) for child in children), Branch(group.opener, place + 1)]
         if place > 0:  # the groups further out can cancel this one
-            members.append(Branch(group.host))
+            members.append(Branch(group.opener))
         return members
 
     def _races_around(self, future: Any) -> list[Race]:

@@ -120,7 +120,7 @@ def _in_anyio_groups(task: Task) -> Iterator[Task]:
     """
     awaits_a_library = any(map(_is_in_a_library, _frames(task)[-1:]))
     for group in groups_around(task):
-        for child in islice(group.children(), _MAX_TASKS) if group.host is task else ():
+        for child in islice(group.children(), _MAX_TASKS) if group.opener is task else ():
             at_exit = any(join.at_exit for join in joins_of(child))
             if at_exit or (awaits_a_library and any(map(_is_in_a_library, _frames(child)[:1]))):
                 yield child

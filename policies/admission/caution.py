@@ -22,15 +22,19 @@ _LUCK_OVER_TASKS = 16_384
 
 
 def planned_time(sla: SLA) -> float:
+    """The seconds that a task is planned to end in: its deadline, or its p99 bound if earlier."""
     return sla.deadline if sla.latency_p99 is None else min(sla.deadline, sla.latency_p99)
 
 
 def planned_budget(sla: SLA) -> float:
+    """The share of tasks that may outlast `planned_time`."""
     return sla.error_budget if sla.latency_p99 is None else min(sla.error_budget, _P99_BUDGET)
 
 
 class Caution:
-    """Its level counts the misses beyond the aim. Budget that was saved pays for riskier tasks.
+    """The safety margin for the tasks that share an error budget.
+
+    Its level counts the misses beyond the aim. Budget that was saved pays for riskier tasks.
 
     Some tasks outlast their deadline with no wait at all. If history says that the budget covers
     those, a run of them is bad luck that will even out, and refusing others would buy nothing.
@@ -86,7 +90,7 @@ class Caution:
 
 
 class Cautions:
-    """One for each power of two of budget, so that a lax SLA does not loosen a strict one."""
+    """A `Caution` for each power of two of budget, so that a lax SLA loosens no strict one."""
 
     def __init__(self) -> None:
         self._by_class: dict[int, Caution] = {}

@@ -18,6 +18,8 @@ LEAST_TERM = 60.0
 
 
 class Contracts:
+    """The contracts that an executor has signed, and the capacity that they reserve."""
+
     def __init__(self, cautions: Cautions, ids: Iterator[int]) -> None:
         self._cautions = cautions
         self._ids = ids

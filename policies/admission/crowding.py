@@ -1,4 +1,6 @@
-"""A slot cannot be taken back, so long tasks must leave some to short ones that have yet to come.
+"""Keeps long tasks from crowding out short ones.
+
+A slot cannot be taken back, so long tasks must leave some to short ones that have yet to come.
 
 The ledger cannot see to that: a task with a distant deadline harms nothing that is queued.
 """
@@ -27,7 +29,10 @@ def room_for_contracts(
 
 
 def crowds_out_a_contract(work: float, ledger: Ledger, outlook: Outlook) -> bool:
-    """Tasks no longer than a contract's own were allowed for when it was signed."""
+    """Whether a task of this much `work` would leave a contract too little room.
+
+    Tasks no longer than a contract's own were allowed for when it was signed.
+    """
     if not any(work > reserve.each for reserve in outlook.reserves):
         return False
     held = [*ledger.held(outlook), work]
@@ -51,7 +56,10 @@ def next_try_beside_contracts(
 
 
 class LongTaskLimit:
-    """While short tasks are being refused behind long runs, long tasks queue for half the slots."""
+    """A limit on long tasks.
+
+    While short tasks are being refused behind long runs, long tasks queue for half the slots.
+    """
 
     def __init__(self) -> None:
         self._span = self._until = -math.inf

@@ -7,6 +7,8 @@ from unknot.policies.admission.jobs import Job
 
 
 class Accepted(Struct, frozen=True):
+    """A proposal that was taken, with its job and the basis on which it was."""
+
     job: Job
     basis: Basis
     required: float
@@ -14,6 +16,8 @@ class Accepted(Struct, frozen=True):
 
 
 class Refused(Struct, frozen=True):
+    """A proposal that was turned down, with the reason and any counter-proposals."""
+
     reason: str
     required: float
     certified: float

@@ -10,6 +10,8 @@ _MAX_SAMPLES = 1024
 
 
 class Envelope:
+    """The trailing record of finished work from which a `PublishedEnvelope` is made."""
+
     def __init__(self, slots: int, now: float) -> None:
         self._slots = slots
         self._since = now

@@ -81,6 +81,8 @@ class _Proposal(Struct, frozen=True):
 
 
 class Executor:
+    """One actor's admission: it decides proposals, orders jobs and learns from their ends."""
+
     def __init__(
         self, settings: Admission, slots: int, max_queued: int, now: float, ids: Iterator[int]
     ) -> None:

@@ -7,6 +7,8 @@ from unknot.policies.admission.service import ServiceModel
 
 
 class Forecast(Struct, frozen=True):
+    """How a task's own running time compares with the time allowed for one milestone."""
+
     milestone: str
     """What must happen within `allowed` seconds, as words to follow "can take 3 s"."""
     allowed: float

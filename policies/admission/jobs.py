@@ -12,6 +12,8 @@ from unknot.policies.admission.service import Durations, estimate
 
 
 class Promise(Struct, eq=False):
+    """What an executor has promised of one task, and the times that it plans by."""
+
     sla: SLA
     proposer: Proposer
     caution: Caution

@@ -32,6 +32,8 @@ It is the least of the task's own slack and that of each task which it would ove
 
 
 class Contract:
+    """One signed contract, with the token bucket that holds its proposer to its bound."""
+
     def __init__(
         self,
         proposer: str,
@@ -118,6 +120,8 @@ class Outlook(Struct, frozen=True):
 
 
 class Ledger:
+    """The jobs that are running and queued, against which each proposal is tested."""
+
     def __init__(self, slots: int) -> None:
         self.slots = slots
         self.running: dict[Job, None] = {}

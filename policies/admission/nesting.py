@@ -11,7 +11,10 @@ from unknot.policies.admission.probes import LONGEST_PAUSE
 
 
 class NestedLimit:
-    """It falls by one at each failure, and regains that as fast as the budget allows a miss."""
+    """A limit on a method's open tasks.
+
+    It falls by one at each failure, and regains that as fast as the budget allows a miss.
+    """
 
     def __init__(self, slots: int) -> None:
         self.paused_until = -math.inf

@@ -34,6 +34,8 @@ _FRESH_RUNS, _FRESH_FOR = 5, 180.0
 
 
 class _Run(Struct, frozen=True):
+    """A finished run, as evidence of whether a probe is worth trying."""
+
     size: int
     seconds: float
     counts_until: float
@@ -55,7 +57,7 @@ class _Run(Struct, frozen=True):
 
 
 class Probes:
-    """For one method."""
+    """One method's recent probes, which decide when the next may be let in."""
 
     def __init__(self) -> None:
         self._latest: dict[int | None, _Run] = {}

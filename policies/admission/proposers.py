@@ -49,6 +49,8 @@ class Arrivals:
 
 
 class Proposer:
+    """One domain that offers tasks: its account, its arrivals and its open work."""
+
     def __init__(self, name: str, now: float) -> None:
         self.name = name
         self.account = Account()
@@ -70,6 +72,8 @@ class Proposer:
 
 
 class Proposers:
+    """A bounded table of proposers, by name."""
+
     def __init__(self) -> None:
         self._by_name: dict[str, Proposer] = {}
 

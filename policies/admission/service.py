@@ -132,7 +132,7 @@ class Durations:
 
 
 def size_class(size: float | None) -> int | None:
-    """Sizes within one power of two are one kind of work."""
+    """The class of a task's size. Sizes within one power of two are one kind of work."""
     if size is None:
         return None
     return min(math.frexp(size)[1], _LARGEST_CLASS) if size >= 1 else 0
@@ -223,4 +223,5 @@ class ServiceModel:
 
 
 def estimate(pool: Durations, kind: Durations) -> Durations:
+    """The history to plan by: the size class's own if it has enough runs, or else the method's."""
     return kind if kind.count >= OWN_ESTIMATE_FROM else pool

@@ -16,6 +16,8 @@ _PATIENCE_IN_MEANS = 10
 
 
 class PlainShare:
+    """The account of slot time by which a waiting plain call gets to go before delegations."""
+
     def __init__(self, slots: int) -> None:
         self.method: str | None = None
         """Of the plain call that is first in line."""

@@ -161,15 +161,15 @@ async def test_a_model_is_told_that_the_budget_is_used_up(open_world):
 
 
 @pytest.mark.one_loop
-async def test_a_budget_binds_across_hosts_and_ends_with_its_domain(nats_server):
-    def host():
+async def test_a_budget_binds_across_nodes_and_ends_with_its_domain(nats_server):
+    def node():
         return Federation(transport=NatsTransport(nats_server.url, dead_after=30))
 
     late = Spender()
-    async with host() as middle, host() as far:
+    async with node() as middle, node() as far:
         await (await middle.domain("middle")).spawn(Spender, "a")
         await (await far.domain("far")).spawn(lambda: late, "b", concurrency=100)
-        async with host() as near:
+        async with node() as near:
             client = await near.domain("client")
             a, b = client.ref(Spender, "middle/a"), client.ref(Spender, "far/b")
             with call_options(budget=55):

@@ -112,7 +112,7 @@ async def test_a_failure_is_reported_once_and_undoes_only_its_own_turn(stage):
 
 async def test_each_tell_begins_a_chain_of_its_own(stage):
     ref, errors = await stage.spawn("a"), []
-    host = await stage.spawn("host", reentrant=True)
+    lender = await stage.spawn("lender", reentrant=True)
 
     @stage.script
     async def wait_inside(actor):
@@ -120,13 +120,13 @@ async def test_each_tell_begins_a_chain_of_its_own(stage):
 
     @stage.script
     async def enter(actor):
-        await tell(host.run, "wait_inside")
+        await tell(lender.run, "wait_inside")
 
     @stage.script
     async def try_to_join(actor):
         await passes()
         with call_options(timeout=0.01), pytest.raises(TimeoutError) as error:
-            await host.run("joined")
+            await lender.run("joined")
         errors.append(error.value)
 
     await stage.spawn("idle")

@@ -281,7 +281,7 @@ INSIDES = [
 def unreadable(request, monkeypatch):
     """As if a later Python or anyio had renamed one thing, or no longer showed it."""
     if request.param in INSIDES:
-        functions = [*vars(joins).values(), joins.Group.children, joins.Group.host.fget]
+        functions = [*vars(joins).values(), joins.Group.children, joins.Group.opener.fget]
         ours = [f for f in functions if type(f) is FunctionType and f.__module__ == joins.__name__]
         assert any(_renamed(each.__code__, request.param) != each.__code__ for each in ours)
         for each in ours:

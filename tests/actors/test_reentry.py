@@ -114,15 +114,15 @@ async def test_a_child_that_starts_can_call_its_spawner_back(open_world):
 
 
 @pytest.mark.one_loop
-async def test_a_call_back_enters_from_another_host(nats_server):
+async def test_a_call_back_enters_from_another_node(nats_server):
     class Relay(Actor):
         async def relay(self, path: list[str]) -> int:
             return 1 + await self.ref(Relay, path[0]).relay(path[1:]) if path else 0
 
-    def host():
+    def node():
         return Federation(transport=NatsTransport(nats_server.url, dead_after=30))
 
-    async with host() as east, host() as west:
+    async with node() as east, node() as west:
         first = await (await east.domain("east")).spawn(Relay, "a", reentrant=True)
         await (await west.domain("west")).spawn(Relay, "b", reentrant=True)
         assert await first.relay(["west/b", "east/a"] * 2) == 4

@@ -70,7 +70,7 @@ async def eventually(condition):
             await asyncio.sleep(0.001)
 
 
-class Host(Actor):
+class Runner(Actor):
     """Runs what a test gives it as a turn."""
 
     def __init__(self, work=None):

@@ -122,12 +122,12 @@ async def keep(results, awaitable):
 @asynccontextmanager
 async def open_app(layout, *, faults=None, seed=0, allow=None, clerks=2000, **spawning):
     app, settings = App(), {}
-    if layout == "hosts":
+    if layout == "nodes":
         network = SimulatedNetwork(faults or Faults(delay=(0.001, 0.002)), random.Random(seed))
         settings["transport"] = network
     app.events, app.actor, app.clerk_actor = [], Buyer(), Buyer()
     async with Federation(**settings) as first, Federation(**settings) as second:
-        other = second if layout == "hosts" else first
+        other = second if layout == "nodes" else first
         app.federation = first
         for federation in {first, other}:
             federation.subscribe(app.events.append)
@@ -143,7 +143,7 @@ async def open_app(layout, *, faults=None, seed=0, allow=None, clerks=2000, **sp
         assert not app.seen("message.refused")
 
 
-everywhere = pytest.mark.parametrize("layout", ["one domain", "domains", "hosts"])
+everywhere = pytest.mark.parametrize("layout", ["one domain", "domains", "nodes"])
 
 
 @everywhere
@@ -236,7 +236,7 @@ async def test_a_knot_through_a_stream_that_calls_back_is_broken(layout):
         assert (type(error), error.started) == (DeadlockError, False)
 
 
-@pytest.mark.parametrize("layout", ["domains", "hosts"])
+@pytest.mark.parametrize("layout", ["domains", "nodes"])
 async def test_a_call_back_has_the_priority_of_its_chain(layout):
     """The buyer's call-back is for the clerk, who is waiting for the buyer."""
     async with open_app(layout, clerks=1) as app:
@@ -380,7 +380,7 @@ async def test_a_dead_or_altered_token_starts_a_new_chain(layout):
         assert await app.run(job) == [1, 1, 1]
 
 
-@pytest.mark.parametrize("layout", ["domains", "hosts"])
+@pytest.mark.parametrize("layout", ["domains", "nodes"])
 async def test_a_token_gives_no_rights(layout):
     async with open_app(layout, allow=[]) as app:
         assert type(await app.round_trip(app.buyer.describe)) is CallDenied
@@ -484,13 +484,13 @@ async def test_a_party_that_drops_the_token_is_named_and_can_be_aborted(layout):
 @pytest.mark.parametrize("seed", range(12))
 async def test_the_knot_is_broken_on_a_bad_network(seed):
     faults = Faults(delay=(0.001, 0.05), loss=0.1, duplicate=0.1)
-    async with open_app("hosts", faults=faults, seed=seed) as app:
+    async with open_app("nodes", faults=faults, seed=seed) as app:
         assert type(await app.round_trip(app.buyer.describe)) is DeadlockError
 
 
 async def test_a_token_that_cannot_be_checked_starts_a_new_chain_with_its_hints():
     faults = Faults(partitions=[Partition(["shop"], 0, 30)])
-    async with open_app("hosts", faults=faults) as app:
+    async with open_app("nodes", faults=faults) as app:
         with call_options(timeout=20):
             back = await app.round_trip(app.clerk.describe)
         assert (back["hops"], 15 < back["remaining"] < 20) == (1, True)
@@ -498,7 +498,7 @@ async def test_a_token_that_cannot_be_checked_starts_a_new_chain_with_its_hints(
 
 async def test_a_call_back_is_cancelled_when_the_domain_that_waits_is_lost():
     faults = Faults(partitions=[Partition(["shop"], 1, 50)])
-    async with open_app("hosts", faults=faults) as app:
+    async with open_app("nodes", faults=faults) as app:
         error = await app.round_trip(app.clerk.hold)
         await asyncio.sleep(0.1)
         assert (error.started, app.clerk_actor.log) == (None, ["held", "cancelled"])
@@ -515,7 +515,7 @@ async def test_wrong_arguments_are_refused_at_once():
 async def test_another_apps_domain_is_waited_for_only_once():
     """Over NATS a domain that does not exist is silent, like this one."""
     faults = Faults(partitions=[Partition(["shop"], 0, 30)])
-    async with open_app("hosts", faults=faults) as app:
+    async with open_app("nodes", faults=faults) as app:
         theirs, waits = await app.owner.headers(), []
         for _ in range(3):
             began = now()
@@ -530,7 +530,7 @@ async def test_another_apps_domain_is_waited_for_only_once():
 
 async def test_a_knot_is_broken_though_the_call_back_did_not_wait_for_its_chain():
     faults = Faults(partitions=[Partition(["shop"], 0, 30)])
-    async with open_app("hosts", faults=faults) as app:
+    async with open_app("nodes", faults=faults) as app:
         await outside(await app.owner.headers(), app.clerk.describe)  # shop seems another app's
         await asyncio.sleep(60)
         with call_options(timeout=20):

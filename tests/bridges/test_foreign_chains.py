@@ -186,7 +186,7 @@ async def test_two_apps_that_meet_only_over_a2a_each_keep_their_chain():
             assert [each.turns for each in actors] == [[1, 3, 1], [1, 1]]
 
 
-async def test_a_call_back_may_land_on_another_host(nats_server):
+async def test_a_call_back_may_land_on_another_node(nats_server):
     patient = Recovery(timeout=20)  # the machine may be busy
     async with (
         Federation(transport=NatsTransport(nats_server.url)) as here,

@@ -3,7 +3,7 @@ import asyncio
 import msgspec
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from tests.bridges.agent_libraries import Host, calling, eventually, on_langgraph
+from tests.bridges.agent_libraries import Runner, calling, eventually, on_langgraph
 from unknot import Actor, Recovery
 from unknot.bridges import tools
 
@@ -50,8 +50,8 @@ async def test_a_sibling_left_running_by_a_failed_graph_is_not_a_certain_wait(op
 
     async with open_world(recovery=Recovery(grace=3600.0)) as world:
         tasks_before = asyncio.all_tasks()
-        a = await world.spawn(lambda: Host(work), "a")
-        b = await world.spawn(lambda: Host(call_back), "b")
+        a = await world.spawn(lambda: Runner(work), "a")
+        b = await world.spawn(lambda: Runner(call_back), "b")
         assert await asyncio.gather(b.work(), a.work()) == [f"{a.address} on it", None]
         assert {event.certain for event in world.seen("deadlock.detected")} == {False}
         assert world.seen("deadlock.broken") == []

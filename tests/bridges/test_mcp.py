@@ -204,7 +204,7 @@ async def test_allow_applies_to_the_ref_that_spawn_returned():
 
 
 async def test_nothing_is_inherited_from_the_turn_that_serves():
-    class Host(Actor):
+    class Runner(Actor):
         async def serve(self, ref) -> list:
             SECRET.set("leaked")
             with call_options(timeout=0):
@@ -212,9 +212,9 @@ async def test_nothing_is_inherited_from_the_turn_that_serves():
                     return [await result_of(client, "peek"), await result_of(client, "count", to=1)]
 
     async with open_shop(allow=["mcp"]) as (federation, ref, _):
-        hosts = await federation.domain("hosts")
-        host = await hosts.spawn(Host, "host")
-        assert await host.serve(ref) == [{"result": "unset"}, {"result": [0]}]
+        runners = await federation.domain("runners")
+        runner = await runners.spawn(Runner, "runner")
+        assert await runner.serve(ref) == [{"result": "unset"}, {"result": [0]}]
 
 
 async def test_a_deadlock_behind_the_bridge_is_broken():

@@ -5,7 +5,7 @@ from typing import Annotated, TypedDict
 import msgspec
 from pydantic_ai import Agent, Tool
 
-from tests.bridges.agent_libraries import Host, calling, on_pydantic_ai
+from tests.bridges.agent_libraries import Runner, calling, on_pydantic_ai
 from unknot import Actor, Recovery
 from unknot.bridges import from_thread, tools
 
@@ -60,5 +60,5 @@ async def test_a_sync_tool_in_the_apps_own_executor_stays_in_its_chain(open_worl
             return await on_pydantic_ai([advise], calling(("advise", {})))
 
     async with open_world(recovery=Recovery(grace=3600.0)) as world, asyncio.timeout(60):
-        a = await world.spawn(lambda: Host(work), "a")
+        a = await world.spawn(lambda: Runner(work), "a")
         assert (await a.work()).startswith("DeadlockError: ")

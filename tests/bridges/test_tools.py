@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 import pytest
 
-from tests.bridges.agent_libraries import Gate, Host
+from tests.bridges.agent_libraries import Gate, Runner
 from tests.world import passes, until
 from unknot import (
     SLA,
@@ -31,7 +31,7 @@ class OutOfInk(Exception):
     pass
 
 
-class Worker(Host):
+class Worker(Runner):
     async def take(self, seconds: float) -> float:
         await asyncio.sleep(seconds)
         return seconds
@@ -77,7 +77,7 @@ async def test_calls_delegations_and_streams_are_certain_waits(open_world, name,
 
 async def test_a_tool_that_calls_its_own_actor_is_told(open_world):
     async with open_world(recovery=NO_GRACE) as world:
-        a = await world.spawn(lambda: Host(lambda: unseen(tool(a, "advise")())), "a")
+        a = await world.spawn(lambda: Runner(lambda: unseen(tool(a, "advise")())), "a")
         async with asyncio.timeout(1.0):
             assert (await a.work()).startswith("DeadlockError: ")
 
@@ -108,7 +108,7 @@ async def test_certainty_reaches_no_other_call(open_world):
         executor = await world.spawn(Worker, "executor", admission=Admission(evictable=["take"]))
         for _ in range(20):
             await executor.take(1.0)
-        a = await world.spawn(lambda: Host(work), "a")
+        a = await world.spawn(lambda: Runner(work), "a")
         assert await a.work() == {"take": False, "enter": False}
         held.opened.set()
         await asyncio.gather(*started)
@@ -117,9 +117,9 @@ async def test_certainty_reaches_no_other_call(open_world):
 async def test_tools_made_once_call_as_each_turn_that_uses_them():
     async with Federation() as federation:
         bank = await federation.domain("bank", allow=["shop"])
-        advise = tool(await bank.spawn(Host, "clerk"), "advise")
+        advise = tool(await bank.spawn(Runner, "clerk"), "advise")
         shop, stranger = [
-            await (await federation.domain(name)).spawn(lambda: Host(advise), "agent")
+            await (await federation.domain(name)).spawn(lambda: Runner(advise), "agent")
             for name in ("shop", "stranger")
         ]
         assert await shop.work() == "bank/clerk on it"
@@ -155,8 +155,8 @@ async def test_a_sibling_that_is_left_behind_makes_no_victim(open_world, ending,
 
     left = []
     async with open_world() as world:
-        a = await world.spawn(lambda: Host(work), "a")
-        b = await world.spawn(lambda: Host(call_back), "b")
+        a = await world.spawn(lambda: Runner(work), "a")
+        b = await world.spawn(lambda: Runner(call_back), "b")
         answers = await asyncio.gather(b.work(), a.work(), return_exceptions=True)
         await asyncio.wait(left)
         assert answers[0] == f"{a.address} on it"
@@ -211,7 +211,7 @@ async def test_a_deadline_is_a_result_only_while_the_turn_has_time_left(open_wor
 
     async with open_world() as world:
         worker = await world.spawn(Worker, "worker", admission=Admission())
-        a = await world.spawn(lambda: Host(work), "a")
+        a = await world.spawn(lambda: Runner(work), "a")
         with pytest.raises(DeadlineExceeded), call_options(timeout=5.0):
             await a.work()
     assert [each.partition(":")[0] for each in results[:2]] == ["DeadlineExceeded"] * 2
@@ -220,9 +220,9 @@ async def test_a_deadline_is_a_result_only_while_the_turn_has_time_left(open_wor
 
 async def test_a_deadlock_from_further_down_does_not_claim_to_wait_for_the_model(open_world):
     async with open_world() as world:
-        a = await world.spawn(lambda: Host(world.ref(Host, "b").work), "a")
-        b = await world.spawn(lambda: Host(a.advise), "b")
-        assert await tool(world.ref(Host, "a"), "work")() == (
+        a = await world.spawn(lambda: Runner(world.ref(Runner, "b").work), "a")
+        b = await world.spawn(lambda: Runner(a.advise), "b")
+        assert await tool(world.ref(Runner, "a"), "work")() == (
             f"DeadlockError: a call further down deadlocked ({a.address} -> {b.address} -> "
             f"{a.address}). Your call had started, so part of its work may be done. "
             "Answer without it: it would deadlock again."
@@ -234,8 +234,8 @@ async def test_parallel_calls_at_the_hop_limit_are_one_warning(open_world):
         return await asyncio.gather(*(tool(b, "work")() for _ in range(10)))
 
     async with open_world() as world:
-        a = await world.spawn(lambda: Host(work), "a")
-        b = await world.spawn(lambda: Host(a.advise), "b")
+        a = await world.spawn(lambda: Runner(work), "a")
+        b = await world.spawn(lambda: Runner(a.advise), "b")
         for max_hops, words in [(1, "Do not hand it on again"), (2, "too many times further down")]:
             with call_options(max_hops=max_hops):
                 assert [words in answer for answer in await a.work()] == [True] * 10
@@ -253,7 +253,7 @@ async def test_each_tell_gets_its_own_warnings(open_world):
         await asyncio.sleep(0)  # the task is freed, and the turn seems to have left no trace
 
     async with open_world() as world:
-        a = await world.spawn(lambda: Host(work), "a")
+        a = await world.spawn(lambda: Runner(work), "a")
         for _ in range(20):
             await tell(a.work)
         await a.advise()

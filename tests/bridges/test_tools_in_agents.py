@@ -12,7 +12,7 @@ import pytest
 
 from tests.bridges.agent_libraries import (
     Gate,
-    Host,
+    Runner,
     calling,
     eventually,
     on_langgraph,
@@ -57,8 +57,8 @@ async def test_a_knot_through_parallel_calls_breaks_with_no_grace(open_world, ag
 
     def work(peer):
         kit = [
-            *tools(world.ref(Host, peer), only=["advise"]),
-            *tools(world.ref(Host, "idle"), only=["advise"], prefix="idle_"),
+            *tools(world.ref(Runner, peer), only=["advise"]),
+            *tools(world.ref(Runner, "idle"), only=["advise"], prefix="idle_"),
         ]
 
         async def run():
@@ -68,9 +68,9 @@ async def test_a_knot_through_parallel_calls_breaks_with_no_grace(open_world, ag
         return run
 
     async with open_world(recovery=NO_GRACE) as world:
-        await world.spawn(Host, "idle")
-        a = await world.spawn(lambda: Host(work("b")), "a")
-        b = await world.spawn(lambda: Host(work("a")), "b")
+        await world.spawn(Runner, "idle")
+        a = await world.spawn(lambda: Runner(work("b")), "a")
+        b = await world.spawn(lambda: Runner(work("a")), "b")
         with call_options(priority=1):
             spared = asyncio.ensure_future(a.work())
         told = await b.work()
@@ -85,12 +85,12 @@ async def test_cancelling_a_turn_cancels_its_tools_calls(open_world, agent, wrap
     async with open_world() as world:
         kit = [wrap(*tools(await world.spawn(lambda: gate, "gate", concurrency=2)))]
         script = calling(*[("enter", {})] * parallel)
-        await world.spawn(lambda: Host(lambda: agent(kit, script)), "a")
-        turn = asyncio.ensure_future(world.ref(Host, "a").work())
+        await world.spawn(lambda: Runner(lambda: agent(kit, script)), "a")
+        turn = asyncio.ensure_future(world.ref(Runner, "a").work())
         await eventually(lambda: len(gate.log) == parallel)
         turn.cancel()
         await eventually(lambda: gate.log.count("cancelled") == parallel)
-        assert await world.ref(Host, "a").advise() == f"{world.address('a')} on it"
+        assert await world.ref(Runner, "a").advise() == f"{world.address('a')} on it"
         assert turn.cancelled()
         assert world.seen("call.lost") == []
 
@@ -106,9 +106,9 @@ async def test_a_failed_turn_takes_its_siblings_calls_with_it(open_world, agent,
     async with open_world() as world:
         kit = [wrap(*tools(await world.spawn(lambda: gate, "gate"))), fail]
         script = calling(("enter", {}), ("fail", {}))
-        await world.spawn(lambda: Host(lambda: agent(kit, script)), "a")
+        await world.spawn(lambda: Runner(lambda: agent(kit, script)), "a")
         with pytest.raises(KeyError, match="no luck"):
-            await world.ref(Host, "a").work()
+            await world.ref(Runner, "a").work()
         await eventually(lambda: gate.log == ["entered", "cancelled"])
         await eventually(lambda: asyncio.all_tasks() <= tasks_before)
 
@@ -249,8 +249,8 @@ async def test_a_sync_tool_keeps_its_chains_limits(open_world, agent):
 
     async with open_world() as world:
         await world.spawn(Gate, "gate")
-        await world.spawn(lambda: Host(lambda: agent([enter], calling(("enter", {})))), "a")
-        await world.ref(Host, "a").work()
+        await world.spawn(lambda: Runner(lambda: agent([enter], calling(("enter", {})))), "a")
+        await world.ref(Runner, "a").work()
         with call_options(max_hops=1):
-            await world.ref(Host, "a").work()
+            await world.ref(Runner, "a").work()
     assert errors == [DeadlineExceeded, HopLimitExceeded]

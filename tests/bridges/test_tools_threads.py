@@ -6,15 +6,17 @@ from functools import partial
 import anyio
 import pytest
 
-from tests.bridges.agent_libraries import Gate, Host, eventually
+from tests.bridges.agent_libraries import Gate, Runner, eventually
 from unknot import ActorStopped, DeadlineExceeded, DeadlockError, Recovery, call_options
 from unknot.bridges import from_thread, tools
 
 
 async def test_a_thread_calls_with_arguments_outside_any_turn(open_world):
     async with open_world() as world:
-        a = await world.spawn(Host, "a")
-        answer = await asyncio.to_thread(from_thread, world.ref(Host, "a").advise, topic="threads")
+        a = await world.spawn(Runner, "a")
+        answer = await asyncio.to_thread(
+            from_thread, world.ref(Runner, "a").advise, topic="threads"
+        )
     assert answer == f"{a.address} on threads"
     with pytest.raises(ActorStopped, match="has shut down"):
         await asyncio.to_thread(from_thread, a.advise)
@@ -22,7 +24,7 @@ async def test_a_thread_calls_with_arguments_outside_any_turn(open_world):
 
 async def test_a_refs_method_raises_its_deadlock_at_once(open_world):
     async with open_world(recovery=Recovery(grace=3600.0)) as world:
-        a = await world.spawn(lambda: Host(lambda: asyncio.to_thread(from_thread, a.advise)), "a")
+        a = await world.spawn(lambda: Runner(lambda: asyncio.to_thread(from_thread, a.advise)), "a")
         with pytest.raises(DeadlockError):
             await a.work()
 
@@ -39,7 +41,7 @@ async def test_the_chains_deadline_frees_the_thread(open_world):
 
     async with open_world() as world:
         await world.spawn(lambda: gate, "gate")
-        a = await world.spawn(lambda: Host(lambda: asyncio.to_thread(blocked)), "a")
+        a = await world.spawn(lambda: Runner(lambda: asyncio.to_thread(blocked)), "a")
         with pytest.raises(DeadlineExceeded), call_options(timeout=0.2):
             await a.work()
         await eventually(lambda: ended and len(gate.log) != 1)
@@ -54,7 +56,7 @@ async def test_a_turn_that_cannot_unwind_before_its_thread_can_be_cancelled(open
 
     async with open_world() as world:
         await world.spawn(lambda: gate, "gate")
-        a = await world.spawn(lambda: Host(work), "a")
+        a = await world.spawn(lambda: Runner(work), "a")
         turn = asyncio.ensure_future(a.work())
         await eventually(lambda: gate.log)
         turn.cancel()
@@ -76,7 +78,7 @@ async def test_a_thread_whose_turn_was_cancelled_makes_no_further_call(open_worl
 
     async with open_world() as world:
         await world.spawn(lambda: gate, "gate")
-        a = await world.spawn(lambda: Host(lambda: asyncio.to_thread(late)), "a")
+        a = await world.spawn(lambda: Runner(lambda: asyncio.to_thread(late)), "a")
         turn = asyncio.ensure_future(a.work())
         await eventually(started.is_set)
         turn.cancel()
@@ -121,7 +123,7 @@ async def test_a_call_ends_when_a_live_turn_gives_up_on_its_thread(open_world, g
 
     async with open_world() as world, asyncio.timeout(30):
         await world.spawn(lambda: gate, "gate")
-        a = await world.spawn(lambda: Host(work), "a")
+        a = await world.spawn(lambda: Runner(work), "a")
         turn = asyncio.ensure_future(a.work())
         await eventually(lambda: gate.log)
         expire[0]()
@@ -143,7 +145,7 @@ async def test_a_thread_that_was_given_up_on_makes_no_further_call(open_world, g
     async with open_world() as world:
         await world.spawn(lambda: gate, "gate")
         run = partial(anyio.to_thread.run_sync, late)
-        a = await world.spawn(lambda: Host(lambda: give_up(run, expire)), "a", concurrency=2)
+        a = await world.spawn(lambda: Runner(lambda: give_up(run, expire)), "a", concurrency=2)
         turn = asyncio.ensure_future(a.work())
         await eventually(started.is_set)
         expire[0]()
@@ -165,14 +167,14 @@ async def test_a_cancelled_task_can_clean_up_through_a_thread(open_world):
                 answers.append(await anyio.to_thread.run_sync(from_thread, a.advise))
 
     async with open_world() as world:
-        a = await world.spawn(Host, "a")
+        a = await world.spawn(Runner, "a")
         await asyncio.wait([asyncio.create_task(clean_up())])
     assert answers == [f"{a.address} on it"]
 
 
 async def test_misuse_is_named(open_world):
     async with open_world() as world:
-        a = await world.spawn(Host, "a")
+        a = await world.spawn(Runner, "a")
         for method in (a.advise, *tools(a, only=["advise"])):
             with pytest.raises(RuntimeError, match=r"own thread.*use `await advise\(...\)`"):
                 from_thread(method)

@@ -53,10 +53,10 @@ def release(number, hooks):
             return data
 
         async def perform(self, order: Order) -> View:
-            step, host = self._world.steps[order.mark], self._waiting
-            if host and self._world.steps[host.mark].call_back is not step:
-                host = None
-            run = self._world.begin(step.mark, asyncio.get_running_loop().time(), host)
+            step, lender = self._world.steps[order.mark], self._waiting
+            if lender and self._world.steps[lender.mark].call_back is not step:
+                lender = None
+            run = self._world.begin(step.mark, asyncio.get_running_loop().time(), lender)
             try:
                 await self._write(step, run)
                 await self._wait(step, run)

@@ -96,11 +96,11 @@ def check(plan, world):
 
 def _check_run(run, history):
     kept = run.id in history.entries
-    if run.host is None:
+    if run.lender is None:
         require(not (kept and run.raised), "a failed turn leaves nothing", run, history)
     else:
-        together = kept == (run.host.id in history.entries)
-        require(together, "a call-back shares its host's fate", run, run.host, history)
+        together = kept == (run.lender.id in history.entries)
+        require(together, "a call-back shares its lender's fate", run, run.lender, history)
     require(not run.saved or -run.id in history.entries, "an early commit is kept", run, history)
     require(not (kept and run.put_back), "a kept turn is not compensated", run, history)
     require(run.put_back <= 1, "a compensation runs once", run)

@@ -64,7 +64,7 @@ class Connection(SimulatedStore):
 
 
 class Process:
-    """Hosts one domain. `domain` is None until it serves."""
+    """Runs one domain. `domain` is None until it serves."""
 
     def __init__(self, trial, name, release, clock, shared):
         self.release = release

@@ -102,7 +102,7 @@ class Trial:
             "runs": len(runs),
             "unknown outcomes": sum(each.fate == "unknown" for each in world.outcomes),
             "refused repeats": errors["AlreadyRan"],
-            "call-backs": sum(each.host is not None for each in runs),
+            "call-backs": sum(each.lender is not None for each in runs),
             "compensations": sum(each.put_back for each in runs),
             "evictions": errors["Evicted"],
             "denials": errors["CallDenied"],

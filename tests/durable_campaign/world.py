@@ -13,7 +13,7 @@ class Run:
     id: int
     mark: int
     began: float
-    host: "Run | None" = field(default=None, repr=False)
+    lender: "Run | None" = field(default=None, repr=False)
     """For a call-back, the run that was waiting for it."""
     saved: bool = False
     """Its early commit has returned."""
@@ -50,8 +50,8 @@ class World:
     dead: set[int] = field(default_factory=set)
     """The marks of the dead letters at the end."""
 
-    def begin(self, mark, now, host):
-        run = Run(len(self.runs) + 1, mark, now, host)
+    def begin(self, mark, now, lender):
+        run = Run(len(self.runs) + 1, mark, now, lender)
         self.runs[run.id] = run
         return run
 

@@ -16,7 +16,7 @@ def rings(count, domains="abc", prefix="r"):
     return {name: each for graph in graphs for name, each in graph.items()}
 
 
-def run_on_a_slow_host(rig, until, seconds_per_message):
+def run_on_a_slow_machine(rig, until, seconds_per_message):
     while rig.now < until:
         if rig.in_flight:
             rig.now += seconds_per_message
@@ -34,7 +34,7 @@ def test_attempts_do_not_time_out_behind_each_other(monkeypatch, most_attempts, 
     monkeypatch.setattr(backlog, "MAX_ATTEMPTS", most_attempts)
     rig = Rig(rings(60))
     rig.notice()
-    run_on_a_slow_host(rig, until=60, seconds_per_message=0.01)
+    run_on_a_slow_machine(rig, until=60, seconds_per_message=0.01)
     assert (len(rig.withdrawn) == 60) == all_broken
 
 

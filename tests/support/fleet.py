@@ -103,7 +103,7 @@ class Process:
 
 
 class Fleet:
-    """`async with Fleet(...) as fleet:`. Its own process hosts the domain `client`."""
+    """`async with Fleet(...) as fleet:`. Its own process runs the domain `client`."""
 
     client: Domain
 

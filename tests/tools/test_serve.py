@@ -25,7 +25,7 @@ from unknot.transport.nats.claims import NameClaim
 APP = Path(__file__).with_name("served_app.py")
 
 
-class Host(subprocess.Popen):
+class Served(subprocess.Popen):
     said = ""
 
     def wait_for(self, text):
@@ -43,18 +43,18 @@ class Host(subprocess.Popen):
 def serving(function, *options, app=APP, **variables):
     command = [sys.executable, "-m", "unknot", "serve", f"{app}:{function}", *map(str, options)]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with Host(command, env=os.environ | variables, **pipes) as host:
+    with Served(command, env=os.environ | variables, **pipes) as served:
         try:
-            yield host
+            yield served
         finally:
-            host.kill()
+            served.kill()
 
 
 def refusal(function, *options):
-    with serving(function, *options) as host:
-        assert (host.end(), host.said.count("\n")) == (2, 1), host.said
-    assert SECRET not in host.said
-    return host.said
+    with serving(function, *options) as served:
+        assert (served.end(), served.said.count("\n")) == (2, 1), served.said
+    assert SECRET not in served.said
+    return served.said
 
 
 @pytest.fixture(autouse=True)
@@ -63,13 +63,13 @@ def _no_outside_server(monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_it_hosts_until_a_signal_and_then_stops_the_actors(number):
-    with serving("two") as host:
-        host.wait_for("ready, hosting alpha, beta in this process only")
-        host.wait_for("ERROR unknot: alpha/worker.fail failed")
-        host.send_signal(number)
-        assert host.end() == 0
-    assert host.said.splitlines()[-4:] == [
+def test_it_serves_until_a_signal_and_then_stops_the_actors(number):
+    with serving("two") as served:
+        served.wait_for("ready, hosting alpha, beta in this process only")
+        served.wait_for("ERROR unknot: alpha/worker.fail failed")
+        served.send_signal(number)
+        assert served.end() == 0
+    assert served.said.splitlines()[-4:] == [
         f"unknot: {number.name}: shutting down; signal again to stop at once",
         "beta/worker stopped",
         "alpha/worker stopped",
@@ -78,58 +78,58 @@ def test_it_hosts_until_a_signal_and_then_stops_the_actors(number):
 
 
 def test_accepted_work_finishes_after_the_signal():
-    async def call(host, url):
+    async def call(served, url):
         async with Federation(transport=NatsTransport(url)) as federation:
             worker = (await federation.domain("client")).ref(Worker, "alpha/worker")
             answer = asyncio.ensure_future(worker.finish_when_told())
-            await asyncio.to_thread(host.wait_for, "working")
-            host.terminate()
-            host.wait_for("shutting down")
-            host.stdin.close()
+            await asyncio.to_thread(served.wait_for, "working")
+            served.terminate()
+            served.wait_for("shutting down")
+            served.stdin.close()
             return await answer
 
     with (
         documented_server() as server,
-        serving("setup", "--shutdown", 60, UNKNOT_NATS=url_of(server, "alpha")) as host,
+        serving("setup", "--shutdown", 60, UNKNOT_NATS=url_of(server, "alpha")) as served,
     ):
-        host.wait_for("ready, hosting alpha over NATS")
+        served.wait_for("ready, hosting alpha over NATS")
         assert "already running" in refusal("setup", "--nats", url_of(server, "alpha"))
-        assert unknot.run(call, host, url_of(server, "client")) == "finished"
-        assert host.end() == 0
-    assert SECRET not in host.said
+        assert unknot.run(call, served, url_of(server, "client")) == "finished"
+        assert served.end() == 0
+    assert SECRET not in served.said
 
 
 def test_work_that_outlasts_the_shutdown_time_is_cancelled():
-    with serving("hanging", "--shutdown", 0) as host:
-        host.wait_for("ready")
-        host.terminate()
-        assert host.end() == 0
-    assert "alpha/worker stopped" in host.said
+    with serving("hanging", "--shutdown", 0) as served:
+        served.wait_for("ready")
+        served.terminate()
+        assert served.end() == 0
+    assert "alpha/worker stopped" in served.said
 
 
 def test_a_second_signal_stops_it_at_once():
-    with serving("hanging", "--shutdown", 1000) as host:
-        host.wait_for("ready")
-        host.terminate()
-        host.wait_for("shutting down")
-        host.send_signal(signal.SIGINT)
-        assert host.end() == 130
+    with serving("hanging", "--shutdown", 1000) as served:
+        served.wait_for("ready")
+        served.terminate()
+        served.wait_for("shutting down")
+        served.send_signal(signal.SIGINT)
+        assert served.end() == 130
 
 
 def test_a_second_signal_stops_it_while_an_actor_blocks_the_loop():
-    with serving("blocking") as host:
-        host.wait_for("blocking")
-        host.send_signal(signal.SIGINT)
-        host.terminate()
-        assert host.wait(50) in (130, 143)
+    with serving("blocking") as served:
+        served.wait_for("blocking")
+        served.send_signal(signal.SIGINT)
+        served.terminate()
+        assert served.wait(50) in (130, 143)
 
 
 def test_a_signal_during_setup_stops_what_has_started():
-    with serving("endless") as host:
-        host.wait_for("setting up")
-        host.send_signal(signal.SIGINT)
-        assert host.end() == 0
-    assert host.said.splitlines()[2:] == ["alpha/worker stopped", "unknot: stopped"]
+    with serving("endless") as served:
+        served.wait_for("setting up")
+        served.send_signal(signal.SIGINT)
+        assert served.end() == 0
+    assert served.said.splitlines()[2:] == ["alpha/worker stopped", "unknot: stopped"]
 
 
 def test_it_shows_warnings_and_exits_if_it_loses_its_name(nats_server):
@@ -141,13 +141,13 @@ def test_it_shows_warnings_and_exits_if_it_loses_its_name(nats_server):
             )
             await rival.flush()
 
-    with serving("setup", "--nats", nats_server.url) as host:
-        host.wait_for("ready")
+    with serving("setup", "--nats", nats_server.url) as served:
+        served.wait_for("ready")
         unknot.run(claim_it_first)
-        assert host.end() == 2
-    assert "WARNING unknot: message.refused" in host.said
-    assert "Traceback" not in host.said
-    assert host.said.splitlines()[-1].startswith("unknot: another process was already running")
+        assert served.end() == 2
+    assert "WARNING unknot: message.refused" in served.said
+    assert "Traceback" not in served.said
+    assert served.said.splitlines()[-1].startswith("unknot: another process was already running")
 
 
 def test_servers_prefix_and_mode_are_used(nats_server, unused_url):
@@ -159,8 +159,8 @@ def test_servers_prefix_and_mode_are_used(nats_server, unused_url):
             return await worker.relay("beta/worker")
 
     options = ["--nats", unused_url, "--nats", nats_server.url, "--prefix", "acme.test"]
-    with serving("two", *options, "--mode", "coordinated", "--coordinator", "beta") as host:
-        host.wait_for("hosting alpha, beta over NATS")  # and no domain named coordinator
+    with serving("two", *options, "--mode", "coordinated", "--coordinator", "beta") as served:
+        served.wait_for("hosting alpha, beta over NATS")  # and no domain named coordinator
         assert unknot.run(call) == "alpha/worker"
 
 
@@ -173,8 +173,8 @@ def test_a_client_certificate_and_a_creds_file_log_in(tmp_path):
         options += ["--tls-ca", tmp_path / "ca.pem"]
         assert "cannot connect" in refusal("setup", *options)
         options += ["--tls-cert", tmp_path / "client.pem", "--tls-key", tmp_path / "client.key"]
-        with serving("setup", *options) as host:
-            host.wait_for("ready")
+        with serving("setup", *options) as served:
+            served.wait_for("ready")
 
 
 @pytest.fixture
@@ -246,8 +246,8 @@ def test_bad_options_get_one_line_with_no_secret(arguments, cause, capsys, monke
 def test_the_app_in_the_docs_is_served(tmp_path):
     page = (APP.parents[2] / "docs/deployment.md").read_text(encoding="utf-8")
     (tmp_path / "app.py").write_text(page.split("```python")[1].partition("```")[0])
-    with serving("setup", "--store", tmp_path / "shop.db", app=tmp_path / "app.py") as host:
-        host.wait_for("unknot: ready, hosting shop")
+    with serving("setup", "--store", tmp_path / "shop.db", app=tmp_path / "app.py") as served:
+        served.wait_for("unknot: ready, hosting shop")
 
 
 def test_a_missing_extra_is_named():
@@ -259,6 +259,6 @@ def test_a_missing_extra_is_named():
 
 
 def test_errors_and_carried_variables_are_named_from_the_module():
-    with serving("refusing", "--error", "Refused", "--carry", "REQUEST_ID") as host:
-        host.wait_for("refused r1")
+    with serving("refusing", "--error", "Refused", "--carry", "REQUEST_ID") as served:
+        served.wait_for("refused r1")
     assert "--error takes a name" in refusal("refusing", "--error", "Missing")

@@ -29,7 +29,7 @@ class Journal:
         self.gate = asyncio.Event()
 
 
-class Report(Struct):
+class Readings(Struct):
     runs: list[int]
     holding: int
     cancelled: int
@@ -127,9 +127,9 @@ class Steward(Actor):
     async def open_gate(self) -> None:
         self._journal.gate.set()
 
-    async def report(self) -> Report:
+    async def report(self) -> Readings:
         journal, counters = self._journal, self._federation.snapshot().counters
-        return Report(
+        return Readings(
             journal.runs,
             journal.holding,
             journal.cancelled,
@@ -167,7 +167,7 @@ class Host:
         return self.domain.ref(Steward, f"{domain}/steward")
 
     async def until(self, domain, **expected):
-        """Wait until the domain's `Report` has these values."""
+        """Wait until the domain's `Readings` has these values."""
 
         async def matches():
             report = await self.steward(domain).report()

@@ -480,7 +480,7 @@ def test_an_annotation_that_cannot_be_checked_is_found_with_no_value(annotation)
         Codec(annotation).verify()
 
 
-def test_a_zone_that_this_host_lacks_keeps_its_offset():
+def test_a_zone_that_this_machine_lacks_keeps_its_offset():
     moment = dt.datetime(2026, 7, 1, 23, tzinfo=ZoneInfo("Europe/Oslo"))
     arrived, trims = read(dt.datetime, elsewhere(encode(moment), Oslo="Olso"))
     assert (arrived.isoformat(), trims) == (moment.isoformat(), [("$", "class")])

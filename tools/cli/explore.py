@@ -79,7 +79,9 @@ class Distinct(Struct):
     runs: int = 0
 
 
-class Report(Struct, kw_only=True):
+class Findings(Struct, kw_only=True):
+    """The distinct deadlocks and failures of all the runs."""
+
     version: int = 1
     scenario: str
     runs: int = 0
@@ -141,8 +143,10 @@ def explore(
 
 
 class _Tally:
+    """Adds up the runs' findings, and keeps each distinct one once."""
+
     def __init__(self, scenario: str, options: Options) -> None:
-        self.report = Report(scenario=scenario)
+        self.report = Findings(scenario=scenario)
         self._options = options
         self._seen: dict[Hashable, Distinct] = {}
 
@@ -210,7 +214,8 @@ def _app_output(*, shown: bool) -> Iterator[None]:
             yield
 
 
-def render(report: Report) -> RenderableType:
+def render(report: Findings) -> RenderableType:
+    """The findings, for a terminal."""
     blocks = [_block("Deadlock", "yellow", found, report.runs) for found in report.deadlocks]
     blocks += [_block("Failure", "red", found, report.runs) for found in report.failures]
     if report.left_out:
@@ -219,7 +224,7 @@ def render(report: Report) -> RenderableType:
     return Group(*blocks, Text(f"{prefix}{_summary(report)}.", "bold"))
 
 
-def _summary(report: Report) -> str:
+def _summary(report: Findings) -> str:
     return f"{_runs(report.runs)}: {report.deadlocked_runs} deadlocked, {report.failed_runs} failed"
 
 

@@ -22,6 +22,8 @@ _MAX_REQUEST_BYTES = 8192
 
 
 class Health:
+    """A small HTTP server that answers `/live`, `/ready` and `/serving`."""
+
     def __init__(self, address: str | None) -> None:
         self.phase: Phase = "starting"
         self._address = address

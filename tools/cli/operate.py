@@ -30,10 +30,14 @@ _STYLES = {"alarm": "bold red", "warning": "bold yellow", "good": "bold green", 
 
 
 class _Aborted(msgspec.Struct):
+    """The app's answer to an abort."""
+
     aborted: bool
 
 
 class _Drained(msgspec.Struct):
+    """The app's answer to a drain."""
+
     drained: bool
 
 
@@ -98,7 +102,7 @@ def _act(url: str, path: str, answer: type[T]) -> T:
     if parts.scheme == "http" and not _is_loopback(parts.hostname or ""):
         raise BadInput(
             f"the token would travel to {parts.hostname} unencrypted: use https, "
-            "an SSH tunnel, or run this on that host with 127.0.0.1"
+            "an SSH tunnel, or run this on that machine with 127.0.0.1"
         )
     return _ask(parts, "POST", path, answer, Authorization=f"Bearer {token}")
 

@@ -21,11 +21,12 @@ class BadInput(Exception):
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Reports hold names that users chose, so no string is read as markup."""
+    """A console that reads no string as markup, since users chose the names that it prints."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def show(report: R, render: Callable[[R], RenderableType], *, json: bool) -> None:
+    """Print a command's result, as JSON or as `render` draws it."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a user's name may not fit the locale
         sys.stdout.reconfigure(encoding="utf-8" if json else None, errors="replace")
     try:

@@ -24,6 +24,7 @@ _PAGE_BEGINS = re.compile(rb"<!doctype html>\s*<html.*<title>unknot</title>", re
 
 
 def require_dashboard() -> None:
+    """Raise `BadInput` unless the dashboard's extra is installed."""
     try:
         import_module("unknot.dashboard")
     except ModuleNotFoundError as error:
@@ -32,7 +33,7 @@ def require_dashboard() -> None:
 
 @contextmanager
 def listening() -> Iterator[None]:
-    """Around the start of a server, whose errors name the port and the fix."""
+    """Turn an error in starting a server, which names the port and the fix, into `BadInput`."""
     try:
         yield
     except OSError as error:
@@ -42,7 +43,7 @@ def listening() -> Iterator[None]:
 
 
 def check_html(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Says what would go wrong before the long work does, and leaves the path as it was.
+    """Raise now, before the long work, if the page could not be written. It changes no file.
 
     Only an earlier page may be replaced: `--html *.jsonl` names an input by mistake.
     """
@@ -64,7 +65,7 @@ def check_html(path: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 def first_bytes(path: Path) -> bytes:
-    """Enough to tell a file's kind. Empty if there is no such file, or it is a pipe or device."""
+    """The start of a file, which tells its kind. Empty if it is missing, a pipe or a device."""
     if not path.is_file():
         return b""
     with path.open("rb") as file:
@@ -72,6 +73,7 @@ def first_bytes(path: Path) -> bytes:
 
 
 def write_html(path: Path, recording: "Recording") -> None:
+    """Write a recording as a page that needs no server."""
     from unknot.dashboard.page import render
 
     page = render(recording)

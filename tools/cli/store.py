@@ -28,6 +28,8 @@ _LAST_DATE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
 class ActorLine(Struct):
+    """One stored actor in a listing."""
+
     address: str
     state_version: int
     revision: int
@@ -35,6 +37,8 @@ class ActorLine(Struct):
 
 
 class DomainLine(Struct):
+    """One domain in a listing, with its owner and its counts of scheduled calls."""
+
     name: str
     owner: str | None
     pending: int
@@ -42,12 +46,16 @@ class DomainLine(Struct):
 
 
 class Listing(Struct):
+    """The result of `list`."""
+
     domains: list[DomainLine]
     actors: list[ActorLine]
     more: bool
 
 
 class CallLine(Struct):
+    """One scheduled call, pending or dead."""
+
     id: str
     sender: str
     name: str | None
@@ -69,6 +77,8 @@ class EntryLine(Struct):
 
 
 class Shown(Struct):
+    """The result of `show`: an actor's state and its scheduled calls."""
+
     address: str
     state_version: int | None
     revision: int
@@ -80,16 +90,22 @@ class Shown(Struct):
 
 
 class DeadLetters(Struct):
+    """The scheduled calls that were given up."""
+
     calls: list[CallLine]
     more: bool
 
 
 class Resent(Struct):
+    """How many dead letters are pending again, and how many were too old for that."""
+
     resent: int
     too_old: int
 
 
 class Copied(Struct):
+    """How many rows of each kind were copied."""
+
     actors: int
     calls: int
     keys: int

@@ -13,6 +13,8 @@ _TIME_OF_DAY = re.compile(r"\d\d?:\d\d.*")
 
 @dataclass(frozen=True)
 class TimeRange:
+    """The stretch that the user asked for. Call it with the journals' first and last times."""
+
     since: str | None
     until: str | None
 

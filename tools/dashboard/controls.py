@@ -23,7 +23,7 @@ SECONDS_TO_BEGIN = 10.0
 
 
 class Controls:
-    """Make it on the app's loop. Its routes run on the server's."""
+    """The operator's routes. Make it on the app's loop. Its routes run on the server's."""
 
     def __init__(self, federation: Federation, token: str | None) -> None:
         if token is not None:

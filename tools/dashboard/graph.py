@@ -43,7 +43,10 @@ def draw(
     victim: Pair | None,
     drawn: Container[str],
 ) -> Graph:
-    """`drawn` has the actors of the picture before. They stay in it for as long as they wait."""
+    """The picture of these waits.
+
+    `drawn` has the actors of the picture before. They stay in it for as long as they wait.
+    """
     recoveries = situation.recoveries()
     web = _Web(waits, knots, victim, drawn)
     queues = {each.address: each for sample in situation.samples() for each in sample.actors}

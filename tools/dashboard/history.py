@@ -45,7 +45,10 @@ _ENDINGS: dict[Ending, str] = {
 
 
 class History:
-    """It begins where `situation` stands, and from then on nothing else may change that."""
+    """One run, built up record by record.
+
+    It begins where `situation` stands, and from then on nothing else may change that.
+    """
 
     def __init__(self, situation: Situation, *, least_bar: float = 1 / 16) -> None:
         self._situation = situation

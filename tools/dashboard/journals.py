@@ -61,7 +61,7 @@ class _Run:
 
 
 def merge(paths: Sequence[Path], window: Window = lambda first, last: (first, last)) -> Recording:
-    """Raises `JournalError`, and whatever `window` does."""
+    """The journals as one recording. Raises `JournalError`, and whatever `window` does."""
     files = [_survey(path) for path in paths]
     runs = _without_copies([run for file in files for run in file])
     for run, shift in zip(runs, corrections([run.calls for run in runs]), strict=True):

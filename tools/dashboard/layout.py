@@ -29,6 +29,8 @@ _PATIENCE = 20
 
 
 class Scene:
+    """One arrangement of domains and seats, which moments share for as long as it suits them."""
+
     def __init__(self) -> None:
         self._ring: list[str] = []
         self._grids: dict[str, Cell] = {}

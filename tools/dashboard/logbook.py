@@ -20,7 +20,10 @@ _LATEST_OF_A_KIND, _OTHERS_OF_A_KIND = 10, 50
 
 @dataclass
 class _Sighting:
-    """A flood of knots pushes most out before anyone looks, so it is drawn only when asked for."""
+    """A knot's event, with the situation around it.
+
+    A flood of knots pushes most out before anyone looks, so it is drawn only when asked for.
+    """
 
     number: int
     time: float
@@ -35,7 +38,10 @@ class _Sighting:
 
 
 class _Sightings:
-    """The latest, and the first of each cycle. Past its limit, the cycle longest unseen goes."""
+    """The sightings that are kept.
+
+    The latest, and the first of each cycle. Past its limit, the cycle longest unseen goes.
+    """
 
     def __init__(self, latest: int, distinct: int) -> None:
         self._latest: deque[_Sighting] = deque(maxlen=latest)
@@ -55,6 +61,8 @@ class _Sightings:
 
 
 class Logbook:
+    """The counts of a run's events, and those that the page lists."""
+
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
         self.dropped = 0

@@ -29,7 +29,10 @@ _MAX_WAITS_BESIDE_A_KNOT = 100
 def describe(
     situation: Situation, number: int, drawn: Container[str] = (), about: KnotEvent | None = None
 ) -> Moment:
-    """With `about`, that event's knot is drawn first, even if no sample caught it."""
+    """One moment of the page.
+
+    With `about`, that event's knot is drawn first, even if no sample caught it.
+    """
     waits = situation.waits()
     knots, victim = situation.knots(waits), None
     if about is not None:
@@ -129,6 +132,7 @@ def _busiest(executors: Iterable[ExecutorInfo]) -> list[Executor]:
 
 
 def executor_of(info: ExecutorInfo) -> Executor:
+    """An executor's figures as the page shows them."""
     account, unfinished = info.capacity.account, info.capacity.running + info.capacity.queued
     on_time = max(0, account.accepted - account.missed - account.evicted - unfinished)
     # An account counts a request whose counter-offer was taken both as refused and as accepted.
@@ -137,6 +141,6 @@ def executor_of(info: ExecutorInfo) -> Executor:
 
 
 def trimmed(envelope: PublishedEnvelope) -> PublishedEnvelope:
-    """With only its slowest methods."""
+    """The envelope with only its slowest methods."""
     slowest = sorted(envelope.methods.items(), key=lambda each: -each[1].p99)
     return replace(envelope, methods=dict(slowest[:_MAX_METHODS]))

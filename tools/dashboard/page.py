@@ -14,7 +14,7 @@ _SCRIPTS = ("dom", "graph", "charts", "executors", "trouble", "actors", "lists",
 
 
 def render(recording: Recording | None) -> bytes:
-    """With no recording, the page asks its server for a live run."""
+    """The page's HTML. With no recording, the page asks its server for a live run."""
     static = files("unknot.dashboard") / "static"
     plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
     script = "\n".join((static / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)

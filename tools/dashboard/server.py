@@ -28,7 +28,10 @@ _HEADERS = {
 
 
 class _Protocol(H11Protocol):
-    """Uvicorn's own switch for the access log would turn off that of the app's server too."""
+    """Uvicorn's HTTP with a bound on connections, and no access log.
+
+    Uvicorn's own switch for that log would turn off the app's too.
+    """
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -41,7 +44,7 @@ class _Protocol(H11Protocol):
 
 
 class Server:
-    """Takes its port at once, so that the error for one in use is raised where it is made."""
+    """The page's HTTP server. It takes its port when it is made, so one in use raises there."""
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ _SAMPLES_OF_A_REPLAY = MAX_MOMENTS - 20
 
 
 class Recorder:
-    """Call it with a simulation's federation, on its loop."""
+    """Records a simulation. Call it with the federation, on its loop."""
 
     def __init__(self, interval: float = DEFAULT_INTERVAL) -> None:
         self._interval = interval
@@ -45,7 +45,7 @@ class Recorder:
 
 
 class ReplayRecorder:
-    """Call it with a replay's federation, on its loop, whose clock is the trace's."""
+    """Records a replay. Call it with the federation, on its loop, whose clock is the trace's."""
 
     def __init__(self, trace: Trace, slots: int) -> None:
         self._trace, self._slots = trace, slots

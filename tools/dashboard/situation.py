@@ -87,7 +87,10 @@ class Process:
 
 @dataclass
 class Situation:
-    """`source` tells the journals of several processes apart. Records come in order of time."""
+    """The waits, knots and recoveries that stand now.
+
+    `source` tells the journals of several processes apart. Records come in order of time.
+    """
 
     processes: dict[int, Process] = field(default_factory=dict)
     now: float = 0.0

@@ -11,13 +11,15 @@ _LEAST_WIDTH = 2.0**-10
 
 
 class _Kept(NamedTuple):
+    """The time and rank of an item that is held."""
+
     time: float
     rank: Rank
     number: int
 
 
 class Thinned(Generic[T]):
-    """Holds everything up to `limit`. From then on it holds one item for each `width` seconds.
+    """A series that holds every item up to `limit`, and from then on one for each `width` seconds.
 
     The width doubles as needed, so stretches merge whole, and one without items costs nothing.
     """

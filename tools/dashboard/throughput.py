@@ -9,7 +9,10 @@ MAX_BARS = 80
 
 
 class Throughput:
-    """Bars begin at multiples of their width, which only doubles, so a live chart stands still."""
+    """The bars of the chart.
+
+    Bars begin at multiples of their width, which only doubles, so a live chart stands still.
+    """
 
     def __init__(self, width: float, start: float = 0.0) -> None:
         self._width, self._start, self._end = width, start, start

@@ -13,11 +13,12 @@ _BRIEF = 2.0
 
 
 def judge(situation: Situation, knots: list[Cycle], open_calls: int) -> list[Verdict]:
-    """There is always one."""
+    """The moment's troubles or, if there are none, one verdict that all is calm."""
     return troubles(situation, knots) or [_of_calm(situation, open_calls)]
 
 
 def troubles(situation: Situation, knots: list[Cycle]) -> list[Verdict]:
+    """A verdict for each thing that is wrong, the worst first."""
     recovery, standing = _of_recovery(situation), _of_knots(situation, knots)
     if recovery and standing and _is_escalated(situation):
         # Recovery has stalled only because the knot was left to the operator, so the knot leads.
@@ -145,6 +146,7 @@ def _of_calm(situation: Situation, open_calls: int) -> Verdict:
 
 
 def of_break(event: events.DeadlockBroken, others: int) -> Verdict:
+    """The verdict on a knot just broken, while `others` still stand."""
     took = duration(event.waiting + event.probing + event.claiming)
     rest = f"; {counted(others, 'other knot still stands', 'other knots still stand')}"
     sentence = (
@@ -155,6 +157,7 @@ def of_break(event: events.DeadlockBroken, others: int) -> Verdict:
 
 
 def of_admission(executor: Executor) -> Verdict:
+    """The verdict on how an executor has kept its promises so far."""
     requests = executor.requests
     if not requests.accepted:
         return Verdict("calm", "No promise yet", f"So far: {counted(requests.refused, 'refusal')}.")
@@ -171,6 +174,7 @@ def of_admission(executor: Executor) -> Verdict:
 
 
 def caveats(situation: Situation, headline: str, executors_shown: int) -> list[str]:
+    """Notes on what the moment's picture leaves out."""
     samples = list(situation.samples())
     omitted = (
         (sum(sample.waits_omitted for sample in samples), "wait", ""),

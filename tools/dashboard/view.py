@@ -34,6 +34,8 @@ class Link(Struct, frozen=True):
 
 
 class Graph(Struct, frozen=True):
+    """Who waits for whom at one moment."""
+
     domains: list[str]
     nodes: list[Node]
     links: list[Link]
@@ -41,6 +43,8 @@ class Graph(Struct, frozen=True):
 
 
 class Box(Struct, frozen=True):
+    """The rectangle in which a domain is drawn."""
+
     x: int
     y: int
     width: int
@@ -67,6 +71,8 @@ class Requests(Struct, frozen=True):
 
 
 class Executor(Struct, frozen=True):
+    """One executor's figures at one moment."""
+
     address: str
     envelope: PublishedEnvelope
     capacity: ResidualCapacity | None
@@ -77,6 +83,8 @@ class Executor(Struct, frozen=True):
 
 
 class Moment(Struct, frozen=True, kw_only=True):
+    """All that the page shows of one instant."""
+
     id: int
     time: float
     tone: Tone
@@ -131,12 +139,16 @@ class Mark(Struct, frozen=True):
 
 
 class Bar(Struct, frozen=True):
+    """One bar of the chart of throughput."""
+
     start: float
     end: float
     per_second: float
 
 
 class Run(Struct, frozen=True, kw_only=True):
+    """One timeline: its moments, events and charts."""
+
     title: str
     subtitle: str
     unix_time: float | None = None
@@ -159,6 +171,8 @@ class Run(Struct, frozen=True, kw_only=True):
 
 
 class Recording(Struct, frozen=True):
+    """The runs that a page with no server holds."""
+
     title: str
     runs: list[Run]
     same_clock: bool = False

@@ -9,6 +9,7 @@ from unknot.journal.status import Tone
 
 
 def entry(event: events.Event, time: float, moment: int | None = None) -> Entry:
+    """An event as a line of the page's list."""
     tone: Tone = "warning" if event.noteworthy else "calm"
     match event:
         case events.DeadlockDetected():
@@ -79,6 +80,7 @@ def entry(event: events.Event, time: float, moment: int | None = None) -> Entry:
 
 
 def thrashing(event: events.RecoveryThrashing) -> str:
+    """The words for jobs that keep ending in deadlocks."""
     return (
         f"{counted(event.victims, 'job')} of {event.address}.{event.method} ended in a deadlock "
         f"while {event.finished:,} finished"

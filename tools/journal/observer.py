@@ -35,7 +35,10 @@ _MAX_SKIPPED_SAMPLES = 60
 
 
 class Observer:
-    """Calls `sink` on the loop, first with a `Start`, until it is closed or the loop ends."""
+    """A source of one federation's records.
+
+    Calls `sink` on the loop, first with a `Start`, until it is closed or the loop ends.
+    """
 
     def __init__(
         self,
@@ -105,6 +108,7 @@ class Observer:
 
 
 def check_settings(federation: Federation, interval: float) -> None:
+    """Raise unless these can be given to an `Observer`."""
     require_type("federation", federation, Federation)
     require_positive("interval", interval)
 

@@ -11,10 +11,12 @@ from unknot.journal.records import KINDS, MAX_LINE_BYTES, VERSION, Dropped, Reco
 
 
 class JournalError(ValueError):
-    """Its message names the file, the line and the cause."""
+    """A journal that cannot be read. The message names the file, the line and the cause."""
 
 
 class _Head(msgspec.Struct):
+    """The fields of a line that are read first, to tell its kind and version."""
+
     kind: str
     version: int | None = None
 
@@ -25,7 +27,9 @@ _DECODERS = {kind: msgspec.json.Decoder(cls).decode for kind, cls in KINDS.items
 
 
 def read(path: Path) -> Iterator[Record]:
-    """Each run begins with a `Start`. A run's last line, if a crash cut it, becomes a `Dropped`.
+    """The records of a journal.
+
+    Each run begins with a `Start`. A run's last line, if a crash cut it, becomes a `Dropped`.
 
     A kind that a later release added is passed over.
     """

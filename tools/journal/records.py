@@ -13,11 +13,13 @@ MAX_LINE_BYTES = 16 * 1024 * 1024
 
 
 class _Record(Struct, frozen=True, kw_only=True, tag_field="kind", omit_defaults=True):
+    """What every record that is not an event has."""
+
     time: float
 
 
 class Start(_Record, frozen=True, tag="journal.start"):
-    """Begins a run. A file holds one for each time that it was opened."""
+    """The record that begins a run. A file holds one for each time that it was opened."""
 
     version: int
     unix_time: float
@@ -49,7 +51,7 @@ class Sample(_Record, frozen=True, tag="journal.sample"):
 
 
 class Dropped(_Record, frozen=True, tag="journal.dropped"):
-    """`count` records before this one are missing."""
+    """A gap in the journal: `count` records before this one are missing."""
 
     count: int
 

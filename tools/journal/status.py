@@ -18,6 +18,8 @@ Tone = Literal["calm", "good", "warning", "alarm"]
 
 
 class Verdict(Struct, frozen=True):
+    """One thing that is wrong, or that all is well, as a headline and a sentence."""
+
     tone: Tone
     headline: str
     sentence: str
@@ -79,7 +81,7 @@ class Status(Struct, frozen=True, kw_only=True):
 
 
 def check_token(name: str, token: object) -> None:
-    """The error does not quote it."""
+    """Raise unless `token` is fit to be an operator's token. The error does not quote it."""
     if not isinstance(token, str) or not _TOKEN.fullmatch(token):
         raise ValueError(
             f"{name} must be 16 to 512 printable ASCII characters with no space: "

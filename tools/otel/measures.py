@@ -30,7 +30,10 @@ _LEVELS = {
 
 
 class Instruments:
-    """One set for each provider, which would ignore the callbacks of a second set."""
+    """The metrics' instruments.
+
+    A provider has one set, since it would ignore a second's callbacks.
+    """
 
     def __init__(self, meter: Meter) -> None:
         self.levels: dict[object, Counter[tuple[str, str]]] = {}
@@ -68,12 +71,15 @@ _BY_PROVIDER: WeakKeyDictionary[MeterProvider, Instruments] = WeakKeyDictionary(
 
 
 def instruments_of(provider: MeterProvider) -> Instruments:
+    """The provider's one set of instruments, which is made on first use."""
     if provider not in _BY_PROVIDER:
         _BY_PROVIDER[provider] = Instruments(provider.get_meter("unknot", version("unknot")))
     return _BY_PROVIDER[provider]
 
 
 class Measures:
+    """Feeds one federation's events and levels to the instruments."""
+
     def __init__(self, federation: Federation, instruments: Instruments) -> None:
         self._federation, self._instruments = federation, instruments
         self._loop = asyncio.get_running_loop()

@@ -24,6 +24,8 @@ _MAX_NAMES = 64
 
 
 class Spans:
+    """The `Tracer` that records OpenTelemetry spans."""
+
     def __init__(self, tracer: trace.Tracer) -> None:
         self._tracer = tracer
 

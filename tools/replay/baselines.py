@@ -15,7 +15,7 @@ _MAILBOX = 1024
 
 
 def accept_all(trace: Trace, slots: int, *, drops_late: bool = False) -> Outcomes:
-    """In order of arrival, or if it `drops_late` work then earliest deadline first."""
+    """Accept every task. Run them in order of arrival, or by deadline if it `drops_late` work."""
     return _Server(trace, slots, by_deadline=drops_late, drops_late=drops_late).run()
 
 
@@ -46,7 +46,7 @@ def best_queue_cap(trace: Trace, slots: int, error_budget: float) -> tuple[int, 
 
 
 def clairvoyant(trace: Trace, slots: int) -> Outcomes:
-    """Knows each service time, and accepts whatever makes no task late. It is not an optimum."""
+    """Accept whatever makes no task late, knowing each service time. It is not an optimum."""
     return _Clairvoyant(trace, slots).run()
 
 
@@ -92,6 +92,8 @@ class _Server:
 
 
 class _QueueCap(_Server):
+    """The server of `queue_cap`."""
+
     def __init__(self, trace: Trace, slots: int, cap: int) -> None:
         super().__init__(trace, slots, by_deadline=True, drops_late=True)
         self._cap = cap
@@ -104,6 +106,8 @@ class _QueueCap(_Server):
 
 
 class _TrailingRule(_Server):
+    """The server of `trailing_rule`."""
+
     def __init__(self, trace: Trace, slots: int, by_deadline: bool) -> None:
         super().__init__(trace, slots, by_deadline=by_deadline, drops_late=False)
         self._means = trace.mean_service_by_method()
@@ -143,7 +147,10 @@ class _TrailingRule(_Server):
 
 
 class _Clairvoyant(_Server):
-    """Its queue is kept sorted, so that a decision can play the schedule through."""
+    """The server of `clairvoyant`.
+
+    Its queue is sorted, so a decision can play the schedule through.
+    """
 
     def __init__(self, trace: Trace, slots: int) -> None:
         super().__init__(trace, slots, by_deadline=True, drops_late=True)

@@ -42,16 +42,18 @@ Observer = Callable[[Federation], object]
 def attach(
     observer: Observer | None, federation: Federation, stack: ExitStack | AsyncExitStack
 ) -> None:
+    """Hand the federation to `observer`. If that returns a context manager, enter it on `stack`."""
     if observer is not None and isinstance(watch := observer(federation), AbstractContextManager):
         stack.enter_context(watch)
 
 
 def domain_name(proposer: int) -> str:
-    """A trace's own names can be any text, so domains and handlers go by number."""
+    """A proposer's domain. It goes by number, since a trace's own names can be any text."""
     return f"proposer-{proposer}"
 
 
 def handler_name(method: int) -> str:
+    """A method's handler, which goes by number too."""
     return f"method_{method}"
 
 
@@ -66,7 +68,9 @@ def drive(
     executors: int = 1,
     round_robin: bool = False,
 ) -> Outcomes:
-    """`observer` gets the federation before the first task, on a loop with the trace's clock.
+    """What a real executor does with each task.
+
+    `observer` gets the federation before the first task, on a loop with the trace's clock.
 
     Several `executors` have `slots` each. Proposers call them as a group, or else in turn.
     """
@@ -81,6 +85,8 @@ async def _work(self: Actor, seconds: float) -> None:
 
 
 class _Replay:
+    """One run of a trace: it signs the contracts, and offers each task at its time."""
+
     def __init__(
         self,
         trace: Trace,

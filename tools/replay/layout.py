@@ -158,7 +158,7 @@ def _guess(name: str) -> tuple[str, int] | None:
 
 
 def plain(name: str) -> str:
-    """`Input Tokens`, `input_tokens` and `inputTokens` are one name."""
+    """A column's name with no case or separators: `Input Tokens` and `input_tokens` are one."""
     return _plain(name[:MAX_NAME_LENGTH])
 
 

@@ -28,7 +28,10 @@ _SPREADSHEET_DAYS = (36_526, 73_051)  # the years 2000 to 2099
 
 
 def read(paths: Sequence[Path], layout: Layout) -> Recording:
-    """Where no column names a task's proposer or method, its file does."""
+    """The tasks in these files.
+
+    Where no column names a task's proposer or method, its file does.
+    """
     trace, files, in_tokens, skipped = Trace(), [], {}, Skipped()
     names = [_Names("proposer", trace.proposers), _Names("method", trace.methods)]
     for path, name in zip(paths, _file_names(paths), strict=True):

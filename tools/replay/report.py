@@ -16,7 +16,10 @@ FORMAT = 1
 
 
 class Figures(Struct, frozen=True):
-    """Each offered task is on time, missed or refused. Shares run from 0 to 1."""
+    """What became of some tasks.
+
+    Each offered task is on time, missed or refused. Shares run from 0 to 1.
+    """
 
     offered: int
     on_time: int
@@ -33,12 +36,16 @@ class Figures(Struct, frozen=True):
 
 
 class Result(Struct, frozen=True):
+    """One policy's figures, in all and for each proposer."""
+
     label: str
     total: Figures
     proposers: dict[str, Figures]
 
 
 class Report(Struct, frozen=True, kw_only=True):
+    """The result of a replay: the workload, and how each policy did on it."""
+
     format: int = FORMAT
     tasks: int
     seconds: float
@@ -61,7 +68,10 @@ def compare(
     observer: Observer | None = None,
     advance: Advance | None = None,
 ) -> Report:
-    """`observer` and `advance` follow the real actor's run, which takes most of the time."""
+    """Run the admission actor and each baseline on one trace.
+
+    `observer` and `advance` follow the real actor's run, which takes most of the time.
+    """
     outcomes = drive(
         trace,
         slots,
@@ -86,6 +96,7 @@ def compare(
 
 
 def measure(label: str, trace: Trace, outcomes: Outcomes) -> Result:
+    """Sum up what one policy did with a trace."""
     tallies, total = [_Tally() for _ in trace.proposers], _Tally()
     columns = trace.proposer, trace.service, outcomes.fate, outcomes.countered
     for proposer, service, fate, countered in zip(*columns, strict=True):
@@ -98,6 +109,7 @@ def measure(label: str, trace: Trace, outcomes: Outcomes) -> Result:
 
 
 def render(report: Report) -> RenderableType:
+    """The report's tables, for a terminal."""
     heading = (
         f"{report.tasks:,} tasks over {report.seconds:,.1f} s on {report.slots} slots: "
         f"load {report.load:.2f}, error budget {100 * report.error_budget:g}%"
@@ -145,6 +157,8 @@ def _share(part: float, whole: float) -> float:
 
 
 class _Tally:
+    """Counts outcomes towards `Figures`."""
+
     def __init__(self) -> None:
         self.tasks, self.work = [0, 0, 0], [0.0, 0.0, 0.0]
         """By fate."""

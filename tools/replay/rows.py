@@ -27,6 +27,8 @@ _ROWS_SAMPLED = 20
 
 
 class BadRow(BadTrace):
+    """One row that cannot be read, which may be skipped."""
+
     def __init__(self, path: Path, line: int, cause: object) -> None:
         super().__init__(f"{path}, line {line}: {cause}")
 

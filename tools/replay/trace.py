@@ -37,7 +37,10 @@ class Agreement(Struct, frozen=True):
 
 @dataclass
 class Trace:
-    """Times are seconds. A workload is in order of arrival, and has every deadline."""
+    """Tasks, as parallel arrays.
+
+    Times are seconds. A workload is in order of arrival, and has every deadline.
+    """
 
     proposers: list[str] = field(default_factory=list)
     methods: list[str] = field(default_factory=list)
@@ -112,6 +115,7 @@ class Recording:
 
 
 def token_cost(input_tokens: float, output_tokens: float) -> float:
+    """The seconds that a request with these tokens is taken to need, before scaling to a load."""
     return 0.25 + input_tokens / 5000 + output_tokens / 50
 
 

@@ -7,7 +7,10 @@ _EXAMPLES = 8
 
 
 class Where:
-    """Fields are named as columns are, and letter case makes no difference to a value."""
+    """A filter on rows.
+
+    Fields are named as columns are, and letter case makes no difference to a value.
+    """
 
     def __init__(self, wanted: dict[str, list[str]]) -> None:
         spellings: dict[str, str] = {}

@@ -24,7 +24,10 @@ _CONTRACT_HEADROOM, _CONTRACT_DEADLINE_FACTOR = 1.5, 10
 
 
 def from_recording(recording: Recording, slots: int, load: float | None, seed: int) -> Trace:
-    """Tokens are scaled to the load. Durations are kept, and a load changes the clock's pace."""
+    """A recording as a workload.
+
+    Tokens are scaled to the load. Durations are kept, and a load changes the clock's pace.
+    """
     trace = recording.trace
     start = min(trace.arrival)
     span, pace = max(trace.arrival) - start, 1.0
@@ -63,7 +66,10 @@ def bursts(slots: int, load: float, seed: int, seconds: float = 86_400.0) -> Tra
 
 
 def flood(slots: int, load: float, seed: int, seconds: float = 3600.0) -> Trace:
-    """A calm proposer signs a contract. After a sixth of the time another offers 5 × the load."""
+    """A workload of two proposers.
+
+    A calm proposer signs a contract. After a sixth of the time another offers 5 × the load.
+    """
     rng, rate = random.Random(seed), load * slots / MEAN_SERVICE
     trace, calm_rate, begins = (
         Trace(["calm", "flood"], ["generate"]),
@@ -79,7 +85,7 @@ def flood(slots: int, load: float, seed: int, seconds: float = 3600.0) -> Trace:
 
 
 def slow_down(trace: Trace) -> None:
-    """Tasks that arrive in the last 10 minutes of each half hour take twice as long."""
+    """Double the service time of the tasks that arrive in the last 10 minutes of each half hour."""
     for task, arrival in enumerate(trace.arrival):
         if arrival % _SLOW_EVERY >= _SLOW_EVERY - _SLOW_SECONDS:
             trace.service[task] *= 2

@@ -6,6 +6,7 @@ from pathlib import Path
 
 
 def describe(error: BaseException) -> str:
+    """An exception's type and message, as one line."""
     error = _first_leaf(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 

@@ -130,6 +130,8 @@ def _require_domains(simulation: Simulation[Any]) -> None:
 
 
 class _Cycles:
+    """The distinct deadlocks that one run's events show."""
+
     def __init__(self, seed: int) -> None:
         self._seed = seed
         self.found: dict[str, Finding] = {}

@@ -9,7 +9,10 @@ from unknot.core.checks import require_positive, require_type
 
 
 class BadSetUp(ValueError):
-    """Only a run could show it, but it is the test's mistake and no finding about the app."""
+    """A mistake in the test's own set-up that only a run could show.
+
+    It is no finding about the app.
+    """
 
 
 def _require_list(name: str, value: object) -> None:
@@ -27,7 +30,7 @@ def _require_range(name: str, value: tuple[float, float]) -> None:
 
 
 class Partition(Struct, frozen=True):
-    """For a time, nothing passes between some domains and all the others.
+    """A fault in which, for a time, nothing passes between some domains and all the others.
 
     Args:
         domains: The names of the domains on one side.

@@ -26,7 +26,7 @@ _SetUp = dict[str, tuple[Callable[[], Any], dict[str, Any]]]
 
 
 class _RestartableDomain(Domain):
-    """It remembers what a process's set-up code would spawn and host again."""
+    """A domain that remembers what a process's set-up code would spawn and host again."""
 
     @cached_property
     def set_up(self) -> _SetUp:
@@ -49,6 +49,8 @@ class _RestartableDomain(Domain):
 
 
 class SimulatedFederation(Federation):
+    """The federation that a scenario gets, on a simulated network and store."""
+
     _domain_class = _RestartableDomain
 
     def __init__(

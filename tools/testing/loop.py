@@ -18,6 +18,8 @@ _LATE_WAKE_UP_SHARE = 0.2
 
 
 class _JumpingSelector(selectors.SelectSelector):
+    """A selector that moves the clock on instead of sleeping."""
+
     def __init__(self) -> None:
         super().__init__()
         self.now = 0.0
@@ -41,6 +43,8 @@ class _JumpingSelector(selectors.SelectSelector):
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
+    """An event loop in virtual time."""
+
     _scheduled: list[Any]
 
     def __init__(self) -> None:
@@ -74,6 +78,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 
 class _RankedTimer(asyncio.TimerHandle):
+    """A timer whose rank breaks ties with others for the same instant."""
+
     __slots__ = ("rank",)
     rank: tuple[float, float]
 
@@ -82,8 +88,11 @@ class _RankedTimer(asyncio.TimerHandle):
 
 
 class SeededLoop(VirtualLoop):
-    """The seed decides what asyncio leaves open: which of two timers for one instant rings first,
-    how soon a woken task runs, and the order of a set of tasks."""
+    """A virtual loop whose schedule comes from a seed.
+
+    The seed decides what asyncio leaves open: which of two timers for one instant rings first, how
+    soon a woken task runs, and the order of a set of tasks.
+    """
 
     def __init__(self, rng: random.Random) -> None:
         super().__init__()
@@ -125,7 +134,7 @@ class SeededLoop(VirtualLoop):
 
 
 class _NumberedTask(asyncio.Task[Any]):
-    """Task groups keep their children in sets, which would otherwise be ordered by address."""
+    """A task that hashes by its number, so that a set of tasks is not ordered by address."""
 
     serial: int
 

@@ -13,6 +13,8 @@ from unknot.transport.reliable.wire import Heartbeat, Lane
 
 
 class SimulatedNetwork:
+    """A transport that delays, loses and repeats packets as its `Faults` say."""
+
     def __init__(self, faults: Faults, rng: random.Random, max_packet: int = 2**20) -> None:
         self.faults = faults
         self.max_packet = max_packet
@@ -57,6 +59,8 @@ class SimulatedNetwork:
 
 
 class _Wire:
+    """One domain's way into the simulated network."""
+
     def __init__(self, network: SimulatedNetwork, domain: str) -> None:
         self.network = network
         self.max_packet = network.max_packet
@@ -73,6 +77,8 @@ class _Wire:
 
 
 class _Link(ReliableLink):
+    """A reliable link that refuses at once a domain which never existed."""
+
     wire: _Wire
 
     def send_work(self, peer: str, frame: bytes) -> None:

@@ -87,6 +87,8 @@ def simulate(
 
 
 class Simulation(Generic[T]):
+    """One run of a scenario, which is watched for hangs, spins and lost errors."""
+
     def __init__(
         self,
         scenario: Scenario[T],

@@ -98,11 +98,11 @@ async def test_a_call_back_that_fails_keeps_its_key_since_its_work_is_kept(shop)
     ann, relay = await shop.spawn(Early, "ann", reentrant=True), await shop.spawn(Relay, "relay")
     run = once(ann.run, key="k")
 
-    async def host(self):
+    async def lender(self):
         with pytest.raises(KeyError):
             await relay.run(lambda: run(False, True))
 
-    await ann.do(host)
+    await ann.do(lender)
     with pytest.raises(AlreadyRan):
         await run(False, True)
     assert await ann.read() == Book(1)
@@ -206,18 +206,18 @@ async def test_the_key_does_not_pass_to_the_callees_own_calls(shop, till):
     assert await once(bob.add, key="k")(5) == 6
 
 
-async def test_a_call_backs_key_is_committed_with_its_host(shop):
+async def test_a_call_backs_key_is_committed_with_its_lender(shop):
     ann, relay = await shop.spawn(Account, "ann", reentrant=True), await shop.spawn(Relay, "relay")
     add = once(ann.add, key="k")
 
-    async def host(self, fail):
+    async def lender(self, fail):
         assert [await relay.run(lambda: add(1)) for _ in range(2)] == [1, 1]
         if fail:
             raise KeyError
 
     with pytest.raises(KeyError):
-        await ann.do(lambda self: host(self, True))
-    await ann.do(lambda self: host(self, False))
+        await ann.do(lambda self: lender(self, True))
+    await ann.do(lambda self: lender(self, False))
     assert (await add(1), await ann.read()) == (1, Book(1))
 
 

@@ -201,8 +201,8 @@ class Relay(Actor):
         return await call()
 
 
-@pytest.mark.parametrize("host_fails", [False, True])
-async def test_a_call_back_is_part_of_the_waiting_turn(store, shop, ann, host_fails):
+@pytest.mark.parametrize("lender_fails", [False, True])
+async def test_a_call_back_is_part_of_the_waiting_turn(store, shop, ann, lender_fails):
     relay = await shop.spawn(Relay, "relay")
 
     async def work(self):
@@ -211,15 +211,15 @@ async def test_a_call_back_is_part_of_the_waiting_turn(store, shop, ann, host_fa
         with pytest.raises(KeyError):
             await relay.run(lambda: ann.add_and_fail(100))
         assert (self.state.balance, store.commits) == (111, [])
-        if host_fails:
+        if lender_fails:
             raise OSError
 
-    await asyncio.gather(ann.do(work), return_exceptions=host_fails)
-    assert (await ann.read()).balance == (await stored(store) or 0) == (0 if host_fails else 111)
+    await asyncio.gather(ann.do(work), return_exceptions=lender_fails)
+    assert (await ann.read()).balance == (await stored(store) or 0) == (0 if lender_fails else 111)
 
 
-@pytest.mark.parametrize("host_fails", [False, True])
-async def test_a_call_back_that_outlives_its_host_is_never_half_kept(shop, ann, host_fails):
+@pytest.mark.parametrize("lender_fails", [False, True])
+async def test_a_call_back_that_outlives_its_lender_is_never_half_kept(shop, ann, lender_fails):
     relay, calls = await shop.spawn(Relay, "relay"), []
 
     async def guest(self):
@@ -227,16 +227,16 @@ async def test_a_call_back_that_outlives_its_host_is_never_half_kept(shop, ann, 
         await asyncio.sleep(2)
         self.state.notes.append("second half")
 
-    async def host(self):
+    async def lender(self):
         calls.append(asyncio.shield(relay.run(lambda: ann.do(guest))))
         await asyncio.sleep(1)
-        if host_fails:
+        if lender_fails:
             raise OSError
 
-    await asyncio.gather(ann.do(host), return_exceptions=True)
+    await asyncio.gather(ann.do(lender), return_exceptions=True)
     (outcome,) = await asyncio.gather(*calls, return_exceptions=True)
-    assert isinstance(outcome, StoreError) == host_fails
-    assert (await ann.read()).notes == ([] if host_fails else ["first half", "second half"])
+    assert isinstance(outcome, StoreError) == lender_fails
+    assert (await ann.read()).notes == ([] if lender_fails else ["first half", "second half"])
 
 
 class Hooked(Account):
@@ -488,18 +488,18 @@ async def test_compensations_run_only_if_the_commit_was_lost(store, shop, ann, k
     assert await ann.read() == await bob.read() == Book(kept)
 
 
-async def test_a_call_backs_compensations_run_if_its_host_is_rolled_back(shop):
+async def test_a_call_backs_compensations_run_if_its_lender_is_rolled_back(shop):
     ann, bob = await shop.spawn(Account, "ann", reentrant=True), await shop.spawn(Account, "bob")
 
     async def call_back(self):
         self.compensate(bob.add, -await bob.add(1))
 
-    async def host(self):
+    async def lender(self):
         await ann.do(call_back)
         raise KeyError
 
     with pytest.raises(KeyError):
-        await ann.do(host)
+        await ann.do(lender)
     await asyncio.sleep(1)
     assert await bob.read() == Book()
 

@@ -1,4 +1,4 @@
-"""Actors, and a tracer that keeps its spans. As a script, it hosts one domain over NATS."""
+"""Actors, and a tracer that keeps its spans. As a script, it runs one domain over NATS."""
 
 import asyncio
 import json
@@ -58,7 +58,7 @@ class Recorder:
         return [*above, span.name]
 
 
-async def host(url):
+async def serve(url):
     recorder = Recorder()
     async with Federation(transport=NatsTransport(url)) as federation:
         await (await federation.domain("far")).spawn(Agent, "agent")
@@ -71,4 +71,4 @@ async def host(url):
 
 
 if __name__ == "__main__":
-    unknot.run(host, sys.argv[1])
+    unknot.run(serve, sys.argv[1])

@@ -1,4 +1,4 @@
-"""`unknot demo`. Each part is a module with a `Report`, a `run` and a `render`."""
+"""`unknot demo`. Each part is a module with a `run`, and a `render` for what that returns."""
 
 import logging
 from pathlib import Path
@@ -13,12 +13,14 @@ from unknot.cli.pages import HtmlOption, check_html, write_html
 from unknot.replay.driver import Observer
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class Demo(Struct, frozen=True, kw_only=True):
+    """What each part of the demo found."""
+
     version: int = 1
-    knots: knots.Report
-    interlock: interlock.Report
-    admission: admission.Report
-    crash: crash.Report
+    knots: knots.Played
+    interlock: interlock.Contrast
+    admission: admission.Comparison
+    crash: crash.Conversation
 
 
 def demo(*, json: JsonFlag = False, html: HtmlOption = None) -> None:
@@ -31,7 +33,7 @@ def demo(*, json: JsonFlag = False, html: HtmlOption = None) -> None:
     show(report, render, json=json)
 
 
-def _run_and_record(html: Path) -> Report:
+def _run_and_record(html: Path) -> Demo:
     from unknot.dashboard.simulations import Recorder
     from unknot.dashboard.view import Recording
 
@@ -45,12 +47,13 @@ def _run_and_record(html: Path) -> Report:
     return report
 
 
-def run(failure: Observer | None = None, cure: Observer | None = None) -> Report:
+def run(failure: Observer | None = None, cure: Observer | None = None) -> Demo:
+    """Run every part. The observers watch the interlock and its cure."""
     log = logging.getLogger("unknot")
     level = log.level
     log.setLevel(logging.ERROR)  # the alarms are in the report
     try:
-        return Report(
+        return Demo(
             knots=unknot.run(knots.run),
             interlock=interlock.run(failure, cure),
             admission=admission.run(),
@@ -60,7 +63,8 @@ def run(failure: Observer | None = None, cure: Observer | None = None) -> Report
         log.setLevel(level)
 
 
-def render(report: Report) -> RenderableType:
+def render(report: Demo) -> RenderableType:
+    """The parts in turn, for a terminal."""
     return Group(
         knots.render(report.knots),
         "",

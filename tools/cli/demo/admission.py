@@ -15,20 +15,24 @@ SEED = 0
 MINUTES = 30
 
 
-class Report(Struct, frozen=True):
+class Comparison(Struct, frozen=True):
+    """How each policy did on the same bursts."""
+
     policies: list[Result]
 
 
-def run() -> Report:
+def run() -> Comparison:
+    """Offer the same bursts to each policy."""
     trace = workloads.bursts(SLOTS, workloads.DEFAULT_LOAD, SEED, MINUTES * 60.0)
     outcomes = {
         "judge by the last 60 s": baselines.trailing_rule(trace, SLOTS),
         "certify, or counter": drive(trace, SLOTS, take_counters=True),
     }
-    return Report([measure(label, trace, each) for label, each in outcomes.items()])
+    return Comparison([measure(label, trace, each) for label, each in outcomes.items()])
 
 
-def render(report: Report) -> RenderableType:
+def render(report: Comparison) -> RenderableType:
+    """The policies side by side, for a terminal."""
     table = Table(box=None, pad_edge=False)
     table.add_column("executor")
     for heading in ("on time", "promised and missed", "refused", "countered"):

@@ -16,11 +16,15 @@ THINKING_SECONDS = 2.0
 
 
 class Memory(Struct):
+    """The assistant's stored state."""
+
     heard: list[str] = []
     reminders: int = 0
 
 
 class Assistant(DurableActor[Memory]):
+    """A durable agent that remembers what it is told, and schedules a reminder."""
+
     async def say(self, text: str) -> list[str]:
         self.state.heard.append(text)
         if len(self.state.heard) == 1:
@@ -36,22 +40,27 @@ class Assistant(DurableActor[Memory]):
 
 
 class Exchange(Struct, frozen=True):
+    """One thing that was said to the assistant, and what it then remembered."""
+
     seconds: float
     said: str
     remembers: list[str] | None
     """None if the call failed."""
 
 
-class Report(Struct, frozen=True):
+class Conversation(Struct, frozen=True):
+    """The exchanges on either side of the crash, and the reminders that arrived."""
+
     exchanges: list[Exchange]
     reminders: int
 
 
-def run() -> Report:
+def run() -> Conversation:
+    """Hold the conversation in a simulation that crashes the assistant's domain."""
     return simulate(_converse, faults=Faults(crashes=[Crash("desk", CRASH_AT, DOWN_FOR)]))
 
 
-async def _converse(federation: Federation) -> Report:
+async def _converse(federation: Federation) -> Conversation:
     desk, web = await federation.domain("desk"), await federation.domain("web")
     await desk.host(Assistant, "chat")
     assistant, clock = web.ref(Assistant, "desk/chat/ann"), asyncio.get_running_loop().time
@@ -63,10 +72,11 @@ async def _converse(federation: Federation) -> Report:
         except DomainUnreachable:
             remembers = None
         exchanges.append(Exchange(at, text, remembers))
-    return Report(exchanges, (await assistant.recall()).reminders)
+    return Conversation(exchanges, (await assistant.recall()).reminders)
 
 
-def render(report: Report) -> RenderableType:
+def render(report: Conversation) -> RenderableType:
+    """The conversation, for a terminal."""
     table = Table("at", "Ann says", "the agent remembers", box=None, pad_edge=False)
     for each in report.exchanges:
         crashed = "(its domain crashes; the turn is rolled back)"

@@ -28,7 +28,7 @@ MINUTES_UNTIL_DRAIN = 41
 
 
 class Reading(Struct, frozen=True):
-    """Taken after each minute that leaves a job unfinished."""
+    """The counters after a minute that leaves a job unfinished."""
 
     minute: int
     turns_completed: int
@@ -36,7 +36,7 @@ class Reading(Struct, frozen=True):
 
 
 class Outcome(Struct, frozen=True):
-    """Times are virtual seconds from the start."""
+    """How the jobs fared in one recovery mode. Times are virtual seconds from the start."""
 
     mode: ModeName
     readings: list[Reading]
@@ -49,12 +49,16 @@ class Outcome(Struct, frozen=True):
     finished_at: float
 
 
-class Report(Struct, frozen=True):
+class Contrast(Struct, frozen=True):
+    """The same jobs under careless recovery, and under tickets."""
+
     failure: Outcome
     cure: Outcome
 
 
 class Colleague(Actor):
+    """An agent that consults another, and comments when it is consulted."""
+
     async def consult(self, peer: str, thinking: float) -> None:
         await asyncio.sleep(thinking)
         await self.ref(Colleague, peer).comment()
@@ -63,8 +67,9 @@ class Colleague(Actor):
         pass
 
 
-def run(failure: Observer | None = None, cure: Observer | None = None) -> Report:
-    return Report(failure=play("autonomous", failure), cure=play("ticketed", cure))
+def run(failure: Observer | None = None, cure: Observer | None = None) -> Contrast:
+    """Play the scenario in the autonomous mode, and then in the ticketed one."""
+    return Contrast(failure=play("autonomous", failure), cure=play("ticketed", cure))
 
 
 def play(mode: ModeName, observer: Observer | None = None, *, seed: int = 0) -> Outcome:
@@ -131,7 +136,8 @@ async def _finish(agent: Colleague, peer: str, *, thinking: float, priority: int
             await asyncio.sleep(random.uniform(0, 3))
 
 
-def render(report: Report) -> RenderableType:
+def render(report: Contrast) -> RenderableType:
+    """The failure and its cure, for a terminal."""
     return Group(
         Text("The interlock: recovery itself deadlocks (simulated time)", "bold"),
         Text("Three knots. Each domain sends its abort with the workload, and waits for the next."),

@@ -20,7 +20,10 @@ TIMEOUT_SECONDS = 30.0
 
 
 class Job(Struct, frozen=True):
-    """`agent` drafts something, and stays busy with it until `adviser` has commented."""
+    """One piece of work.
+
+    `agent` drafts something, and stays busy with it until `adviser` has commented.
+    """
 
     agent: str
     adviser: str
@@ -28,7 +31,10 @@ class Job(Struct, frozen=True):
 
 
 class Scene(Struct, frozen=True):
-    """An agent has one slot for each of its jobs, so the jobs leave it none to advise with."""
+    """Some jobs that deadlock.
+
+    An agent has one slot for each of its jobs, so the jobs leave it none to advise with.
+    """
 
     title: str
     story: str
@@ -68,6 +74,8 @@ SCENES = [
 
 
 class Knot(Struct, frozen=True):
+    """A deadlock that a scene ran into, and how it was broken."""
+
     cycle: tuple[str, ...]
     ticket: tuple[int, str]
     victim: str
@@ -76,12 +84,16 @@ class Knot(Struct, frozen=True):
 
 
 class Finished(Struct, frozen=True):
+    """A job's result, and the attempts that it took."""
+
     job: Job
     attempts: int
     result: str
 
 
 class Outcome(Struct, frozen=True):
+    """What happened in one scene."""
+
     title: str
     story: str
     knots: list[Knot]
@@ -89,11 +101,15 @@ class Outcome(Struct, frozen=True):
     waits_left: int
 
 
-class Report(Struct, frozen=True):
+class Played(Struct, frozen=True):
+    """The outcome of each scene."""
+
     scenes: list[Outcome]
 
 
 class Agent(Actor):
+    """An agent that needs another's advice to finish a draft."""
+
     def __init__(self, asked_at: dict[str, float]) -> None:
         self._asked_at = asked_at
 
@@ -106,8 +122,9 @@ class Agent(Actor):
         return f"advised by {self.address}"
 
 
-async def run() -> Report:
-    return Report([await _play(scene) for scene in SCENES])
+async def run() -> Played:
+    """Play each scene."""
+    return Played([await _play(scene) for scene in SCENES])
 
 
 async def _play(scene: Scene) -> Outcome:
@@ -144,7 +161,8 @@ async def _finish(job: Job, agent: Agent, attempt: int = 1) -> Finished:
     return await _finish(job, agent, attempt + 1)
 
 
-def render(report: Report) -> RenderableType:
+def render(report: Played) -> RenderableType:
+    """The scenes, for a terminal."""
     blocks: list[RenderableType] = []
     for scene in report.scenes:
         table = Padding(_table(scene), (1, 2), expand=False)
