@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 
-from unknot.actors.api.support import as_ref
+from unknot.actors.api.refs import as_ref
 from unknot.bridges.json_schemas import (
     Json,
     Schema,

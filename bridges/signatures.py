@@ -9,7 +9,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
 from unknot import Actor
-from unknot.actors.api.support import (
+from unknot.actors.api.refs import (
     Handler,
     Ref,
     UntypedRef,

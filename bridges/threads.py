@@ -5,10 +5,9 @@ import concurrent.futures
 from collections.abc import Awaitable, Callable
 from typing import ParamSpec, TypeVar
 
-from unknot.actors.api.support import current_turn, home_of, target_of
+from unknot.actors.api.refs import loop_of, ref_behind, require_running
+from unknot.actors.api.turns import certain_waits, current_turn
 from unknot.bridges.anyio_threads import raise_if_given_up
-from unknot.bridges.tool_calls import certain_waits
-from unknot.core.errors import ActorStopped
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,16 +33,16 @@ def from_thread(method: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P
         RuntimeError: This is the event loop's own thread.
         Exception: Whatever the call raises.
     """
-    ref = getattr(method, "__unknot_ref__", None) or target_of(method, "from_thread")[0]
-    home, turn = home_of(ref), current_turn()
-    if _running_loop() is home.loop:
+    ref = getattr(method, "__unknot_ref__", None) or ref_behind(method, "from_thread")
+    loop, turn = loop_of(ref), current_turn()
+    if _running_loop() is loop:
         raise RuntimeError(
             "from_thread was called on the event loop's own thread, which it would block for "
             f"good: in async code, use `await {method.__name__}(...)`"
         )
 
     def is_cancelled() -> bool:
-        return turn is not None and turn.cancelled
+        return turn is not None and turn.is_cancelled()
 
     async def call() -> R:
         if is_cancelled():
@@ -51,14 +50,13 @@ def from_thread(method: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P
         with certain_waits():
             return await method(*args, **kwargs)
 
-    if home.halted:
-        raise ActorStopped(f"{ref.address} takes no more calls: its federation has shut down")
+    require_running(ref)
     raise_if_given_up()
-    reply = asyncio.run_coroutine_threadsafe(call(), home.loop)
+    reply = asyncio.run_coroutine_threadsafe(call(), loop)
     try:
         # A cancelled turn cancels its calls only once it has unwound, and a library may hold up
         # the unwinding until this thread returns. So the thread has to look for itself.
-        while not (reply.done() or is_cancelled() or home.loop.is_closed()):
+        while not (reply.done() or is_cancelled() or loop.is_closed()):
             raise_if_given_up()
             concurrent.futures.wait([reply], _POLL_SECONDS)
     finally:

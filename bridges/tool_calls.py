@@ -2,26 +2,18 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Coroutine, Iterable
-from contextlib import AbstractContextManager, aclosing
+from contextlib import aclosing
 from contextvars import copy_context
 from functools import partial
 from inspect import Signature
 from typing import Any, Final
-from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
 from unknot import delegate
-from unknot.actors.api.support import (
-    Accept,
-    Call,
-    Handler,
-    Ref,
-    changed_options,
-    current_turn,
-    handlers_behind,
-    require_ref,
-)
+from unknot.actors.api.admission import Accept
+from unknot.actors.api.refs import Handler, Ref, handlers_behind, require_ref
+from unknot.actors.api.turns import Turn, certain_waits, current_turn
 from unknot.bridges.advice import advice
 from unknot.bridges.json_values import as_tool_result
 from unknot.bridges.signatures import (
@@ -48,8 +40,8 @@ MAX_STREAM_ITEMS: Final = 10_000
 MAX_HOP_WARNINGS: Final = 3
 _SIBLINGS_SECONDS: Final = 0.02
 
-_hop_warnings: WeakKeyDictionary[Call, int] = WeakKeyDictionary()
-"""How many times each turn's model has been told of the hop limit."""
+_HOP_WARNINGS: Final = "hop warnings"
+"""The turn's count of the times that its model has been told of the hop limit."""
 
 
 def tools(
@@ -149,7 +141,7 @@ def as_tool(
 
     async def tool(*args: Any, **kwargs: Any) -> Any:
         turn = current_turn()
-        warnings = 0 if turn is None else _hop_warnings.get(turn, 0)
+        warnings = 0 if turn is None else turn.counts[_HOP_WARNINGS]
         try:
             return await send(bind(args, kwargs))
         except UnknotError as error:
@@ -177,12 +169,11 @@ def _apart(accept: Accept) -> Accept:
     return lambda counter: context.run(accept, counter)
 
 
-def _is_for_the_model(error: UnknotError, turn: Call | None, hop_warnings: int) -> bool:
+def _is_for_the_model(error: UnknotError, turn: Turn | None, hop_warnings: int) -> bool:
     if turn is None:
         return True
     if isinstance(error, DeadlineExceeded):
-        deadline = turn.chain.deadline
-        return not turn.expired and (deadline is None or turn.home.time() < deadline)
+        return turn.has_time_left()
     if isinstance(error, HopLimitExceeded):
         # Only the chain's two ends are told. If each agent between them could try again, the
         # number of calls would grow exponentially with the limit.
@@ -190,10 +181,10 @@ def _is_for_the_model(error: UnknotError, turn: Call | None, hop_warnings: int) 
     return True
 
 
-async def _count_hop_warning(turn: Call, before: int) -> None:
+async def _count_hop_warning(turn: Turn, before: int) -> None:
     """Count a warning, after a pause in which parallel calls start, so that they count as one."""
     await asyncio.sleep(_SIBLINGS_SECONDS)
-    _hop_warnings[turn] = max(_hop_warnings.get(turn, 0), before + 1)
+    turn.counts[_HOP_WARNINGS] = max(turn.counts[_HOP_WARNINGS], before + 1)
 
 
 async def _collect(stream: AsyncGenerator[Any], label: str) -> list[Any]:
@@ -208,8 +199,3 @@ async def _collect(stream: AsyncGenerator[Any], label: str) -> list[Any]:
                 )
             items.append(item)
     return items
-
-
-def certain_waits() -> AbstractContextManager[None]:
-    """Vouch that the turn waits for this task's calls, by means that the wait graph cannot read."""
-    return changed_options(joined=True)

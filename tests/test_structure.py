@@ -99,6 +99,19 @@ def test_the_outer_parts_import_only_the_api_of_the_runtime():
             assert [each for each in inside if not each.startswith("unknot.actors.api")] == [], name
 
 
+def test_the_outer_parts_take_none_of_the_runtimes_own_classes():
+    inner = {"Call", "Chain", "DomainRuntime", "FederationRuntime", "Home", "Mailbox"}
+    for name, tree in TREES.items():
+        if FILES[name].relative_to(ROOT).parts[0] in ("bridges", "facade", "tools"):
+            taken = {
+                alias.name
+                for node in ast.walk(tree)
+                if isinstance(node, ast.ImportFrom) and node.module.startswith("unknot.actors")
+                for alias in node.names
+            }
+            assert not taken & inner, name
+
+
 def test_the_checks_can_fail():
     hidden = "if TYPE_CHECKING:\n    from a import A"
     with pytest.raises(ValueError, match="cycle"):

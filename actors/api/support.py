@@ -1,4 +1,4 @@
-"""What the facade may use of the runtime, besides the public classes. None of it is public."""
+"""What the tools and bridges may do with a federation besides its methods. None is public."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -6,117 +6,56 @@ from typing import Any
 
 from msgspec import Struct
 
-from unknot.actors.admission.groups import group
-from unknot.actors.admission.proposing import (
-    Accept,
-    delegate,
-)
-from unknot.actors.api.actor import Actor
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.federation import Federation
-from unknot.actors.api.outside import joining, waiting_outside
 from unknot.actors.assembly import startup
 from unknot.actors.assembly.open_calls import fail_open_calls
-from unknot.actors.assembly.runtime import Token
 from unknot.actors.assembly.shutdown import halt
-from unknot.actors.border import failures
-from unknot.actors.border.values import annotation_of
 from unknot.actors.durable.scheduled import is_too_old, payload_of, resent
-from unknot.actors.kernel.call import Call
-from unknot.actors.kernel.chain import changed_options
 from unknot.actors.kernel.deadlines import Timer
-from unknot.actors.kernel.handlers import Handler, Handlers, is_protocol
-from unknot.actors.kernel.patience import next_pause
 from unknot.actors.kernel.stamps import random_keys
-from unknot.actors.kernel.wait import Home, current_activity
-from unknot.actors.refs import GroupRef, Ref, UntypedRef, as_ref, require_ref, target_of
-from unknot.core.checks import require_plain
-from unknot.core.errors import ActorStopped, DomainUnreachable
-from unknot.core.log import log, text_of
+from unknot.actors.kernel.wait import current_activity
+from unknot.core.errors import DomainUnreachable
 from unknot.core.tracing import Tracer
 from unknot.policies.recovery.settings import Recovery
 from unknot.storage.rows import ScheduledCall
-from unknot.values import MAX_DEPTH, is_model, to_json
-
-__all__ = [
-    "MAX_DEPTH",
-    "Accept",
-    "Actor",
-    "Call",
-    "Handler",
-    "Ref",
-    "UntypedRef",
-    "annotation_of",
-    "as_ref",
-    "changed_options",
-    "delegate",
-    "failures",
-    "group",
-    "is_model",
-    "is_protocol",
-    "joining",
-    "log",
-    "next_pause",
-    "require_plain",
-    "require_ref",
-    "target_of",
-    "text_of",
-    "waiting_outside",
-]
-
-
-def current_turn() -> Call | None:
-    activity = current_activity.get()
-    return activity if isinstance(activity, Call) else None
-
-
-def handlers_behind(ref: Ref) -> Handlers:
-    return ref.__unknot_handlers__
-
-
-def addresses_behind(ref: Ref) -> list[str]:
-    return list(ref.__unknot_members__) if isinstance(ref, GroupRef) else [ref.address]
-
-
-def home_of(ref: Ref) -> Home:
-    return ref.__unknot_router__.home
-
-
-def federation_of(ref: Ref) -> Federation:
-    token = home_of(ref).federation
-    assert isinstance(token, Token)
-    if not isinstance(federation := token.federation(), Federation):
-        raise ActorStopped(f"{ref.address} takes no more calls: its federation has shut down")
-    return federation
+from unknot.values import to_json
 
 
 def domains_of(federation: Federation) -> dict[str, Domain]:
+    """This process's running domains, by name."""
     domains = federation.__unknot__.domains
     return {name: runtime.site.domain for name, runtime in domains.items()}
 
 
 def standby_app(federation: Federation) -> AbstractContextManager[None]:
+    """A block in which every new domain is a standby, as under `unknot serve --standby`."""
     return startup.standby_app(federation.__unknot__)
 
 
 def is_closing(federation: Federation) -> bool:
+    """Whether its shutdown has begun."""
     return federation.__unknot__.closing.begun
 
 
 def recovery_of(federation: Federation) -> Recovery:
+    """The settings of recovery that it runs with."""
     return federation.__unknot__.recovery
 
 
 def set_tracer(federation: Federation, tracer: Tracer | None) -> None:
+    """Show its work to `tracer` from now on, or to none."""
     federation.__unknot__.tracing.tracer = tracer
 
 
 def call_at_exit(federation: Federation, callback: Callable[[], object]) -> None:
-    """Call it once the federation's domains have ended."""
+    """Call `callback` once the federation's domains have ended."""
     federation.__unknot__.resources.callback(callback)
 
 
 class DomainLevels(Struct, frozen=True):
+    """One domain's figures at this instant, for metrics and journals."""
+
     name: str
     is_up: bool
     actors: int
@@ -170,20 +109,23 @@ def is_runtime_timer(owner: object) -> bool:
 
 
 def has_deadlines(federation: Federation) -> bool:
+    """Whether some open call will expire."""
     return any(each.home.deadlines.pending() for each in federation.__unknot__.domains.values())
 
 
 def is_inside_actor() -> bool:
-    """In a turn or in background work."""
+    """Whether this code runs in a turn or in background work."""
     activity = current_activity.get()
     return activity is not None and activity.home is not None
 
 
 def is_up(domain: Domain) -> bool:
+    """Whether the domain is running, and has not been killed."""
     return not domain.__unknot__.home.halted
 
 
 def has_actor(domain: Domain, name: str) -> bool:
+    """Whether an actor of that name is in the domain now."""
     return domain.__unknot__.directory.find(f"{domain.name}/{name}") is not None
 
 

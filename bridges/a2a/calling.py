@@ -26,7 +26,7 @@ from a2a.types import (
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH, TransportProtocol
 from a2a.utils.errors import TaskNotCancelableError
 
-from unknot.actors.api.support import Accept
+from unknot.actors.api.admission import Accept
 from unknot.bridges.a2a.card import SKILLS_EXTENSION, extensions_of
 from unknot.bridges.a2a.card_tools import offered_tools
 from unknot.bridges.a2a.parts import MAX_DEPTH, part_from

@@ -7,10 +7,10 @@ from typing import TypeVar
 import msgspec
 
 from unknot import delegate
-from unknot.actors.api.support import Accept, require_plain
+from unknot.actors.api.admission import Accept
 from unknot.bridges.json_schemas import Json
 from unknot.bridges.outside.gateway import Method
-from unknot.core.checks import require_positive, require_type
+from unknot.core.checks import require_plain, require_positive, require_type
 from unknot.core.errors import InvalidCall, SLALoadAssumptionUncertifiable
 from unknot.core.terms import SLA, Counter, ReducedConcurrency, RelaxedDeadline
 

@@ -21,14 +21,14 @@ from a2a.types import (
 from a2a.utils import errors
 from a2a.utils.constants import INTERRUPTED_TASK_STATES, TERMINAL_TASK_STATES
 
-from unknot.actors.api.support import text_of
 from unknot.bridges.a2a.parts import reply_from, value_of
 from unknot.bridges.outside.exchanges import CANCEL_SECONDS, Exchange
 from unknot.bridges.outside.failures import MAX_TEXT, error_from, remote_error
 from unknot.bridges.outside.replies import Reply
 from unknot.bridges.outside.retries import Retries
+from unknot.core.backoff import backoff
 from unknot.core.errors import CallDenied, DomainUnreachable, InvalidCall, UnknotError
-from unknot.core.log import log
+from unknot.core.log import log, text_of
 
 T = TypeVar("T")
 
@@ -163,7 +163,7 @@ class TaskFollower:
                     f"{self._exchange.label} closed the connection without an answer", started=None
                 )
             await asyncio.sleep(pause)
-            pause = min(max(2 * pause, _FIRST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
+            pause = backoff(pause, _LONGEST_POLL_SECONDS, least=_FIRST_POLL_SECONDS)
             task = await repeat(get_task, self._exchange, Retries(polls=True))
             self._take_task(task)
             if task != last:

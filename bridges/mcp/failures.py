@@ -14,11 +14,11 @@ from mcp.shared.exceptions import MCPError, RequestTimeoutError, SessionNotFound
 from msgspec import Struct
 from referencing import Registry
 
-from unknot.actors.api.support import text_of
 from unknot.bridges.json_schemas import Json
 from unknot.bridges.outside.exchanges import Exchange
 from unknot.bridges.outside.failures import error_from, remote_error
 from unknot.core.errors import DeadlineExceeded, DomainUnreachable, InvalidCall, UnknotError
+from unknot.core.log import text_of
 
 ERROR_KEY: Final = "unknot/error"
 """Where a failed result's `_meta` holds the error's name and fields, if unknot is the server."""

@@ -10,7 +10,7 @@ from contextlib import (
 )
 from typing import Any, Final
 
-from unknot.actors.api.support import joining, waiting_outside
+from unknot.actors.api.outside import joining, waiting_outside
 from unknot.bridges.outside.baggage import Baggage, read_baggage
 from unknot.core.checks import require_positive, require_type
 from unknot.core.recovery import MAX_SECONDS

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from unknot.actors.api.support import failures, text_of
+from unknot.actors.api import failures
 from unknot.bridges.advice import advice
 from unknot.bridges.json_schemas import Json
 from unknot.core.errors import (
@@ -13,6 +13,7 @@ from unknot.core.errors import (
     SLALoadAssumptionUncertifiable,
     UnknotError,
 )
+from unknot.core.log import text_of
 from unknot.transport.workload import ErrorInfo
 
 MAX_TEXT = 16_384

@@ -12,10 +12,11 @@ from typing import Annotated, Any, Final
 import msgspec
 from msgspec import Struct
 
+from unknot.actors.api.turns import certain_waits
 from unknot.bridges.json_schemas import Json, Schema, inlined
 from unknot.bridges.outside.replies import File, Reply
 from unknot.bridges.signatures import not_offered
-from unknot.bridges.tool_calls import Tool, as_tool, certain_waits, chosen_names
+from unknot.bridges.tool_calls import Tool, as_tool, chosen_names
 
 _MAX_NAME: Final = 64
 """The longest name of a tool that the models' APIs take."""

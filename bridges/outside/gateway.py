@@ -11,20 +11,13 @@ from weakref import WeakKeyDictionary
 from starlette.requests import Request
 
 from unknot import Domain, Federation, group
-from unknot.actors.api.support import (
-    addresses_behind,
-    domains_of,
-    federation_of,
-    handlers_behind,
-    is_closing,
-    require_plain,
-    require_ref,
-)
+from unknot.actors.api.refs import addresses_behind, federation_of, handlers_behind, require_ref
+from unknot.actors.api.support import domains_of, is_closing
 from unknot.bridges.outside.chains import called_back
 from unknot.bridges.outside.skills import Arguments, Skill, skills_of
 from unknot.bridges.signatures import not_offered
 from unknot.core.address import check_domain_name, parse
-from unknot.core.checks import require_count
+from unknot.core.checks import require_count, require_plain
 from unknot.core.errors import (
     ActorStopped,
     CallDenied,

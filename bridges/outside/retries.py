@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Final
 
-from unknot.actors.api.support import next_pause
+from unknot.core.backoff import backoff
 
 RETRY_SECONDS: Final = 10.0
 """How long tries go on after the first failure, where giving up loses no work."""
@@ -15,6 +15,7 @@ POLL_RETRY_SECONDS: Final = 30.0
 """The same for the polls of a running task, which is cancelled if they are given up."""
 ASKED_SECONDS: Final = 300.0
 """The same for either, while the party says with `Retry-After` when to come back."""
+_FIRST_PAUSE: Final = 0.1
 _LONGEST_PAUSE: Final = 2.0
 
 
@@ -29,7 +30,9 @@ class Retries:
         """Note a failure, and say when to try again. `not_before` is the party's own wish."""
         now = asyncio.get_running_loop().time()
         self._since = now if self._since is None else self._since
-        return max(now + next_pause(now - self._since, _LONGEST_PAUSE), not_before or now)
+        # As long as all the time since the first failure, so that the pauses double.
+        pause = backoff(now - self._since, _LONGEST_PAUSE, least=_FIRST_PAUSE, doublings=0)
+        return max(now + pause, not_before or now)
 
     async def pause(self, not_before: float | None, closed: asyncio.Event) -> bool:
         """Wait for the next try. False if it would be past the bound, or once `closed` is set."""

@@ -3,13 +3,13 @@
 from inspect import Parameter
 from typing import Any
 
-from unknot.actors.api.support import Handler, Ref, annotation_of, handlers_behind, text_of
+from unknot.actors.api.refs import Handler, Ref, annotation_of, handlers_behind
 from unknot.bridges.json_schemas import Json, Schema, schema_of
 from unknot.bridges.json_values import measure, writer_of
 from unknot.bridges.outside.parameters import JsonParameter
 from unknot.bridges.signatures import description, handlers_of, wrong_arguments
 from unknot.core.errors import InvalidCall
-from unknot.core.log import log
+from unknot.core.log import log, text_of
 from unknot.values import MAX_DEPTH
 
 Arguments = tuple[list[Any], dict[str, Any]]
