@@ -53,6 +53,7 @@ class CallKey(Struct, frozen=True, array_like=True, gc=False):
 
 
 def check_key_text(what: str, text: object) -> None:
+    """Raise unless `text` is short, printable and not empty. `what` names it in the error."""
     if not isinstance(text, str):
         raise TypeError(f"{what} must be a str, not {text!r}")
     if not 0 < len(text) <= MAX_KEY_LENGTH or not text.isprintable():

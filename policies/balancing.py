@@ -21,6 +21,8 @@ MAX_KEYS = 65_536
 
 
 class Member:
+    """What this domain's calls have shown of one actor in a group."""
+
     def __init__(self) -> None:
         self.open_calls = 0
         self.chosen_as = 0
@@ -49,12 +51,16 @@ class Member:
 
 
 class _PlacedKey(Struct):
+    """A key whose attempts must all go to one member."""
+
     open_attempts: int = 0
     until: float = -math.inf
     """It is kept for this long after an attempt that may have run."""
 
 
 class Balancer:
+    """Chooses the member of a group for each call."""
+
     def __init__(self) -> None:
         self._members: dict[str, Member] = {}
         self._choices = itertools.count(1)

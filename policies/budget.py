@@ -24,6 +24,8 @@ Amount = int | Fraction
 
 
 class Refusal(NamedTuple):
+    """Why an amount could not be drawn."""
+
     reason: str
     limit: float | None = None
     remaining: float | None = None
@@ -34,6 +36,8 @@ Answer = Callable[[Refusal | None], None]
 
 
 class Budget(Protocol):
+    """Something to draw from, whether it is kept here or in another domain."""
+
     def draw(self, amount: float, answer: Answer) -> None:
         """Call `answer` exactly once, now or later."""
 

@@ -18,6 +18,8 @@ _MAX_TRACE = 1024
 
 
 class Alarm:
+    """Watches a domain's recoveries, and says when they have stalled or interlocked."""
+
     def __init__(self, env: Environment, cases: CaseTable, mode: Mode) -> None:
         self._env = env
         self._cases = cases

@@ -19,6 +19,8 @@ from unknot.policies.recovery.pins import MAX_CLAIMS, withdraw
 
 
 class Autonomous(Mode):
+    """The mode in which each domain aborts by itself, with no ticket and no coordinator."""
+
     in_band = True
 
     def __init__(self, parts: Parts) -> None:

@@ -19,6 +19,8 @@ Domains = frozenset[str]
 
 
 class Backlog:
+    """The running attempts, and the knots that wait behind them, for each set of domains."""
+
     def __init__(self) -> None:
         self._running: Counter[Domains] = Counter()
         self._waiting: dict[Domains, deque[tuple[Case, Verdict]]] = {}

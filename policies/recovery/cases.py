@@ -81,6 +81,8 @@ _ANCHOR_KINDS = ("queued", "held", "lock", "stop")
 
 
 class CaseTable:
+    """A domain's open cases."""
+
     def __init__(self, env: Environment, trigger: Trigger) -> None:
         self._env = env
         self._trigger = trigger

@@ -19,6 +19,8 @@ from unknot.policies.recovery.ticketed import Attempt, Ticketed
 
 
 class Coordinated(Ticketed):
+    """The ticketed mode, with a coordinator's token around each abort."""
+
     in_band = True
 
     def __init__(self, parts: Parts) -> None:

@@ -110,6 +110,8 @@ def _checked(edges: Iterable[RecoveryEdge]) -> dict[RecoveryEdge, None]:
 
 
 class _Token(Struct):
+    """A token that has been given out, and the end of its lease."""
+
     request: TokenRequest
     edges: list[RecoveryEdge]
     expiry: TimerEntry

@@ -37,7 +37,9 @@ _MAX_SILENT_PEERS = 1024
 
 
 class Detector:
-    """Each input returns an iterator of effects, to be applied one by one as they are yielded.
+    """One domain's detection and recovery.
+
+    Each input returns an iterator of effects, to be applied one by one as they are yielded.
 
     So the detector reads the view again only after the domain has acted on what it said.
     """

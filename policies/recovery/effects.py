@@ -32,6 +32,8 @@ class WaitView(Protocol):
 
 
 class Send(Struct, frozen=True):
+    """Send a control message to `peer`."""
+
     peer: str
     message: Control
 
@@ -72,7 +74,7 @@ class AskTurn(Struct, frozen=True):
 
 
 class EndTurn(Struct, frozen=True):
-    pass
+    """Give up the domain actor's turn, so that its mailbox moves again."""
 
 
 Effect = Send | Withdraw | LetIn | GiveWay | Looked | Contended | AskTurn | EndTurn | Event

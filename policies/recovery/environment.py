@@ -26,6 +26,8 @@ _MAX_PEERS = 4096
 
 
 class Environment:
+    """What a detector's parts share: its settings, time, timers and effects."""
+
     def __init__(
         self, domain: str, settings: Recovery, view: WaitView, clock: LamportClock, first_id: int
     ) -> None:

@@ -26,6 +26,8 @@ Done = Callable[[Verdict | None], None]
 
 
 class AbortChecker:
+    """Judges each `Abort` by evidence that this domain collects itself."""
+
     def __init__(self, env: Environment, prober: Prober, cases: CaseTable) -> None:
         self._env = env
         self._prober = prober

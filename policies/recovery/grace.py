@@ -20,6 +20,8 @@ _Key = NodeId | tuple[NodeId, NodeId]
 
 
 class GraceMemory:
+    """The times at which presumed knots' graces began."""
+
     def __init__(self, env: Environment) -> None:
         self._env = env
         self._entries: OrderedDict[_Key, tuple[float, float]] = OrderedDict()

@@ -31,6 +31,7 @@ class Knot(Struct, frozen=True):
 
 
 def successors(node: Node) -> Iterator[NodeId]:
+    """The nodes that `node` waits for."""
     return ((edge.domain, edge.key) for edge in node.edges)
 
 
@@ -57,7 +58,7 @@ def reduce(graph: Graph, *, presumed: bool) -> dict[NodeId, Node]:
 
 
 def find_knots(graph: Graph) -> list[Knot]:
-    """First the knots of certain waits, then those among the rest that need a presumed one."""
+    """The graph's knots: first those of certain waits, then those that need a presumed one."""
     knots = [Knot(nodes, certain=True) for nodes in _knots(graph, presumed=False)]
     if any(edge.epoch == PRESUMED for node in graph.values() for edge in node.edges):
         taken = {node_id for knot in knots for node_id in knot.nodes}
@@ -129,6 +130,7 @@ def way_round(knot: Knot, start: NodeId) -> list[NodeId]:
 
 
 def cycle_through(knot: Knot, start: NodeId) -> tuple[Step, ...]:
+    """The actors and methods on the shortest way from `start` back to itself."""
     nodes = (knot.nodes[node_id] for node_id in way_round(knot, start))
     return tuple(Step(node.address, node.method) for node in nodes if node.kind in ("turn", "task"))
 

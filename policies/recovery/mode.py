@@ -88,6 +88,8 @@ class Mode(ABC):
 
 
 class Detect(Mode):
+    """The mode that reports knots, and leaves them to an operator."""
+
     def recover(self, case: Case) -> None:
         if case.confirmed and (case.knot.certain or self.cases.is_past_grace(case)):
             self.cases.escalate(case, "recovery is in detect mode: abort one call by hand")
@@ -101,6 +103,6 @@ class Detect(Mode):
 
 
 class Off(Detect):
-    """Starts no probe, but answers those of domains that do."""
+    """The mode that starts no probe, but answers those of domains that do."""
 
     detects = False

@@ -15,6 +15,8 @@ _MAX_TRIALS = 4
 
 
 class Obstructions:
+    """The domains that have lately held a recovery up."""
+
     def __init__(self, env: Environment) -> None:
         self._env = env
         self._until: dict[str, float] = {}
@@ -45,4 +47,5 @@ class Obstructions:
 
 
 def knots_without(graph: Graph, domains: Collection[str]) -> list[Knot]:
+    """The knots that remain when the waits of `domains` are left out."""
     return find_knots({name: node for name, node in graph.items() if name[0] not in domains})

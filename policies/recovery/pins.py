@@ -72,6 +72,7 @@ def withdraw(env: Environment, sender: str, abort: Abort) -> bool:
 
 
 def is_unstarted(node: Node | None) -> bool:
+    """Whether this is a call that has not begun or a wait for a lock, which can be withdrawn."""
     return node is not None and node.kind in ("queued", "held", "lock")
 
 
@@ -100,7 +101,10 @@ class Pin:
 
 
 class PinTable:
-    """`on_broken` is given the key of each actor here that was in a knot that has had a victim."""
+    """A domain's pins, and the claims that wait for them.
+
+    `on_broken` is given the key of each actor here that was in a knot that has had a victim.
+    """
 
     def __init__(
         self, env: Environment, checker: AbortChecker, on_broken: Callable[[str], None]

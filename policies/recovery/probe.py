@@ -89,6 +89,8 @@ class Search:
 
 
 class Prober:
+    """Runs a domain's searches, and answers other domains' probes."""
+
     def __init__(self, env: Environment, trigger: Trigger, review: Review) -> None:
         self._env = env
         self._trigger = trigger

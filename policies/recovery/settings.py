@@ -19,6 +19,8 @@ DEFAULT_COORDINATOR = "coordinator"
 
 
 class _Mode(Struct, frozen=True):
+    """The one field of `Recovery` that may be given by position."""
+
     mode: ModeName = "ticketed"
 
 
@@ -85,6 +87,7 @@ class Recovery(_Mode, frozen=True, kw_only=True):
 
 
 def check_round_trip(settings: Recovery, round_trip: float) -> None:
+    """Raise `RecoveryInterlockError` if the timeout is too short for a link's round trip."""
     needed = ROUND_TRIPS_PER_TIMEOUT * round_trip
     if settings.timeout < needed and not settings.unsafe and settings.mode != "off":
         raise RecoveryInterlockError(

@@ -20,12 +20,16 @@ _MAX_STALLS = 10_000
 
 
 class _Stall(Struct, frozen=True):
+    """One turn that holds a queue up, and since when."""
+
     node: Node
     since: float
     queue: str
 
 
 class Stalls:
+    """A domain's stalled turns, each of which is reported when it begins and ends."""
+
     def __init__(self, env: Environment, prober: Prober) -> None:
         self._env = env
         self._prober = prober

@@ -20,6 +20,8 @@ _MAX_INVOLVED = 65_536
 
 
 class Thrashing:
+    """Counts the jobs that fail against those that finish, and reports an excess."""
+
     def __init__(self) -> None:
         self.involved: set[str] = set()
         """The methods of the failed jobs, and the addresses in their knots."""

@@ -36,6 +36,8 @@ from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS
 
 
 class Attempt:
+    """One try at breaking a knot."""
+
     resender: Resender
     patience: TimerEntry
     asked_at: float
@@ -53,6 +55,8 @@ class Attempt:
 
 
 class Ticketed(Mode):
+    """The default mode, in which tickets order the recoveries that overlap."""
+
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         env = parts.env

@@ -66,6 +66,8 @@ class Suspect:
 
 
 class Trigger:
+    """Follows a domain's suspects, and decides when each is probed."""
+
     def __init__(
         self,
         env: Environment,

@@ -33,13 +33,18 @@ _Rank = tuple[int, float, str, int]
 
 
 class Choice(Struct, frozen=True):
+    """The victim that was chosen, and whether withdrawing it is futile."""
+
     verdict: Verdict
     futile: bool
     """The victim's chain has given way again and again, and called straight back."""
 
 
 def choose_victim(knot: Knot) -> Choice | None:
-    """Among the waits of the chain that gives way, prefer one whose removal dissolves the knot."""
+    """Choose the wait to withdraw.
+
+    Among the waits of the chain that gives way, prefer one whose removal dissolves the knot.
+    """
     knot = core_of(knot)
     for node_id, node in knot.nodes.items():
         if node.kind == "held":  # it is let in, which costs nobody anything
@@ -58,6 +63,7 @@ def choose_victim(knot: Knot) -> Choice | None:
 
 
 def verdict_on(knot: Knot, victim: NodeId) -> Verdict:
+    """The verdict that withdraws `victim` from this knot."""
     node = knot.nodes[victim]
     return Verdict(
         victim=victim,
