@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.nats_server import NatsServer
-from tests.transport.app import Host, eventually
+from tests.transport.app import App, eventually
 from unknot import Federation
 from unknot.actors.api.support import standby_app
 from unknot.transport.nats import NatsTransport
@@ -31,13 +31,13 @@ def federation_of(monkeypatch, tmp_path):
 async def test_knots_are_broken_and_calls_are_handed_over_between_accounts(federation_of):
     async def take_over():
         with standby_app(successor):
-            return await Host.start(successor, "bank")
+            return await App.start(successor, "bank")
 
     async with federation_of("shop") as ours, federation_of("bank") as successor:
-        shop, kinds = await Host.start(ours, "shop"), []
+        shop, kinds = await App.start(ours, "shop"), []
         successor.subscribe(lambda event: kinds.append(event.kind))
         async with federation_of("bank") as theirs:
-            await Host.start(theirs, "bank")
+            await App.start(theirs, "bank")
             outcomes = await asyncio.gather(*await shop.tie_knot("shop", "bank"))
             assert sorted(outcomes) == ["answered", "gave way"]
             taking = asyncio.ensure_future(take_over())

@@ -1,4 +1,4 @@
-"""The actors that every domain of the transport tests hosts, in this process or in a child."""
+"""The actors that every domain of the transport tests has, in this process or in a child."""
 
 import asyncio
 import inspect
@@ -139,7 +139,7 @@ class Steward(Actor):
         )
 
 
-class Host:
+class App:
     """A running domain of the app."""
 
     @classmethod

@@ -97,7 +97,7 @@ async def test_a_domain_cannot_send_as_another(server):
         assert world.stage.log == ["own"]
 
 
-async def test_a_login_cannot_host_another_domain(server):
+async def test_a_login_cannot_run_another_domain(server):
     async with Federation(transport=NatsTransport(url_of(server, "gamma"))) as federation:
         with pytest.raises(DomainUnreachable, match="permissions"):
             await federation.domain("alpha")

@@ -71,6 +71,8 @@ class CallLine(Struct):
 
 
 class EntryLine(Struct):
+    """One entry of an actor's stored log."""
+
     offset: int
     state_version: int
     value: Any

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import uvloop
 
-from tests.transport.app import Host
+from tests.transport.app import App
 from unknot import Federation, Recovery
 from unknot.transport.nats import NatsTransport
 
@@ -42,7 +42,7 @@ async def serve(url, name, dead_after=4.0, recovery=None, die_at=None):
     transport = NatsTransport(url, dead_after=dead_after)
     async with Federation(transport=transport, recovery=Recovery(**recovery or {})) as federation:
         federation.subscribe(lambda e: e.kind == die_at and os.kill(os.getpid(), signal.SIGKILL))
-        await Host.start(federation, name)
+        await App.start(federation, name)
         print("ready", flush=True)
         await asyncio.to_thread(sys.stdin.read)
 

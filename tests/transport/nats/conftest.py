@@ -2,7 +2,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.transport.app import Host
+from tests.transport.app import App
 from tests.transport.nats.child import Children
 from unknot import Federation, Recovery
 from unknot.transport.nats import NatsTransport
@@ -15,13 +15,13 @@ def children():
 
 
 @pytest.fixture
-def hosting():
-    """`async with hosting(url, name, **transport_settings) as host`, in this process."""
+def running():
+    """`async with running(url, name, **transport_settings) as app`, in this process."""
 
     @asynccontextmanager
-    async def hosting(url, name, recovery=None, **settings):
+    async def running(url, name, recovery=None, **settings):
         transport, recovery = NatsTransport(url, **settings), recovery or Recovery()
         async with Federation(transport=transport, recovery=recovery, shutdown=0) as federation:
-            yield await Host.start(federation, name)
+            yield await App.start(federation, name)
 
-    return hosting
+    return running

@@ -17,14 +17,14 @@ TAKEN = "already running"
 
 
 @asynccontextmanager
-async def rivals(hosting, urls, **settings):
-    """Tasks that each host "beta" for as long as they can."""
+async def rivals(running, urls, **settings):
+    """Tasks that each run "beta" for as long as they can."""
 
-    async def host(url):
-        async with hosting(url, "beta", **settings):
+    async def serve(url):
+        async with running(url, "beta", **settings):
             await asyncio.Event().wait()
 
-    tasks = [asyncio.create_task(host(url)) for url in urls]
+    tasks = [asyncio.create_task(serve(url)) for url in urls]
     try:
         yield tasks
     finally:
@@ -33,28 +33,28 @@ async def rivals(hosting, urls, **settings):
         await asyncio.wait(tasks)
 
 
-async def test_one_of_several_that_start_at_the_same_instant_keeps_the_name(hosting):
+async def test_one_of_several_that_start_at_the_same_instant_keeps_the_name(running):
     with NatsCluster() as cluster:
-        async with rivals(hosting, cluster.urls * 2, dead_after=2) as tasks:
+        async with rivals(running, cluster.urls * 2, dead_after=2) as tasks:
             await eventually(lambda: sum(task.done() for task in tasks) >= 5)
-            async with hosting(cluster.urls, "alpha") as alpha:
+            async with running(cluster.urls, "alpha") as alpha:
                 assert await alpha.worker("beta").run(1) == 1
             errors = [task.exception() for task in tasks if task.done()]
             assert [(type(each), TAKEN in str(each)) for each in errors] == [(ValueError, True)] * 5
 
 
-async def test_the_later_of_two_that_meet_after_an_outage_gives_way(nats_server, hosting):
+async def test_the_later_of_two_that_meet_after_an_outage_gives_way(nats_server, running):
     url = nats_server.url
     async with (
         Relay(nats_server) as relay,
-        hosting(relay.url, "beta", dead_after=1) as first,
-        hosting(url, "alpha") as alpha,
+        running(relay.url, "beta", dead_after=1) as first,
+        running(url, "alpha") as alpha,
     ):
         relay.cut()
         calls = []
 
         async def second_life():
-            async with hosting(url, "beta"):
+            async with running(url, "beta"):
                 calls.append(asyncio.ensure_future(alpha.worker("beta").hold()))
                 await alpha.until("beta", holding=1)
                 relay.is_up = True
@@ -69,33 +69,33 @@ async def test_the_later_of_two_that_meet_after_an_outage_gives_way(nats_server,
 
 
 @pytest.mark.one_loop
-async def test_a_process_holds_its_name_even_after_a_stall(nats_server, children, hosting):
+async def test_a_process_holds_its_name_even_after_a_stall(nats_server, children, running):
     beta = await children.start(nats_server.url, "beta")
     with pytest.raises(ValueError, match=TAKEN):
-        async with hosting(nats_server.url, "beta", dead_after=60):
+        async with running(nats_server.url, "beta", dead_after=60):
             pass
     beta.send_signal(signal.SIGSTOP)
 
     async def take_over():
-        async with hosting(nats_server.url, "beta", dead_after=0.4):
+        async with running(nats_server.url, "beta", dead_after=0.4):
             beta.send_signal(signal.SIGCONT)
             await asyncio.Event().wait()
 
     with pytest.raises(ValueError, match="so this one has stopped"):
         await take_over()
-    async with hosting(nats_server.url, "alpha") as alpha:
+    async with running(nats_server.url, "alpha") as alpha:
         assert await alpha.worker("beta").run(1) == 1
 
 
-async def test_a_monitor_of_every_subject_holds_no_name_and_sees_only_ours(nats_server, hosting):
+async def test_a_monitor_of_every_subject_holds_no_name_and_sees_only_ours(nats_server, running):
     async with await nats.connect(nats_server.url) as monitor:
         everything = await monitor.subscribe(">")
         await monitor.flush()
         await monitor.flush()
         settings = {"prefix": "acme.prod", "dead_after": 0.4}
         async with (
-            hosting(nats_server.url, "alpha", **settings) as alpha,
-            hosting(nats_server.url, "beta", **settings),
+            running(nats_server.url, "alpha", **settings) as alpha,
+            running(nats_server.url, "beta", **settings),
         ):
             await alpha.worker("beta").run(1)
         await monitor.flush()
@@ -105,11 +105,11 @@ async def test_a_monitor_of_every_subject_holds_no_name_and_sees_only_ours(nats_
     assert seen == {f"acme.prod.{subject}" for subject in crossing + own}
 
 
-async def test_another_prefix_is_another_world(nats_server, hosting):
+async def test_another_prefix_is_another_world(nats_server, running):
     async with (
-        hosting(nats_server.url, "beta", prefix="staging") as staging,
-        hosting(nats_server.url, "beta") as live,
-        hosting(nats_server.url, "alpha") as alpha,
+        running(nats_server.url, "beta", prefix="staging") as staging,
+        running(nats_server.url, "beta") as live,
+        running(nats_server.url, "alpha") as alpha,
     ):
         await alpha.worker("beta").run(1)
         assert (staging.journal.runs, live.journal.runs) == ([], [1])
@@ -118,19 +118,19 @@ async def test_another_prefix_is_another_world(nats_server, hosting):
 async def test_leaving_frees_every_name_even_if_it_is_cancelled(nats_server):
     tasks_before, transport = asyncio.all_tasks(), NatsTransport(nats_server.url)
 
-    async def host(leaving):
+    async def serve(leaving):
         async with Federation(transport=transport) as federation:
             await federation.domain("alpha")
             await federation.domain("beta")
             leaving.set()
 
     for passes in range(40):
-        hosting = asyncio.create_task(host(leaving := asyncio.Event()))
+        running = asyncio.create_task(serve(leaving := asyncio.Event()))
         await leaving.wait()
         for _ in range(passes):
             await asyncio.sleep(0)
-        hosting.cancel()
-        await asyncio.wait([hosting])
+        running.cancel()
+        await asyncio.wait([running])
         await eventually(lambda: asyncio.all_tasks() <= tasks_before)
 
 

@@ -26,10 +26,10 @@ QUICK, PATIENT = 1.0, 60.0
 
 
 async def test_a_callee_that_dies_fails_its_calls_within_five_seconds_by_default(
-    nats_server, children, hosting
+    nats_server, children, running
 ):
     beta = await children.start(nats_server.url, "beta")
-    async with hosting(nats_server.url, "alpha") as alpha:
+    async with running(nats_server.url, "alpha") as alpha:
         call = asyncio.ensure_future(alpha.worker("beta").hold())
         stream = aiter(alpha.worker("beta").count(1, then_hold=True))
         assert await anext(stream) == 0
@@ -45,9 +45,9 @@ async def test_a_callee_that_dies_fails_its_calls_within_five_seconds_by_default
         assert (lost.value.started, cut.value.started, alpha.is_at_rest()) == (None, True, True)
 
 
-async def test_a_caller_that_dies_leaves_no_turn_task_or_contract(nats_server, children, hosting):
+async def test_a_caller_that_dies_leaves_no_turn_task_or_contract(nats_server, children, running):
     beta = await children.start(nats_server.url, "beta")
-    async with hosting(nats_server.url, "alpha", dead_after=QUICK) as alpha:
+    async with running(nats_server.url, "alpha", dead_after=QUICK) as alpha:
         call = asyncio.ensure_future(alpha.worker("beta").occupy("alpha"))
         await alpha.until("alpha", holding=2)
         executor = alpha.worker("alpha", "executor")
@@ -61,29 +61,29 @@ async def test_a_caller_that_dies_leaves_no_turn_task_or_contract(nats_server, c
         assert (freed.running, freed.committed, freed.contracted) == (0, 0, 0)
 
 
-async def test_a_tickets_owner_that_dies_leaves_no_pin_and_no_knot(nats_server, children, hosting):
+async def test_a_tickets_owner_that_dies_leaves_no_pin_and_no_knot(nats_server, children, running):
     url, never_first = nats_server.url, Recovery(probe_after=60, scan_interval=60, timeout=120)
     # A ticket's owner reports the knot when it has every pin, just before it sends the abort.
     gamma = await children.start(
         url, "gamma", recovery={"timeout": 0.5}, die_at="deadlock.detected"
     )
     async with (
-        hosting(url, "alpha", never_first, dead_after=QUICK) as alpha,
-        hosting(url, "beta", never_first, dead_after=QUICK) as beta,
+        running(url, "alpha", never_first, dead_after=QUICK) as alpha,
+        running(url, "beta", never_first, dead_after=QUICK) as beta,
     ):
         calls = await alpha.tie_knot("alpha", "beta", "gamma")
         await eventually(lambda: gamma.poll() == -signal.SIGKILL)
-        assert [host.federation.snapshot().counters.pins for host in (alpha, beta)] == [1, 1]
+        assert [app.federation.snapshot().counters.pins for app in (alpha, beta)] == [1, 1]
         first, *others = await asyncio.gather(*calls, return_exceptions=True)
         assert (first, *map(type, others)) == ("answered", DomainUnreachable, DomainUnreachable)
         await eventually(lambda: alpha.is_at_rest() and beta.is_at_rest())
 
 
 async def test_a_restarted_peer_gets_its_name_and_never_sees_the_old_calls(
-    nats_server, children, hosting
+    nats_server, children, running
 ):
     beta = await children.start(nats_server.url, "beta")
-    async with hosting(nats_server.url, "alpha", dead_after=PATIENT) as alpha:
+    async with running(nats_server.url, "alpha", dead_after=PATIENT) as alpha:
         call = asyncio.ensure_future(alpha.worker("beta").hold_at(alpha.worker("alpha")))
         await alpha.until("alpha", holding=1)
         kill(beta)
@@ -99,9 +99,9 @@ async def test_a_restarted_peer_gets_its_name_and_never_sees_the_old_calls(
         assert (await alpha.steward("beta").report()).runs == [2]
 
 
-async def test_a_stopped_peer_is_not_dead_and_is_sent_one_window(nats_server, children, hosting):
+async def test_a_stopped_peer_is_not_dead_and_is_sent_one_window(nats_server, children, running):
     beta = await children.start(nats_server.url, "beta")
-    async with Relay(nats_server) as relay, hosting(relay.url, "alpha") as alpha:
+    async with Relay(nats_server) as relay, running(relay.url, "alpha") as alpha:
         worker, load = alpha.worker("beta"), bytes(2**19)
         call = asyncio.ensure_future(worker.hold(7))
         await alpha.until("beta", holding=1)
@@ -118,10 +118,10 @@ async def test_a_stopped_peer_is_not_dead_and_is_sent_one_window(nats_server, ch
 
 
 async def test_a_peer_stopped_for_too_long_is_given_up_and_can_come_back(
-    nats_server, children, hosting
+    nats_server, children, running
 ):
     beta = await children.start(nats_server.url, "beta")
-    async with hosting(nats_server.url, "alpha", dead_after=QUICK) as alpha:
+    async with running(nats_server.url, "alpha", dead_after=QUICK) as alpha:
         call = asyncio.ensure_future(alpha.worker("beta").hold(1))
         await alpha.until("beta", holding=1)
         beta.send_signal(signal.SIGSTOP)
@@ -134,13 +134,13 @@ async def test_a_peer_stopped_for_too_long_is_given_up_and_can_come_back(
 
 
 async def test_a_knot_is_broken_while_the_work_lane_is_flooded_to_a_standstill(
-    nats_server, children, hosting
+    nats_server, children, running
 ):
     await children.start(nats_server.url, "beta", "gamma")
     async with (
         Relay(nats_server) as relay,
-        hosting(relay.url, "alpha") as alpha,
-        hosting(nats_server.url, "witness") as witness,
+        running(relay.url, "alpha") as alpha,
+        running(nats_server.url, "witness") as witness,
     ):
         await alpha.domain.spawn(lambda: Member(alpha.journal), "last")
         calls = [asyncio.ensure_future(alpha.member("alpha", "last").cross("alpha/member"))]
@@ -167,13 +167,13 @@ async def test_a_knot_is_broken_while_the_work_lane_is_flooded_to_a_standstill(
         assert {len(echo) for echo in await asyncio.gather(*flood)} == {2**20}
 
 
-async def test_no_clocks_need_agree(nats_server, children, hosting):
+async def test_no_clocks_need_agree(nats_server, children, running):
     url = nats_server.url
     await asyncio.gather(
         children.start(url, "beta", clock_offset=10**6),
         children.start(url, "gamma", clock_offset=-(10**6)),
     )
-    async with hosting(url, "alpha") as alpha:
+    async with running(url, "alpha") as alpha:
         for here, there in [("beta", "gamma"), ("gamma", "beta")]:
             with call_options(timeout=0.1), pytest.raises(DeadlineExceeded):
                 await alpha.worker(here).hold_at(alpha.worker(there))

@@ -32,16 +32,16 @@ def assert_hidden(error, caplog=None):
     assert caplog is None or "s3cr" not in caplog.text
 
 
-async def refusal(hosting, url, **settings):
+async def refusal(running, url, **settings):
     with pytest.raises(DomainUnreachable) as refused:
-        async with hosting(url, "alpha", **settings):
+        async with running(url, "alpha", **settings):
             pass
     assert_hidden(refused.value)
     return str(refused.value)
 
 
-async def call_works(hosting, url, **settings):
-    async with hosting(url, "alpha", **settings) as alpha, hosting(url, "beta", **settings):
+async def call_works(running, url, **settings):
+    async with running(url, "alpha", **settings) as alpha, running(url, "beta", **settings):
         return await alpha.worker("beta").echo(bytes(2**21)) == bytes(2**21)
 
 
@@ -94,30 +94,30 @@ def test_a_missing_extra_is_named():
     assert 'pip install ".[nats]"' in done.stderr.splitlines()[-1]
 
 
-async def test_an_absent_or_silent_server_gives_one_line(nats_server, hosting):
+async def test_an_absent_or_silent_server_gives_one_line(nats_server, running):
     nats_server.stop()
-    assert await refusal(hosting, nats_server.url.replace("//", f"//u:{SECRET}@")) == (
+    assert await refusal(running, nats_server.url.replace("//", f"//u:{SECRET}@")) == (
         f"domain alpha cannot connect to NATS at {nats_server.url}: connection refused"
     )
     accepted = []
     async with await asyncio.start_server(lambda _, w: accepted.append(w), "127.0.0.1", 0) as mute:
         silent = f"nats://127.0.0.1:{mute.sockets[0].getsockname()[1]}"
-        line = await refusal(hosting, [nats_server.url, silent], connect_timeout=0.2)
+        line = await refusal(running, [nats_server.url, silent], connect_timeout=0.2)
         for writer in accepted:
             writer.close()
     assert line.endswith(f"connection refused; or at {silent}: it did not answer in time")
 
 
-async def test_logins_by_password_and_by_token(hosting, caplog):
+async def test_logins_by_password_and_by_token(running, caplog):
     caplog.set_level(logging.DEBUG)
     with NatsServer(f'authorization {{ user: u, password: "{SECRET}" }}') as server:
         for password in (SECRET, "s3cr%2Fet%23%40%3Ax"):
-            assert await call_works(hosting, server.url.replace("//", f"//u:{password}@"))
+            assert await call_works(running, server.url.replace("//", f"//u:{password}@"))
         for wrong in (Credentials(user="u", password="s3cr"), None):
-            assert "refused the login" in await refusal(hosting, server.url, credentials=wrong)
+            assert "refused the login" in await refusal(running, server.url, credentials=wrong)
     with NatsServer('authorization { token: "s3cr" }') as server:
-        assert await call_works(hosting, server.url, credentials=Credentials(token="s3cr"))
-        assert await call_works(hosting, server.url.replace("//", "//s3cr@"))
+        assert await call_works(running, server.url, credentials=Credentials(token="s3cr"))
+        assert await call_works(running, server.url.replace("//", "//s3cr@"))
     assert_hidden(None, caplog)
 
 
@@ -136,7 +136,7 @@ def jwt(issuer, subject, **claims):
 
 
 @pytest.mark.parametrize(("newline", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig")])
-async def test_a_login_by_creds_file(hosting, tmp_path, newline, encoding):
+async def test_a_login_by_creds_file(running, tmp_path, newline, encoding):
     kinds = nkeys.PREFIX_BYTE_OPERATOR, nkeys.PREFIX_BYTE_ACCOUNT, nkeys.PREFIX_BYTE_USER
     operator, account, user = map(key_pair, kinds)
     unlimited = {"subs": -1, "data": -1, "payload": -1}
@@ -154,39 +154,39 @@ async def test_a_login_by_creds_file(hosting, tmp_path, newline, encoding):
     (file := tmp_path / "user.creds").write_text(text, encoding, newline=newline)
     login = Credentials(file=file)
     with NatsServer(config) as server:
-        assert await call_works(hosting, server.url, credentials=login)
+        assert await call_works(running, server.url, credentials=login)
         file.unlink()
         assert "cannot read the credentials" in await refusal(
-            hosting, server.url, credentials=login
+            running, server.url, credentials=login
         )
 
 
-async def test_tls_is_verified_and_never_dropped(nats_server, hosting, tmp_path):
+async def test_tls_is_verified_and_never_dropped(nats_server, running, tmp_path):
     authority, trusting = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(trusting)
     pem = tmp_path / "server.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     with NatsServer(f'tls {{ cert_file: "{pem}", key_file: "{pem}" }}') as server:
-        assert await call_works(hosting, server.url, tls=trusting)
-        assert "certificate verify failed" in await refusal(hosting, server.url)
+        assert await call_works(running, server.url, tls=trusting)
+        assert "certificate verify failed" in await refusal(running, server.url)
         async with (
-            hosting(server.url, "alpha", tls=trusting) as alpha,
-            hosting(server.url, "beta", tls=trusting),
+            running(server.url, "alpha", tls=trusting) as alpha,
+            running(server.url, "beta", tls=trusting),
         ):
             server.restart()
             assert await alpha.worker("beta").run(1) == 1
-    assert "does not offer TLS" in await refusal(hosting, nats_server.url, tls=trusting)
+    assert "does not offer TLS" in await refusal(running, nats_server.url, tls=trusting)
 
 
-async def test_a_server_that_wants_tls_first_needs_the_setting(nats_server, hosting):
+async def test_a_server_that_wants_tls_first_needs_the_setting(nats_server, running):
     authority, trusting = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(trusting)
     shown = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(shown)
     async with Relay(nats_server, tls=shown) as proxy:
-        assert await call_works(hosting, proxy.url, tls=trusting, tls_first=True)
-        assert "certificate verify failed" in await refusal(hosting, proxy.url, tls_first=True)
-        assert "`tls_first`" in await refusal(hosting, proxy.url, tls=trusting, connect_timeout=0.3)
+        assert await call_works(running, proxy.url, tls=trusting, tls_first=True)
+        assert "certificate verify failed" in await refusal(running, proxy.url, tls_first=True)
+        assert "`tls_first`" in await refusal(running, proxy.url, tls=trusting, connect_timeout=0.3)
 
 
 def users(**changes):
@@ -209,17 +209,17 @@ def users(**changes):
 LOGINS = {name: Credentials(user=name, password=SECRET) for name in ("alpha", "Beta")}
 
 
-async def test_each_domain_needs_only_its_own_subjects(hosting):
+async def test_each_domain_needs_only_its_own_subjects(running):
     with NatsServer(users()) as server:
         async with (
-            hosting(server.url, "alpha", credentials=LOGINS) as alpha,
-            hosting(server.url, "Beta", credentials=LOGINS) as beta,
+            running(server.url, "alpha", credentials=LOGINS) as alpha,
+            running(server.url, "Beta", credentials=LOGINS) as beta,
         ):
             outcomes = await asyncio.gather(*await alpha.tie_knot("alpha", "Beta"))
             assert sorted(outcomes) == ["answered", "gave way"]
             for name, cause in [("Beta", "already running"), ("gamma", "no login for domain")]:
                 with pytest.raises(ValueError, match=cause):
-                    async with hosting(server.url, name, credentials=LOGINS):
+                    async with running(server.url, name, credentials=LOGINS):
                         pass
             assert "message.refused" not in alpha.journal.events + beta.journal.events
 
@@ -231,16 +231,16 @@ async def test_each_domain_needs_only_its_own_subjects(hosting):
         ({"publish": ["unknot.Beta.alpha.*"]}, "forbid publishing to unknot.alpha.alpha.control"),
     ],
 )
-async def test_missing_permissions_stop_a_domain_from_starting(hosting, changes, cause):
+async def test_missing_permissions_stop_a_domain_from_starting(running, changes, cause):
     with NatsServer(users(**changes)) as server:
-        assert cause in await refusal(hosting, server.url, credentials=LOGINS)
+        assert cause in await refusal(running, server.url, credentials=LOGINS)
 
 
-async def test_permissions_that_are_withdrawn_fail_calls_and_are_logged(hosting, caplog):
+async def test_permissions_that_are_withdrawn_fail_calls_and_are_logged(running, caplog):
     with NatsServer(users()) as server:
         async with (
-            hosting(server.url, "alpha", credentials=LOGINS) as alpha,
-            hosting(server.url, "Beta", credentials=LOGINS),
+            running(server.url, "alpha", credentials=LOGINS) as alpha,
+            running(server.url, "Beta", credentials=LOGINS),
         ):
             server.reload(users(publish=["unknot.alpha.alpha.*"]))
             with pytest.raises(DomainUnreachable, match="permissions forbid publishing") as error:
@@ -253,10 +253,10 @@ async def test_permissions_that_are_withdrawn_fail_calls_and_are_logged(hosting,
     assert_hidden(None, caplog)
 
 
-async def test_odd_subjects_and_headers_are_refused_and_the_domain_reads_on(nats_server, hosting):
+async def test_odd_subjects_and_headers_are_refused_and_the_domain_reads_on(nats_server, running):
     async with (
-        hosting(nats_server.url, "alpha") as alpha,
-        hosting(nats_server.url, "beta") as beta,
+        running(nats_server.url, "alpha") as alpha,
+        running(nats_server.url, "beta") as beta,
         await nats.connect(nats_server.url) as other,
     ):
         await other.publish("unknot.beta.no/name.work", b"")
