@@ -1,5 +1,6 @@
 """The pause that callers see in a handover and a failover, and Postgres beside casty."""
 
+import asyncio
 import itertools
 import signal
 import tempfile
@@ -10,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from time import monotonic
 from types import ModuleType
+from typing import NamedTuple
 
 import uvloop
 
@@ -20,13 +22,31 @@ from tests.support import nats_server, postgres_server
 from unknot import once
 
 DEAD_AFTER = 4.0
-FAULTS = {"handover": (signal.SIGTERM, 5), "failover": (signal.SIGKILL, 3)}
-"""The signal, and how many times it is sent."""
+LONG_TURN = 3.0
+KEYS, ON_STOP = 50, 0.2
+
+
+class Fault(NamedTuple):
+    signal: int
+    times: int
+    long_turn: float = 0.0
+    """The seconds of a turn of another actor, which has begun when the signal comes."""
+    slow_keys: int = 0
+    """How many hosted keys are active, each with an `on_stop` of `ON_STOP` seconds."""
+
+
+FAULTS = {
+    "handover": Fault(signal.SIGTERM, 5),
+    f"handover during a turn of {LONG_TURN:g} s": Fault(signal.SIGTERM, 3, long_turn=LONG_TURN),
+    f"handover with {KEYS} on_stops of {ON_STOP:g} s": Fault(signal.SIGTERM, 3, slow_keys=KEYS),
+    "failover": Fault(signal.SIGKILL, 3),
+}
 
 
 async def pauses(nats: str, store: str, quick: bool) -> dict[str, list[float]]:
     """For each fault, the longest gaps in ms between answers to four callers that never rest."""
-    from tests.support.fleet import Account, Fleet, Worker, traffic  # needs the `nats` extra
+    # It needs the `nats` extra.
+    from tests.support.fleet import Account, Fleet, Session, Worker, traffic, until
 
     found: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -35,27 +55,30 @@ async def pauses(nats: str, store: str, quick: bool) -> dict[str, list[float]]:
             account = fleet.client.ref(Account, "shop/account")
 
             async def call(number: int) -> int:
-                if store:
-                    return await once(account.add, key=str(number))(1)
-                return await worker.run(number, 0, [])
+                return await once(account.add, key=str(number))(1)
 
-            owner, answered = await fleet.start("shop"), 0
+            owner, answered = await fleet.start("shop", on_stop=ON_STOP), 0
             await owner.until_said("unknot: ready")
-            for name, (number, times) in itertools.islice(FAULTS.items(), 1 if quick else None):
-                for _ in range(1 if quick else times):
-                    standby = await fleet.start("shop")
+            for name, fault in itertools.islice(FAULTS.items(), 1 if quick else None):
+                for _ in range(1 if quick else fault.times):
+                    standby = await fleet.start("shop", on_stop=ON_STOP)
+                    for key in range(fault.slow_keys):
+                        await fleet.client.ref(Session, f"shop/session/{key}").open()
                     async with traffic(call, gap=0.001) as flow:
+                        turn = asyncio.ensure_future(worker.run(owner.pid, fault.long_turn, []))
+                        await until(lambda: any(r[1] == owner.pid for r in fleet.runs()))  # noqa: B023
+                        if not fault.long_turn:
+                            await turn
                         began = monotonic()
-                        owner.signal(number)
+                        owner.signal(fault.signal)
                         await standby.until_said("unknot: ready")
                         await flow.flows()
-                    if store or name == "handover":
-                        check(f"failed calls in a {name}", flow.failed, {})
+                    check(f"the process of the turn in a {name}", await turn, owner.pid)
+                    check(f"failed calls in a {name}", flow.failed, {})
                     found.setdefault(name, []).append(1000 * flow.longest_pause(began))
                     owner, answered = standby, answered + len(flow.answered)
             check("calls that ran twice", fleet.ran_twice(), [])
-            if store:
-                check("the total", await account.add(0), answered)
+            check("the total", await account.add(0), answered)
     return found
 
 
@@ -86,10 +109,11 @@ def throughput(url: str, quick: bool) -> Iterator[Finding]:
 
 def takeovers(url: str, quick: bool) -> Iterator[Finding]:
     with nats_server.NatsServer() as nats:
-        stores = {"Postgres": url} if quick else {"no store": "", "Postgres": url}
+        stores = {"Postgres": url} if quick else {"SQLite": "", "Postgres": url}
         found = {name: uvloop.run(pauses(nats.url, store, quick)) for name, store in stores.items()}
-    rows = {name: [Figure.of(each) for each in times.values()] for name, times in found.items()}
-    columns = [f"{fault}, ms" for fault in found["Postgres"]]
+    faults = found["Postgres"]
+    rows = {fault: [Figure.of(times[fault]) for times in found.values()] for fault in faults}
+    columns = [f"{store}, ms" for store in found]
     yield Table("takeovers", "The longest that callers wait for an answer", columns, rows)
 
 
