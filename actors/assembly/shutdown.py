@@ -39,25 +39,24 @@ async def shut_down(federation: FederationRuntime) -> None:
     domains, closing = list(federation.domains.values()), federation.closing
     scheduler = federation.scheduler
     hands_over = _has_standby(federation)
-    closing.begin(
-        asyncio.get_running_loop().time(), frozenset(federation.domains), hands_over=hands_over
-    )
+    began = anyio.current_time()
+    closing.begin(began, frozenset(federation.domains), hands_over=hands_over)
     for waiting in federation.standbys:
         waiting.cancel()
     # The shield is against a cancelled scope around the federation. Cancelling the task again
     # still cuts the shutdown short.
     with anyio.CancelScope(shield=True):
         try:
-            ends_at = anyio.current_time() + closing.seconds
             if hands_over:
                 await move(domains, scheduler, closing.seconds / 2)
             for partition in (each for domain in domains for each in domain.partitions_in(SERVING)):
                 partition.enter(DRAINING)
+            closing.stop_timers()
             for _, mailbox in _mailboxes(domains):
                 mailbox.end_reading()
                 if (lifecycle := lifecycle_if_any(mailbox)) is not None:
                     lifecycle.work.stop_timers()
-            if not await _finish_work(domains, scheduler, ends_at - anyio.current_time()):
+            if not await _finish_turns(domains, scheduler, began, closing.seconds):
                 fail_open_calls(domains, _cut_short, hooks=True)
                 await _finish_work(domains, scheduler, _UNWIND_SECONDS)
             closing.begin_stopping_actors()
@@ -164,6 +163,18 @@ async def _finish_work(domains: list[DomainRuntime], scheduler: Scheduler, secon
         while not is_finished():
             await (asyncio.sleep(_POLL_SECONDS) if scheduler.is_idle() else scheduler.until_idle())
     return is_finished()
+
+
+async def _finish_turns(
+    domains: list[DomainRuntime], scheduler: Scheduler, began: float, seconds: float
+) -> bool:
+    """Work has `seconds` from when the shutdown `began`, or from its own start during a move."""
+    closed_at = anyio.current_time()
+    if await _finish_work(domains, scheduler, began + seconds - closed_at):
+        return True
+    starts = [turn.started_at for _, mailbox in _mailboxes(domains) for turn in mailbox.turns()]
+    latest = max((start for start in starts if start <= closed_at), default=began)
+    return await _finish_work(domains, scheduler, latest + seconds - anyio.current_time())
 
 
 def _is_due(mailbox: Mailbox, asked_before: set[Mailbox]) -> bool:

@@ -5,7 +5,15 @@ from unknot.core.errors import ActorStopped
 
 
 class Closing:
-    __slots__ = ("_began_at", "_own_domains", "begun", "hands_over", "seconds", "stops_actors")
+    __slots__ = (
+        "_began_at",
+        "_own_domains",
+        "begun",
+        "hands_over",
+        "seconds",
+        "stops_actors",
+        "stops_timers",
+    )
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -14,12 +22,17 @@ class Closing:
         """No new work is accepted."""
         self.hands_over = False
         """A standby takes the domains over."""
+        self.stops_timers = False
+        """No timer can be started. In a move this comes only when the partitions are closed."""
         self.stops_actors = False
         """No actor can be spawned."""
 
     def begin(self, now: float, own_domains: frozenset[str], *, hands_over: bool) -> None:
         self.hands_over = hands_over
         self.begun, self._began_at, self._own_domains = True, now, own_domains
+
+    def stop_timers(self) -> None:
+        self.stops_timers = True
 
     def begin_stopping_actors(self) -> None:
         self.stops_actors = True

@@ -167,7 +167,7 @@ class Lifecycle:
         return self.work.start_soon(fn, args)
 
     def every(self, seconds: float, fn: Work) -> None:
-        if not self.stopping and not self._closing.begun:
+        if not self.stopping and not self._closing.stops_timers:
             self.work.every(seconds, fn)
 
     # Starting and stopping.

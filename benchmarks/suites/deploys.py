@@ -111,9 +111,8 @@ def takeovers(url: str, quick: bool) -> Iterator[Finding]:
     with nats_server.NatsServer() as nats:
         stores = {"Postgres": url} if quick else {"SQLite": "", "Postgres": url}
         found = {name: uvloop.run(pauses(nats.url, store, quick)) for name, store in stores.items()}
-    faults = found["Postgres"]
-    rows = {fault: [Figure.of(times[fault]) for times in found.values()] for fault in faults}
-    columns = [f"{store}, ms" for store in found]
+    rows = {name: [Figure.of(each) for each in times.values()] for name, times in found.items()}
+    columns = [f"{fault}, ms" for fault in found["Postgres"]]
     yield Table("takeovers", "The longest that callers wait for an answer", columns, rows)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.deploys.test_standby import Clerk, now, open_site
-from unknot import Actor, DurableActor, Recovery, tell
+from unknot import Actor, ActorStopped, DurableActor, Recovery, tell
 
 pytestmark = pytest.mark.virtual
 
@@ -112,6 +112,46 @@ async def test_no_new_turn_starts_from_half_of_shutdown():
         after = [site.call(job, address="shop/other") for job in "abc"]
         assert await asyncio.gather(long, *after, leaving) == ["old", "new", "new", "new", None]
         assert [job for job, _ in site.jobs()[2:]] == list("abc")
+
+
+async def test_a_turn_that_begins_during_a_move_has_the_whole_of_shutdown_and_no_more():
+    async with open_site() as site:
+        await site.start("old")
+        await site.start("new")
+        endless = site.call("endless", 1000)
+        await asyncio.sleep(1)
+        began, leaving = now(), asyncio.ensure_future(site.stop("old"))
+        await asyncio.sleep(25)
+        assert await site.call("late", 55, address="shop/other") == "old"
+        with pytest.raises(ActorStopped):
+            await endless
+        await leaving
+        assert now() - began == pytest.approx(25 + 60, abs=0.5)
+
+
+async def test_a_key_that_is_activated_during_a_move_has_its_timers():
+    class Ticking(Actor):
+        async def on_start(self):
+            self.ticks = 0
+            self.every(1, self._tick)
+
+        async def _tick(self):
+            self.ticks += 1
+
+        async def count(self) -> int:
+            return self.ticks
+
+    async with open_site() as site:
+        await site.start("old", before_spawning=lambda domain: domain.host(Ticking, "clock"))
+        await site.start("new")
+        long, clock = site.call("long", 10), site.client.ref(Ticking, "shop/clock/a")
+        await asyncio.sleep(1)
+        leaving = asyncio.ensure_future(site.stop("old"))
+        await asyncio.sleep(1)
+        assert await clock.count() == 0
+        await asyncio.sleep(2.5)
+        assert await clock.count() == 2
+        await asyncio.gather(long, leaving)
 
 
 @pytest.mark.parametrize("mode", ["ticketed", "coordinated"])
