@@ -9,8 +9,11 @@ import anyio
 
 from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.border.intake import can_be_handed_back
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.placement import MOVING, SERVING
 from unknot.actors.kernel.scheduler import Scheduler
+from unknot.actors.kernel.wait import Activity
 
 _LOOK_SECONDS = 0.05
 """The end of each turn is looked at too. This finds the end of other work."""
@@ -35,6 +38,8 @@ async def move(domains: list[DomainRuntime], scheduler: Scheduler, seconds: floa
     for domain, partition in moving:
         domain.intake.move_with([each.intake for each in domains])
         partition.enter(MOVING)
+        for mailbox in domain.directory.mailboxes():
+            mailbox.end_reading()
     scheduler.call_after_turns(close_if_quiet)
     try:
         with anyio.move_on_after(seconds):
@@ -50,7 +55,16 @@ async def move(domains: list[DomainRuntime], scheduler: Scheduler, seconds: floa
 
 def _is_quiet(domains: list[DomainRuntime], scheduler: Scheduler) -> bool:
     """A waiting call that can run only here counts as open: it would keep the others waiting."""
-    if scheduler.has_open_work() or any(domain.outbound.calls for domain in domains):
+    if not all(map(_is_readers_stream, scheduler.open_work())):
+        return False
+    if any(domain.outbound.calls for domain in domains):
         return False
     waiting = (call for ready in scheduler.ready() for call in (ready, *ready.mailbox.waiting()))
     return all(map(can_be_handed_back, waiting))
+
+
+def _is_readers_stream(work: Activity) -> bool:
+    """One that is opened during the move holds nothing up: it is ended with the partition."""
+    if not (isinstance(work, Call) and isinstance(work.mailbox, Mailbox)):
+        return False
+    return work.kind == "stream" and work in (work.mailbox.readers or ())

@@ -12,7 +12,7 @@ import math
 import time
 import types
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from functools import partial
 from typing import Any, cast
 
@@ -25,7 +25,7 @@ from unknot.actors.kernel.outcome import fail_turn
 from unknot.actors.kernel.patience import PATIENCE_SECONDS, fail_all_but_tells, next_pause
 from unknot.actors.kernel.tasks import OwnedTask, TaskRecord
 from unknot.actors.kernel.tracer import Tracing
-from unknot.actors.kernel.wait import Home, Site, Task, current_activity
+from unknot.actors.kernel.wait import Activity, Home, Site, Task, current_activity
 from unknot.core.errors import StoreError
 
 REUSE_TASKS = True
@@ -135,10 +135,10 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not self._awaited
 
-    def has_open_work(self) -> bool:
-        """Whether a turn has begun and not ended, or work runs that a shutdown waits for."""
+    def open_work(self) -> Iterator[Activity]:
+        """The turns that have begun and not ended, and the other work that a shutdown waits for."""
         activities = filter(None, (task.activity for task in self._awaited))
-        return any(not (isinstance(each, Call) and each.is_done()) for each in activities)
+        return (each for each in activities if not (isinstance(each, Call) and each.is_done()))
 
     def ready(self) -> list[Call]:
         """The calls that hold a slot, and have not begun."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.deploys.test_standby import Clerk, now, open_site
-from unknot import Actor, ActorStopped, DurableActor, Recovery, tell
+from unknot import Actor, ActorStopped, DurableActor, Recovery, reader, tell
 
 pytestmark = pytest.mark.virtual
 
@@ -21,6 +21,11 @@ class Chat(DurableActor[Nothing]):
         for second in range(seconds):
             yield second
             await asyncio.sleep(1)
+
+    @reader
+    async def follow(self):
+        yield "hello"
+        await asyncio.Event().wait()
 
     async def order(self, seconds: float) -> None:
         self.schedule(self.ref(Clerk, "client/partner").work)("ship", seconds)
@@ -53,6 +58,28 @@ async def test_an_open_stream_keeps_no_other_customer_waiting():
         assert await longest_call_until_moved(site) < 0.2
         assert now() - began == pytest.approx(19, abs=0.5)
         assert await asyncio.gather(reading, leaving) == [list(range(20)), None]
+
+
+async def test_a_readers_stream_is_ended_at_once_and_never_holds_up_a_move():
+    ended_at = []
+
+    async def keep_reading():
+        while True:
+            try:
+                async for _ in site.client.ref(Chat, "shop/chat/ann").follow():
+                    pass
+            except ActorStopped:
+                ended_at.append(round(now() - began))
+
+    async with open_site() as site:
+        for process in ("old", "new"):
+            await site.start(process, before_spawning=host_chats)
+        reading, long = asyncio.ensure_future(keep_reading()), site.call("long", 6)
+        await asyncio.sleep(1)
+        began = now()
+        await asyncio.gather(site.stop("old"), long, asyncio.sleep(6))
+        assert (ended_at, site.serving, reading.done()) == ([0, 5], ["old", "new"], False)
+        reading.cancel()
 
 
 async def test_a_scheduled_call_is_open_until_half_of_shutdown_and_then_left_to_the_successor():
