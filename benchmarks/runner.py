@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from benchmarks.harness import Finding, Skipped, Table
 
-PACKAGES = "unknot uvloop msgspec async-pykka casty dbos pykka xoscar autogen-core".split()  # noqa: SIM905
+PACKAGES = "unknot uvloop msgspec async-pykka casty dbos langgraph pykka xoscar autogen-core"
 
 
 class Machine(Struct, frozen=True):
@@ -55,7 +55,7 @@ def _findings(name: str, quick: bool) -> list[Finding]:
 
 def this_machine() -> Machine:
     versions = {}
-    for package in PACKAGES:
+    for package in PACKAGES.split():
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     python = f"{platform.python_implementation()} {platform.python_version()}"

@@ -92,6 +92,12 @@ def exchange(n: int) -> list[ai.ModelMessage]:
     ]
 
 
+def messages(start: int, count: int) -> list[ai.ModelMessage]:
+    """That stretch of an endless conversation."""
+    exchanges = map(exchange, range(start // 4, (start + count + 3) // 4))
+    return [message for each in exchanges for message in each][start % 4 :][:count]
+
+
 def langchain_exchange(n: int) -> list[lc.AnyMessage]:
     return [
         lc.HumanMessage("Where is my parcel?"),

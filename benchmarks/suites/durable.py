@@ -18,7 +18,6 @@ from types import ModuleType
 import uvloop
 from msgspec.structs import replace
 
-from benchmarks.durable_peers import bare
 from benchmarks.durable_peers import unknot as ours
 from benchmarks.harness import Figure, Finding, Skipped, Table, check, interleave
 from unknot import Federation
@@ -30,6 +29,11 @@ SAMPLE_SECONDS = 0.4
 WIDTHS = {"1 key": 1, "100 keys": 100}
 SMALL, LARGE = 1_000, 1_000_000
 PAGE = 10_000
+WORK = {
+    "counters": ("Increments a second", ["unknot", "bare", "casty", "dbos"]),
+    "carts": ("Turns a second on a list and a nested model", ["unknot_models", "casty"]),
+}
+"""For each kind of work: its title, and the modules that do it."""
 
 Add = Callable[[str], Awaitable[int]]
 
@@ -54,14 +58,14 @@ class Sampler:
                 return
 
 
-async def measure(peers: list[ModuleType], folder: Path, quick: bool) -> dict[str, dict]:
+async def measure(work: str, peers: list[ModuleType], folder: Path, quick: bool) -> dict[str, dict]:
     seconds, rounds = (0.01, 1) if quick else (SAMPLE_SECONDS, ROUNDS)
     rates = {}
     async with AsyncExitStack() as running:
-        adders = {
-            peer.NAME: await running.enter_async_context(peer.counters(folder / f"{index}.db"))
-            for index, peer in enumerate(peers)
-        }
+        adders = {}
+        for index, peer in enumerate(peers):
+            opened = getattr(peer, work)(folder / f"{work}-{index}.db")
+            adders[peer.NAME] = await running.enter_async_context(opened)
         for label, width in WIDTHS.items():
             keys = [f"{width}-{number}" for number in range(width)]
             samplers = {name: Sampler(name, add, keys, seconds) for name, add in adders.items()}
@@ -69,16 +73,20 @@ async def measure(peers: list[ModuleType], folder: Path, quick: bool) -> dict[st
     return rates
 
 
-def throughput(folder: Path, quick: bool) -> Iterator[Finding]:
-    peers = [ours, bare]
-    for name in ("casty", "dbos"):
+def throughput(work: str, folder: Path, quick: bool) -> Iterator[Finding]:
+    title, names = WORK[work]
+    peers = []
+    for name in names:
         try:
             peers.append(import_module(f"benchmarks.durable_peers.{name}"))
         except ModuleNotFoundError as error:
-            yield Skipped(f"durable turns in {name}", f"{error.name} is not installed")
-    rates = uvloop.run(measure(peers, folder, quick))
+            yield Skipped(f"durable {work} in {name}", f"{error.name} is not installed")
+    rates = uvloop.run(measure(work, peers, folder, quick))
     rows = {peer.NAME: [Figure.of(each[peer.NAME]) for each in rates.values()] for peer in peers}
-    yield Table("durable", "Increments a second, each synced to SQLite", list(rates), rows)
+    if "casty" in rows:
+        ratios = [Figure.ratio(each[ours.NAME], each["casty"]) for each in rates.values()]
+        rows["unknot × casty"] = ratios
+    yield Table(f"durable-{work}", f"{title}, each synced to SQLite", list(rates), rows)
 
 
 async def fill(path: Path, count: int) -> None:
@@ -134,5 +142,6 @@ def scale(folder: Path, quick: bool) -> Iterator[Finding]:
 def run(quick: bool) -> Iterator[Finding]:
     # Not the system's temporary folder, which may be in memory, where a sync costs nothing.
     with tempfile.TemporaryDirectory(dir=".", prefix=".bench-") as folder:
-        yield from throughput(Path(folder).resolve(), quick)
+        for work in WORK:
+            yield from throughput(work, Path(folder).resolve(), quick)
         yield from scale(Path(folder).resolve(), quick)
