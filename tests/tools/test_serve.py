@@ -137,7 +137,7 @@ def test_it_shows_warnings_and_exits_if_it_loses_its_name(nats_server):
         async with await nats.connect(nats_server.url) as rival:
             await rival.publish("unknot.alpha.beta.control", b"nonsense")
             await rival.publish(
-                "unknot.alpha.alpha.control", msgpack.encode(NameClaim(False, 0, "x"))
+                "unknot.alpha.alpha.control", msgpack.encode(NameClaim("rival", False, 0, 0, "x"))
             )
             await rival.flush()
 
