@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import repeat
-from operator import attrgetter, is_, itemgetter
+from operator import attrgetter, itemgetter
+from types import GenericAlias
 from typing import Annotated, Any, Final, NamedTuple
 
 from msgspec import NODEFAULT, UNSET, Struct
@@ -423,17 +424,18 @@ class ModelLayout(Layout):
         return made
 
     def make_all(self, columns: dict[str, list[Any]], unsets: list[Any]) -> Iterable[Any]:
-        """If the same fields were left at their defaults in each, pydantic needs no help."""
-        unset = unsets[0]
-        given = {name: column for name, column in columns.items() if name not in unset}
-        idle = (map(is_, columns[n], repeat(self._idle[n])) for n in columns if n not in given)
-        if (
-            given
-            and not self._aliases
-            and unsets.count(unset) == len(unsets)
-            and all(map(all, idle))
-        ):
-            return map(partial(self._validate, strict=False, by_name=True), rows_of(given))
+        """In one call of pydantic's, if each field that is unset holds its default."""
+        if self._aliases or self._validate == self.cls.model_validate:
+            return super().make_all(columns, unsets)
+        rows = list(rows_of(columns))
+        with suppress(Exception):  # one by one, a refusal gets its place
+            for row, unset in zip(rows, unsets, strict=True):
+                for name in unset:
+                    item, default = row.pop(name), self._idle[name]
+                    if item is not default and not models.is_same(item, default):
+                        return super().make_all(columns, unsets)
+            validate = models.adapter_of(GenericAlias(list, self.cls)).validate_python
+            return list(validate(rows, strict=False, by_name=True))
         return super().make_all(columns, unsets)
 
 

@@ -59,13 +59,13 @@ def knows(annotation: Any) -> bool:
     return True
 
 
-def _new_adapter(cls: type) -> Any:
+def _new_adapter(cls: Any) -> Any:
     from pydantic import TypeAdapter
 
     return TypeAdapter(cls)
 
 
-adapter_of: Callable[[type], Any] = lru_cache(maxsize=1024)(_new_adapter)
+adapter_of: Callable[[Any], Any] = lru_cache(maxsize=1024)(_new_adapter)
 
 
 def validator_of(annotation: Any, *, any_class: bool = False) -> Callable[[Any], Any]:
