@@ -9,7 +9,7 @@ for each annotation. Refs come in through the `Refs` protocol.
 """
 
 from unknot.values.codec import Codec, encode
-from unknot.values.context import NO_REFS, Refs, Trim, Unfit
+from unknot.values.context import NO_REFS, Refs, TooMany, Trim, Unfit
 from unknot.values.detached import Detached
 from unknot.values.families import family_of, find_class, lineage_of
 from unknot.values.format import MAX_DEPTH, is_exact
@@ -27,6 +27,7 @@ __all__ = [
     "Codec",
     "Detached",
     "Refs",
+    "TooMany",
     "Trim",
     "Unfit",
     "detached_fields",

@@ -1,5 +1,6 @@
 """Encoding a value, and decoding one by its annotation."""
 
+import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import Any, Final
 
 from msgspec import msgpack
 
-from unknot.values import format, hints, models
+from unknot.values import batch, format, hints, models
 from unknot.values.context import NO_REFS, Loss, Reading, Refs, Trim, Unfit, refusal
 from unknot.values.expected import ANYTHING, Apart, Unsupported
 from unknot.values.families import is_root
@@ -26,13 +27,18 @@ _MARK: Final = format.MARK[0]
 
 
 def encode(
-    value: object, refs: Refs = NO_REFS, *, verbatim: bool = False, detached: bool = False
+    value: object,
+    refs: Refs = NO_REFS,
+    *,
+    verbatim: bool = False,
+    detached: bool = False,
+    items: float = math.inf,
 ) -> bytes:
     """The bytes of `value`. Raises `Unfit`, which names the part that cannot be encoded.
 
     With `verbatim`, what an agent library's message holds is not turned into data (`messages`).
     Such bytes describe a value, and may not decode. With `detached`, a field of the root record
-    may be `Detached`.
+    may be `Detached`. It raises `TooMany` rather than walk more than that many `items`.
     """
     cls = type(value)
     try:
@@ -43,7 +49,7 @@ def encode(
                 pass
         elif (cls is list or cls is dict) and (data := pack_if_plain(value)) is not None:
             return data
-        return Writer(refs, verbatim, detached).document(value)
+        return Writer(refs, verbatim, detached, items=items).document(value)
     except RecursionError:
         raise Unfit(TOO_DEEP) from None
     except Exception as error:  # a user's `__eq__` or `__iter__` may raise anything
@@ -84,6 +90,17 @@ class Codec:
                     check_depth(value)
                 return value
         return self._decode(data, refs, trimmed, _HARMLESS)
+
+    def decode_all(self, datas: list[bytes], refs: Refs = NO_REFS) -> list[Any]:
+        """As a strict `decode` of each, but quicker."""
+        if len(datas) >= batch.MIN_BATCH and all(map(format.is_exact, datas)):
+            with suppress(Exception):  # one by one, a refusal gets its place
+                reading, exact = Reading(refs, self._detached, {}), self._expected.exact
+                values = batch.read_all(datas, self._expected, reading)
+                values = [it if type(it) in exact else self._check(it, reading) for it in values]
+                if all(trim.loss in _HARMLESS for trim in reading.trims.values()):
+                    return values
+        return [self.decode(data, refs) for data in datas]
 
     def encode(self, value: object, refs: Refs = NO_REFS) -> bytes:
         """Like `encode`, but raises `Unfit` unless a strict `decode` would accept the bytes."""

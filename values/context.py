@@ -43,6 +43,10 @@ class UnknownType(Unfit):
     """The writer has no form for it. A model may still know how to write the field."""
 
 
+class TooMany(Unfit):
+    """It has more items than its caller wants to have written at once."""
+
+
 class Trim(NamedTuple):
     """Something that was sent and did not arrive."""
 

@@ -1,7 +1,8 @@
 """Writes a value in the exact form. It needs no annotation, and changes nothing in the value."""
 
+import math
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from datetime import UTC, datetime, time
 from enum import Enum
@@ -12,7 +13,17 @@ from typing import Any, Final, NamedTuple
 from msgspec import UNSET, Raw
 
 from unknot.values import context, format, layouts, messages, models, standard
-from unknot.values.context import Loss, Place, Refs, Trim, Unfit, UnknownType, attempt, refusal
+from unknot.values.context import (
+    Loss,
+    Place,
+    Refs,
+    TooMany,
+    Trim,
+    Unfit,
+    UnknownType,
+    attempt,
+    refusal,
+)
 from unknot.values.detached import MISPLACED, Detached
 from unknot.values.families import cached_by_class, lineage_of
 from unknot.values.format import ATOMS, MAX_CLASSES, MAX_DEPTH, MAX_NOTES, PLAIN, TOO_DEEP, pack
@@ -55,9 +66,17 @@ class Remembered:
 class Writer:
     """Writes one value. A method that `_plan_of` names is given the form that it names."""
 
-    def __init__(self, refs: Refs, verbatim: bool, detached: bool, careful: bool = False) -> None:
+    def __init__(
+        self,
+        refs: Refs,
+        verbatim: bool,
+        detached: bool,
+        careful: bool = False,
+        items: float = math.inf,
+    ) -> None:
         """A `careful` one tests each scalar, since msgpack does not say which one it refuses."""
         self._refs, self._verbatim, self._detached = refs, verbatim, detached
+        self._items_left = items
         self._trusted = frozenset() if careful else ATOMS
         self._in_model = self._is_version_2 = False
         self._makes_tables = True
@@ -122,6 +141,7 @@ class Writer:
         layout, outer = form.layout, self._in_model
         if layout.is_root or layout.omittable or self._refs.is_actor_type(layout.cls):
             return None
+        self._count(items)
         if not (columns := layout.columns(items)):
             return None
         self._in_model |= (is_model := type(layout) is ModelLayout)
@@ -143,6 +163,7 @@ class Writer:
         return ["table", self._number(layout.lineage), content, unsets]
 
     def _collection(self, form: standard.Collection, value: Any, at: Place, depth: int) -> Any:
+        self._count(value)
         node, below, items = self._node, depth + 1, []
         if isinstance(value, dict):
             for key, item in value.items():
@@ -157,6 +178,11 @@ class Writer:
             if isinstance(value, (set, frozenset)):
                 items.sort(key=pack)  # so that an equal set has equal bytes in another process
         return [form.name, items, *form.options(value)] if form.options else [form.name, items]
+
+    def _count(self, collection: Sized) -> None:
+        self._items_left -= len(collection)
+        if self._items_left < 0:
+            raise TooMany("it has too many items")
 
     def _record(self, form: _Form, value: Any, at: Place, depth: int) -> Any:
         layout, adjust = form

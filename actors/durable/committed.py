@@ -7,8 +7,8 @@ the bytes are dropped too and are loaded again.
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, Final, Protocol, TypeVar
 
@@ -19,18 +19,21 @@ from unknot.actors.durable.log import Log
 from unknot.actors.durable.state import MAX_STATE_BYTES, StateType
 from unknot.actors.durable.transaction import UNREAD, Transaction
 from unknot.actors.kernel.handlers import Handler
-from unknot.actors.kernel.scheduler import SLICE_SECONDS, stopwatch_for
 from unknot.core.errors import InvalidCall, StoreError
 from unknot.core.keys import KEPT_SECONDS
-from unknot.storage.rows import Change, Entry, Receipt, State
+from unknot.storage.rows import PAGE_ROWS, Change, Entry, Receipt, State
 from unknot.storage.store import Conflict, OutcomeUnknown
 from unknot.storage.writer import Outcome, Writer
-from unknot.values import Refs, Unfit, to_json
+from unknot.values import Refs, TooMany, Unfit, encode, to_json
 
 T = TypeVar("T")
 
 LARGE_BYTES: Final = 1024**2
 """A value of this size is worked on in a thread, so that the lease is still renewed."""
+_MANY_ITEMS: Final = 5_000
+"""So is one with this many items that are not plain data, whose size is not yet known."""
+_COPIES_AHEAD: Final = 4
+"""For how many streams a commit copies a large state."""
 _OFFSETS_KEY: Final = "logs"
 """The key of the receipt in which a forgotten actor keeps the next offset of its logs."""
 
@@ -51,6 +54,7 @@ class Storage(Protocol):
 
 class Committed:
     __slots__ = (
+        "_ahead",
         "_copy",
         "_unused_logs",
         "address",
@@ -74,6 +78,8 @@ class Committed:
         self.revision = 0
         self._copy: Any = UNREAD
         """`data` decoded, if there is a copy that no turn has been given."""
+        self._ahead: dict[Transaction, tuple[bytes, Any] | None] = {}
+        """The streams that have lately used the state, each with any large copy made for it."""
         self.tails: dict[str, Tail] = {}
         """By the field that the log is in."""
         self._unused_logs: dict[str, int] = {}
@@ -132,6 +138,35 @@ class Committed:
         assert data is not None
         return self.type.decode(data, self.storage.refs) if revision else self.type.new()
 
+    def copy_ahead_for(self, stream: Transaction) -> Any:
+        """Its copy of the last commit, or `UNREAD` if none was made. It gets one of the next."""
+        ahead = self._ahead.pop(stream, None)
+        is_due = ahead is not None and ahead[0] is self.data
+        self._ahead[stream] = None if is_due else ahead
+        if len(self._ahead) > _COPIES_AHEAD:
+            del self._ahead[next(iter(self._ahead))]
+        return ahead[1] if ahead and is_due else UNREAD
+
+    def stop_copying_for(self, stream: Transaction) -> None:
+        self._ahead.pop(stream, None)
+
+    def is_unchanged(self, reader: Transaction) -> bool:
+        if reader.state is UNREAD or not reader.read_from:
+            return True
+        with suppress(Unfit):
+            return self.type.encode(reader.state, self.storage.refs) == reader.read_from
+        return False
+
+    async def _copy_ahead(self, data: bytes) -> None:
+        """A stream moves on to this commit in `self.state`, which could decode only on the loop."""
+        for stream, unused in list(self._ahead.items()):
+            if unused or not await self.work_on(stream.read_from, self.is_unchanged, stream):
+                self.stop_copying_for(stream)
+                continue
+            copy = await self.work_on(data, self.type.decode, data, self.storage.refs)
+            if stream in self._ahead:
+                self._ahead[stream] = data, copy
+
     def logs_of(self, state: Any) -> Iterator[tuple[str, Log[Any]]]:
         for field in self.type.logs:
             if not isinstance(log := getattr(state, field, None), Log):
@@ -148,40 +183,38 @@ class Committed:
         """A log's stored entries at `offsets`, and then the `new` ones, decoded."""
         values: list[Any] = []
         async for page in pages(self.storage.writer.store, self.address, name, offsets):
-            await self._decode_into(values, field, page)
-        version = self.type.version
-        await self._decode_into(
-            values, field, [Entry(self.address, name, 0, version, each) for each in new]
-        )
+            values += await self.decode_entries(field, page)
+        for start in range(0, len(new), PAGE_ROWS):
+            if start:
+                await asyncio.sleep(0)
+            datas, version = new[start : start + PAGE_ROWS], self.type.version
+            page = [Entry(self.address, name, 0, version, data) for data in datas]
+            values += await self.decode_entries(field, page)
         return values
 
-    async def decode_entry(self, field: str, entry: Entry) -> Any:
-        return await self.work_on(entry.data, self.type.load_entry, field, entry, self.storage.refs)
+    async def decode_entries(self, field: str, page: list[Entry]) -> list[Any]:
+        size = sum(len(entry.data) for entry in page)
+        return await self.work_on(size, self.type.load_entries, field, page, self.storage.refs)
 
-    async def work_on(self, data: bytes | None, work: Callable[..., T], *args: object) -> T:
-        """Call `work`, on a thread if `data` is large."""
-        if len(data or b"") > LARGE_BYTES and self.storage.writer.store.is_shared:
+    async def work_on(self, data: bytes | int | None, work: Callable[..., T], *args: object) -> T:
+        """Call `work`, on a thread if `data`, or that many bytes, is large."""
+        size = data if isinstance(data, int) else len(data or b"")
+        if size > LARGE_BYTES and self.storage.writer.store.is_shared:
             return await asyncio.to_thread(work, *args)
         return work(*args)
 
-    async def _decode_into(self, values: list[Any], field: str, page: list[Entry]) -> None:
-        stopwatch = stopwatch_for(asyncio.get_running_loop())
-        slice_ends = stopwatch() + 5 * SLICE_SECONDS
-        for entry in page:
-            values.append(await self.decode_entry(field, entry))
-            if stopwatch() > slice_ends:
-                await asyncio.sleep(0)
-                slice_ends = stopwatch() + 5 * SLICE_SECONDS
-
     # Writing.
 
-    def encode_entry(self, field: str, value: object) -> bytes:
-        try:
-            data = self.type.logs[field].encode(value, self.storage.refs)
-            check_size(data)
-        except Unfit as error:
-            raise InvalidCall(f"the entry was not added to {field}: {error}") from None
-        return data
+    async def encode(
+        self, encode: Callable[..., bytes], value: object, was: bytes | None = None
+    ) -> bytes:
+        """Encode it on a thread if it `was` large, or turns out to be."""
+        if len(was or b"") <= LARGE_BYTES:
+            try:
+                return encode(value, self.storage.refs, items=_MANY_ITEMS)
+            except TooMany:
+                pass
+        return await self.work_on(MAX_STATE_BYTES, encode, value, self.storage.refs)
 
     async def write(self, transaction: Transaction) -> bool:
         """Commit what the transaction holds, under `lock`. False if that is nothing.
@@ -192,12 +225,12 @@ class Committed:
         stored, copy = None, UNREAD
         entries = await self._take_entries(transaction) if self.tails else ()
         if state is not UNREAD:
-            data = await self.work_on(self.data, self.type.encode, state, refs)
+            data = await self.encode(self.type.encode, state, self.data)
             if data != (self.type.blank(refs) if transaction.forget else self.data):
                 check_size(data)
-                copy = await self.work_on(
-                    data, self.type.decode, data, refs
-                )  # proves that it loads
+                copy = await self.work_on(data, self.type.decode, data, refs)  # so it will load
+                if len(data) > LARGE_BYTES:
+                    await self._copy_ahead(data)
                 stored = State(self.address, self.revision + 1, self.type.version, data)
         if (change := transaction.take_change(self.address, self.revision, stored)) is None:
             return False
@@ -224,8 +257,9 @@ class Committed:
             transaction.receipts[_OFFSETS_KEY] = receipt
         if transaction.state is UNREAD:
             return ()
-        self.join_logs(transaction)
         logs = dict(self.logs_of(transaction.state))
+        is_long = any(len(log) > _MANY_ITEMS and not log.handle()[0] for log in logs.values())
+        await self.work_on(MAX_STATE_BYTES if is_long else 0, self.join_logs, transaction)
         if len(set(map(id, logs.values()))) < len(logs):
             raise Unfit("two of its fields hold the same Log: give each its own")
         names = {log.handle()[0] for log in logs.values()}
@@ -340,10 +374,21 @@ class _Access:
     def check(self, what: str, *, writes: bool) -> None:
         self._transaction.check(what, self._committed.address, writes=writes)
 
-    def encode(self, value: object) -> bytes:
-        data = self._committed.encode_entry(self._field, value)
-        self._transaction.count_bytes(len(data))
-        return data
+    def encode(self, values: Iterable[object]) -> list[bytes]:
+        committed, transaction = self._committed, self._transaction
+        refs, before = committed.storage.refs, transaction.added_bytes
+        datas: list[bytes] = []
+        try:
+            for value in values:
+                check_size(data := encode(value, refs))
+                transaction.count_bytes(len(data))
+                datas.append(data)
+            for start in range(0, len(datas), PAGE_ROWS):  # proves that they load
+                committed.type.logs[self._field].decode_all(datas[start : start + PAGE_ROWS], refs)
+        except (Unfit, InvalidCall) as error:
+            transaction.added_bytes = before
+            raise InvalidCall(f"the entry was not added to {self._field}: {error}") from None
+        return datas
 
     async def read(self, name: str, offsets: range, new: list[bytes]) -> list[Any]:
         if not self._transaction.is_reader:
@@ -360,7 +405,8 @@ class _Access:
             )
         async with aclosing(self._committed.tails[self._field].follow(after)) as entries:
             async for entry in entries:
-                yield entry.offset, await self._committed.decode_entry(self._field, entry)
+                (value,) = await self._committed.decode_entries(self._field, [entry])
+                yield entry.offset, value
 
 
 def _has_new(log: Log[Any]) -> bool:

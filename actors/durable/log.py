@@ -16,7 +16,7 @@ class Access(Protocol):
     def check(self, what: str, *, writes: bool) -> None:
         """Raise `RuntimeError` if the running code may not do this."""
 
-    def encode(self, value: object) -> bytes: ...
+    def encode(self, values: Iterable[object]) -> list[bytes]: ...
 
     async def read(self, name: str, offsets: range, new: list[bytes]) -> list[Any]:
         """The stored entries at `offsets`, and then the `new` ones, decoded."""
@@ -75,7 +75,7 @@ class Log(Detached[T]):
             self._new += map(copy.deepcopy, list(entries))
         else:
             self._access.check("a change to a Log", writes=True)
-            self._new += [self._access.encode(entry) for entry in entries]
+            self._new += self._access.encode(entries)
 
     def drop(self, count: int, /) -> None:
         """Delete the oldest `count` entries, or all if there are fewer."""
@@ -139,7 +139,7 @@ class Log(Detached[T]):
     def __unknot_join__(self, access: Access) -> None:
         """Become part of a turn's state."""
         if self._access is None:
-            self._new = [access.encode(entry) for entry in self._new]
+            self._new = access.encode(self._new)
         self._access = access
 
     def __unknot_place__(self, name: str, start: int) -> None:

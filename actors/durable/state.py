@@ -4,9 +4,11 @@ Reading is strict. Stored state that would lose a field on the way in is refused
 never be written back trimmed. There is one `StateType` for each class, and it never changes.
 """
 
+import math
 import sys
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar, Final, Generic, TypeVar, get_args, get_origin, get_type_hints
 
@@ -68,8 +70,8 @@ class StateType:
         """The fields that are logs, each with the codec of its entries."""
         return {name: Codec(item) for name, item in detached_fields(self.new).items()}
 
-    def encode(self, state: object, refs: Refs) -> bytes:
-        return encode(state, refs, detached=True)
+    def encode(self, state: object, refs: Refs, items: float = math.inf) -> bytes:
+        return encode(state, refs, detached=True, items=items)
 
     def blank(self, refs: Refs) -> bytes:
         """The bytes of a new state, or none if they may differ from one to the next.
@@ -121,8 +123,15 @@ class StateType:
             return False
         return stored.state_version < self.version or self.load(stored, refs)[1] == data
 
-    def load_entry(self, field: str, entry: Entry, refs: Refs) -> Any:
-        """An entry of the log in this field, as today's class has it. Raises `StoreError`."""
+    def load_entries(self, field: str, entries: list[Entry], refs: Refs) -> list[Any]:
+        """Entries of the log in this field, as today's class has them. Raises `StoreError`."""
+        migrates = hasattr(self._cls, "migrate_entry")
+        if not (migrates and any(entry.state_version < self.version for entry in entries)):
+            with suppress(Unfit):  # one by one, the error names the entry
+                return self.logs[field].decode_all([entry.data for entry in entries], refs)
+        return [self._load_entry(field, entry, refs) for entry in entries]
+
+    def _load_entry(self, field: str, entry: Entry, refs: Refs) -> Any:
         codec, version, actor = self.logs[field], entry.state_version, self._cls.__name__
         try:
             if version < self.version and (step := getattr(self._cls, "migrate_entry", None)):

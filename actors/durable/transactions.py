@@ -5,7 +5,6 @@ No turn starts or answers unless the domain's lease is certain.
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, Final
 
@@ -90,7 +89,7 @@ class ActorTransactions:
             return
         transaction = self._joined[call]
         if (receipt := transaction.turns[call]) is not None:
-            transaction.receipts[receipt.key] = self._final_receipt(call, result)
+            transaction.receipts[receipt.key] = await self._final_receipt(call, result)
         if transaction.failure or (lender := transaction.lender_of(call)) is None:
             await self._write(call, transaction)
         else:  # its work is rolled back with its lender's, and must then be undone too
@@ -209,6 +208,8 @@ class ActorTransactions:
     def _copy_for_reader(self, call: Call, transaction: Transaction) -> None:
         """A call keeps the commit that it first saw, and a stream moves on to each new one."""
         committed = self._committed
+        if call.kind == "stream" and (ahead := committed.copy_ahead_for(transaction)) is not UNREAD:
+            transaction.state, transaction.read_from = ahead, committed.data
         is_behind = call.kind == "stream" and committed.data not in (None, transaction.read_from)
         if transaction.state is UNREAD or is_behind:
             self._check_unchanged(call, transaction)
@@ -218,14 +219,8 @@ class ActorTransactions:
             transaction.read_from = committed.data
 
     def _check_unchanged(self, call: Call, transaction: Transaction) -> None:
-        if transaction.state is UNREAD or not transaction.read_from:
+        if self._committed.is_unchanged(transaction):
             return
-        with suppress(Unfit):
-            if (
-                self._committed.type.encode(transaction.state, self.storage.refs)
-                == transaction.read_from
-            ):
-                return
         raise RuntimeError(
             f"{call.label} changed the state, but is a reader, so it was not kept: take @reader off"
         )
@@ -242,7 +237,11 @@ class ActorTransactions:
         self._stop_reading(call)
 
     def _stop_reading(self, call: Call) -> None:
-        if self._readers.pop(call, None) is not None and call.kind != "stream":
+        if (transaction := self._readers.pop(call, None)) is None:
+            return
+        if call.kind == "stream":
+            self._committed.stop_copying_for(transaction)
+        else:
             self._committed.reading -= 1
             if not self._committed.reading:
                 self._committed.drop_unused_entries()
@@ -266,19 +265,22 @@ class ActorTransactions:
         if key.kind == "call":
             return partial(_answer, None)
         try:
-            return partial(_answer, self.storage.decode_reply(handler, earlier.reply))
+            return partial(_answer, await self._decode_reply(call, earlier.reply))
         except ValueError as error:
             problem = f"{call.label} has run under this key, but its reply no longer fits: {error}"
             raise AlreadyRan(problem) from None
 
-    def _final_receipt(self, call: Call, result: object) -> Receipt:
+    async def _decode_reply(self, call: Call, reply: bytes) -> object:
+        handler = self._mailbox.handlers.calls[call.method]
+        return await self._committed.work_on(reply, self.storage.decode_reply, handler, reply)
+
+    async def _final_receipt(self, call: Call, result: object) -> Receipt:
         kind, now = receipts.key_of(call).kind, self.storage.writer.lease.clock.now()
         if kind == "call":
             return receipts.receipt_for(call, now, "done")
         try:
-            reply = encode(result, self.storage.refs)
-            check_size(reply)
-            self.storage.decode_reply(self._mailbox.handlers.calls[call.method], reply)
+            check_size(reply := await self._committed.encode(encode, result))
+            await self._decode_reply(call, reply)
         except ValueError as error:
             if kind == "once":  # it alone promises the reply
                 raise rolled_back(call, f"`once` cannot store its reply: {error}") from None
