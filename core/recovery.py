@@ -59,8 +59,8 @@ class Node(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
 
     A `turn` runs and a `task` is a part of one. `queued` (a call), `lock` and `stop` are waits that
     have not begun, and `held` is a call that waits for its partition to move, and may be let in.
-    `group` stands for the holders or writers of a lock. `slots` waits for any one
-    of its edges: it stands for an actor, or for the first of several tasks to finish.
+    `group` stands for the holders or writers of a lock. `slots` waits for any one of its edges: it
+    stands for an actor, or for the first of several tasks to finish.
     """
 
     key: Text

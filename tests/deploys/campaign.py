@@ -18,9 +18,8 @@ from unknot.storage.simulated import SimulatedStore
 from unknot.testing.loop import SeededLoop
 
 DEAD_AFTER = 4.0
-SHUTDOWN = 10.0
-SLOW = 1.5 * DEAD_AFTER
-"""A turn that outlasts half of `SHUTDOWN`, so its partition is closed while it runs."""
+SLOW = 0.6
+"""A slow turn's share of `shutdown`. Its partition is closed while it runs."""
 
 
 class Worker(Actor):
@@ -63,7 +62,7 @@ class Process:
         self.federation = Federation(
             transport=world.bus.transport(self.name, DEAD_AFTER),
             recovery=world.recovery,
-            shutdown=SHUTDOWN,
+            shutdown=world.shutdown,
             store=world.stores[domain],
         )
         self.federation.subscribe(self._on_event)
@@ -106,6 +105,8 @@ class World:
         self.rng = rng
         self.domains = ["alpha", "beta", "gamma"][: rng.choice((2, 3))]
         self.bus = Bus(rng, rng.choice((0.0005, 0.005)), rng.choice((0, 0, 0.05)))
+        # If the release of a pin is lost, the next knot there waits for the pin to lapse.
+        self.shutdown = 40.0 if self.bus.loss else 10.0
         self.recovery = Recovery(rng.choice(("ticketed", "ticketed", "coordinated")))
         self.has_accounts = rng.random() < 0.4
         self.stores = {name: SimulatedStore(delay=(0, 0.004)) for name in self.domains}
@@ -205,11 +206,13 @@ class World:
         fault = "deploy" if self.only_deploys else rng.choice(("deploy", "kill", "cut"))
         has_successor = lambda: set(self.owners(domain)) - {owner}  # noqa: E731
         if fault == "deploy":
-            slow = self.new_call(1, f"{domain}/pool", slow=rng.choice((0.01, 0.01, SLOW)))
+            slow = self.new_call(
+                1, f"{domain}/pool", slow=rng.choice((0.01, 0.01, SLOW * self.shutdown))
+            )
             calling = asyncio.ensure_future(self.call(client, *slow))
             await asyncio.sleep(0.05)
             owner.stop.set()
-            await self.until(owner.task.done, SHUTDOWN - 0.5, "a handover ends")
+            await self.until(owner.task.done, self.shutdown - 0.5, "a handover ends")
             await self.until(has_successor, 2 + self.setup_seconds, "a handover ends")
             await calling
             return
