@@ -7,14 +7,16 @@ belongs to a handler, which is why its own fields have dunder names.
 import inspect
 from asyncio import Future
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import MethodType
 from typing import Any, ClassVar, cast
 
 from msgspec import Struct
 
+from unknot.actors.kernel.chain import current_options
 from unknot.actors.kernel.handlers import Handler, Handlers, handlers_of
 from unknot.actors.kernel.instance import Instance
+from unknot.actors.kernel.persisting import call_with_key
 from unknot.actors.kernel.wait import Sender
 from unknot.actors.waits.streams import open_stream
 from unknot.core.address import MAX_ACTOR_NAME, check_address
@@ -117,7 +119,15 @@ def _untyped_stub(name: str, streams: bool) -> Callable[..., Any]:
 
 
 def _stub(handler: Handler) -> Callable[..., Any]:
+    is_resumable = handler.keep is not None
+
     async def call(self: Ref, /, *args: Any, **kwargs: Any) -> Any:
+        options = current_options.get()
+        if (is_resumable or (options and options.scope)) and not (
+            options and options.is_persistent
+        ):
+            send = partial(call, self, *args, **kwargs)
+            return await call_with_key(self.__unknot_router__, self.address, handler, send)
         reply: Future[Any] = Future()  # a third cheaper than `create_future`
         wait = self.__unknot_router__.send(self.address, handler, "ask", args, kwargs, reply)
         try:

@@ -157,3 +157,18 @@ def is_retryable_deadlock(error: BaseException | None, address: str | None = Non
     if isinstance(error, ExceptionGroup):
         return all(is_retryable_deadlock(each, address) for each in error.exceptions)
     return isinstance(error, DeadlockError) and error.retryable and address not in error.cycle
+
+
+class RunCancelled(UnknotError):
+    """The run was cancelled. Its handler may catch this, take more steps, and return."""
+
+    def __init__(self, message: str = "", *, started: bool | None = True) -> None:
+        super().__init__(message, started=started)
+
+
+class RunPaused(UnknotError):
+    """A run of the actor is paused, since its replay differs or it keeps ending its process."""
+
+
+class RunNotFound(UnknotError):
+    """The calling domain has no run of this id at this handler."""

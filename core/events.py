@@ -247,6 +247,17 @@ class ScheduleDead(Event, frozen=True, tag="schedule.dead"):
     noteworthy = True
 
 
+class PausedRun(Event, frozen=True, tag="run.paused"):
+    """A run cannot be replayed, so it and the calls behind it wait for the next process."""
+
+    address: str
+    method: str
+    id: str
+    reason: str
+
+    noteworthy = True
+
+
 class StateLarge(Event, frozen=True, tag="state.large"):
     """A durable actor's state has passed 1 MiB, and each of its turns pays for all of it."""
 

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 MAX_KEY_LENGTH: Final = 256
 
-KeyKind = Literal["once", "task", "call", "step"]
+KeyKind = Literal["once", "task", "call", "step", "run"]
 """The kinds are stored in receipts, so their names cannot change.
 
     kind   made by         a durable callee           any other callee
@@ -14,6 +14,9 @@ KeyKind = Literal["once", "task", "call", "step"]
     task   delegate(key=)  stores the reply           an executor keeps the outcome in memory
     call   schedule()      stores the tick that ran   ignores the key
     step   a step's call   stores the reply           ignores the key
+    run    start()         stores the run             refuses the call
+
+A resumable handler takes a key of any kind for its run's id.
 """
 
 KEPT_SECONDS: Final[dict[KeyKind, float]] = {
@@ -39,6 +42,8 @@ class CallKey(Struct, frozen=True, array_like=True, gc=False):
     """For a scheduled call, whether its handler has failed before."""
     retries_deadlocks: bool = False
     """Set by `retrying`: an attempt that gave way in a deadlock is not the key's outcome."""
+    budget: Annotated[float, Meta(ge=0, le=1e18)] | None = None
+    """For `start`, what the run may spend."""
 
     @property
     def may_be_resent(self) -> bool:

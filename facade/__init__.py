@@ -13,6 +13,17 @@ from unknot.actors.api.durable import DurableActor, Log, once
 from unknot.actors.api.federation import Federation, run
 from unknot.actors.api.lock import RWLock
 from unknot.actors.api.retrying import retrying
+from unknot.actors.api.runs import (
+    Retracted,
+    Run,
+    RunStatus,
+    emit,
+    receive,
+    resumable,
+    sleep,
+    start,
+    step,
+)
 from unknot.actors.api.snapshot import Snapshot
 from unknot.core.errors import (
     ActorNotFound,
@@ -28,6 +39,9 @@ from unknot.core.errors import (
     InvalidCall,
     RecoveryInterlockError,
     RemoteError,
+    RunCancelled,
+    RunNotFound,
+    RunPaused,
     SLALoadAssumptionUncertifiable,
     StoreError,
     UnknotError,
@@ -77,6 +91,12 @@ __all__ = [
     "RemoteError",
     "ResidualCapacity",
     "Restart",
+    "Retracted",
+    "Run",
+    "RunCancelled",
+    "RunNotFound",
+    "RunPaused",
+    "RunStatus",
     "SLALoadAssumptionUncertifiable",
     "Snapshot",
     "StoreError",
@@ -85,14 +105,20 @@ __all__ = [
     "contract",
     "current_call",
     "delegate",
+    "emit",
     "group",
     "once",
     "published_envelope",
     "reader",
+    "receive",
     "residual_capacity",
+    "resumable",
     "retrying",
     "run",
+    "sleep",
     "spend",
+    "start",
+    "step",
     "stop",
     "tell",
 ]

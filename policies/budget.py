@@ -45,9 +45,12 @@ class Budget(Protocol):
 class BudgetAccount:
     """A budget that is kept here. `outer` is the budget that it is part of."""
 
-    __slots__ = ("__weakref__", "_waiting", "held", "limit", "name", "outer", "spent")
+    __slots__ = ("__weakref__", "_waiting", "held", "limit", "name", "on_spend", "outer", "spent")
 
-    def __init__(self, limit: float, outer: Budget | None = None) -> None:
+    def __init__(
+        self, limit: float, outer: Budget | None = None, on_spend: Callable[[], None] | None = None
+    ) -> None:
+        self.on_spend = on_spend
         self.name = ""
         """What other domains know it by, once they have been told of it."""
         self.limit = _exact(limit)
@@ -77,6 +80,8 @@ class BudgetAccount:
             for account in accounts:
                 account.held -= exact
                 account.spent += exact if refusal is None else 0
+                if account.on_spend is not None:
+                    account.on_spend()
             answer(refusal)
             for account in accounts:
                 account.resume()

@@ -94,6 +94,8 @@ class Failure(_Message):
 
 class Cancel(_Message):
     id: str
+    is_cut_off: bool = False
+    """The caller is going away with its process, so a run that it waited for goes on."""
 
 
 class Item(_Message):

@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar, TypeVarTuple, cast
 
 from unknot.actors.api.domain import Domain, domain_at
 from unknot.actors.domain.lifecycle import Lifecycle
+from unknot.actors.durable.transaction import refuse_in_step
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.handlers import READER, mark_handler
 from unknot.actors.kernel.instance import Instance, mailbox_of
@@ -123,6 +124,7 @@ class Actor(Instance):
         turn = current_activity.get()
         if not isinstance(turn, Call) or turn.is_done():
             raise RuntimeError("compensate undoes a turn: call it from a running handler or hook")
+        refuse_in_step("self.compensate()")
         turn.add_compensation(partial(getattr(ref, handler.name), *args, **kwargs))
 
 

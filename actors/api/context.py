@@ -1,10 +1,13 @@
 """What a handler can learn about the call that it serves, and spending from that call's budget."""
 
 import asyncio
+import hashlib
 from collections.abc import Mapping
+from functools import partial
 
 from msgspec import Struct
 
+from unknot.actors.border.receipts import text_of_key
 from unknot.actors.kernel import baggage
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.chain import current_options
@@ -30,6 +33,9 @@ class CallInfo(Struct, frozen=True):
     """The seconds until the chain's deadline, or None if it has none."""
     baggage: Mapping[str, str]
     """What `call_options(baggage=...)` has added further up the chain. It is no proof."""
+    key: str | None = None
+    """In a step, a scheduled call or a call with a key: a text that is the same at each attempt,
+    to give an outside API as its idempotency key."""
 
 
 def current_call() -> CallInfo:
@@ -55,7 +61,19 @@ def current_call() -> CallInfo:
         call.hops,
         remaining,
         baggage.visible(chain.baggage),
+        _key_of(call),
     )
+
+
+def _key_of(call: Call) -> str | None:
+    options = current_options.get()
+    if options is not None and options.scope is not None:
+        return options.scope.call_id()
+    if (key := call.call_key) is None:
+        return None
+    # A caller's text is its own only at this actor, and may be longer than an API allows.
+    whole = f"{call.address}\n{call.caller_domain}\n{key.kind}\n{text_of_key(key)}"
+    return hashlib.sha256(whole.encode()).hexdigest()[:32]
 
 
 async def spend(amount: float) -> None:
@@ -77,6 +95,13 @@ async def spend(amount: float) -> None:
     require_amount("amount", amount)
     if (budget := current_budget()) is None:
         return
+    if (options := current_options.get()) is not None and options.scope is not None:
+        await options.scope.spend(partial(_draw, budget, amount))
+    else:
+        await _draw(budget, amount)
+
+
+async def _draw(budget: Budget, amount: float) -> None:
     decided: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
     plain = int(amount) if isinstance(amount, int) else float(amount)  # numpy's are subclasses
     budget.draw(plain, lambda refusal: None if decided.done() else decided.set_result(refusal))

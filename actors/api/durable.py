@@ -10,6 +10,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from unknot.actors.admission.wrappers import function_of, with_key
 from unknot.actors.api.actor import Actor
 from unknot.actors.durable.log import Log as Log
+from unknot.actors.durable.runs.questions import RunQuestions
 from unknot.actors.durable.scheduled import check_times
 from unknot.actors.durable.state import DurableInstance
 from unknot.actors.durable.transaction import outside_turn
@@ -24,7 +25,7 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 
-class DurableActor(Actor, DurableInstance[S]):
+class DurableActor(Actor, RunQuestions, DurableInstance[S]):
     """An actor whose `state` is kept in the federation's store. Each turn is a transaction.
 
         @dataclass
@@ -79,6 +80,11 @@ class DurableActor(Actor, DurableInstance[S]):
         """
         transactions = _transactions(self, "self.commit()")
         turn, _ = transactions.current("self.commit()")
+        if turn.is_run:
+            raise RuntimeError(
+                "self.commit() cannot be used in a run, which starts again on the state that it "
+                "began with. Its steps are stored already: `emit` what others should see meanwhile"
+            )
         return transactions.commit_early(turn)
 
     def forget(self) -> None:

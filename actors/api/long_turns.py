@@ -55,7 +55,8 @@ def _stalled(domains: list[DomainRuntime]) -> Iterator[Activity | None]:
 
 
 def _is_overdue(turn: Call, age: float, domain: DomainRuntime) -> bool:
-    if age < STUCK_AFTER or turn.kind == "stream":  # a stream may rightly be open for hours
+    # A stream may rightly be open for hours, and a run may rightly last for days.
+    if age < STUCK_AFTER or turn.kind == "stream" or turn.waits_as_expected():
         return False
     return age >= TIMES_USUAL * domain.view.history.usual(turn)
 

@@ -39,6 +39,8 @@ async def move(domains: list[DomainRuntime], scheduler: Scheduler, seconds: floa
         domain.intake.move_with([each.intake for each in domains])
         partition.enter(MOVING)
         for mailbox in domain.directory.mailboxes():
+            mailbox.wind_down()
+        for mailbox in domain.directory.mailboxes():
             mailbox.end_reading()
     scheduler.call_after_turns(close_if_quiet)
     try:

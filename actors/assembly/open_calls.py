@@ -29,8 +29,15 @@ def open_calls(domains: list[DomainRuntime]) -> Iterator[Call | RemoteCall]:
 
 
 def fail_open_calls(
-    domains: list[DomainRuntime], error: Callable[[Call | RemoteCall], UnknotError], *, hooks: bool
+    domains: list[DomainRuntime],
+    error: Callable[[Call | RemoteCall], UnknotError],
+    *,
+    hooks: bool,
+    cuts_off: bool = True,
 ) -> None:
+    """With `cuts_off` the domains are ending, so their runs are only suspended."""
+    for call in open_calls(domains) if cuts_off else ():
+        call.cut_off()
     # The callee's side of a call comes first, and knows whether the call has started.
     by_callee: dict[str, BaseException] = {}
     for call in open_calls(domains):
@@ -67,7 +74,10 @@ def drain(domains: list[DomainRuntime]) -> None:
     hooks = [call for call in open_calls(domains) if isinstance(call, Call) and call.kind == "hook"]
     waits = [wait for hook in hooks for wait in hook.waits or () if not isinstance(wait, Call)]
     fail_open_calls(
-        domains, lambda call: operator_error(call.label, "drain", call.started), hooks=False
+        domains,
+        lambda call: operator_error(call.label, "drain", call.started),
+        hooks=False,
+        cuts_off=False,
     )
     for wait in waits:
         if wait.key and wait.is_open():

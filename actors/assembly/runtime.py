@@ -179,7 +179,7 @@ class DomainRuntime:
             on_displaced,
         )
 
-        delivery = Delivery(home, router, refs, decoders)
+        delivery = Delivery(home, router, refs, decoders, budgets)
         self.storage = DomainStorage(
             store,
             shared.transport,

@@ -53,7 +53,7 @@ async def shut_down(federation: FederationRuntime) -> None:
                 partition.enter(DRAINING)
             closing.stop_timers()
             for _, mailbox in _mailboxes(domains):
-                mailbox.end_reading()
+                mailbox.wind_down()
                 if (lifecycle := lifecycle_if_any(mailbox)) is not None:
                     lifecycle.work.stop_timers()
             if not await _finish_turns(domains, scheduler, began, closing.seconds):

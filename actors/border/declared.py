@@ -42,40 +42,50 @@ class DeclaredErrors:
             isinstance(error, cls) and type(error) in family_of(cls) for cls in self._classes
         )
 
-    def describe(self, error: BaseException, max_bytes: int) -> bytes:
-        """Its class, and those of its arguments and attributes that are plain and fit."""
-
-        def plain(value: object) -> bytes | None:
-            nonlocal max_bytes
-            with suppress(Unfit):
-                if len(data := _PLAIN.encode(_bare(value))) <= max_bytes:
-                    max_bytes -= len(data)
-                    return data
-            return None
-
-        args, found = plain(tuple(map(_bare, error.args))), {}
-        names = [name for name in (*vars(error), *_slots(type(error))) if _may_set(error, name)]
-        for name in names[:_MAX_ATTRIBUTES]:
-            if hasattr(error, name) and (data := plain(getattr(error, name))) is not None:
-                found[name] = data
-        return msgspec.msgpack.encode(_Description(lineage_of(type(error)), args, found))
-
     def revive(self, data: bytes, message: str) -> Exception | None:
         """None if its class is not listed here, or cannot do with what was sent."""
-        with suppress(Exception):  # a user's `__new__` or `__str__` may raise anything
-            sent = msgspec.msgpack.decode(data, type=_Description)
-            if (cls := find_class(sent.lineage, self._classes)) is not None:
-                args = (message,) if sent.args is None else _PLAIN.decode(sent.args)
-                error: Exception = _allocate(cls)
-                object.__setattr__(error, "args", args)
-                for name, value in sent.attributes.items():
-                    # OSError's text tells an attribute that is None from one that was never set.
-                    value = _PLAIN.decode(value)
-                    if _may_set(error, name) and getattr(error, name, data) is not value:
-                        object.__setattr__(error, name, value)
-                str(error)
-                return error
+        try:
+            lineage = msgspec.msgpack.decode(data, type=_Description).lineage
+        except Exception:  # a peer may send anything
+            return None
+        cls = find_class(lineage, self._classes)
+        return None if cls is None else revive(data, message, cls)
+
+
+def describe(error: BaseException, max_bytes: int) -> bytes:
+    """Its class, and those of its arguments and attributes that are plain and fit."""
+
+    def plain(value: object) -> bytes | None:
+        nonlocal max_bytes
+        with suppress(Unfit):
+            if len(data := _PLAIN.encode(_bare(value))) <= max_bytes:
+                max_bytes -= len(data)
+                return data
         return None
+
+    args, found = plain(tuple(map(_bare, error.args))), {}
+    names = [name for name in (*vars(error), *_slots(type(error))) if _may_set(error, name)]
+    for name in names[:_MAX_ATTRIBUTES]:
+        if hasattr(error, name) and (data := plain(getattr(error, name))) is not None:
+            found[name] = data
+    return msgspec.msgpack.encode(_Description(lineage_of(type(error)), args, found))
+
+
+def revive(data: bytes, message: str, cls: type) -> Exception | None:
+    """An instance of `cls` from what `describe` gave. None if it cannot do with that."""
+    with suppress(Exception):  # a user's `__new__` or `__str__` may raise anything
+        sent = msgspec.msgpack.decode(data, type=_Description)
+        args = (message,) if sent.args is None else _PLAIN.decode(sent.args)
+        error: Exception = _allocate(cls)
+        object.__setattr__(error, "args", args)
+        for name, value in sent.attributes.items():
+            # OSError's text tells an attribute that is None from one that was never set.
+            value = _PLAIN.decode(value)
+            if _may_set(error, name) and getattr(error, name, data) is not value:
+                object.__setattr__(error, name, value)
+        str(error)
+        return error
+    return None
 
 
 def _bare(value: object) -> object:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from unknot.actors.border.declared import DeclaredErrors
+from unknot.actors.border.declared import describe as describe_declared
 from unknot.core import errors
 from unknot.core.errors import ActorNotFound, CallDenied, InvalidCall, RemoteError, UnknotError
 from unknot.core.log import MAX_ERROR_TEXT, text_of
@@ -77,7 +78,7 @@ def describe(
     info = _describe(error, depth, declared)
     if declared.includes(error):  # beside the rest, which is all that other callers can use
         room = _MAX_MEMBER_TEXT if depth else _MAX_FIELD_BYTES
-        info.fields["declared"] = declared.describe(error, room)
+        info.fields["declared"] = describe_declared(error, room)
     return info
 
 

@@ -250,8 +250,10 @@ class Inbound:
         except UnknotError as error:
             reply.set_exception(error)
 
-    def cancel(self, sender: str, call_id: str) -> None:
+    def cancel(self, sender: str, call_id: str, *, is_cut_off: bool) -> None:
         if (reply := self._reply(sender, call_id)) is not None:
+            if is_cut_off and reply.call is not None:
+                reply.call.cut_off()
             (reply.call or reply).cancel()
 
     def credit(self, sender: str, call_id: str, taken: int) -> None:
@@ -265,6 +267,8 @@ class Inbound:
     def peer_lost(self, peer: str) -> None:
         if (table := self._tables.pop(peer, None)) is not None:
             for reply in reversed(list(table.calls.values())):
+                if reply.call is not None:
+                    reply.call.cut_off()
                 (reply.call or reply).cancel()
 
     def _reply(self, sender: str, call_id: str) -> RemoteReply | None:

@@ -70,7 +70,7 @@ class RemoteCall(Wait):
             self.reply.cancel()
         if not self.closed:
             self.close()
-            self.outbound.peers.send_quietly(self.peer, Cancel(self.key))
+            self.outbound.peers.send_quietly(self.peer, Cancel(self.key, self.was_cut_off()))
 
     def answer_with(self, error: BaseException) -> None:
         """The callee has finished with the call, so it needs no cancel."""

@@ -25,9 +25,15 @@ _REFS: Final = DomainRefs()
 def attach_key(call: Call, key: CallKey) -> None:
     """Give a call its key, whichever domain it came from. Raises `InvalidCall` if that is unfit."""
     is_durable = call.mailbox.transactions is not None
-    if key.kind == "step" and not (is_durable and call.kind == "ask"):
+    if key.kind == "step" and not (is_durable and call.kind in ("ask", "tell")):
         return
-    if call.kind != "ask":
+    handler = call.mailbox.handlers.calls.get(call.method)
+    if key.kind == "run" and (handler is None or handler.keep is None):
+        raise InvalidCall(
+            f"{call.label} was not started: mark it with @resumable, in a DurableActor, "
+            "or call it without `start`"
+        )
+    if call.kind != "ask" and key.kind != "step":
         raise InvalidCall(f"{call.label} was not run: only a call that replies once takes a key")
     if key.kind == "once" and not is_durable:
         raise InvalidCall(
@@ -93,7 +99,7 @@ def receipt_for(
     call: Call, now: float, status: Literal["partial", "done", "forgotten"], reply: bytes = b""
 ) -> Receipt:
     key = key_of(call)
-    mark = repr(key.tick) if key.kind == "call" else " ".join(_digests(key))
+    mark = repr(key.tick) if key.kind == "call" else mark_of(key)
     return Receipt(call.address, name_of(call), mark, reply, now + KEPT_SECONDS[key.kind], status)
 
 
@@ -121,15 +127,26 @@ def _check_same(call: Call, handler: Handler, earlier: Receipt, used: str) -> No
     if " " not in earlier.fingerprint:
         if earlier.fingerprint != _as_version_1(call, handler):
             raise AlreadyRan(f"{used}, with other arguments or before their classes changed")
-    elif not any(map(str.__eq__, _digests(key_of(call)), earlier.fingerprint.split())):
+    elif not may_be_same(mark_of(key_of(call)) or "none", earlier.fingerprint):
         raise InvalidCall(
             f"{used} for another method or other arguments. "
             "Give each distinct call a key of its own"
         )
 
 
-def _digests(key: CallKey) -> list[str]:
-    return key.fingerprint[: 2 * _DIGEST_BYTES].hex(" ", _DIGEST_BYTES).split()
+def mark_of(key: CallKey) -> str:
+    """Its fingerprint as a receipt holds it."""
+    return key.fingerprint[: 2 * _DIGEST_BYTES].hex(" ", _DIGEST_BYTES)
+
+
+def may_be_same(mark: str, other: str) -> bool:
+    """Whether two calls' fingerprints agree. A call that has none agrees with any."""
+    return not (mark and other) or any(map(str.__eq__, mark.split(), other.split()))
+
+
+def text_of_key(key: CallKey) -> str:
+    """A text that is the same at each attempt of a call, and differs for each tick."""
+    return f"{key.text}@{key.tick!r}" if key.kind == "call" else key.text
 
 
 def _as_version_1(call: Call, handler: Handler) -> str:

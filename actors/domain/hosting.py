@@ -202,11 +202,13 @@ class OnDemand(Lifecycle):
         return self._to_finish is not None
 
     def is_busy(self) -> bool:
-        """Whether it has work that keeps it active. Ticks of `every` do not."""
+        """Whether it has work that keeps it active. Ticks of `every` and waiting runs do not."""
         mailbox = self.mailbox
         if self.work.tasks or self._hook or mailbox.guests or mailbox.readers:
             return True
-        return any(call.kind != "hook" for call in (*mailbox.running, *mailbox.waiting()))
+        is_resting = mailbox.desk is not None and mailbox.desk.is_resting()
+        calls = (*mailbox.running, *mailbox.waiting())
+        return any(call.kind != "hook" and not (is_resting and call.is_run) for call in calls)
 
     def activate(self, predecessor: "OnDemand | None", *, has_instance: bool) -> None:
         self._kind.enter(self)
@@ -268,7 +270,11 @@ class OnDemand(Lifecycle):
         if self._to_finish is None:
             self._kind.used(self, by_tick=is_tick)
         else:
+            self._stop_runs()  # this turn may have been the start, which resumed them
             self._pause_if_finished(self._to_finish)
+
+    def on_rest(self) -> None:
+        self._kind.used(self)
 
     def on_idle(self) -> None:
         if self._to_finish is None or self.stopping or self._restart_delay is not None:
@@ -286,6 +292,7 @@ class OnDemand(Lifecycle):
         self._kind.begin_leaving(self)
         self.work.stop_timers()
         self._to_finish, self.mailbox.doorman = to_finish, self._expect_call
+        self._stop_runs()
         self._pause_if_finished(to_finish)
 
     def _expect_call(self) -> None:

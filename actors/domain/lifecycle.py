@@ -193,6 +193,7 @@ class Lifecycle:
             self._goal = "stop"
             self.mailbox.close("is stopping")
             self.work.stop_timers()
+            self._stop_runs()
             self._drop_needless_restart()
             self.mailbox.dispatch()
 
@@ -245,6 +246,7 @@ class Lifecycle:
         self._enter(ENDED)
         self._goal = "abandon"
         self.mailbox.close("has stopped")
+        self._stop_runs()
         self.work.cancel()
         self._release_kept_task()
         self._directory.remove(self.mailbox)
@@ -268,6 +270,9 @@ class Lifecycle:
             is_retry = call.call_key is not None and call.call_key.has_failed
             self._replace_instance(type(error).__name__, counts=not is_retry)
 
+    def on_rest(self) -> None:
+        """Only a hosted actor is passivated for that."""
+
     def on_idle(self) -> None:
         delay = self._restart_delay
         if self.ended or (delay is None and not self.stopping):
@@ -288,6 +293,10 @@ class Lifecycle:
     def _enter(self, state: State) -> None:
         assert state in TRANSITIONS[self.state], (self.state, state)
         self.state = state
+
+    def _stop_runs(self) -> None:
+        if self.mailbox.desk is not None:
+            self.mailbox.desk.stop()
 
     def _may_be_replaced(self) -> bool:
         return self._restart_delay is None and self._goal != "abandon"

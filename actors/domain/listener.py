@@ -67,7 +67,7 @@ class Listener:
             self._outbound.take_reply(sender, message, self._refs)
         elif isinstance(message, Cancel):
             self._mailbox.withdraw(sender, message.id)
-            self._inbound.cancel(sender, message.id)
+            self._inbound.cancel(sender, message.id, is_cut_off=message.is_cut_off)
         elif isinstance(message, Credit):
             self._inbound.credit(sender, message.id, message.taken)
         elif isinstance(message, InBand):

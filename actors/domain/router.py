@@ -33,7 +33,7 @@ from unknot.actors.kernel.chain import (
 )
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
-from unknot.actors.kernel.placement import Placement
+from unknot.actors.kernel.placement import SERVING, SETUP, Placement
 from unknot.actors.kernel.reentry import record_pass, with_passes
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.tracer import Tracing
@@ -106,6 +106,14 @@ class Router:
         if options is not None and options.incoming is not None and not options.new_chain:
             outgoing = (address, handler, kind, args, kwargs)  # it comes back here with its chain
             return self._call_backs.send(self, outgoing, reply, options.incoming)
+        if (
+            options is not None
+            and options.scope
+            and not (options.call_key and options.is_persistent)
+        ):
+            key = options.scope.key_for(address, handler.name)
+            with changed_options(call_key=options.call_key or key, is_persistent=True):
+                return self.send(address, handler, kind, args, kwargs, reply)
         if self._tracing.tracer is not None and not _is_traced(options):
             traced = partial(self._send_traced, (address, handler, kind, args, kwargs, reply))
             return self._tracing.send(address, handler.name, kind, reply, traced)
@@ -191,13 +199,17 @@ class Router:
             handler = handlers.calls.get(method)
         else:
             handler = STOP
-        if handler is None:
+        if handler is None and (handler := handlers.questions.get(method)) is None:
             raise InvalidCall(handlers.explain_missing(mailbox.address, method))
         return handler
 
     def deliver(self, mailbox: Mailbox, call: Call, from_turn: bool) -> None:
         """Hand over a call whose handler and arguments have been checked."""
-        if call.kind in _FOR_A_TURN and call.terms is None:
+        if mailbox.desk is not None and self._is_for_desk(mailbox, call, from_turn):
+            pass
+        elif call.kind in _FOR_A_TURN and call.terms is None:
+            if call.kind == "stream" and call.method in mailbox.handlers.readers:
+                self._check_not_leaving(call)
             mailbox.post(call, from_turn)
         elif call.kind == "stop":
             self._spawner.lifecycle_of(mailbox).answer_when_stopped(call, from_turn)
@@ -205,6 +217,18 @@ class Router:
             self._admission.receive(mailbox, call, from_turn)
         if call.chain.deadline is not None:
             self.home.deadlines.watch(call, call.chain.deadline)
+
+    def _is_for_desk(self, mailbox: Mailbox, call: Call, from_turn: bool) -> bool:
+        if mailbox.desk is None or call.is_run or call.kind not in _FOR_A_TURN:
+            return False
+        return mailbox.desk.takes(call, from_turn, self.deliver)
+
+    def _check_not_leaving(self, stream: Call) -> None:
+        if self.placement.partition_of(stream.address).phase not in (SETUP, SERVING):
+            raise ActorStopped(
+                f"{stream.label} was not opened, since its actor is stopping or moving: read again",
+                started=None,
+            )
 
     def _resolve(self, address: str, kind: CallKind) -> Mailbox:
         """For an address of this domain at which no actor runs."""
@@ -262,7 +286,7 @@ def _refuse_if_self_deadlock(mailbox: Mailbox, call: Call) -> None:
     turn = call.owner
     if mailbox.concurrency > 1 or mailbox.reentrant or call.kind not in ("ask", "stream"):
         return
-    if call.method in mailbox.handlers.readers:
+    if call.method in mailbox.handlers.readers or (call.call_key and call.call_key.kind == "run"):
         return
     assert isinstance(turn, Call)
     mailbox.check_open()

@@ -8,7 +8,8 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from typing import Final
 
-from unknot.core.errors import StoreError
+from unknot.actors.kernel.outcome import with_started
+from unknot.core.errors import StoreError, UnknotError
 from unknot.storage.rows import PAGE_BYTES, Entry
 from unknot.storage.store import Store
 
@@ -39,6 +40,7 @@ class Tail:
         self.name = name
         self.offsets = offsets
         self._is_closed = False
+        self._error: UnknotError | None = None
         self._followers = 0
         self._shared: OrderedDict[int, Entry] = OrderedDict()
         self._shared_bytes = 0
@@ -54,9 +56,9 @@ class Tail:
             self._share(entry for entry in added if entry.log == name)
             self._wake()
 
-    def close(self) -> None:
-        """The log gets no more entries, so each follower ends when it has caught up."""
-        self._is_closed = True
+    def close(self, error: UnknotError | None = None) -> None:
+        """No more entries come here, so each follower ends, or raises, when it has caught up."""
+        self._is_closed, self._error = True, error
         self._wake()
 
     async def follow(self, after: int) -> AsyncGenerator[Entry]:
@@ -65,6 +67,8 @@ class Tail:
             while True:
                 offset = max(after + 1, self.offsets.start)
                 if offset >= self.offsets.stop:
+                    if self._error is not None:
+                        raise with_started(self._error, self._error.started)
                     if self._is_closed:
                         return
                     await self._changed.wait()
@@ -85,6 +89,9 @@ class Tail:
                 if name == self.name:
                     self._share(page)
                 if offset not in self._shared and before is self.offsets:
+                    if self._is_closed:  # its entries have been deleted
+                        self.offsets = range(before.stop, before.stop)
+                        return None
                     await self._changed.wait()  # for the news of the commit that dropped it
             return self._shared.get(offset) if offset in self.offsets else None
 

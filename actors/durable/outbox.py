@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from unknot.actors.border.failure_log import FailureLog
 from unknot.actors.durable import scheduled
+from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.window import SendWindow
 from unknot.actors.kernel.placement import CLOSED, Partition, Phase
 from unknot.actors.kernel.scheduler import Scheduler
@@ -25,7 +26,7 @@ from unknot.actors.kernel.wait import Activity, Home, ensure_activity
 from unknot.core.backoff import backoff
 from unknot.core.errors import StoreError
 from unknot.core.events import ScheduleDead
-from unknot.storage.rows import Change, ScheduledCall
+from unknot.storage.rows import RUNS, Change, ScheduledCall
 from unknot.storage.writer import Writer
 
 POLL_SECONDS: Final = 1.0
@@ -59,7 +60,7 @@ class Outbox:
         scheduler: Scheduler,
         writer: Writer,
         partition: Partition,
-        send: Callable[[ScheduledCall], Awaitable[None]],
+        delivery: Delivery,
         after_look: Callable[[], Awaitable[None]] | None,
     ) -> None:
         self._home = home
@@ -67,7 +68,7 @@ class Outbox:
         self._writer = writer
         self._store = writer.store
         self._partition = partition
-        self._send = send
+        self._delivery = delivery
         self._window = SendWindow()
         self._woken = asyncio.Event()
         self._serials = itertools.count(1)
@@ -93,10 +94,14 @@ class Outbox:
     async def run(self) -> None:
         await self._partition.until_set_up()  # until then, a call's receiver may not exist
         poll = POLL_SECONDS if self._store.is_shared else math.inf
+        has_resumed = False
         while self._may_send():
             self._woken.clear()
             self._next_look = math.inf
             try:
+                if not has_resumed:
+                    await self._store.resume_runs(self._home.name)
+                    has_resumed = True
                 later = await self._start_what_is_due()
             except StoreError:
                 later = self.now() + POLL_SECONDS
@@ -118,7 +123,7 @@ class Outbox:
         calls, later = await self._store.due(self._home.name, self.now(), self._window.room())
         for call in calls if self._may_send() else ():
             if self._window.start(call):
-                work = partial(self._attempt, call)
+                work = partial(self._wake if call.target == RUNS else self._attempt, call)
                 task = self._scheduler.start_background(
                     self._home, call.sender, "schedule", work, awaited=True
                 )
@@ -128,6 +133,18 @@ class Outbox:
     def _ended(self, call: ScheduledCall, task: object) -> None:
         self._window.end(call)
         self._woken.set()
+
+    async def _wake(self, call: ScheduledCall) -> None:
+        """A run's actor changes the call itself, unless it cannot be activated."""
+        try:
+            await self._delivery.wake(call)
+        except Exception as error:
+            if call.attempts:  # the first try may only have come before the actor did
+                what = f"a run of {call.sender}.{call.method} could not be resumed"
+                self._failures.record(self._home.time(), logging.WARNING, call.method, what, error)
+            with contextlib.suppress(StoreError):
+                if (stored := await self._store.call(call.id)) and stored.send_at <= self.now():
+                    await self._record(stored, scheduled.not_woken)
 
     async def _attempt(self, call: ScheduledCall) -> None:
         if scheduled.instead_of_attempt(call, self.now()) is not None:
@@ -142,7 +159,7 @@ class Outbox:
             if self._partition.phase is CLOSED:
                 raise _LeftToSuccessor
             with self._partition.watched(partial(_leave_if_closed, ensure_activity())):
-                await self._send(begun)
+                await self._delivery.send(begun)
         except _LeftToSuccessor:
             await self._record(begun, scheduled.taken_back)
         except Exception as error:

@@ -54,6 +54,26 @@ _MAY_PASS: Final = (
 )
 
 
+class Origin(Struct, frozen=True, gc=False):
+    """Who made a stored call, and on what terms, if its actor did not schedule it itself."""
+
+    caller: str
+    hops: int
+    chain: tuple[str, int]
+    began: float
+    """This and `deadline` are by the domain's clock."""
+    deadline: float | None
+    priority: int
+    max_hops: int
+    trace: str
+    outer_budget: tuple[str, str] | None
+    """The domain that keeps the chain's budget, and its name there."""
+    run_key: str = ""
+    fingerprint: str = ""
+    budget: float | None = None
+    """What a run may spend, if it has a budget of its own."""
+
+
 class Payload(Struct, array_like=True, gc=False):
     """This is stored, so a change needs a new `version`. Each argument is encoded alone."""
 
@@ -61,6 +81,7 @@ class Payload(Struct, array_like=True, gc=False):
     args: list[bytes]
     kwargs: dict[str, bytes]
     baggage: dict[str, str]
+    origin: Origin | None = None
 
 
 def payload_of(call: ScheduledCall) -> Payload:
@@ -94,6 +115,12 @@ def is_same_beat(call: ScheduledCall, other: ScheduledCall) -> bool:
         and (call.target, call.method, call.every) == (other.target, other.method, other.every)
         and (ours.args, ours.kwargs) == (theirs.args, theirs.kwargs)
     )
+
+
+def not_woken(call: ScheduledCall, now: float) -> ScheduledCall:
+    """A run's call, after its actor could not be activated. It is never given up."""
+    pause = backoff(_FIRST_BACKOFF, _MAX_BACKOFF, doublings=call.attempts) * _jitter(call)
+    return replace(call, send_at=now + pause, attempts=call.attempts + 1)
 
 
 def begun(call: ScheduledCall, now: float) -> ScheduledCall:

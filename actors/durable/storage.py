@@ -17,17 +17,19 @@ from unknot.actors.domain.lifecycle import Factory
 from unknot.actors.domain.spawner import Spawner
 from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.outbox import Outbox
+from unknot.actors.durable.runs.desk import Desk
 from unknot.actors.durable.state import DurableInstance, state_type_of
 from unknot.actors.durable.transactions import ActorTransactions
-from unknot.actors.kernel.handlers import Handler
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.handlers import Handler, handlers_of
 from unknot.actors.kernel.mailbox import Mailbox
-from unknot.actors.kernel.placement import Placement
+from unknot.actors.kernel.placement import Partition, Placement
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Home
-from unknot.core.errors import StoreError
+from unknot.core.errors import InvalidCall, StoreError
 from unknot.core.events import StateLarge, StoreAway, StoreBack
 from unknot.storage.lease import NodeLease
-from unknot.storage.rows import PAGE_ROWS, Backlog, ScheduledCall, State
+from unknot.storage.rows import PAGE_ROWS, Backlog, Change, ScheduledCall, State
 from unknot.storage.store import LEASE_SECONDS, Store
 from unknot.storage.writer import Writer
 from unknot.transport.link import Transport
@@ -113,7 +115,7 @@ class DomainStorage:
             self._scheduler,
             self.writer,
             self._placement.partition_of(name),
-            self.delivery.send,
+            self.delivery,
             after_look,
         )
         start(name, "store", self.writer.run)
@@ -137,6 +139,11 @@ class DomainStorage:
     def check(self, cls: type, concurrency: int) -> None:
         """Raise if `cls` is durable and cannot run here."""
         if not issubclass(cls, DurableInstance):
+            if resumables := handlers_of(cls).resumables:
+                raise TypeError(
+                    f"{cls.__name__}.{resumables[0]} is @resumable, so its runs need a store: "
+                    f"write `class {cls.__name__}(DurableActor[State])`"
+                )
             return
         if self.store is None:
             raise ValueError(
@@ -152,14 +159,26 @@ class DomainStorage:
 
     def adopt(self, mailbox: Mailbox, factory: Factory) -> None:
         cls = type(mailbox.actor)
+        self.check(cls, mailbox.concurrency)
         if issubclass(cls, DurableInstance):
-            self.check(cls, mailbox.concurrency)
             if not self._has_had_actors:
                 self._has_had_actors = True
                 if not self.writer.store.is_shared:
                     self.start()
             renew = partial(self._renew, mailbox, factory)
-            mailbox.transactions = ActorTransactions(mailbox, state_type_of(cls), self, renew)
+            transactions = ActorTransactions(mailbox, state_type_of(cls), self, renew)
+            mailbox.transactions = transactions
+            if mailbox.handlers.resumables:
+                mailbox.desk = Desk(mailbox, transactions, self)
+
+    def now(self) -> float:
+        return self.writer.lease.clock.now()
+
+    def epoch(self) -> int:
+        return self.writer.lease.row.epoch
+
+    def partition_of(self, address: str) -> Partition:
+        return self._placement.partition_of(address)
 
     def decode_reply(self, handler: Handler, data: bytes) -> Any:
         return _reply_codec(handler).decode(data, self.refs)
@@ -192,6 +211,21 @@ class DomainStorage:
             reminder=bool(delay or every),
             delay=delay,
         )
+
+    def keep_for_later(self, tell: Call) -> None:
+        """Store a tell that cannot run here as a message from its actor to itself."""
+        address, handler = tell.address, tell.mailbox.handlers.calls[tell.method]
+        report = partial(self._home.events.report_lost, address, tell.method)
+        try:
+            origin = self.delivery.origin_of(tell, tell.chain, self.now())
+            payload = self.delivery.payload_of_call(tell, handler, origin)
+        except InvalidCall as error:
+            report(error)
+            return
+        call = self.new_call(address, None, address, handler, payload, 0, None)
+        outcome = self.writer.commit(Change(address, schedule=(call,)))
+        outcome.add_done_callback(lambda done: (failure := done.result()) and report(failure))
+        outcome.add_done_callback(lambda _: self.on_calls_changed(call.due))
 
     def on_calls_changed(self, earliest_due: float) -> None:
         self._outbox.expect(earliest_due)

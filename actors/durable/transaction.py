@@ -1,10 +1,12 @@
 """What a durable turn has done since its last commit. It has no I/O."""
 
+from collections.abc import Callable
 from typing import Any, Final
 
 from msgspec import Struct
 
 from unknot.actors.kernel.call import RUNNING, Call
+from unknot.actors.kernel.chain import current_options
 from unknot.actors.kernel.wait import current_activity
 from unknot.core.errors import InvalidCall, StoreError, UnknotError
 from unknot.storage.rows import MAX_CHANGE_BYTES, Change, Receipt, ScheduledCall, State
@@ -27,6 +29,10 @@ class Transaction(Struct, eq=False):
     read_from: bytes | None = None
     """For a reader, the commit that its state is a copy of."""
     added_bytes: int = 0
+    on_use: Callable[[], None] | None = None
+    """For a run, called whenever its code asks for the state."""
+    finish: str | None = None
+    """The id of the run's call that the commit ends."""
     forget: bool = False
     receipts: dict[str, Receipt] = {}
     unscheduled: dict[str, None] = {}
@@ -44,6 +50,8 @@ class Transaction(Struct, eq=False):
                 f"{what} cannot be used in {call.label}, which is a reader and so cannot write: "
                 "take @reader off, or do this in another handler"
             )
+        if writes and call.is_run:
+            refuse_in_step(what)
         return call
 
     def count_bytes(self, count: int) -> None:
@@ -109,8 +117,18 @@ class Transaction(Struct, eq=False):
         names = self.unscheduled | {each.name: None for each in calls if each.name is not None}
         receipts = tuple(self.receipts.values())
         change = Change(address, revision, self.forget, state, receipts, tuple(names), calls)
+        change.finish, self.finish = self.finish, None
         self.forget, self.receipts, self.unscheduled, self.calls = False, {}, {}, {}
         return change
+
+
+def refuse_in_step(what: str) -> None:
+    options = current_options.get()
+    if options is not None and options.scope is not None and options.scope.is_in_step():
+        raise RuntimeError(
+            f"{what} cannot be used inside a step, since a replay would not do it again: "
+            "return from the step, and then do it"
+        )
 
 
 def rolled_back(call: Call, why: str, is_unstorable: bool = False) -> UnknotError:

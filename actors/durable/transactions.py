@@ -5,6 +5,7 @@ No turn starts or answers unless the domain's lease is certain.
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Final
 
@@ -18,7 +19,7 @@ from unknot.actors.durable.transaction import UNREAD, Transaction, outside_turn,
 from unknot.actors.kernel.call import RUNNING, Body, Call
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity, deadline_error
-from unknot.core.errors import AlreadyRan, InvalidCall, StoreError, UnknotError
+from unknot.core.errors import AlreadyRan, InvalidCall, RunPaused, StoreError, UnknotError
 from unknot.core.keys import CallKey
 from unknot.storage.rows import Receipt
 from unknot.storage.store import OutcomeUnknown
@@ -64,6 +65,8 @@ class ActorTransactions:
                 await committed.load(has_readers=bool(readers))
             if reads:
                 return await self._begin_reading(call, body)
+            if (desk := self._mailbox.desk) is not None:
+                await desk.before_turn(call)
             if committed.needs_copy():
                 await committed.make_copy()
             transaction = self._join(call)
@@ -78,7 +81,7 @@ class ActorTransactions:
             is_start = call.kind == "hook" and call.method == "on_start"
             what = f"{call.address} was not started" if is_start else f"{call.label} was not run"
             raise call.own_error(StoreError(f"{what}: {error}")) from error.__cause__
-        except InvalidCall as error:
+        except (InvalidCall, RunPaused) as error:
             raise call.own_error(error) from None
 
     async def commit(self, call: Call, result: object) -> None:
@@ -130,9 +133,32 @@ class ActorTransactions:
             transaction.state = (
                 committed.type.new() if transaction.forget else committed.take_copy()
             )
+        if transaction.on_use is not None:
+            transaction.on_use()
         if committed.tails:
             committed.join_logs(transaction)
         return transaction.state
+
+    def renew(self) -> None:
+        self._on_doubt()
+
+    def watch_state(self, run: Call, on_use: Callable[[], None]) -> None:
+        self._joined[run].on_use = on_use
+
+    def state_bytes(self, run: Call) -> bytes:
+        """The run's state as it is now, or nothing if that cannot be stored."""
+        with suppress(Unfit):
+            state = self._joined[run].state
+            return self._committed.type.encode(state, self.storage.refs)
+        return b""
+
+    async def commit_run(self, run: Call, receipt: Receipt, call_id: str) -> None:
+        """Commit a run's work together with its end. The turn's own commit then finds nothing."""
+        run.begin_commit()
+        transaction = self._joined[run]
+        transaction.receipts[receipt.key], transaction.finish = receipt, call_id
+        await self._write(run, transaction)
+        transaction.state = UNREAD
 
     async def commit_early(self, call: Call) -> None:
         if call.state is not RUNNING:  # its copy of the state would overwrite later turns' work
@@ -151,8 +177,11 @@ class ActorTransactions:
             try:
                 if transaction.calls or transaction.unscheduled or transaction.forget:
                     await self._spare_pending_calls(call, transaction)
+                forgets = transaction.forget
                 if not await self._committed.write(transaction) and not writer.lease.is_certain():
                     await writer.lease.confirm()
+                if forgets and self._mailbox.desk is not None:
+                    self._mailbox.desk.after_forget(call)
             except Unfit as error:
                 transaction.failure = f"its state cannot be stored: {error}"
                 transaction.is_unstorable = True

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from unknot.actors.kernel.baggage import set_carried
 from unknot.actors.kernel.chain import Chain
+from unknot.actors.kernel.handlers import Handlers
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Site, Task, Vertex
 from unknot.core.errors import DeadlineExceeded, StoreError, UnknotError
 from unknot.core.keys import CallKey
@@ -63,6 +64,8 @@ class Callee(Vertex, Protocol):
     actor: Any
     site: Site
     queued: int
+    handlers: Handlers
+    desk: Any
     running: dict["Call", None]
     transactions: Transactions | None
 
@@ -115,6 +118,8 @@ class Call(Activity):
     started_at: float = 0.0
     is_shared: bool = False
     """Whether it is a copy that other calls follow."""
+    is_run: bool = False
+    """Whether it is the turn of a run."""
     cancelled: bool = False
     expired: bool = False
     store_error: UnknotError | None = None
@@ -184,7 +189,7 @@ class Call(Activity):
     def begin_commit(self) -> None:
         if self.cancelled:  # the handler swallowed its cancellation
             raise asyncio.CancelledError
-        assert COMMITTING in TRANSITIONS[self.state], self.state
+        assert self.state is COMMITTING or COMMITTING in TRANSITIONS[self.state], self.state
         self.state = COMMITTING
 
     def finish(self) -> None:

@@ -4,9 +4,10 @@ A chain is a first call and all that follows from it. `Chain` is immutable: a ca
 term passes a copy on, so no call can change the terms of the calls above it.
 """
 
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, Final, NoReturn
+from typing import Any, Final, NoReturn, Protocol, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -16,6 +17,8 @@ from unknot.core.errors import HopLimitExceeded
 from unknot.core.keys import CallKey
 from unknot.core.terms import Terms
 from unknot.policies.budget import Budget
+
+T = TypeVar("T")
 
 DEFAULT_MAX_HOPS: Final = 128
 NO_HOP_LIMIT: Final = 2**62
@@ -55,6 +58,24 @@ class Incoming(Struct):
     """Set once the chain that one of its calls had joined is cancelled."""
 
 
+class Scope(Protocol):
+    """Where in a run the running code is."""
+
+    def is_in_step(self) -> bool: ...
+
+    def key_for(self, address: str, method: str) -> CallKey:
+        """The key of the step's next call there. Outside a step it raises `InvalidCall`."""
+
+    def call_id(self) -> str | None:
+        """The step's own key."""
+
+    async def stand_by(self, work: Awaitable[T]) -> T:
+        """Await what a deploy need not wait for, since it can be taken up again."""
+
+    async def spend(self, draw: Callable[[], Awaitable[None]]) -> None:
+        """Spend so that a restart neither refills the budget nor spends again."""
+
+
 class Options(Struct, frozen=True):
     """What the enclosing `call_options` blocks have set."""
 
@@ -75,6 +96,10 @@ class Options(Struct, frozen=True):
     incoming: Incoming | None = None
     """Set in a `called_back` block."""
     tokens: tuple[str, ...] = ()
+    scope: Scope | None = None
+    """Set in a run."""
+    is_persistent: bool = False
+    """Set for each try of a call that is sent again while its receiver is away."""
 
     def applied_to(self, chain: Chain, now: float) -> Chain:
         deadline = chain.deadline

@@ -18,6 +18,7 @@ RESERVED = frozenset(
 """`Actor`'s own members."""
 
 READER = "__unknot_reader__"
+KEEP = "__unknot_keep__"
 
 _MAX_REMEMBERED_SHAPES = 64
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -33,6 +34,8 @@ class Handler:
         self.streams = streams
         self.reads = getattr(function, READER, False)
         """Whether it is a reader, which takes no slot."""
+        self.keep: float | None = getattr(function, KEEP, None)
+        """If it is resumable, for how long an ended run is kept."""
         signature = _signature(function)
         parameters = list(signature.parameters.values())
         if bound and parameters and parameters[0].kind in _POSITIONAL:
@@ -74,7 +77,11 @@ class Handlers:
         for name in dir(cls):
             if not name.startswith("_") and name not in RESERVED:
                 self._consider(name, inspect.getattr_static(cls, name))
+        self.resumables = [name for name, each in self.calls.items() if each.keep is not None]
+        self.questions = questions_of(cls) if self.resumables else {}
+        """The readers through which its runs are reached. Refs do not show them."""
         self.readers = frozenset(name for name, each in self.all().items() if each.reads)
+        self.readers = self.readers.union(self.questions)
 
     def all(self) -> dict[str, Handler]:
         return self.calls | self.streams
@@ -85,6 +92,8 @@ class Handlers:
             return f"{label} is a stream: read it with `async for`"
         if name in self.calls:
             return f"{label} is not a stream: await it"
+        if name.startswith("__run_"):
+            return f"{address} has no runs: mark a handler of a DurableActor with @resumable"
         if name in RESERVED or name.startswith("_"):
             return f"{label} is not a handler: hooks, Actor's members and _names cannot be called"
         if inspect.isfunction(inspect.getattr_static(self.cls, name, None)):
@@ -112,6 +121,14 @@ class Handlers:
 
 
 handlers_of: Callable[[type], Handlers] = lru_cache(maxsize=4096)(Handlers)
+
+
+def questions_of(cls: type) -> dict[str, Handler]:
+    functions = {name: getattr(cls, name) for name in dir(cls) if name.startswith("__run_")}
+    return {
+        name: Handler(cls, name, function, bound=True, streams=inspect.isasyncgenfunction(function))
+        for name, function in functions.items()
+    }
 
 
 def mark_handler(function: Any, decorator: str, mark: str, value: object) -> None:

@@ -61,6 +61,33 @@ class Supervisor(Protocol):
     def on_idle(self) -> None:
         """No turn runs, and none can start."""
 
+    def on_rest(self) -> None:
+        """A run has begun to do nothing but wait."""
+
+
+Post = Callable[["Mailbox", Call, bool], None]
+
+
+class Desk(Protocol):
+    """Keeps the runs of an actor that has resumable handlers."""
+
+    def takes(self, call: Call, from_turn: bool, post: Post) -> bool:
+        """Whether it deals with a call that has arrived. `post` delivers a turn in its place."""
+
+    async def before_turn(self, call: Call) -> None:
+        """Load the runs if this turn starts the actor. Raises if it must not run."""
+
+    def resume(self) -> bool:
+        """The actor has started. False if no other turn may run here."""
+
+    def stop(self) -> None:
+        """Leave the runs to the store, each at the end of its steps."""
+
+    def is_resting(self) -> bool:
+        """Whether its runs only wait, and nobody waits for them."""
+
+    def after_forget(self, turn: Call) -> None: ...
+
 
 class Mailbox:
     __slots__ = (
@@ -79,6 +106,7 @@ class Mailbox:
         "allow",
         "completed",
         "concurrency",
+        "desk",
         "doorman",
         "guest_turns",
         "guests",
@@ -127,6 +155,7 @@ class Mailbox:
         self.doorman: Callable[[], None] | None = None
         """Asked before a new call has to wait. It raises if the call is not to be taken."""
         self.transactions: Transactions | None = None
+        self.desk: Desk | None = None
         self.running: dict[Call, None] = {}
         """The calls that hold a slot."""
         self.guests: dict[Call, None] | None = None
@@ -142,7 +171,7 @@ class Mailbox:
         """A call that leaves out of turn stays here for a while, which saves a search."""
         self.queued = 0
         self._room = capacity
-        """How many more plain calls may queue. Admission puts its own bound on delegations."""
+        """How many more plain calls may queue. Delegations and runs have bounds of their own."""
         self._blocked: OrderedDict[Call, None] | None = None
         self._parked: dict[Call, None] | None = None
         self._reentry: Reentry | None = None
@@ -191,7 +220,7 @@ class Mailbox:
         else:
             if self.doorman is not None:
                 self.doorman()
-            if self._room or call.terms is not None:
+            if self._room or call.terms is not None or call.is_run:
                 self._enqueue(call)
                 if self.order is not None:
                     self.dispatch()
@@ -205,6 +234,15 @@ class Mailbox:
     def is_call_back(self, call: Call) -> bool:
         """Whether `post` would start it at once, in the slot of a turn that waits for it."""
         return self._reentry is not None and self._reentry.lender_for(call) is not None
+
+    def put_first(self, run: Call, *, has_begun: bool) -> None:
+        """Queue a stored run ahead of all that has come since. One that has begun starts now."""
+        if has_begun and not self.running:
+            self._give_slot(run)
+            return
+        self._enqueue(run)
+        assert self._queue is not None
+        self._queue.rotate()
 
     def park(self, call: Call, parking: Parking) -> None:
         if self._parked is None:
@@ -292,6 +330,8 @@ class Mailbox:
         self._open_slots = 0
 
     def resume(self) -> None:
+        if self.desk is not None and not self.desk.resume():
+            return
         self._open_slots = self.concurrency
         for call in list(self.waiting()) if self.handlers.readers else ():
             is_reader = call.method in self.handlers.readers and _reads(call)
@@ -312,6 +352,15 @@ class Mailbox:
         self._closed = why
         for call in list(self._blocked or ()):
             call.fail(self.stopped_error())
+
+    def is_closed(self) -> bool:
+        return bool(self._closed)
+
+    def wind_down(self) -> None:
+        """Its partition is leaving. End what would otherwise stay open for ever."""
+        if self.desk is not None:
+            self.desk.stop()
+        self.end_reading()
 
     def check_open(self) -> None:
         if self._closed:
@@ -353,7 +402,7 @@ class Mailbox:
         self._queue.append(call)
         self.queued += 1
         call.queue()
-        if call.terms is None:
+        if call.terms is None and not call.is_run:
             self._room -= 1
         if self.order is not None:
             self.order.add(call)
@@ -380,7 +429,7 @@ class Mailbox:
 
     def _after_leaving_queue(self, call: Call) -> None:
         self.queued -= 1
-        if call.terms is None:
+        if call.terms is None and not call.is_run:
             self._room += 1
             if self._blocked:
                 self._unblock_next(self._blocked)

@@ -10,14 +10,14 @@ from unknot.core.log import text_of
 
 def fail_turn(call: Call, error: BaseException, history: History) -> None:
     expected = call.cancelled and isinstance(error, asyncio.CancelledError | UnknotError)
-    if not expected and not call.deliver(_as_reply(call, error)):
+    if not expected and not call.deliver(as_reply(call, error)):
         call.home.events.report_lost(call.address, call.method, error)
     if call.hops == 1:
         history.job_failed(call, error)
     call.mailbox.release(call, error)
 
 
-def with_started(error: UnknotError, started: bool) -> UnknotError:
+def with_started(error: UnknotError, started: bool | None) -> UnknotError:
     """A copy for another call. Whoever caught the original may have kept it."""
     copy = type(error).__new__(type(error))
     copy.args = error.args
@@ -26,7 +26,7 @@ def with_started(error: UnknotError, started: bool) -> UnknotError:
     return copy.with_traceback(error.__traceback__)
 
 
-def _as_reply(call: Call, error: BaseException) -> BaseException:
+def as_reply(call: Call, error: BaseException) -> BaseException:
     """The error as the caller must see it: this call did start, and it was not the caller that
     was cancelled."""
     if (
@@ -34,9 +34,11 @@ def _as_reply(call: Call, error: BaseException) -> BaseException:
         and error.started is not True
         and error is not call.store_error
     ):
-        return with_started(error, True)
+        passed_on = with_started(error, True)
+        passed_on.arose = "handler" if error.arose == "call" else error.arose
+        return passed_on
     if isinstance(error, ExceptionGroup) and error.subgroup(UnknotError) is not None:
-        group = error.derive([_as_reply(call, each) for each in error.exceptions])
+        group = error.derive([as_reply(call, each) for each in error.exceptions])
         group.__cause__ = error.__cause__
         return group.with_traceback(error.__traceback__)
     if isinstance(error, Exception):

@@ -48,7 +48,8 @@ class Reentry:
         for turn in (call.owner, *(wait.owner for wait in waits if wait.is_open())):
             if not isinstance(turn, Call) or turn not in self.slots:
                 continue
-            if turn.state is RUNNING and turn.chain.is_same(call.chain):
+            # A replay would not bring a call-back again, so none enters a run.
+            if turn.state is RUNNING and not turn.is_run and turn.chain.is_same(call.chain):
                 return turn
         return None
 

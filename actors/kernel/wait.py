@@ -103,6 +103,8 @@ class _WaitDefaults(Struct, eq=False, weakref=True, kw_only=True):
     repeats: int = 0
     """How many of its owner's waits for the same thing have given way, one after another."""
     expiry: TimerEntry | None = None
+    is_cut_off: bool = False
+    """True if it is ending because a process is, and not because its waiter has given up."""
 
 
 class Wait(_WaitDefaults):
@@ -128,6 +130,17 @@ class Wait(_WaitDefaults):
 
     def is_for(self, thing: object) -> bool:
         return False
+
+    def is_expected(self) -> bool:
+        """Whether it may rightly last for days, so that its turn is never reported as stuck."""
+        return False
+
+    def cut_off(self) -> None:
+        self.is_cut_off = True
+
+    def was_cut_off(self) -> bool:
+        """Whether a run that it waits for should go on without it."""
+        return self.is_cut_off or (self.owner is not None and self.owner.is_cut_off)
 
     def mark_shielded(self) -> None:
         self.shielded = True
@@ -217,6 +230,9 @@ class Activity(_ActivityDefaults):
     def site(self) -> "Site | None":
         """None unless it runs an actor's code."""
         return None
+
+    def waits_as_expected(self) -> bool:
+        return any(wait.is_expected() for wait in self.waits or ())
 
     def count_giving_way(self, wait: Wait) -> None:
         """Waits that were open side by side count as one round, since none is a retry."""

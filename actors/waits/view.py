@@ -130,6 +130,7 @@ class View:
         if isinstance(activity, Call) and activity.runner is not None:
             running = max(0.0, now - activity.started_at)
             usual = self.history.usual(activity) if running >= self._stall_after else 0.0
+            usual = MAX_SECONDS if activity.waits_as_expected() else usual
         return Node(
             key,
             kind,

@@ -1,0 +1,12 @@
+"""Runs: turns of `@resumable` handlers, which start again after a crash and skip what has ended.
+
+A run is made of things that the store has anyway. Its call is a scheduled call, its id a receipt,
+and its steps and its feed two logs.
+
+- `records`, `errors`: what is stored, and an exception as a part of that.
+- `journal`: one run's two logs.
+- `player`: one pass through the handler, with its steps and waits.
+- `run`: one open run, from its arrival to its end, and the calls that follow it.
+- `desk`: one actor's runs, and what becomes of them as the actor starts and stops.
+- `questions`: what the holder of a `Run` can ask of that actor.
+"""

@@ -1,0 +1,509 @@
+"""One pass through a run's handler. It owns the steps and waits that are open.
+
+A step or wait is known by its scope, its name, and how many of that name the scope has had. If the
+journal has its outcome, that is given at once. If not, it is carried out and then recorded.
+"""
+
+import asyncio
+import heapq
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, Final, NoReturn, Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from unknot.actors.durable.committed import check_size
+from unknot.actors.durable.runs.errors import read_error, write_error
+from unknot.actors.durable.runs.journal import Journal
+from unknot.actors.durable.runs.records import Outcome, Signal, Timer, digest_of
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.chain import Options, current_options
+from unknot.actors.kernel.wait import Task, Wait
+from unknot.core.errors import InvalidCall, RunCancelled, StoreError
+from unknot.core.keys import CallKey
+from unknot.values import Codec, Refs, Unfit, encode
+
+T = TypeVar("T")
+
+_PASSES_FOR_A_BRANCH: Final = 3
+"""How many passes of the loop a replayed branch gets to reach its next step."""
+_LEFT_SLACK: Final = 1.0
+NOTHING: Final = Codec(None)
+
+
+class Stage(Protocol):
+    """What a player needs of its run."""
+
+    journal: Journal
+    refs: Refs
+
+    def now(self) -> float: ...
+
+    def pause(self, why: str) -> None: ...
+
+    def suspend(self, *, lost_store: bool = False) -> None: ...
+
+    def rest_until(self, when: float | None) -> None:
+        """The run only waits, at the latest until then. None says that it works again."""
+
+    def progressed(self) -> None: ...
+
+    def state_bytes(self) -> bytes: ...
+
+
+class Scope:
+    """A place in a run: its top, one of its steps or waits, or a branch within either."""
+
+    def __init__(
+        self, player: "Player", key: str, name: str, outer: "Scope | None", *, is_step: bool
+    ) -> None:
+        self.player = player
+        self.key = key
+        self.name = name
+        self.around: Scope | None = outer.step if outer else None
+        """The step that it is in."""
+        self.step: Scope | None = self if is_step else self.around
+        self.counts: Counter[str] = Counter()
+        self.open_names: set[str] = set()
+        self.waiting = 0
+        """How many steps or waits are open in it. A step with none is at work itself."""
+        self.digest = b""
+        self.began = 0.0
+        self.task: Task | None = None
+        self.is_cancelled = False
+        self.fault: Exception | None = None
+
+    def child(self, name: str, kind: str = "step") -> "Scope":
+        slot = f"{kind} {name}"
+        self.counts[slot] += 1
+        key = digest_of(f"{self.key} {self.counts[slot]} {slot}".encode(errors="replace")).hex()
+        return Scope(self.player, key, name, self, is_step=kind == "step")
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = current_options.set(replace(current_options.get() or Options(), scope=self))
+        try:
+            yield
+        finally:
+            current_options.reset(token)
+
+    # What the kernel asks.
+
+    def is_in_step(self) -> bool:
+        return self.step is not None
+
+    def key_for(self, address: str, method: str) -> CallKey:
+        if self.step is None:
+            raise InvalidCall(
+                f"{address}.{method} was not called: a run would call it again at each replay. "
+                f'Write `await step("{method}", ref.{method}, ...)`'
+            )
+        return CallKey("step", self.child(f"{address}.{method}", "call").key)
+
+    def call_id(self) -> str | None:
+        return None if self.step is None else self.step.key
+
+    async def spend(self, draw: Callable[[], Awaitable[None]]) -> None:
+        if self.step is None:  # it is a step of its own, which any number of branches may take
+            await self.player.step(self.child("spend", "branch"), "spend", b"", draw, NOTHING)
+        else:
+            await draw()
+            await self.player.flush()
+
+    async def stand_by(self, work: Awaitable[T]) -> T:
+        with self.player.waiting_in(self.step):
+            return await work
+
+
+class Rest(Wait):
+    """A run's wait for a signal or a time. It is in snapshots, and leads nowhere in the graph."""
+
+    what: str
+
+    @property
+    def label(self) -> str:
+        return self.what
+
+    def is_expected(self) -> bool:
+        return True
+
+    def locate(self, graph: object) -> None:
+        return None
+
+
+class Player:
+    def __init__(self, stage: Stage, turn: Call, run_id: str) -> None:
+        self._stage = stage
+        self._journal = stage.journal
+        self._turn = turn
+        self.root = Scope(self, run_id, "", None, is_step=False)
+        self.open: dict[Scope, None] = {}
+        """The steps and waits that are being carried out."""
+        self._steps = 0
+        self._working = 0
+        """How many steps are at work themselves."""
+        self._rests: dict[Rest, float] = {}
+        self._listeners: dict[Rest, tuple[str, Codec]] = {}
+        self._replays: list[tuple[int, asyncio.Future[None]]] = []
+        self._is_stopping = False
+        self.is_over = False
+        self.is_undoing = False
+        self._watched: tuple[Scope, bytes] | None = None
+
+    # What the handler asks for.
+
+    async def step(
+        self,
+        outer: Scope,
+        name: str,
+        digest: bytes,
+        work: Callable[[], Awaitable[Any]],
+        codec: Codec,
+    ) -> Any:
+        if name in outer.open_names:
+            raise InvalidCall(
+                f"two steps named {name!r} are open at once, so a replay could swap their results: "
+                'give each its own name, as in step(f"search {query}", ...)'
+            )
+        scope = outer.child(name)
+        scope.digest = digest
+        outer.open_names.add(name)
+        try:
+            outcome, error = await self._replayed(scope), None
+            if outcome is None:
+                outcome, error = await self._carry_out(scope, self._work(scope, work, codec))
+            if error is not None:
+                raise error
+            return await self._value_of(outcome, codec)
+        finally:
+            outer.open_names.discard(name)
+
+    async def wait(
+        self, outer: Scope, signal: str | None, seconds: float | None, codec: Codec
+    ) -> Any:
+        """For the next signal of a name or, if there is none, only for the time."""
+        scope = outer.child(
+            f"the signal {signal}" if signal else f"a sleep of {seconds!r} s", "wait"
+        )
+        outcome = await self._replayed(scope)
+        if outcome is None:
+            outcome, _ = await self._carry_out(scope, self._rest(scope, signal, seconds, codec))
+        return await self._value_of(outcome, codec)
+
+    async def emit(self, scope: Scope, item: object) -> None:
+        self._check_not_over()
+        try:
+            check_size(data := encode(item, self._stage.refs))
+        except Unfit as error:
+            raise InvalidCall(f"the item was not emitted: {error}") from None
+        self._journal.emit(data, scope.step.key if scope.step else "")
+        if self._journal.is_behind():
+            await self.flush()
+
+    async def flush(self) -> None:
+        try:
+            await self._journal.flush()
+        except StoreError:
+            self._stage.suspend(lost_store=True)
+            await self._unwind()
+
+    def note_use_of_state(self) -> None:
+        """A replay skips a step, and with it any change to the state. So such a change is refused.
+
+        The state is compared whenever it passes from a step to other code.
+        """
+        scope = (current_options.get() or Options()).scope
+        self._hand_state_to(scope.step if isinstance(scope, Scope) else None)
+
+    def _hand_state_to(self, step: Scope | None) -> None:
+        if self._watched is not None and self._watched[0] is not step:
+            (user, before), self._watched = self._watched, None
+            if self._stage.state_bytes() != before:
+                user.fault = RuntimeError(
+                    f"the step {user.name!r} changed the state, which a replay would not do again: "
+                    "return the value from the step, and change the state after it"
+                )
+        if step is not None and self._watched is None:
+            self._watched = step, self._stage.state_bytes()
+
+    # What the run asks for.
+
+    def check_signal(self, name: str, data: bytes) -> None:
+        """Raises `InvalidCall` if a wait is open for such a signal, and could not take this one."""
+        for wanted, codec in self._listeners.values():
+            if wanted == name and (error := self._misfit(name, data, codec)) is not None:
+                raise error
+
+    def on_signal(self) -> None:
+        for rest in self._listeners:
+            _wake(rest.reply)
+
+    def on_cancel(self) -> None:
+        """Their outcomes are recorded together, so that a replay sees all of them or none."""
+        for scope in self.open if self._journal.is_cancel_due and not self.is_undoing else ():
+            if scope.around is None and scope.task is not None and not scope.is_cancelled:
+                self._journal.add(self._outcome(scope, "cancelled"))
+                scope.is_cancelled = True
+                scope.task.cancel()
+
+    def stop(self) -> None:
+        """Begin nothing more, and have the run suspended once no step is at work."""
+        self._is_stopping = True
+        self._stop_if_quiet()
+
+    def end(self) -> None:
+        """Nothing more is recorded. Steps that the handler has left running are cancelled."""
+        self.is_over = True
+        for scope in self.open:
+            if scope.task is not None and scope.task is not self._turn.runner:
+                scope.task.cancel()
+
+    def listens_for(self) -> list[str]:
+        return sorted({name for name, _ in self._listeners.values()})
+
+    async def until_replayed(self) -> None:
+        """So that a run which was woken only to be asked about is not taken for a busy one."""
+        idle_passes = 0
+        while idle_passes < _PASSES_FOR_A_BRANCH:
+            idle_passes = 0 if self._replays else idle_passes + 1
+            await asyncio.sleep(0)
+
+    def is_resting(self) -> bool:
+        return bool(self._rests) and not self._steps
+
+    @contextmanager
+    def waiting_in(self, step: Scope | None) -> Iterator[None]:
+        """In the block, the step is not at work itself."""
+        self._count(step, 1)
+        try:
+            yield
+        finally:
+            self._count(step, -1)
+
+    # Replaying.
+
+    async def _replayed(self, scope: Scope) -> Outcome | None:
+        self._check_not_over()
+        if (found := self._journal.outcomes.pop(scope.key, None)) is None:
+            return None
+        offset, outcome = found
+        if outcome.digest != scope.digest:
+            await self._pause(f"the step {scope.name!r} came with other arguments than it had")
+        if outcome.kind == "left":
+            # The handler's own timeout or race ended it, and should get the time to do so again.
+            await asyncio.sleep(outcome.ended - outcome.began + _LEFT_SLACK)
+            return None
+        # Outcomes are given in the order in which they came, so that a race has the same winner.
+        turn = self._turn.home.loop.create_future()
+        if not self._replays:
+            self._turn.home.loop.call_soon(self._give_next_outcome, 0)
+        heapq.heappush(self._replays, (offset, turn))
+        await turn
+        return outcome
+
+    def _give_next_outcome(self, passes: int) -> None:
+        if not passes:
+            _wake(heapq.heappop(self._replays)[1])
+        if self._replays:
+            self._turn.home.loop.call_soon(
+                self._give_next_outcome, (passes or _PASSES_FOR_A_BRANCH) - 1
+            )
+
+    async def _value_of(self, outcome: Outcome, codec: Codec) -> Any:
+        if outcome.kind == "cancelled":
+            raise RunCancelled(f"the run of {self._turn.label} was cancelled")
+        if outcome.kind == "timeout":
+            return None
+        try:
+            if outcome.kind == "value":
+                return codec.decode(outcome.data, self._stage.refs)
+            error = read_error(outcome.data)
+        except ValueError as misfit:
+            await self._pause(f"the record of {outcome.name!r} no longer fits: {misfit}")
+        raise error
+
+    # Carrying out.
+
+    async def _carry_out(
+        self, scope: Scope, work: Coroutine[Any, Any, tuple[Outcome, Exception | None]]
+    ) -> tuple[Outcome, Exception | None]:
+        """Await the work, and store its outcome. An exception of its own comes back as it is."""
+        scope.began, scope.task = self._stage.now(), asyncio.current_task()
+        is_step, error = scope.step is scope, None
+        self.open[scope] = None
+        try:
+            with self.waiting_in(scope.around):
+                self._check_not_over()
+                self._journal.check_room()
+                if self._is_stopping:
+                    await self._turn.home.loop.create_future()  # until the run is suspended
+                self._enter(is_step, 1)
+                try:
+                    outcome, error = await self._unless_cancelled(scope, work)
+                    scope.task = None
+                    await self.flush()
+                finally:
+                    self._enter(is_step, -1, was_waiting=bool(scope.waiting))
+        finally:
+            work.close()
+            del self.open[scope]
+        self._stage.progressed()
+        return outcome, error
+
+    async def _unless_cancelled(
+        self, scope: Scope, work: Awaitable[tuple[Outcome, Exception | None]]
+    ) -> tuple[Outcome, Exception | None]:
+        assert scope.task is not None
+        if self._journal.is_cancel_due and scope.around is None and not self.is_undoing:
+            outcome, error = self._outcome(scope, "cancelled"), None
+        else:
+            try:
+                outcome, error = await work
+            except asyncio.CancelledError:
+                if not scope.is_cancelled:
+                    if not self._has_ended():
+                        self._journal.add(self._outcome(scope, "left"))
+                        self._journal.flush_soon()
+                    raise
+            if scope.is_cancelled:  # that is recorded already, whatever the work made of it
+                if scope.task.uncancel():
+                    raise asyncio.CancelledError
+                return self._outcome(scope, "cancelled"), None
+        self._check_not_over()
+        self._journal.add(outcome)
+        return outcome, error
+
+    async def _work(
+        self, scope: Scope, work: Callable[[], Awaitable[Any]], codec: Codec
+    ) -> tuple[Outcome, Exception | None]:
+        self._journal.retract(scope.key)
+        try:
+            with scope.entered():
+                result = await work()
+            self._hand_state_to(None)
+            if scope.fault is not None:
+                raise scope.fault
+            return self._outcome(scope, "value", self._stored(scope, result, codec)), None
+        except Exception as error:
+            return self._outcome(scope, "error", write_error(error)), error
+
+    def _stored(self, scope: Scope, result: object, codec: Codec) -> bytes:
+        try:
+            check_size(data := codec.encode(result, self._stage.refs))
+        except Unfit as error:
+            raise InvalidCall(
+                f"the result of the step {scope.name!r} cannot be stored: {error}. Return a value "
+                "that can cross a border, and name its class in the function's return annotation",
+                started=True,
+            ) from None
+        return data
+
+    async def _rest(
+        self, scope: Scope, name: str | None, seconds: float | None, codec: Codec
+    ) -> tuple[Outcome, Exception | None]:
+        journal, loop = self._journal, self._turn.home.loop
+        if seconds is not None and scope.key not in journal.timers:
+            journal.add(Timer(scope.key, scope.began + seconds))
+        until = journal.timers.get(scope.key, math.inf)
+        while True:
+            signals = journal.signals.get(name or "")
+            if signals and signals[0].sent <= until:
+                return self._taken(scope, signals.popleft(), codec), None
+            if self._stage.now() >= until:
+                return self._outcome(scope, "timeout"), None
+            rest = Rest(woken := loop.create_future(), self._turn, self._turn.home, scope.name)
+            alarm = (
+                None
+                if until == math.inf
+                else loop.call_later(max(until - self._stage.now(), 1e-6), _wake, woken)
+            )
+            if name is not None:
+                self._listeners[rest] = name, codec
+            try:
+                await self.flush()
+                rest.enlist()
+                self._rests[rest] = until
+                self._report_rest()
+                await woken
+            finally:
+                if alarm is not None:
+                    alarm.cancel()
+                rest.leave()
+                self._listeners.pop(rest, None)
+                self._rests.pop(rest, None)
+                self._report_rest()
+
+    def _taken(self, scope: Scope, signal: Signal, codec: Codec) -> Outcome:
+        error = self._misfit(signal.name, signal.data, codec)
+        outcome = (
+            self._outcome(scope, "error", write_error(error))
+            if error
+            else self._outcome(scope, "value", signal.data)
+        )
+        outcome.signal = signal.id
+        return outcome
+
+    def _misfit(self, name: str, data: bytes, codec: Codec) -> InvalidCall | None:
+        try:
+            codec.decode(data, self._stage.refs)
+        except Unfit as error:
+            return InvalidCall(f"the signal {name!r} does not fit what the run receives: {error}")
+        return None
+
+    def _outcome(self, scope: Scope, kind: Any, data: bytes = b"") -> Outcome:
+        return Outcome(
+            scope.key, scope.name, scope.digest, scope.began, self._stage.now(), kind, data
+        )
+
+    # Stopping.
+
+    def _enter(self, is_step: bool, change: int, *, was_waiting: bool = False) -> None:
+        if is_step:
+            self._steps += change
+            self._working += 0 if was_waiting else change
+            self._report_rest()
+        self._stop_soon()
+
+    def _count(self, step: Scope | None, change: int) -> None:
+        if step is not None:
+            was_at_work = not step.waiting
+            step.waiting += change
+            if step in self.open:
+                self._working += (not step.waiting) - was_at_work
+        self._stop_soon()
+
+    def _report_rest(self) -> None:
+        if not self._has_ended():
+            self._stage.rest_until(min(self._rests.values()) if self.is_resting() else None)
+
+    def _stop_soon(self) -> None:
+        """Not at once, so that a run whose last step has ended can finish."""
+        if self._is_stopping:
+            self._turn.home.loop.call_soon(self._stop_if_quiet)
+
+    def _stop_if_quiet(self) -> None:
+        if not self._working and not self._has_ended():
+            self._stage.suspend()
+
+    def _has_ended(self) -> bool:
+        return self.is_over or self._turn.cancelled or self._turn.home.halted
+
+    def _check_not_over(self) -> None:
+        if self._has_ended():
+            raise asyncio.CancelledError
+
+    async def _pause(self, why: str) -> NoReturn:
+        self._stage.pause(why)
+        await self._unwind()
+
+    async def _unwind(self) -> NoReturn:
+        """The turn has been cancelled. This may be its own task, which must take that in."""
+        await asyncio.sleep(0)
+        raise asyncio.CancelledError
+
+
+def _wake(future: Any) -> None:
+    if not future.done():
+        future.set_result(None)
