@@ -57,7 +57,7 @@ def test_the_reference_has_every_public_name_and_event():
     missing = [
         name
         for name in [*unknot.__all__, *kinds]
-        if not re.search(rf"`(await |with )?{re.escape(name)}\b", reference)
+        if not re.search(rf"`(await |with |@)?{re.escape(name)}\b", reference)
     ]
     assert missing == []
 

@@ -16,7 +16,7 @@ from unknot.values.context import Reading
 from unknot.values.expected import Expected
 from unknot.values.format import LEAVES, MAX_DEPTH
 from unknot.values.layouts import rows_of
-from unknot.values.reader import Reader, _common_parts
+from unknot.values.reader import Reader, common_parts
 from unknot.values.records import Record
 
 MIN_BATCH: Final = 4
@@ -76,7 +76,7 @@ class _ColumnReader(Reader):
             classes = set(map(type, contents))
             if kind == "plain" and format.all_plain(contents, depth):
                 return contents
-            if kind == "list" and classes == {list} and (item := _common_parts(expected)[0]):
+            if kind == "list" and classes == {list} and (item := common_parts(expected)[0]):
                 items = self.column([*chain.from_iterable(contents)], item, depth + 1)
                 ends = accumulate(map(len, contents), initial=0)
                 return [items[start:stop] for start, stop in pairwise(ends)]

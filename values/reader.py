@@ -106,7 +106,7 @@ class Reader:
 
     def _collection(self, node: list[Any], expected: Expected, at: Place, depth: int) -> Any:
         collection, nodes = standard.COLLECTION_BY_NAME[node[0]], node[1]
-        every_item, every_key, every_value = _common_parts(expected)
+        every_item, every_key, every_value = common_parts(expected)
         read, below = self.node, depth + 1
         items: Any
         if issubclass(collection.cls, dict):
@@ -142,7 +142,7 @@ class Reader:
             if isinstance(content, dict)
             else ([content[0], [*row]] for row in zip(*columns, strict=True))
         )
-        first, every_item = next(contents), _common_parts(expected)[0] or ANYTHING
+        first, every_item = next(contents), common_parts(expected)[0] or ANYTHING
         _, record, is_as_sent = self._match(number, first, every_item, (at, 0))
         if record and is_as_sent and not record.is_root:
             named = content if isinstance(content, dict) else record.by_name(columns)
@@ -250,7 +250,7 @@ class Reader:
 
     def fields(self, content: dict[Any, Any], expected: Expected, at: Place, depth: int) -> Any:
         """A record's content as a dict."""
-        same = _common_parts(expected)[2]
+        same = common_parts(expected)[2]
         return {
             key: self.node(item, same or self._part(expected, (key,)), (at, str(key)), depth + 1)
             for key, item in content.items()
@@ -293,7 +293,7 @@ def _items_of(cls: type) -> Expected:
 
 
 @lru_cache(maxsize=4096)
-def _common_parts(expected: Expected) -> tuple[Expected | None, Expected, Expected | None]:
+def common_parts(expected: Expected) -> tuple[Expected | None, Expected, Expected | None]:
     """What it expects of every item, key and value. None where that varies, as in a `Row`."""
     key = part_of(expected, KEY)
     if any(isinstance(option, Row | AppClass) for option in expected.options):

@@ -110,18 +110,20 @@ class Writer:
             raise refusal(error, at) from None
         return write(self, form, value, at, depth)
 
-    def _atom(self, form: None, value: Any, at: Place, depth: int) -> Any:
+    def write_atom(self, form: None, value: Any, at: Place, depth: int) -> Any:
         if type(value) is int and not -(2**63) <= value < 2**64:
-            return self._scalar(standard.LARGE_INT, value, at, depth)
+            return self.write_scalar(standard.LARGE_INT, value, at, depth)
         attempt(at, pack, value)
         return value
 
-    def _scalar(self, scalar: standard.ScalarForm, value: Any, at: Place, depth: int) -> Any:
+    def write_scalar(self, scalar: standard.ScalarForm, value: Any, at: Place, depth: int) -> Any:
         if scalar.cls in (datetime, time) and standard.loses_zone(value):
             self._withhold(at, "its time zone has no name, so only its offset stays: use ZoneInfo")
         return [scalar.name, *attempt(at, scalar.split, value)]
 
-    def _list_or_dict(self, form: standard.Collection, value: Any, at: Place, depth: int) -> Any:
+    def write_list_or_dict(
+        self, form: standard.Collection, value: Any, at: Place, depth: int
+    ) -> Any:
         if not value:
             return ["plain", value]
         first = type(value[0]) if form.cls is list else dict
@@ -131,7 +133,7 @@ class Writer:
             return ["rows", value]
         is_long = len(value) >= _MIN_TABLE and first not in PLAIN and self._makes_tables
         table = self._table(value, at, depth) if is_long and len({*map(type, value)}) == 1 else None
-        return table or self._collection(form, value, at, depth)
+        return table or self.write_collection(form, value, at, depth)
 
     def _table(self, items: list[Any], at: Place, depth: int) -> Any:
         """Instances of one class, a field at a time. None if any needs more than its fields."""
@@ -162,7 +164,7 @@ class Writer:
         content = _in_order(items[0], columns) if layout.positional else columns
         return ["table", self._number(layout.lineage), content, unsets]
 
-    def _collection(self, form: standard.Collection, value: Any, at: Place, depth: int) -> Any:
+    def write_collection(self, form: standard.Collection, value: Any, at: Place, depth: int) -> Any:
         self._count(value)
         node, below, items = self._node, depth + 1, []
         if isinstance(value, dict):
@@ -184,11 +186,11 @@ class Writer:
         if self._items_left < 0:
             raise TooMany("it has too many items")
 
-    def _record(self, form: _Form, value: Any, at: Place, depth: int) -> Any:
+    def write_record(self, form: _Form, value: Any, at: Place, depth: int) -> Any:
         layout, adjust = form
         # An actor may be a dataclass too, and it goes as a ref.
         if (number := self._numbers.get(layout)) is None and self._refs.is_actor_type(layout.cls):
-            return self._other(None, value, at, depth)
+            return self.write_other(None, value, at, depth)
         if len(getattr(value, "__dict__", ())) > layout.size:
             self._note_attributes(layout.other_attributes(value), at)
         fields = layout.take_apart(value)
@@ -236,11 +238,11 @@ class Writer:
     def _all_fields(self, fields: dict[str, Any], at: Place, depth: int) -> dict[str, Any]:
         return {key: self._node(item, (at, key), depth + 1) for key, item in fields.items()}
 
-    def _model(self, form: tuple[ModelLayout, bool], model: Any, at: Place, depth: int) -> Any:
+    def write_model(self, form: tuple[ModelLayout, bool], model: Any, at: Place, depth: int) -> Any:
         layout, adjust = form
         if (number := self._numbers.get(layout)) is None:
             if self._refs.is_actor_type(layout.cls):
-                return self._other(None, model, at, depth)
+                return self.write_other(None, model, at, depth)
             number = self._numbers[layout] = self._number(layout.lineage)
         if (
             len(model.__dict__) > layout.size
@@ -279,11 +281,11 @@ class Writer:
                 self._withhold((at, name), "its model excludes it")
         return attempt(at, layout.own_form, model, held)
 
-    def _member(self, lineage: tuple[str, ...], member: Enum, at: Place, depth: int) -> Any:
+    def write_member(self, lineage: tuple[str, ...], member: Enum, at: Place, depth: int) -> Any:
         content = self._node(member.value, at, depth + 1)
         return [self._number(lineage), content]
 
-    def _other(self, form: None, value: Any, at: Place, depth: int) -> Any:
+    def write_other(self, form: None, value: Any, at: Place, depth: int) -> Any:
         if isinstance(value, Detached):
             if not self._detached or depth != 1 or at is None:
                 raise Unfit(MISPLACED, at)
@@ -307,9 +309,9 @@ class Writer:
             if base in _UNWRAP:
                 return self._node(_UNWRAP[base](value), at, depth)
             if base in standard.COLLECTION_BY_CLASS:
-                return self._collection(standard.COLLECTION_BY_CLASS[base], value, at, depth)
+                return self.write_collection(standard.COLLECTION_BY_CLASS[base], value, at, depth)
             if base in standard.SCALAR_BY_CLASS:
-                return self._scalar(standard.SCALAR_BY_CLASS[base], value, at, depth)
+                return self.write_scalar(standard.SCALAR_BY_CLASS[base], value, at, depth)
         if models.is_secret(type(value)) and not self._in_model:
             raise Unfit("a secret would arrive masked: pass its get_secret_value()", at)
         if models.has_own_schema(type(value)):
@@ -363,16 +365,16 @@ def _in_order(value: object, fields: dict[str, Any]) -> list[Any]:
 def _plan_of(cls: type) -> tuple[Callable[..., Any], Any]:
     """The method that writes the instances of `cls`, and the form to give it."""
     if cls in ATOMS:
-        return Writer._atom, None
+        return Writer.write_atom, None
     if (collection := standard.COLLECTION_BY_CLASS.get(cls)) is not None:
-        return Writer._list_or_dict if cls in PLAIN else Writer._collection, collection
+        return Writer.write_list_or_dict if cls in PLAIN else Writer.write_collection, collection
     if (scalar := standard.SCALAR_BY_CLASS.get(cls)) is not None:
-        return Writer._scalar, scalar
+        return Writer.write_scalar, scalar
     if issubclass(cls, Enum):
-        return Writer._member, lineage_of(cls)
+        return Writer.write_member, lineage_of(cls)
     if (layout := layout_of(cls)) is None:
-        return Writer._other, None
+        return Writer.write_other, None
     adjust = bool(layout.serialized or layout.may_write_any_class or messages.open_fields(cls))
     if isinstance(layout, ModelLayout):
-        return Writer._model, _Form(layout, adjust or bool(layout.excluding))
-    return Writer._record, _Form(layout, adjust or type(layout) is layouts.UsageLayout)
+        return Writer.write_model, _Form(layout, adjust or bool(layout.excluding))
+    return Writer.write_record, _Form(layout, adjust or type(layout) is layouts.UsageLayout)

@@ -1,1 +1,1 @@
-"""What users hold, and all that the facade may import from the runtime."""
+"""What users hold, and all that the tools and bridges may import from the runtime."""

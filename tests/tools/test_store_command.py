@@ -3,12 +3,14 @@
 import asyncio
 import json
 import shutil
+from contextlib import suppress
 
 import pytest
+from msgspec import Struct
 
 from tests.actors.durable.bank import Account
 from tests.actors.durable.test_owner import VERSION_1, until
-from unknot import Federation
+from unknot import DurableActor, Federation, emit, receive, resumable, start, step
 from unknot.cli import main
 
 ANN = "shop/account/ann"
@@ -111,3 +113,44 @@ def test_bad_input_gets_one_line_and_changes_nothing(path, monkeypatch, capsys, 
     assert (out, err.count("\n"), "secret" in err) == ("", 1, False)
     assert cause in err
     assert {file.name: file.read_bytes() for file in path.parent.iterdir()} == before
+
+
+class Nothing(Struct):
+    pass
+
+
+class Errand(DurableActor[Nothing]):
+    @resumable
+    async def run(self, what: str) -> None:
+        async def fail() -> None:
+            raise KeyError("closed")
+
+        await emit(await step("look", asyncio.sleep, 0, what))
+        with suppress(KeyError):
+            await step("buy", fail)
+        await emit("waiting")
+        await receive("go", bool)
+
+
+@pytest.mark.one_loop
+async def test_show_has_an_open_run_with_its_steps_and_feed(run, path):
+    async with Federation(store=path) as federation:
+        home = await federation.domain("home")
+        await home.host(Errand, "errand")
+        errand = await start(home.ref(Errand, "home/errand/1").run, id="job")("milk")
+        async for _, item in errand.follow():
+            if item == "waiting":
+                break
+    shown = await asyncio.to_thread(run, "show", "home/errand/1")
+    assert [(c["target"], c["args"], c["run"]) for c in shown["scheduled"]] == [
+        ("home/errand/1", ["milk"], "home job")
+    ]
+    steps, feed = (
+        [entry["value"] for entry in shown["logs"][f"{log} run home job"]]
+        for log in ("steps", "feed")
+    )
+    assert [(each["name"], each["value"]) for each in steps] == [
+        ("look", "milk"),
+        ("buy", "builtins.KeyError: 'closed'"),
+    ]
+    assert [each["value"] for each in feed] == ["milk", "waiting"]

@@ -189,6 +189,8 @@ def _load_setup(target: str) -> Setup:
     function = load_async(target)
     try:
         inspect.signature(function, follow_wrapped=False).bind("federation")
+    except NameError:  # Python 3.14 evaluates the annotations, which may be only for a checker
+        pass
     except TypeError:
         raise BadInput(
             f"{target} must take one argument, the federation to start its domains in: "

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from rich.console import Group, RenderableType
 from rich.table import Table as RichTable
 
+from unknot.actors.api.stored_runs import entry_as_json, run_of
 from unknot.actors.api.support import arguments_of, revived
 from unknot.cli.output import BadInput, JsonFlag, show
 from unknot.core.address import parse
@@ -54,7 +55,7 @@ class Listing(Struct):
 
 
 class CallLine(Struct):
-    """One scheduled call, pending or dead."""
+    """One scheduled call, pending or dead, or one open run, which is dead if it is paused."""
 
     id: str
     sender: str
@@ -68,6 +69,8 @@ class CallLine(Struct):
     attempts: int
     error: str
     dead: bool
+    run: str | None
+    """A run's calling domain and its id."""
 
 
 class EntryLine(Struct):
@@ -231,7 +234,7 @@ async def _show(source: Store, address: str, limit: int) -> Shown:
     )
     logs: dict[str, list[EntryLine]] = {}
     for entry in entries:
-        line = EntryLine(entry.offset, entry.state_version, to_json(entry.data))
+        line = EntryLine(entry.offset, entry.state_version, entry_as_json(entry))
         logs.setdefault(entry.log, []).append(line)
     more |= more_entries
     if state is not None:
@@ -243,12 +246,12 @@ async def _show(source: Store, address: str, limit: int) -> Shown:
 
 
 def _call_line(call: ScheduledCall) -> CallLine:
-    args, kwargs = arguments_of(call)
+    (args, kwargs), run = arguments_of(call), run_of(call)
     return CallLine(
         call.id,
         call.sender,
         call.name,
-        call.target,
+        call.sender if run else call.target,
         call.method,
         args,
         kwargs,
@@ -257,6 +260,7 @@ def _call_line(call: ScheduledCall) -> CallLine:
         call.attempts,
         call.error,
         call.dead,
+        run,
     )
 
 
