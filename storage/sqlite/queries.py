@@ -95,9 +95,12 @@ def commit(db: Connection, lease: Lease, changes: Sequence[Change]) -> None:
             for log, before in change.drops:
                 query = "DELETE FROM entries WHERE address = ? AND log = ? AND nth < ?"
                 db.execute(query, (change.address, log, before))
-            if change.entries:
-                query = "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?)"
-                db.executemany(query, map(astuple, change.entries))
+            # `executemany` would wait for the GIL at each row. Old SQLites take 999 parameters.
+            for start in range(0, len(change.entries), 199):
+                rows = change.entries[start : start + 199]
+                marks = ", ".join(["(?, ?, ?, ?, ?)"] * len(rows))
+                values = [value for row in rows for value in astuple(row)]
+                db.execute(f"INSERT OR REPLACE INTO entries VALUES {marks}", values)
 
 
 def _lease(db: Connection, domain: str) -> Lease:
