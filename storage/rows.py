@@ -149,6 +149,8 @@ class Change(Struct, gc=False):
     @property
     def size(self) -> int:
         """The bytes of the values that it writes."""
+        if not (self.receipts or self.schedule or self.update or self.entries):
+            return len(self.state.data) if self.state else 0
         rows = (self.state, *self.receipts, *self.schedule, self.update, *self.entries)
         return sum(map(size_of, rows))
 

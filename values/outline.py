@@ -8,18 +8,21 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import Any, Final
 
-from msgspec import UNSET, msgpack
+from msgspec import UNSET
 
 from unknot.values import messages
 from unknot.values.codec import encode
 from unknot.values.context import Refs, Unfit
 from unknot.values.detached import Detached
-from unknot.values.format import ATOMS
+from unknot.values.format import ATOMS, pack
 from unknot.values.hints import parts_of
 from unknot.values.layouts import Field, Layout, layout_of
 from unknot.values.untyped import to_json
 
 _CONTAINERS: Final = (list, dict, set, frozenset, tuple, deque, OrderedDict, Counter, bytearray)
+_UNORDERED: Final = (dict, set, frozenset)
+_COLLECTIONS: Final = (list, tuple, deque, *_UNORDERED)
+_AS_IT_IS: Final = ATOMS - {int}
 
 
 def outline(value: Any, hint: Any, refs: Refs, *, lean: bool) -> Any:
@@ -29,43 +32,68 @@ def outline(value: Any, hint: Any, refs: Refs, *, lean: bool) -> Any:
     the name of a class if the annotation names no other. So it is the same after a field has been
     added, or a class renamed.
     """
-    cls = type(value)
-    if cls in (type(None), bool, float, str, bytes) or (cls is int and abs(value) < 2**63):
-        return value
-    if (ref := refs.describe(value)) is not None:
-        return ["ref", ref[0]]
-    name = cls.__name__.partition("[")[0]
-    if (layout := layout_of(cls)) is not None or isinstance(value, Enum):
-        name = "" if lean and _named_in(hint) == {name} else name
-    if layout is not None:
-        fields = _fields(layout, value, lean)
-        pairs = ((key, _hint(layout, key)) for key in sorted(fields))
-        return [name, [[key, outline(fields[key], it, refs, lean=lean)] for key, it in pairs]]
-    if isinstance(value, Enum):
-        return [name, outline(value.value, Any, refs, lean=lean)]
-    if isinstance(value, int):  # it may be too large for msgpack
-        return [name, hex(value)]
-    if not isinstance(value, list | tuple | deque | dict | set | frozenset):
+    return _Outliner(refs, lean).of(value, _named_in(hint) if lean else set())
+
+
+class _Outliner:
+    """Outlines one value. `named` is always the names of the classes in a place's annotation."""
+
+    def __init__(self, refs: Refs, lean: bool) -> None:
+        self._refs, self._lean = refs, lean
+        self._named: dict[tuple[Layout, str], set[str]] = {}
+
+    def of(self, value: Any, named: set[str]) -> Any:
+        cls = type(value)
+        if cls in _AS_IT_IS or (cls is int and abs(value) < 2**63):
+            return value
+        if cls is list or cls is dict:
+            return [cls.__name__, self._items(value, named)]
+        refs = self._refs
+        if (ref := refs.describe(value)) is not None:
+            return ["ref", ref[0]]
+        name = cls.__name__.partition("[")[0]
+        if (layout := layout_of(cls)) is not None:
+            return ["" if named == {name} else name, self._fields(layout, value)]
+        if isinstance(value, Enum):
+            return ["" if named == {name} else name, self.of(value.value, set())]
+        if isinstance(value, int):  # it may be too large for msgpack
+            return [name, hex(value)]
+        if isinstance(value, _COLLECTIONS):
+            return [name, self._items(value, named)]
         try:
             return [name, to_json(encode(value, refs))]
         except Unfit:  # it is in a message, which is written with its dump
             return [name, to_json(encode(messages.dump(value, refs), refs))]
-    held = value.items() if isinstance(value, dict) else value
-    items = [outline(item, hint, refs, lean=lean) for item in held]
-    if isinstance(value, dict | set | frozenset) and not isinstance(value, OrderedDict):
-        items.sort(key=msgpack.encode)
-    return [name, items]
 
+    def _items(self, value: Any, named: set[str]) -> list[Any]:
+        of = self.of
+        if isinstance(value, dict):
+            items = [["tuple", [of(key, named), of(item, named)]] for key, item in value.items()]
+        elif not _AS_IT_IS.issuperset(map(type, items := list(value))):
+            items = [of(item, named) for item in items]
+        if isinstance(value, _UNORDERED) and not isinstance(value, OrderedDict):
+            items.sort(key=pack)
+        return items
 
-def _fields(layout: Layout, value: Any, lean: bool) -> dict[str, Any]:
-    fields = {key: item for key, item in layout.take_apart(value).items() if item is not UNSET}
-    if layout.tag is not None:
-        del fields[layout.tag[0]]  # it is the class's name again
-    for key, field in layout.fields.items() if lean else ():
-        is_given = key in getattr(value, "model_fields_set", fields)
-        if key in fields and (_is_default(fields[key], field) or (field.factory and not is_given)):
-            del fields[key]
-    return fields
+    def _fields(self, layout: Layout, value: Any) -> list[list[Any]]:
+        held, pairs = layout.take_apart(value), []
+        if layout.tag is not None:
+            del held[layout.tag[0]]  # it is the class's name again
+        declared = layout.fields if self._lean else {}
+        given = getattr(value, "model_fields_set", held) if declared else held
+        for key in sorted(held):
+            item, field = held[key], declared.get(key)
+            if item is UNSET or (
+                field and (_is_default(item, field) or (field.factory and key not in given))
+            ):
+                continue
+            if type(item) not in _AS_IT_IS:
+                if (named := self._named.get((layout, key))) is None:
+                    named = _named_in(_hint(layout, key)) if self._lean else set()
+                    self._named[layout, key] = named
+                item = self.of(item, named)
+            pairs.append([key, item])
+        return pairs
 
 
 def _is_default(value: Any, field: Field) -> bool:

@@ -227,9 +227,11 @@ class Committed:
         if state is not UNREAD:
             data = await self.encode(self.type.encode, state, self.data)
             if data != (self.type.blank(refs) if transaction.forget else self.data):
-                check_size(data)
-                copy = await self.work_on(data, self.type.decode, data, refs)  # so it will load
-                if len(data) > LARGE_BYTES:
+                if len(data) <= LARGE_BYTES:
+                    copy = self.type.decode(data, refs)  # proves that it loads
+                else:
+                    check_size(data)
+                    copy = await self.work_on(data, self.type.decode, data, refs)
                     await self._copy_ahead(data)
                 stored = State(self.address, self.revision + 1, self.type.version, data)
         if (change := transaction.take_change(self.address, self.revision, stored)) is None:
@@ -309,14 +311,13 @@ class Committed:
 
     async def _send(self, change: Change, copy: Any) -> None:
         """`copy` is the change's state, decoded."""
-        drops = dict(change.drops)
-        sent = replace(change, drops=()) if self.reading and drops else change
+        sent = replace(change, drops=()) if self.reading and change.drops else change
         outcome = self.storage.writer.commit(sent)
         if not (self.tails or change.schedule or change.unschedule or change.forget):
             awaited = outcome
         else:  # followers and the outbox must hear of the commit even if this turn is cancelled
             awaited = asyncio.shield(outcome)
-        put_off = {} if sent is change else drops
+        put_off = {} if sent is change else dict(change.drops)
         self.is_deleting = bool(sent.drops or sent.forget)
         try:
             failure = await awaited
@@ -344,7 +345,8 @@ class Committed:
         elif (state := change.state) is not None:
             self.data, self.revision, self._copy = state.data, state.revision, copy
             self._unused_logs = put_off
-            self._move_tails(copy, change.entries)
+            if self.tails:
+                self._move_tails(copy, change.entries)
             if len(state.data) > LARGE_BYTES:
                 self.storage.on_large_state(state)
         elif change.forget:
