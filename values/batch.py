@@ -15,13 +15,13 @@ from unknot.values import format
 from unknot.values.context import Reading
 from unknot.values.expected import Expected
 from unknot.values.format import LEAVES, MAX_DEPTH
-from unknot.values.layouts import rows_of
 from unknot.values.reader import Reader, common_parts
 from unknot.values.records import Record
 
 MIN_BATCH: Final = 4
 """Fewer nodes than this are quicker to read one by one."""
 _CONTENT: Final = itemgetter(1)
+_NONE: Final = {type(None)}
 
 
 class _Opened(Struct, array_like=True, gc=False):
@@ -91,32 +91,32 @@ class _ColumnReader(Reader):
         self, record: Record, contents: list[dict[str, Any]], unsets: list[Any], depth: int
     ) -> list[Any]:
         """Each of `contents` has just the record's fields, in their order."""
-        named, all_fit = {}, True
-        columns = zip(*map(dict.values, contents), strict=True)
+        layout, named, all_fit = record.layout, {}, True
+        columns = [*zip(*map(dict.values, contents), strict=True)]
         for (key, field), nodes in zip(record.fields.items(), columns, strict=True):
-            named[key] = column = self.column([*nodes], field, depth + 1)
-            if not all_fit or _all_stay(record, field, column):
-                continue
-            if record.layout.validates or float in field.exact:
-                all_fit = False  # the record does more than check this field
-            elif not _are_none(column) or field.check(None, None, self._reading) is not None:
-                named[key] = [*map(field.check, column, repeat(None), repeat(self._reading))]
-        if not all_fit:
-            return [*map(record.build, rows_of(named), repeat(None), repeat(self._reading), unsets)]
-        if record.may_change and record.layout.validates:
-            return [*map(record.layout.make, rows_of(named), unsets)]
-        return [*record.layout.make_all(named, unsets)]
+            column: Any = nodes
+            if not (classes := set(map(type, nodes))) <= LEAVES:
+                classes = set(map(type, column := self.column([*nodes], field, depth + 1)))
+            if all_fit and not _all_stay(record, field, column, classes - field.exact):
+                if layout.validates or float in field.exact:
+                    all_fit = False  # the record does more than check this field
+                elif classes != _NONE or field.check(None, None, self._reading) is not None:
+                    column = [*map(field.check, column, repeat(None), repeat(self._reading))]
+            named[key] = column
+        if all_fit and not record.may_change:
+            return [*layout.make_all(named, unsets)]
+        for (key, column), nodes in zip(named.items(), columns, strict=True):
+            for content, item in zip(contents, () if column is nodes else column, strict=False):
+                content[key] = item
+        if all_fit:
+            return [*map(layout.make, contents, unsets)]
+        return [*map(record.build, contents, repeat(None), repeat(self._reading), unsets)]
 
 
-def _all_stay(record: Record, field: Expected, column: list[Any]) -> bool:
+def _all_stay(record: Record, field: Expected, column: list[Any], inexact: set[type]) -> bool:
     """Whether it is quick to see that the record takes each of these values as it is."""
-    classes = set(map(type, column)) - field.exact
-    if classes == {int} and float in field.exact and not record.layout.validates:
+    if inexact == {int} and float in field.exact and not record.layout.validates:
         return True  # as in `seconds: float = 0`
-    if classes == {str} and field.texts.issuperset(each for each in column if type(each) is str):
+    if inexact == {str} and field.texts.issuperset(each for each in column if type(each) is str):
         return True
-    return not classes or field.all_fit(column)
-
-
-def _are_none(column: list[Any]) -> bool:
-    return {type(None)}.issuperset(map(type, column))
+    return not inexact or field.all_fit(column)

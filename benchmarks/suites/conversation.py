@@ -20,9 +20,6 @@ from tests.support import postgres_server
 SIZES, QUICK_SIZES = (10, 1_000, 10_000), (2, 4, 8)
 ROUNDS = 5
 TURNS_A_SAMPLE, SLOW_TURNS_A_SAMPLE = 20, 2
-LEAD_IN = 43
-"""`DeltaChannel` replays the turns since its last snapshot, which it takes at every hundredth.
-After this many, the samples are taken about halfway between two."""
 
 Say = Callable[[str, int, bool], Awaitable[int]]
 Meter = Callable[[], Awaitable[int]]
@@ -56,9 +53,7 @@ class Sampler:
     async def __call__(self) -> float:
         if not self._key or self._length > 1.25 * self._size:
             self._key = f"{self._name} {len(self.kib)}"
-            steps = LEAD_IN if "Delta" in self._name and self._size > 2 * LEAD_IN else 0
-            for count in (self._size - 2 * steps, *[2] * steps):
-                self._length = await self._say(self._key, count, False)
+            self._length = await self._say(self._key, self._size, False)
         written, began = await self._meter(), process_time()
         for _ in range(self._turns):
             self._length += 2
