@@ -73,12 +73,13 @@ class Writer:
         detached: bool,
         careful: bool = False,
         items: float = math.inf,
+        in_model: bool = False,
     ) -> None:
         """A `careful` one tests each scalar, since msgpack does not say which one it refuses."""
         self._refs, self._verbatim, self._detached = refs, verbatim, detached
         self._items_left = items
         self._trusted = frozenset() if careful else ATOMS
-        self._in_model = self._is_version_2 = False
+        self._in_model, self._is_version_2 = in_model, False
         self._makes_tables = True
         self._classes: dict[tuple[str, ...], int] = {}
         self._numbers: dict[Layout, int] = {}
@@ -335,8 +336,7 @@ class Writer:
         return dumped
 
     def _rehearse(self, value: object, at: Place) -> bytes:
-        writer = Writer(self._refs, self._verbatim, self._detached, careful=True)
-        writer._in_model = True
+        writer = Writer(self._refs, self._verbatim, self._detached, careful=True, in_model=True)
         return writer.document(value, at)
 
     def _note_attributes(self, names: list[str], at: Place) -> None:

@@ -82,7 +82,9 @@ async def test_it_works_beside_a_running_owner(run, path, tmp_path):
 
 
 def test_a_copy_holds_the_same(run, tmp_path):
-    assert "1 actors' states, 3 scheduled calls and 1 keys" in run("copy", tmp_path / "copy.db")
+    assert "1 actors' states, 0 entries of logs, 3 scheduled calls and 1 keys" in run(
+        "copy", tmp_path / "copy.db"
+    )
     assert run("show", ANN, store=tmp_path / "copy.db") == run("show", ANN)
 
 
@@ -151,6 +153,6 @@ async def test_show_has_an_open_run_with_its_steps_and_feed(run, path):
     )
     assert [(each["name"], each["value"]) for each in steps] == [
         ("look", "milk"),
-        ("buy", "builtins.KeyError: 'closed'"),
+        ("buy", "builtins:KeyError: 'closed'"),
     ]
     assert [each["value"] for each in feed] == ["milk", "waiting"]
