@@ -127,7 +127,8 @@ def test_the_demo_s_executor_keeps_the_promises_that_a_trailing_rule_breaks():
     assert certified.countered > 0
 
 
-def test_the_demo_s_agent_keeps_what_it_answered_and_nothing_of_the_turn_that_crashed():
+def test_the_demo_s_run_resumes_and_repeats_only_the_step_that_the_crash_cut_off():
     report = crash.run()
-    assert [each.remembers for each in report.exchanges] == [["hello"], None, ["hello", "refund"]]
-    assert report.reminders == 1
+    assert [len(each.began) for each in report.steps] == [1, 1, 1, 2]
+    assert report.steps[-1].began[0] < crash.CRASH_AT < crash.DOWN_FOR < report.steps[-1].began[1]
+    assert report.settled == ["A17"]

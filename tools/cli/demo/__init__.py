@@ -20,11 +20,11 @@ class Demo(Struct, frozen=True, kw_only=True):
     knots: knots.Played
     interlock: interlock.Contrast
     admission: admission.Comparison
-    crash: crash.Conversation
+    crash: crash.Resumed
 
 
 def demo(*, json: JsonFlag = False, html: HtmlOption = None) -> None:
-    """See deadlocks broken, the interlock and its cure, promises kept, and a crash survived."""
+    """See deadlocks broken, the interlock and its cure, promises kept, and a run resumed."""
     if html is not None:
         check_html(html)
     with progress() as bar:
