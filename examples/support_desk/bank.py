@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from unknot import DurableActor
+from unknot import DurableActor, Log, reader
 
 
 class Payee(Protocol):
     """All that the bank knows of the desk's code."""
 
-    async def mark_paid(self, refund: str) -> None: ...
+    async def mark_paid(self, reference: str, cents: int) -> None: ...
 
 
 @dataclass
@@ -20,16 +20,18 @@ class Payment:
 
 @dataclass
 class Statement:
-    payments: list[Payment] = field(default_factory=list)
+    payments: Log[Payment] = field(default_factory=Log)
 
 
 class Account(DurableActor[Statement]):
     """One for each customer, at `bank/account/<customer>`."""
 
     async def pay(self, reference: str, cents: int, notify: str) -> None:
-        # No check for repeats is needed: a durable actor commits a scheduled call exactly once.
+        # No check for repeats is needed: a durable actor commits a step's call exactly once.
         self.state.payments.append(Payment(reference, cents))
-        self.schedule(self.ref(Payee, notify).mark_paid)(reference)
+        # The payee's run is waiting for this turn, so a plain call back would be a deadlock.
+        self.schedule(self.ref(Payee, notify).mark_paid)(reference, cents)
 
+    @reader
     async def payments(self) -> list[Payment]:
-        return self.state.payments
+        return await self.state.payments.read()

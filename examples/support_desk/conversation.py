@@ -1,82 +1,124 @@
-"""One agent for each customer. Its messages and its pending refunds outlive the process."""
+"""One agent for each customer. Each of its replies is a run, and its history is a log."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
-from bank import Account
-from pydantic_ai import Agent
-from pydantic_ai.messages import ModelMessage
+import pydantic_ai
+from bank import Account, Payment
+from pydantic import Field
+from pydantic_ai import Agent, RunContext, Tool
+from pydantic_ai.messages import (
+    AgentStreamEvent,
+    FunctionToolCallEvent,
+    ModelMessage,
+    ModelRequest,
+    SystemPromptPart,
+    TextPart,
+    ToolCallPart,
+    UserPromptPart,
+    repair_messages,
+)
 from pydantic_ai.models import Model
+from script import find_order
 
-from unknot import DurableActor
+from unknot import DurableActor, Log, RunCancelled, emit, reader, resumable
+from unknot.bridges.pydantic_ai import Durability
 
 INSTRUCTIONS = "You are a shop's support agent. Be brief. A person must approve each refund."
-MAX_CENTS = 1_000_000
-
-
-@dataclass
-class Refund:
-    order: str
-    cents: int
-    status: Literal["waiting", "approved", "paid", "rejected", "expired"] = "waiting"
-
-
-@dataclass
-class Ticket:
-    """What the tool tells the model. In stored messages it is a dict, as in pydantic-ai's JSON."""
-
-    refund: str | None
-    note: str
+Cents = Annotated[int, Field(gt=0, le=1_000_000)]  # the model chooses the amount
 
 
 @dataclass
 class Chat:
-    messages: list[ModelMessage] = field(default_factory=list)
-    refunds: dict[str, Refund] = field(default_factory=dict)
+    messages: Log[ModelMessage] = field(default_factory=Log)
+    replies: int = 0
+
+
+@dataclass
+class Line:
+    """What the page shows of one part of a message."""
+
+    kind: Literal["customer", "agent", "tool", "note"]
+    text: str
 
 
 class Conversation(DurableActor[Chat]):
     """It lives at `desk/chat/<customer>`."""
 
     def __init__(self, model: Model, approval_seconds: float) -> None:
-        self._approval_seconds = approval_seconds
-        self._agent = Agent(model, instructions=INSTRUCTIONS)
-        self._agent.tool_plain(name="request_refund")(self._request_refund)
+        # Each model request and tool call becomes a step, and an approval becomes a signal.
+        durability = Durability(
+            emit_text=True, approval_timeout=approval_seconds, event_stream_handler=emit_tool_calls
+        )
+        tools = [Tool(find_order), Tool(self._refund, name="refund", requires_approval=True)]
+        self._agent = Agent(
+            model, instructions=INSTRUCTIONS, tools=tools, capabilities=[durability]
+        )
 
-    async def say(self, text: str) -> AsyncIterator[str]:
-        """If the customer leaves while the model writes, the turn and its refund are undone."""
-        async with self._agent.run_stream(text, message_history=self.state.messages) as run:
-            async for words in run.stream_text(delta=True, debounce_by=None):
-                yield words
-        self.state.messages = run.all_messages()
+    @resumable
+    async def reply(self, text: str) -> None:
+        """After a crash this starts again, and each step that had ended gives its stored result."""
+        log = self.state.messages
+        await emit({"kind": "customer", "text": text, "after": len(log)})
+        try:
+            result = await self._agent.run(text, message_history=await log.read())
+            log.extend(result.new_messages())
+        except RunCancelled as stop:
+            # What was done is kept, and a tool call that was cut off gets a result that says so.
+            if so_far := pydantic_ai.RunCancelled.from_cancellation(stop):
+                log.extend(repair_messages(so_far.new_messages()))
+            log.append(note("The customer stopped this reply."))
+        self.state.replies += 1
 
-    async def refunds(self) -> dict[str, Refund]:
-        return self.state.refunds
+    async def mark_paid(self, reference: str, cents: int) -> None:
+        """The bank's word, which arrives even if the reply was stopped as the bank was paying."""
+        self.state.messages.append(note(f"The bank has paid ${cents / 100:.2f} for {reference}."))
 
-    async def decide(self, refund: str, approved: bool) -> Refund | None:
-        """A person's answer. Only the first one counts. None if there is no such refund."""
-        request = self.state.refunds.get(refund)
-        if request is not None and request.status == "waiting":
-            request.status = "approved" if approved else "rejected"
-            self.unschedule(f"expire {refund}")
-            if approved:
-                account = self.ref(Account, f"bank/account/{self.key}")
-                self.schedule(account.pay)(refund, request.cents, self.address)
-        return request
+    # Readers take no slot, so they answer while a reply is under way.
 
-    async def expire(self, refund: str) -> None:
-        self.state.refunds[refund].status = "expired"
+    @reader
+    async def history(self, after: int) -> AsyncIterator[tuple[int, list[Line]]]:
+        async for offset, message in self.state.messages.follow(after):
+            yield offset, [line for part in message.parts if (line := line_of(part))]
 
-    async def mark_paid(self, refund: str) -> None:
-        self.state.refunds[refund].status = "paid"
+    @reader
+    async def replies(self) -> int:
+        return self.state.replies
 
-    async def _request_refund(self, order: str, cents: int) -> Ticket:
-        """Ask a person to approve a refund of `cents` for an order."""
-        if not 0 < cents <= MAX_CENTS:  # the model chooses the amount
-            return Ticket(None, f"A refund must be above $0, and at most ${MAX_CENTS // 100:,}.")
-        # Waiting for the person holds no slot and no task: it is only state and a scheduled call.
-        refund = f"R{len(self.state.refunds) + 1}"
-        self.state.refunds[refund] = Refund(order, cents)
-        self.schedule(self.expire, after=self._approval_seconds, name=f"expire {refund}")(refund)
-        return Ticket(refund, f"Refund {refund} is waiting for approval.")
+    @reader
+    async def payments(self) -> list[Payment]:
+        return await self._account().payments()
+
+    async def _refund(self, order: str, cents: Cents) -> str:
+        """Pay back `cents` for an order."""
+        await self._account().pay(f"order {order}", cents, self.address)
+        return f"Your refund for order {order} is approved, and on its way."
+
+    def _account(self) -> Account:
+        return self.ref(Account, f"bank/account/{self.key}")
+
+
+async def emit_tool_calls(context: RunContext, events: AsyncIterable[AgentStreamEvent]) -> None:
+    async for event in events:
+        if isinstance(event, FunctionToolCallEvent):
+            await emit(line_of(event.part))
+
+
+def note(text: str) -> ModelMessage:
+    """A message that both the model and the customer see."""
+    return ModelRequest([SystemPromptPart(text)])
+
+
+def line_of(part: object) -> Line | None:
+    match part:
+        case UserPromptPart(content=str(text)):
+            return Line("customer", text)
+        case TextPart(content=text):
+            return Line("agent", text)
+        case ToolCallPart():
+            arguments = ", ".join(f"{name} {value}" for name, value in part.args_as_dict().items())
+            return Line("tool", f"{part.tool_name}: {arguments}")
+        case SystemPromptPart(content=text):
+            return Line("note", text)
+    return None
