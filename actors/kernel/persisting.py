@@ -24,6 +24,7 @@ IN_STEP_SECONDS: Final = 3600.0
 """How long a step's call waits for its receiver. Any other call waits `PATIENCE_SECONDS`."""
 _LONGEST_PAUSE: Final = 1.0
 _AWAY: Final = (DomainUnreachable, StoreError)
+_MOVING: Final = (*_AWAY, ActorStopped)
 _NOT_THERE: Final = (ActorNotFound, ActorStopped, CallDenied)
 
 
@@ -31,8 +32,8 @@ class Persistence:
     """The tries of one call.
 
     A first try that never started is the outcome, as for any other call, with two exceptions. A
-    call that `waits` anyway goes on while the domain or its store is away. And a step's call goes
-    on in any case, since a run may be resumed before the rest of the app is there.
+    call that `waits` anyway goes on while its actor moves, or the domain or its store is away. And
+    a step's call goes on in any case, since a run may be resumed before the rest of the app is up.
     """
 
     def __init__(self, router: Sender, *, waits: bool = False) -> None:
@@ -71,7 +72,7 @@ class Persistence:
         if scope is not None:
             goes_on = isinstance(error, _AWAY + _NOT_THERE) and waited < IN_STEP_SECONDS
         else:
-            passing = _AWAY + _NOT_THERE if self._may_have_run else _AWAY if self._waits else ()
+            passing = _AWAY + _NOT_THERE if self._may_have_run else _MOVING if self._waits else ()
             is_leaving = router.is_closing() or router.home.halted
             goes_on = isinstance(error, passing) and waited < PATIENCE_SECONDS and not is_leaving
         if not goes_on or error.arose != "call":

@@ -6,7 +6,8 @@ and its steps and its feed two logs.
 - `records`, `errors`: what is stored, and an exception as a part of that.
 - `journal`: one run's two logs.
 - `player`: one pass through the handler, with its steps and waits.
-- `run`: one open run, from its arrival to its end, and the calls that follow it.
+- `turn`: the call of the handler, and the commit or the compensations after it.
+- `run`, `states`, `followers`: one open run from its arrival to its end, and the calls that wait.
 - `desk`: one actor's runs, and what becomes of them as the actor starts and stops.
 - `questions`: what the holder of a `Run` can ask of that actor.
 """

@@ -6,6 +6,7 @@ So when one is suspended the mailbox is paused, and when the actor starts that r
 
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
@@ -13,17 +14,11 @@ from msgspec.structs import replace
 from unknot.actors.border import receipts
 from unknot.actors.durable.entries import ALL
 from unknot.actors.durable.runs.errors import read_error
+from unknot.actors.durable.runs.followers import Follower
 from unknot.actors.durable.runs.records import Ending, read_ending
-from unknot.actors.durable.runs.run import (
-    ARRIVING,
-    GONE,
-    MAX_CRASHES,
-    PAUSED,
-    QUEUED,
-    Follower,
-    OpenRun,
-    Storage,
-)
+from unknot.actors.durable.runs.run import MAX_CRASHES, OpenRun, Storage
+from unknot.actors.durable.runs.states import ARRIVING, GONE, PAUSED, QUEUED
+from unknot.actors.durable.runs.turn import play
 from unknot.actors.durable.scheduled import payload_of
 from unknot.actors.durable.transactions import ActorTransactions
 from unknot.actors.kernel.call import BLOCKED, Call
@@ -96,10 +91,12 @@ class Desk:
         payload = delivery.payload_of_call(call, handler, origin)
         row = self.storage.new_call(call.address, None, RUNS, handler, payload, 0, None)
         run = OpenRun(self, replace(row, send_at=HELD), origin, ARRIVING)
+        if key is not None and key.kind == "call" and not call.caller:
+            run.scheduled_as = key.text
         turn = run.turn = replace(
             call.copy_for(run),
             chain=chain,
-            body=run.play,
+            body=partial(play, run, self),
             args=(),
             kwargs={},
             id="",
@@ -116,11 +113,11 @@ class Desk:
             if call.kind == "tell":
                 raise
             run.refuse(error)
-        if self._next_arrivals is not None:
+        # A start must not wait for a stopping actor's last turn, which may be waiting for it.
+        if self._next_arrivals is not None and not (only_starts and self._is_stopping):
             self._next_arrivals.append(run)
         else:
-            self._arrivals.append(run)
-            self._store_arrivals()
+            self._arrive(run)
         return True
 
     # What the actor's transactions and lifecycle ask.
@@ -271,7 +268,7 @@ class Desk:
                 origin, method = run.origin, run.row.method
                 turn = run.turn = Call(
                     *(run, None, mailbox.home, chain, origin.hops, method, mailbox, "ask", (), {}),
-                    body=run.play,
+                    body=partial(play, run, self),
                     caller=origin.caller,
                     is_shared=True,
                     is_run=True,
@@ -279,6 +276,10 @@ class Desk:
                 mailbox.put_first(turn, has_begun=run is runs[0])
                 if chain.deadline is not None:
                     mailbox.home.deadlines.watch(turn, chain.deadline)
+
+    def _arrive(self, run: OpenRun) -> None:
+        self._arrivals.append(run)
+        self._store_arrivals()
 
     def _store_arrivals(self) -> None:
         if self._arrivals and not self._is_storing:
@@ -300,6 +301,8 @@ class Desk:
 
     async def _store(self, run: OpenRun) -> None:
         writer = self.storage.writer
+        if run.scheduled_as and await self._is_held_back(run):
+            return
         earlier = self._open.get(run.key) or await self._stored(run.key)
         if run.state is not ARRIVING:
             return
@@ -329,10 +332,30 @@ class Desk:
             follower.answer(None)
         for happen in put_off:
             happen()
-        if self._is_stopping:
+        if self._is_stopping and self._is_leaving():
             run.stop()
         elif self._paused is not None:
             self.on_paused(self._paused)
+
+    async def _is_held_back(self, run: OpenRun) -> bool:
+        """A named call to oneself stays a scheduled call until it has the slot.
+
+        So the turns ahead of it can still unschedule it, as they could any other.
+        """
+        had_slot = run.has_slot
+        pending = await self.storage.writer.store.call(run.scheduled_as)
+        if run.state is not ARRIVING:
+            return True
+        if pending is None:
+            run.finish(None)
+            run.withdraw_turn()
+        elif had_slot or pending.name is None or pending.sender != self.mailbox.address:
+            return False
+        elif run.has_slot:  # the turn before it may have committed during the read
+            self._arrive(run)
+        else:
+            run.on_slot = partial(self._arrive, run)
+        return True
 
     async def _stored(self, key: str) -> OpenRun | Receipt | None:
         """The receipt of a run that was not in memory, if it has ended and is still kept."""

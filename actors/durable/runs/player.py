@@ -29,7 +29,11 @@ T = TypeVar("T")
 
 _PASSES_FOR_A_BRANCH: Final = 3
 """How many passes of the loop a replayed branch gets to reach its next step."""
+_FAILURE: Final = "failure"
+"""The key of the outcome of a whole run that is being compensated."""
 _LEFT_SLACK: Final = 1.0
+_REPLAY_SECONDS: Final = 1.0
+"""How long a question waits for a handler that is outside any step, as in an agent library."""
 NOTHING: Final = Codec(None)
 
 
@@ -150,6 +154,9 @@ class Player:
         self._is_stopping = False
         self.is_over = False
         self.is_undoing = False
+        recorded = (each for _, each in self._journal.outcomes.values())
+        self._owes_cancel = any(each.kind == "cancelled" for each in recorded)
+        """Until the replay has raised it. New code may lack the step that did, or put it later."""
         self._watched: tuple[Scope, bytes] | None = None
 
     # What the handler asks for.
@@ -260,11 +267,25 @@ class Player:
             if scope.task is not None and scope.task is not self._turn.runner:
                 scope.task.cancel()
 
+    async def record_failure(self, error: Exception) -> None:
+        """Before any compensation. From then on the run fails, whatever new code would do."""
+        if _FAILURE not in self._journal.outcomes:
+            now = self._stage.now()
+            self._journal.add(Outcome(_FAILURE, "", b"", now, now, "error", write_error(error)))
+            await self.flush()
+
+    async def raise_recorded_failure(self) -> None:
+        if (found := self._journal.outcomes.get(_FAILURE)) is not None:
+            await self._value_of(found[1], NOTHING)
+
     def listens_for(self) -> list[str]:
         return sorted({name for name, _ in self._listeners.values()})
 
     async def until_replayed(self) -> None:
         """So that a run which was woken only to be asked about is not taken for a busy one."""
+        until = self._turn.home.time() + _REPLAY_SECONDS
+        while not (self.open or self._has_ended()) and self._turn.home.time() < until:  # noqa: ASYNC110
+            await asyncio.sleep(_REPLAY_SECONDS / 500)
         idle_passes = 0
         while idle_passes < _PASSES_FOR_A_BRANCH:
             idle_passes = 0 if self._replays else idle_passes + 1
@@ -313,6 +334,7 @@ class Player:
 
     async def _value_of(self, outcome: Outcome, codec: Codec) -> Any:
         if outcome.kind == "cancelled":
+            self._owes_cancel = False
             raise RunCancelled(f"the run of {self._turn.label} was cancelled")
         if outcome.kind == "timeout":
             return None
@@ -356,7 +378,8 @@ class Player:
         self, scope: Scope, work: Awaitable[tuple[Outcome, Exception | None]]
     ) -> tuple[Outcome, Exception | None]:
         assert scope.task is not None
-        if self._journal.is_cancel_due and scope.around is None and not self.is_undoing:
+        is_due = self._journal.is_cancel_due or self._owes_cancel
+        if is_due and scope.around is None and not self.is_undoing:
             outcome, error = self._outcome(scope, "cancelled"), None
         else:
             try:

@@ -8,9 +8,11 @@ from msgspec import Struct
 
 from unknot.actors.durable.entries import Tail
 from unknot.actors.durable.runs.desk import Desk, error_of, run_key
+from unknot.actors.durable.runs.followers import Follower
 from unknot.actors.durable.runs.journal import FEED, STEPS, read_records
 from unknot.actors.durable.runs.records import Ending, Outcome, Retraction, Signal, read_item
-from unknot.actors.durable.runs.run import ENDING, GONE, PAUSED, PLAYING, Follower, OpenRun
+from unknot.actors.durable.runs.run import OpenRun
+from unknot.actors.durable.runs.states import ENDING, GONE, PAUSED, PLAYING
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.handlers import Handler, questions_of
 from unknot.actors.kernel.wait import current_activity

@@ -8,59 +8,42 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Final, Literal, Protocol
+from typing import Any, Final, Protocol
 
 from msgspec.structs import replace
 
 from unknot.actors.durable import committed
-from unknot.actors.durable.committed import check_size
 from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.runs.errors import write_error
+from unknot.actors.durable.runs.followers import Follower
 from unknot.actors.durable.runs.journal import Journal, persist
-from unknot.actors.durable.runs.player import NOTHING, Player
+from unknot.actors.durable.runs.player import Player
 from unknot.actors.durable.runs.records import CancelAsked, Ending, EndState, Signal, pack
+from unknot.actors.durable.runs.states import (
+    ARRIVING,
+    ENDING,
+    GONE,
+    PAUSED,
+    PLAYING,
+    QUEUED,
+    TRANSITIONS,
+    State,
+)
 from unknot.actors.durable.scheduled import Origin
 from unknot.actors.durable.transactions import ActorTransactions
-from unknot.actors.kernel.background import compensate
-from unknot.actors.kernel.baggage import set_carried
 from unknot.actors.kernel.call import COMMITTING, Call
-from unknot.actors.kernel.chain import changed_options
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
-from unknot.actors.kernel.outcome import as_reply, with_started
 from unknot.actors.kernel.placement import Partition
-from unknot.actors.kernel.wait import Graph
 from unknot.core.errors import (
     ActorStopped,
-    InvalidCall,
     RunCancelled,
     RunPaused,
     StoreError,
     UnknotError,
 )
 from unknot.core.events import PausedRun
-from unknot.core.log import text_of
-from unknot.core.recovery import Node
 from unknot.storage.rows import Change, Receipt, ScheduledCall
-from unknot.values import encode
-
-State = Literal["arriving", "queued", "running", "paused", "ending", "gone"]
-
-ARRIVING: Final = "arriving"  # it has a place in the mailbox, and is not yet stored
-QUEUED: Final = "queued"
-PLAYING: Final = "running"
-PAUSED: Final = "paused"
-ENDING: Final = "ending"  # its outcome is being stored
-GONE: Final = "gone"  # it has ended, or is left to the store for a later instance
-
-TRANSITIONS: Final[dict[State, frozenset[State]]] = {
-    ARRIVING: frozenset({QUEUED, GONE}),
-    QUEUED: frozenset({PLAYING, PAUSED, ENDING, GONE}),
-    PLAYING: frozenset({PAUSED, ENDING, GONE}),
-    PAUSED: frozenset({ENDING, GONE}),
-    ENDING: frozenset({GONE}),
-    GONE: frozenset(),
-}
 
 MAX_CRASHES: Final = 5
 DEFAULT_KEEP: Final = 7 * 86_400.0
@@ -114,56 +97,6 @@ class Keeper(Protocol):
     def reload(self) -> None: ...
 
 
-class Follower:
-    """The `Parking` of a call that waits for a run: until it is stored, or until it has ended.
-
-    A caller that `owns` the run made it with a plain call, and so cancels it by leaving.
-    """
-
-    def __init__(
-        self, call: Call, run: "OpenRun", mode: Literal["starts", "owns", "watches"]
-    ) -> None:
-        self.call, self.run, self.mode = call, run, mode
-        run.followers[self] = None
-
-    @property
-    def started(self) -> bool:
-        return self.run.state not in (ARRIVING, QUEUED)
-
-    @property
-    def status(self) -> str:
-        return "running" if self.started else "queued"
-
-    def describe(self, call: Call, key: str, graph: Graph) -> Node | None:
-        turn = self.run.turn
-        if self.mode == "starts" or turn is None or not call.is_open():
-            return None
-        if not turn.started:
-            return call.describe_unstarted(key, graph)
-        if self.mode == "watches":  # it can give way, and the run goes on
-            return graph.node_for(key, "queued", graph.edges_to([turn]), call)
-        return Node(key, "group", graph.edges_to([turn]))
-
-    def leave(self, call: Call) -> None:
-        call.site.watcher.forget(call)
-        if self.run.followers.pop(self, True) is None and self.mode == "owns":
-            self.run.on_owner_left(call)
-
-    def move_to(self, run: "OpenRun") -> None:
-        del self.run.followers[self]
-        self.run, run.followers[self] = run, None
-
-    def answer(self, result: object, error: BaseException | None = None) -> None:
-        self.run.followers.pop(self, None)
-        if error is None:
-            self.call.answer(result)
-        else:
-            self.call.deliver(
-                with_started(error, error.started) if isinstance(error, UnknotError) else error
-            )
-        self.call.cancel()
-
-
 class OpenRun:
     """It is also its turn's `Reply`, through which it hears of an abort or a deadline."""
 
@@ -190,7 +123,12 @@ class OpenRun:
         self._is_left = False
         self.put_off: list[Callable[[], None]] | None = None
         """While its call is being stored: what has befallen it meanwhile."""
-        self._gone = asyncio.Event()
+        self.gone = asyncio.Event()
+        self.scheduled_as = ""
+        """The id of the call that starts it, if its own domain has scheduled that."""
+        self.has_slot = False
+        self.on_slot: Callable[[], None] | None = None
+        """What stores it, if that waits until it has the slot."""
         if state is not ARRIVING:
             self.settled.set()
 
@@ -229,12 +167,15 @@ class OpenRun:
                     await journal.load()
                     self.journal, self._loaded = journal, None
 
-    def save(self, **changes: Any) -> Awaitable[None]:
-        """Change its stored call. The commit is begun at once, and tried again if it is awaited."""
+    async def save(self, **changes: Any) -> None:
+        """Change its stored call."""
+        await self._begin_save(**changes)()
+
+    def _begin_save(self, **changes: Any) -> Callable[[], Awaitable[None]]:
+        """The commit is begun at once. What is returned awaits it, and tries it again."""
         self.row = replace(self.row, **changes)
-        return self._see_through(
-            self._storage.writer.commit(Change(self.row.sender, update=self.row))
-        )
+        change = Change(self.row.sender, update=self.row)
+        return partial(self._see_through, self._storage.writer.commit(change))
 
     async def _see_through(self, first_try: Awaitable[StoreError | None]) -> None:
         if await first_try is not None:
@@ -242,8 +183,7 @@ class OpenRun:
         self._storage.on_calls_changed(self.row.send_at)
 
     def save_soon(self, **changes: Any) -> None:
-        saving = self.save(**changes)
-        self._desk.in_background(lambda: saving)
+        self._desk.in_background(self._begin_save(**changes))
 
     # What its holders ask for.
 
@@ -265,7 +205,7 @@ class OpenRun:
         await self.load()
         if self.state is PAUSED or (self.state is QUEUED and not self._may_have_begun()):
             self.end_outright("cancelled", RunCancelled(f"{self.label} was cancelled"))
-            await self._gone.wait()
+            await self.gone.wait()
         elif self.state is not ENDING:
             await self.signal(CancelAsked(request_id))
 
@@ -343,7 +283,7 @@ class OpenRun:
                 send_at=min(self.wake_at, _NEVER if deadline is None else deadline), crashes=0
             )
         self.journal.tail.close(self.moved_error())
-        self._gone.set()
+        self.gone.set()
         self._desk.on_gone(self, keeps_slot=keeps_slot)
         if lost_store:
             self._desk.reload()
@@ -392,127 +332,8 @@ class OpenRun:
         """It was never stored."""
         if self.turn is not None and self.turn.kind == "tell":
             self._mailbox.home.events.report_lost(self.row.sender, self.row.method, error)
-        self._finish(None, error)
+        self.finish(None, error)
         self.withdraw_turn()
-
-    async def play(self, /, *_: object, **__: object) -> None:
-        """The body of its turn."""
-        turn = self.turn
-        await self.settled.wait()
-        if turn is not None and turn is self.turn and self.state is QUEUED:
-            await self._take_turn(turn)
-
-    async def _take_turn(self, turn: Call) -> None:
-        self.enter(PLAYING)
-        try:
-            await self._play(turn)
-        except StoreError:
-            self.suspend(lost_store=True)
-            turn.cancelled = True  # nothing is lost: the run goes on from what the store holds
-            raise
-        finally:
-            if (player := self.player) is not None:
-                player.end()
-            self.player = None
-            if self.state is ENDING:  # it was ended outright, and that is being stored
-                await self._gone.wait()
-            elif self.state is PLAYING:  # its task was cancelled from outside
-                self.suspend()
-            if turn.is_cut_off:
-                turn.take_compensations()
-
-    async def _play(self, turn: Call) -> None:
-        await self.load()
-        await self._desk.on_play(self)
-        handler = self._mailbox.handlers.calls.get(self.row.method)
-        try:
-            if handler is None or handler.keep is None:
-                raise InvalidCall(f"{self.row.method} is no longer a @resumable handler")
-            args, kwargs = self._storage.delivery.arguments_of(self.row, handler)
-        except InvalidCall as error:
-            self.pause(text_of(error))
-            raise asyncio.CancelledError from None
-        if self.origin.budget is not None:
-            budget = self.journal.use_budget(self.origin.budget, self.row.id)
-            self._storage.delivery.share(budget)
-            turn.chain = replace(turn.chain, budget=budget)
-        set_carried(turn.chain.baggage, turn.home.carry)
-        player = self.player = Player(self, turn, self.row.id)
-        self._desk.transactions.watch_state(turn, player.note_use_of_state)
-        with player.root.entered():
-            try:
-                result = await getattr(self._mailbox.actor, self.row.method)(*args, **kwargs)
-            except Exception as error:
-                failure: Exception = error
-            else:
-                if (unstorable := await self._commit(turn, result)) is None:
-                    return
-                failure = unstorable
-            if turn.cancelled:  # it raised as it was unwinding
-                raise asyncio.CancelledError
-            await self._undo(turn, player)
-        await self._fail(turn, failure)
-
-    async def _commit(self, turn: Call, result: object) -> UnknotError | None:
-        """Commit its state together with its end. Returns why it never can be, if that is so."""
-        if turn.cancelled:
-            raise asyncio.CancelledError
-        await self.journal.flush()
-        try:
-            check_size(data := encode(result, self.refs))
-            self._storage.decode_reply(self._mailbox.handlers.calls[self.row.method], data)
-        except ValueError as error:
-            return InvalidCall(
-                f"the result of {self.label} cannot be stored: {error}. Return a value that can "
-                "cross a border, and name its class in the handler's return annotation",
-                started=True,
-            )
-        receipt = self.receipt(self._ending("done", data))
-        try:
-            await self._desk.transactions.commit_run(turn, receipt, self.row.id)
-        except (StoreError, InvalidCall) as error:
-            if error.arose == "state" or isinstance(error, InvalidCall):
-                return error
-            raise
-        self._finish(result)
-        return None
-
-    async def _undo(self, turn: Call, player: Player) -> None:
-        """Compensations are steps, so a crash neither loses nor repeats one.
-
-        One that calls this very actor needs its slot, and so is left until the turn has ended.
-        """
-        player.is_undoing, steps = True, []
-        for undo in turn.take_compensations():
-            ref = getattr(getattr(undo, "func", None), "__self__", None)
-            if getattr(ref, "address", None) == turn.address:
-                turn.add_compensation(undo)
-            else:
-                steps.append(
-                    partial(
-                        player.step,
-                        player.root,
-                        "compensate",
-                        b"",
-                        partial(_quietly, undo),
-                        NOTHING,
-                    )
-                )
-        with changed_options(new_chain=True):
-            await compensate(turn.site.router, turn.address, [*steps])
-
-    async def _fail(self, turn: Call, error: Exception) -> None:
-        reply = as_reply(turn, error)
-        parts = error.split(RunCancelled) if isinstance(error, ExceptionGroup) else None
-        is_cancel = parts[1] is None if parts else isinstance(error, RunCancelled)
-        state: EndState = "cancelled" if is_cancel and self.journal.was_cancelled else "failed"
-        if state == "cancelled":
-            reply = RunCancelled(f"{self.label} was cancelled")
-        elif not self.followers:
-            turn.home.events.report_lost(turn.address, turn.method, error)
-        self.enter(ENDING)
-        await self._end(state, reply)
-        raise error
 
     def end_outright(self, state: EndState, error: BaseException) -> None:
         turn, was_running = self.turn, self.state is PLAYING
@@ -521,16 +342,16 @@ class OpenRun:
             self.withdraw_turn()
         elif turn is not None and not self.followers:
             turn.home.events.report_lost(turn.address, turn.method, error)
-        self._desk.in_background(partial(self._end, state, error))
+        self._desk.in_background(partial(self.store_end, state, error))
 
-    async def _end(self, state: EndState, error: BaseException) -> None:
+    async def store_end(self, state: EndState, error: BaseException) -> None:
         assert isinstance(error, Exception)
         if isinstance(error, UnknotError) and error.arose == "call":
             error.arose = "handler"  # or its callers would take it for a reason to ask again
         try:
             await self.load()
             await self.journal.flush()
-            receipts = (self.receipt(self._ending(state, write_error(error))),)
+            receipts = (self.receipt(self.ending_as(state, write_error(error))),)
             await persist(
                 self._storage.writer, Change(self.row.sender, receipts=receipts, finish=self.row.id)
             )
@@ -538,17 +359,17 @@ class OpenRun:
             self.suspend(lost_store=True)
             return
         if self.state is ENDING:
-            self._finish(None, error)
+            self.finish(None, error)
 
-    def _ending(self, state: EndState, data: bytes) -> Ending:
+    def ending_as(self, state: EndState, data: bytes) -> Ending:
         journal = self.journal
         self.ending = Ending(self.row.method, state, data, journal.items, sorted(journal.retracted))
         return self.ending
 
-    def _finish(self, result: object, error: BaseException | None = None) -> None:
+    def finish(self, result: object, error: BaseException | None = None) -> None:
         self.enter(GONE)
         self.journal.tail.close()
-        self._gone.set()
+        self.gone.set()
         self._desk.on_gone(self, keeps_slot=False)
         self.answer(result, error)
 
@@ -571,7 +392,3 @@ class OpenRun:
 
 _NOT_ITS_OWN: Final = (ActorStopped, StoreError, RunPaused)
 """What a stored run's turn may meet before it starts. The run then waits for a later instance."""
-
-
-async def _quietly(undo: Callable[[], Awaitable[object]]) -> None:
-    await undo()

@@ -1,6 +1,7 @@
 """Runs: what is recorded, replayed, signalled, cancelled and paused. Time is virtual."""
 
 import asyncio
+import random
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -42,7 +43,8 @@ from unknot import (
     tell,
 )
 from unknot.storage.simulated import SimulatedStore
-from unknot.testing import Crash, Faults, simulate
+from unknot.testing import Crash, Faults, explore, simulate
+from unknot.testing.network import SimulatedNetwork
 
 virtual = pytest.mark.virtual
 DAY = 86_400
@@ -81,8 +83,12 @@ class Agent(DurableActor[Case]):
     async def erase(self) -> None:
         self.forget()
 
-    async def plan(self) -> None:
-        self.schedule(self.run, after=5)()
+    async def plan(self, name: str | None = None, every: float | None = None) -> None:
+        self.schedule(self.run, after=5, name=name, every=every)()
+
+    async def hold(self, seconds: float, unschedules: str = "other") -> None:
+        await asyncio.sleep(seconds)
+        self.unschedule(unschedules)
 
     @reader
     async def read(self) -> tuple[int, list[str]]:
@@ -647,6 +653,156 @@ def test_a_run_rides_out_a_failing_store(seed):
     faults = Faults(store_delay=(0.01, 0.02), store_failure=0.3, store_lost_ack=0.3)
     assert simulate(scenario, seed=seed, faults=faults) == ([*"abc"], None, (1, []))
     assert dict(RAN) == dict.fromkeys("abc", 1)
+
+
+@pytest.mark.parametrize("every", [None, 1])
+@pytest.mark.parametrize("name", ["job", "other"])
+def test_a_scheduled_run_can_be_unscheduled_until_it_begins(name, every):
+    SCRIPTS["main"] = lambda self: step("a", work, "a", 50)
+
+    async def scenario(agent, _):
+        await agent.plan("job", every)
+        await agent.hold(10, name)
+        await asyncio.sleep(20)
+        await agent.hold(0, "job")
+        await asyncio.sleep(200)
+
+    crashing()(scenario)
+    assert RAN["a"] == (0 if name == "job" else 1 if every is None else 2)
+
+
+@virtual
+async def test_a_start_does_not_wait_for_a_stopping_actors_step(shop):
+    SCRIPTS["main"] = lambda self: step("a", work, "a", 10)
+    await shop.host(Agent, "agent")
+    agent = shop.ref(Agent, "shop/agent/1")
+    await start(agent.run)()
+    await asyncio.sleep(1)
+    stopping = asyncio.ensure_future(stop(agent))
+    await asyncio.sleep(1)
+    second = await start(agent.run)()
+    assert now() == 2
+    assert (await second.result(), now(), RAN["a"]) == ("a", 20, 2)
+    await stopping
+
+
+@virtual
+async def test_a_handle_asks_again_while_its_actor_is_deployed():
+    store, network = SimulatedStore(), SimulatedNetwork(Faults(), random.Random(0))
+    SCRIPTS["main"] = lambda self: receive("go", int)
+
+    async def serve(seconds):
+        async with Federation(store=store, transport=network) as federation:
+            lab = await federation.domain("lab")
+            await lab.host(Agent, "agent")
+            await tell(lab.ref(Agent, "lab/agent/busy").hold, 5)
+            await asyncio.sleep(seconds)
+
+    async def deploy():
+        await serve(1)
+        await serve(60)
+
+    servers = asyncio.ensure_future(deploy())
+    async with Federation(transport=network) as federation:
+        agent = (await federation.domain("web")).ref(Agent, "lab/agent/1")
+        await asyncio.sleep(0.5)
+        run = await start(agent.run)()
+        await asyncio.sleep(1)
+        await run.signal("go", 7)
+        assert await run.result() == 7
+    await servers
+
+
+@pytest.mark.parametrize("ends", ["cancelled", "failed"])
+@pytest.mark.parametrize("new_steps", ["", "new"])
+def test_new_code_cannot_keep_a_run_that_has_been_compensated(ends, new_steps):
+    @script
+    async def main(self):
+        self.compensate(self.ref(Account, "bank/account/ann").add_slowly, -5, 3)
+        self.state.count += 1
+        if now() < 2:
+            await receive("go", int, timeout=1)
+            raise KeyError
+        if new_steps:
+            await step("new", work, "new")
+
+    async def scenario(agent, _):
+        run = await start(agent.run)()
+        if ends == "cancelled":
+            await asyncio.sleep(0.5)
+            await run.cancel()
+        with pytest.raises(KeyError if ends == "failed" else RunCancelled):
+            await run.result()
+        return (await run.status()).state, (await agent.read())[0]
+
+    assert crashing(2)(scenario) == (ends, 0)
+    assert ends == "failed" or not RAN
+
+
+def test_the_status_of_a_woken_run_waits_for_a_slow_replay():
+    @script
+    async def main(self):
+        await asyncio.sleep(0.1)
+        await receive("go", int)
+
+    async def scenario(agent, _):
+        run = await start(agent.run)()
+        await asyncio.sleep(DAY)
+        return await run.status()
+
+    status = crashing()(scenario)
+    assert (status.state, status.waits_for) == ("waiting", ["go"])
+
+
+@virtual
+@pytest.mark.parametrize("wait", ["receive", "sleep", "both", "in a step", "child", "busy"])
+async def test_only_a_run_that_works_can_stall(federation, agent, events, wait):
+    async def inner() -> None:
+        await sleep(DAY)
+
+    SCRIPTS["sleep"] = lambda self: sleep(DAY)
+    SCRIPTS["receive"] = lambda self: receive("go", int)
+    SCRIPTS["both"] = lambda self: asyncio.gather(sleep(DAY), receive("go", int))
+    SCRIPTS["in a step"] = lambda self: step("inner", inner)
+    SCRIPTS["child"] = lambda self: step("a", self.ref(Agent, f"{agent.address}2").run, "sleep")
+    SCRIPTS["busy"] = lambda self: step("a", asyncio.Event().wait)
+    calls = [asyncio.ensure_future(agent.run(wait)), asyncio.ensure_future(agent.bump())]
+    await asyncio.sleep(3600)
+    stalled = any(each.kind == "turn.stalled" for each in events)
+    assert stalled == (wait == "busy")
+    stuck = [each.address for each in federation.snapshot().stuck]
+    assert stuck == ([agent.address] if wait in ("busy", "child") else [])  # its step is long
+    for call in calls:
+        call.cancel()
+    await asyncio.gather(*calls, return_exceptions=True)
+
+
+def test_runs_work_under_explore_which_finds_their_knot():
+    @script
+    async def main(self):
+        await sleep(1)
+        with suppress(DeadlockError):
+            await step("ask", self.ref(Agent, f"{peers[self.domain.name]}/agent/1").bump)
+        await emit(await receive("go", int))
+
+    async def scenario(federation):
+        web, runs = await federation.domain("web"), []
+        for name in ("lab", "far"):
+            await (await federation.domain(name)).host(Agent, "agent")
+        for name in peers:
+            runs.append(await start(web.ref(Agent, f"{name}/agent/1").run)())
+        for run in runs:
+            await run.signal("go", 7)
+        assert [await view_of(run) for run in runs] == [[7]] * len(peers)
+
+    faults = Faults(delay=(0, 0.05), crashes=[Crash("lab", at=0.8, restart_after=0.1)])
+    peers = {"lab": "far"}
+    found = explore(scenario, seeds=5, faults=faults)
+    assert (list(found.deadlocks), list(found.failures)) == ([], [])
+    peers["far"] = "lab"
+    found = explore(scenario, seeds=5)
+    assert found.deadlocks
+    assert not found.failures
 
 
 async def unannotated():
