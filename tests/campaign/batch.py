@@ -9,10 +9,13 @@ from tests.deploys import campaign as standby_trial
 from tests.deploys import mutations as standby_mutations
 from tests.durable_campaign import mutations as durable_mutations
 from tests.durable_campaign import trial as durable_trial
+from tests.durable_campaign.runs import mutations as runs_mutations
+from tests.durable_campaign.runs import trial as runs_trial
 
 CAMPAIGNS = {
     "deadlocks": (trial.run_trial, mutations.MUTATIONS),
     "durable": (durable_trial.run_trial, durable_mutations.MUTATIONS),
+    "runs": (runs_trial.run_trial, runs_mutations.MUTATIONS),
     "standbys": (standby_trial.run_trial, standby_mutations.MUTATIONS),
 }
 SHARES = {"standbys": 0.02}

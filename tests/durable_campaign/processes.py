@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 from contextvars import ContextVar
-from functools import partial
 
-from tests.durable_campaign import app
-from unknot import Admission, Federation, Recovery, StoreError
+from unknot import Federation, Recovery, StoreError
 from unknot.actors.api.support import kill, make_keys_repeatable
 from unknot.storage.simulated import SimulatedStore
 from unknot.storage.store import StoreUnavailable
@@ -68,7 +66,7 @@ class Process:
 
     def __init__(self, trial, name, release, clock, shared):
         self.release = release
-        self.cls, self.order = app.release(release, trial.plan.hooks)
+        self.cls, self.order = trial.classes_of(release)
         self.connection = Connection(trial, clock, shared)
         self.federation = Federation(
             recovery=Recovery(grace=None),
@@ -82,10 +80,17 @@ class Process:
         self.ready = asyncio.Event()
         self._network = trial.network
         self._leave = asyncio.Event()
-        self._task = asyncio.ensure_future(self._run(name, trial.plan, trial.world))
+        self._was_frozen = False
+        self._task = asyncio.ensure_future(self._run(name, trial))
 
     def ref(self, address):
         return self.domain.ref(self.cls, address)
+
+    def is_leaving(self):
+        return self._leave.is_set()
+
+    def is_well(self):
+        return not (self.is_leaving() or self.connection.dead or self._was_frozen)
 
     async def crash(self):
         self._network.unplug(self.domain.name)
@@ -95,18 +100,15 @@ class Process:
     def freeze(self):
         """Its own clients still reach it, but the store and the other domains do not answer."""
         self._network.unplug(self.domain.name)
+        self._was_frozen = True
         self.connection.thawed.clear()
 
     async def leave(self):
         self._leave.set()
         self.connection.thawed.set()
-        await self._task
+        await asyncio.shield(self._task)
 
-    async def _run(self, name, plan, world):
-        account = partial(self.cls, world)
-        options = {"reentrant": plan.reentrant}
-        if plan.admission:
-            options["admission"] = Admission(evictable=["perform"])
+    async def _run(self, name, trial):
         with contextlib.suppress(ValueError):  # it has lost its lease
             async with self.federation:
                 domain = None
@@ -115,14 +117,7 @@ class Process:
                         domain = await self.federation.domain(name)
                 if domain is None:
                     return
-                await domain.host(app.Desk, "desk", concurrency=100)
-                await domain.host(
-                    account, "account", idle=plan.idle, max_active=plan.max_active, **options
-                )
-                while f"{name}/spawned" in plan.addresses and not self._leave.is_set():
-                    with contextlib.suppress(StoreError):  # its first commit has failed
-                        await domain.spawn(account, "spawned", **options)
-                        break
+                await trial.set_up(self, domain)
                 self.domain = domain
                 self.ready.set()
                 await self._leave.wait()

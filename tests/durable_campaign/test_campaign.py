@@ -5,6 +5,8 @@ import pytest
 
 from tests.durable_campaign.model import Violation
 from tests.durable_campaign.mutations import MUTATIONS
+from tests.durable_campaign.runs import mutations as run_mutations
+from tests.durable_campaign.runs import trial as runs
 from tests.durable_campaign.trial import run_trial
 
 
@@ -22,8 +24,16 @@ def test_the_promises_hold_under_random_faults():
     assert min(totals.values()) > 0, f"the campaign no longer tries everything: {totals}"
 
 
-def test_one_seed_gives_one_run():
-    assert [run_trial(seed) for seed in range(10)] == [run_trial(seed) for seed in range(10)]
+def test_the_rules_of_runs_logs_and_readers_hold_under_random_faults():
+    totals = Counter()
+    for seed in range(150):
+        totals.update(runs.run_trial(seed))
+    assert min(totals.values()) > 0, f"the campaign no longer tries everything: {totals}"
+
+
+@pytest.mark.parametrize("trial", [run_trial, runs.run_trial])
+def test_one_seed_gives_one_run(trial):
+    assert [trial(seed) for seed in range(10)] == [trial(seed) for seed in range(10)]
 
 
 @pytest.mark.parametrize(
@@ -33,13 +43,18 @@ def test_one_seed_gives_one_run():
         ("receipts", {"nothing is applied twice"}),
         ("lease-epoch", {"no stale answer", "memory agrees with the store"}),
         ("commit-first", {"nothing confirmed is lost"}),
+        ("replay", {"a recorded step never runs again"}),
+        ("step-names", {"a step gets its own result"}),
+        ("pause", {"a replay that differs is not guessed at"}),
+        ("suspend", {"a stored run finishes"}),
     ],
 )
 def test_the_campaign_finds_a_missing_safeguard(safeguard, broken):
-    with MUTATIONS[safeguard]():
+    trial = run_trial if safeguard in MUTATIONS else runs.run_trial
+    with (MUTATIONS | run_mutations.MUTATIONS)[safeguard]():
         for seed in range(2000):
             try:
-                run_trial(seed)
+                trial(seed)
             except Violation as violation:
                 if violation.promise in broken:
                     return

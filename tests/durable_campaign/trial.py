@@ -6,15 +6,16 @@ import itertools
 import math
 import random
 from collections import Counter
-from unittest import mock
+from functools import partial
 
-from tests.durable_campaign import model
+from tests.durable_campaign import app, model
 from tests.durable_campaign.app import Desk
-from tests.durable_campaign.plans import LEASE, PACE, RELEASES, Request, Upset, random_plan
-from tests.durable_campaign.processes import Process
+from tests.durable_campaign.plans import PACE, Request, Upset, random_plan
+from tests.durable_campaign.stage import Stage
 from tests.durable_campaign.world import Outcome, World
 from unknot import (
     SLA,
+    Admission,
     DeadlockError,
     Evictable,
     Evicted,
@@ -23,15 +24,9 @@ from unknot import (
     call_options,
     delegate,
     once,
-    stop,
     tell,
 )
-from unknot.actors.durable import storage
 from unknot.actors.durable.scheduled import payload_of
-from unknot.storage.simulated import SimulatedStore
-from unknot.testing import Faults
-from unknot.testing.loop import SeededLoop
-from unknot.testing.network import SimulatedNetwork
 from unknot.values import to_json
 
 LIMIT = 12 * 3600
@@ -40,39 +35,22 @@ LIMIT = 12 * 3600
 def run_trial(seed):
     """Returns what happened, or raises `Violation`."""
     rng = random.Random(seed)
-    plan = random_plan(rng)
-    # A short lease saves simulating the seconds in which a successor only waits.
-    with (
-        mock.patch.object(storage, "LEASE_SECONDS", LEASE),
-        asyncio.Runner(loop_factory=lambda: SeededLoop(rng)) as runner,
-    ):
-        return runner.get_loop().run_until_complete(Trial(plan, seed).run(rng))
+    return Trial(random_plan(rng), seed).play(rng)
 
 
-class Trial:
+class Trial(Stage):
     def __init__(self, plan, seed):
-        self.plan = plan
-        self.world = World(plan.steps)
-        self.store = SimulatedStore(seed=seed, **plan.store)
-        self.events = Counter()
-        self.processes = []
-        self.serving = {}
-        """Where each domain's clients go. A frozen process keeps them until it has thawed."""
-        self.zombies = []
+        super().__init__(plan, World(plan.steps), seed)
         # Nothing renews or polls on a store that is not shared, so hours of retries cost little.
         self.shared = bool(plan.upsets) or not any(
             sent.failures or sent.every for step in plan.steps for sent in step.scheduled()
         )
 
     async def run(self, rng):
-        plan, world, self.loop = self.plan, self.world, asyncio.get_running_loop()
-        self.loop.when_spinning(lambda _: model.require(False, "every run ends", "it spins"))
-        self.network = SimulatedNetwork(Faults(**plan.network), rng)
+        plan, world = self.plan, self.world
         try:
             async with asyncio.timeout(60) as limit:
-                for name in plan.domains:
-                    await self.start(name, plan.release, 0)
-                self.began = self.loop.time()
+                await self.open(rng)
                 await asyncio.gather(
                     self.suffer(),
                     *map(self.make, plan.requests),
@@ -112,50 +90,20 @@ class Trial:
             "new owners": len(self.processes) - len(plan.domains),
         }
 
-    async def start(self, name, release, clock):
-        process = Process(self, name, min(release, RELEASES - 1), clock, self.shared)
-        self.processes.append(process)
-        await process.ready.wait()
-        self.serving[name] = process
+    def classes_of(self, release):
+        return app.release(release, self.plan.hooks)
 
-    async def until(self, at):
-        if (seconds := self.began + at - self.loop.time()) > 0:
-            await asyncio.sleep(seconds)
-
-    # Misfortunes.
-
-    async def suffer(self):
-        for upset in self.plan.upsets:
-            await self.until(upset.at)
-            await self.upset(upset)
-
-    async def upset(self, upset):
-        old = self.serving[upset.domain]
-        if upset.kind == "freeze":
-            old.freeze()
-            self.zombies.append(old)
-        elif upset.kind != "clock":
-            await (old.crash() if upset.kind == "crash" else old.leave())
-            await asyncio.sleep(upset.seconds)
-        clock, began = (
-            old.connection.clock if upset.clock is None else upset.clock,
-            self.loop.time(),
-        )
-        if upset.kind == "clock":
-            old.connection.clock = clock
-        else:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(10):
-                    await self.start(upset.domain, old.release + upset.upgrade, clock)
-            model.require(self.loop.time() < began + 9, "a successor starts", upset)
-        if upset.clock is not None:
-            self.world.clock_steps.append(self.loop.time())
-        if upset.kind == "freeze":
-            await asyncio.sleep(upset.seconds)
-            old.connection.thawed.set()
-            await asyncio.sleep(10 * PACE)
-            self.zombies.remove(old)
-            await old.leave()
+    async def set_up(self, process, domain):
+        plan, account = self.plan, partial(process.cls, self.world)
+        options = {"reentrant": plan.reentrant}
+        if plan.admission:
+            options["admission"] = Admission(evictable=["perform"])
+        await domain.host(Desk, "desk", concurrency=100)
+        await domain.host(account, "account", idle=plan.idle, max_active=plan.max_active, **options)
+        while f"{domain.name}/spawned" in plan.addresses and not process.is_leaving():
+            with contextlib.suppress(StoreError):  # its first commit has failed
+                await domain.spawn(account, "spawned", **options)
+                break
 
     async def stop_sharing(self):
         self.shared = False
@@ -164,12 +112,6 @@ class Trial:
             await self.upset(last)
         for address in self.plan.addresses:  # such a store sends nothing until an actor is made
             await self.read(address)
-
-    async def passivate(self, at, address):
-        await self.until(at)
-        if "/account/" in address:
-            with contextlib.suppress(UnknotError):
-                await stop(self.serving[address.partition("/")[0]].ref(address))
 
     # Clients.
 
@@ -251,17 +193,3 @@ class Trial:
         for outcome in list(self.world.outcomes):
             if outcome.fate in ("taken", "unknown"):
                 await self.read(outcome.request.address, outcome.request.domain)
-
-    async def drain(self, seconds):
-        """Wait until no call is open and none is scheduled. False if that takes too long."""
-        pause, end = PACE, self.loop.time() + seconds
-        schedulers = [each.federation.__unknot__.scheduler for each in self.serving.values()]
-        while not all(each.is_idle() for each in schedulers) or await self.calls("pending"):
-            if self.loop.time() > end:
-                return False
-            await asyncio.sleep(pause)
-            pause *= 1.5
-        return True
-
-    async def calls(self, table):
-        return [call async for page in self.store.scan([table]) for call in page]
