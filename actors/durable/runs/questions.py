@@ -39,6 +39,8 @@ class RunStatus(Struct, frozen=True):
     """The names of the signals that it can receive just now."""
     reason: str = ""
     """Why it is paused."""
+    offset: int = 0
+    """Of the last stored entry of its feed, so that `follow(after=offset)` gives only the news."""
 
 
 class RunQuestions:
@@ -78,9 +80,9 @@ class RunQuestions:
                 steps |= {each.key: StepInfo(each.name, each.began, None) for each in opened}
             elif run.state in (PLAYING, ENDING, GONE):
                 state = "running"
-        return RunStatus(
-            state, sorted(steps.values(), key=lambda each: each.began), waits_for, reason
-        )
+        offset = run.items if isinstance(run, Ending) else run.journal.tail.offsets.stop - 1
+        in_order = sorted(steps.values(), key=lambda each: each.began)
+        return RunStatus(state, in_order, waits_for, reason, offset)
 
     async def __run_result__(self, method: str, run_id: str) -> AsyncIterator[bytes]:
         """A stream of one item, so that it may be open for days and ends when its actor moves."""
