@@ -11,6 +11,7 @@ The agent is in conversation.py, its domains are in domains.py, and its HTTP rou
 """
 
 import argparse
+import signal
 import socket
 import sys
 
@@ -30,6 +31,9 @@ async def serve(options: argparse.Namespace, model: Model) -> None:
             print(f"listening on http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
             await setup(federation, model, options.approval_seconds)
             app = make_app(await federation.domain("web"))
+            # uvicorn raises the signal that stopped it again, which would cut off the open steps.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
             await uvicorn.Server(uvicorn.Config(app, log_level="warning")).serve([listener])
 
 
