@@ -1,17 +1,12 @@
-"""A pydantic-ai agent inside a run, with each model request and tool call as a step.
+"""The capability: what pydantic-ai asks of a durable engine, answered with runs."""
 
-pydantic-ai's `durable_exec` finds the units of work and turns their results into JSON. This module
-gives each unit a place in the run that does not depend on the order in which units begin.
-"""
-
-import asyncio
 import copy
-import json
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
+import itertools
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from dataclasses import replace
-from typing import Any, Final
+from typing import Any
 
-from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, ToolDenied
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext
 from pydantic_ai.agent import AbstractAgent, EventStreamHandler
 from pydantic_ai.capabilities import (
     AbstractCapability,
@@ -19,16 +14,7 @@ from pydantic_ai.capabilities import (
     HandleDeferredToolCalls,
     WrapRunHandler,
 )
-from pydantic_ai.durable_exec import (
-    JSON_CODEC,
-    BaseDurabilityCapability,
-    DurabilityEngineSpec,
-    DurableOperationId,
-    JournalCallableOperationBackend,
-    RoleBasedOperationConfig,
-    record_durable_unit,
-    replay_scope,
-)
+from pydantic_ai.durable_exec import JSON_CODEC, BaseDurabilityCapability, DurabilityEngineSpec
 from pydantic_ai.messages import (
     AgentStreamEvent,
     PartDeltaEvent,
@@ -40,16 +26,13 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import Model
 from pydantic_ai.run import AgentRunResult
 from pydantic_ai.tools import AgentDepsT
+from pydantic_ai.toolsets import AbstractToolset, DynamicToolset, FunctionToolset
 
-from unknot.actors.api.runs import branch, emit, in_run, receive, sleep, step
+from unknot.actors.api.runs import branch, emit, in_run, sleep
+from unknot.bridges.pydantic_ai.signals import TokensAsSignals, approvals
+from unknot.bridges.pydantic_ai.steps import Steps, agent_run, current_agent_run
 from unknot.core.checks import require_positive
 from unknot.core.errors import RunCancelled
-
-__all__ = ["Durability"]
-
-_NO_CONFIG: Final = RoleBasedOperationConfig[None](
-    model=None, event=None, capability=None, tool=None
-)
 
 
 class Durability(BaseDurabilityCapability[AgentDepsT]):
@@ -78,10 +61,11 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
             "mcp": "enter-in-durable-unit",  # a replay does not connect
             "dynamic": "enter-never",
         },
-        unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
         cancellation_error_types=(RunCancelled,),
         _records_unit_failures=True,
     )
+    _records_wrapper_toolset_leaves = True
+    _delivers_failed_unit_side_effects = True
 
     def __init__(
         self,
@@ -106,17 +90,15 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
     def in_durable_context(self) -> bool:
         return in_run()
 
-    def get_durable_operation_backend(self) -> "_Steps":
-        return _Steps(
-            agent_name=self.name, default_model_id=self.default_model_id, config=_NO_CONFIG
-        )
+    def get_durable_operation_backend(self) -> Steps:
+        return Steps(self.name)
 
     async def wrap_run(
         self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
         if not in_run():
             return await handler()
-        with branch(self.name), replay_scope():
+        async with agent_run(self.name, ctx):
             return await super().wrap_run(ctx, handler=handler)
 
     async def wrap_tool_execute(
@@ -129,6 +111,42 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
 
     async def durable_sleep(self, seconds: float) -> None:
         await sleep(max(seconds, 0))
+
+    def _rolls_up_child_workflow_usage(self) -> bool:
+        return True
+
+    # Steps run in the process of their run, so models and toolsets need not be registered.
+
+    @property
+    def _registered_models(self) -> dict[str, Model]:
+        agent = current_agent_run.get()
+        return super()._registered_models | ({"this run's": agent.model} if agent else {})
+
+    def _wrap_and_register_leaf(
+        self, ts: AbstractToolset[AgentDepsT]
+    ) -> AbstractToolset[AgentDepsT]:
+        return ts
+
+    def get_wrapper_toolset(
+        self, toolset: AbstractToolset[AgentDepsT]
+    ) -> AbstractToolset[AgentDepsT] | None:
+        numbers = itertools.count(1)
+
+        def in_steps(leaf: AbstractToolset[AgentDepsT]) -> AbstractToolset[AgentDepsT]:
+            if not leaf._executes_tools:
+                return leaf
+            needs_id = leaf._explicit_id is None and not isinstance(leaf, FunctionToolset)
+            if not needs_id and (wrapped := self._wrap_leaf_toolset(leaf)) is not None:
+                return wrapped
+            # pydantic-ai can make steps of any toolset that a dynamic one with an id gives it.
+            id = leaf._explicit_id or f"<{next(numbers)}>"
+            return self._build_dynamic_toolset(
+                DynamicToolset(leaf.toolset_func, per_run_step=leaf.per_run_step, id=id)
+                if isinstance(leaf, DynamicToolset)
+                else DynamicToolset(lambda _: leaf, per_run_step=False, id=id)
+            )
+
+        return toolset.visit_and_replace(in_steps) if in_run() else None
 
     # Text to the feed.
 
@@ -159,42 +177,13 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        if not in_run() or not requests.approvals:
+        returns_them = ctx.agent is not None and ctx.agent._output_schema.allows_deferred_tools
+        if not in_run() or returns_them or not requests.approvals:
             return None
-        answers = await asyncio.gather(*map(self._approval, requests.approvals))
-        ids = (call.tool_call_id for call in requests.approvals)
-        return requests.build_results(approvals=dict(zip(ids, answers, strict=True)))
+        return await approvals(requests, self._approval_timeout)
 
-    async def _approval(self, call: ToolCallPart) -> bool | ToolDenied:
-        signal = f"approve {call.tool_call_id}"
-        await emit({"signal": signal, "tool": call.tool_name, "args": call.args_as_dict()})
-        answer = await receive(signal, bool, self._approval_timeout)
-        return ToolDenied("Nobody approved this call in time.") if answer is None else answer
-
-
-class _Steps(JournalCallableOperationBackend[None]):
-    """Carries out each of pydantic-ai's units of work as a step."""
-
-    async def execute(
-        self,
-        *,
-        operation_id: DurableOperationId,
-        name: str,
-        body: Callable[[], Awaitable[object]],
-        cache_key: tuple[object, ...],
-        config: None,
-    ) -> object:
-        executed = False
-
-        async def unit() -> str:
-            nonlocal executed
-            executed = True
-            return json.dumps(await body())
-
-        try:
-            return json.loads(await step(name, unit))
-        finally:
-            record_durable_unit(executed=executed)  # so that a replay is not traced again
+    def external_event_waiter(self) -> TokensAsSignals:
+        return TokensAsSignals()
 
 
 async def _emitting_text(
