@@ -184,7 +184,7 @@ def test_each_approval_is_a_signal(crashes):
     agent = durable(model, Tool(fetch, requires_approval=True))
 
     async def outside(run, _):
-        await asyncio.sleep(50)
+        await asyncio.sleep(150)  # it is passivated by then
         assert (await run.status()).waits_for == ["approve 1", "approve 2"]
         await run.signal("approve 2", True)
         await run.signal("approve 1", False)
