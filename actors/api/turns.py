@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager
 from weakref import WeakKeyDictionary
 
 from unknot.actors.kernel.call import Call
-from unknot.actors.kernel.chain import changed_options
+from unknot.actors.kernel.chain import changed_options, current_options
 from unknot.actors.kernel.wait import current_activity
+from unknot.core.errors import InvalidCall
 
 _counts: WeakKeyDictionary[Call, Counter[str]] = WeakKeyDictionary()
 
@@ -35,6 +36,16 @@ def current_turn() -> Turn | None:
     """The turn that this task or thread works for, if there is one."""
     activity = current_activity.get()
     return Turn(activity) if isinstance(activity, Call) else None
+
+
+def refuse_outside_step(label: str) -> None:
+    """Raise `InvalidCall` in a run's own code, which a replay repeats. `label` names the call."""
+    options = current_options.get()
+    if options is not None and options.scope is not None and not options.scope.is_in_step():
+        raise InvalidCall(
+            f"{label} was not called: a run would call it again at each replay. Make the call in "
+            'a step, as in `await step("ask", client.call, ...)`'
+        )
 
 
 def certain_waits() -> AbstractContextManager[None]:

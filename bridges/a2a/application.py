@@ -18,11 +18,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from unknot.bridges.a2a.card import describe
-from unknot.bridges.a2a.executor import HEADERS, CheckedRequests, Executor
+from unknot.bridges.a2a.executor import HEADERS
 from unknot.bridges.a2a.messages import text_skill
 from unknot.bridges.a2a.parts import MAX_DEPTH
+from unknot.bridges.a2a.requests import Requests
 from unknot.bridges.a2a.sla import SLA_EXTENSION
-from unknot.bridges.a2a.store import CALLER, BoundedTaskStore
+from unknot.bridges.a2a.store import CALLER
 from unknot.bridges.json_values import measure
 from unknot.bridges.outside.gateway import MAX_DOMAINS, Caller, Gateway
 from unknot.core.checks import require_type
@@ -39,6 +40,7 @@ _ENVELOPE_DEPTH = 5  # the request, its params, the message, its parts, and the 
 def app(
     ref: object,
     *,
+    hosted: bool = False,
     caller: Caller = "a2a",
     max_domains: int = MAX_DOMAINS,
     text: str | None = None,
@@ -48,11 +50,14 @@ def app(
     """An A2A agent whose skills are the actor's handlers. Serve it on the federation's loop.
 
     One task is one call. A data part `{"skill": name, "arguments": {...}}` chooses the handler.
-    The app's lifespan cancels open tasks at shutdown. Starlette runs no lifespan of a mounted app,
-    so give the outer app `lifespan=agent.router.lifespan_context`.
+    A task on a `@resumable` handler is its run, and outlives the server. The app's lifespan
+    cancels the other open tasks at shutdown. Starlette runs no lifespan of a mounted app, so
+    give the outer app `lifespan=agent.router.lifespan_context`.
 
     Args:
         ref: The actor to serve. A ref typed with a `Protocol` serves only that protocol's handlers.
+        hosted: The ref names a hosted kind, as `domain.ref(Chat, "shop/chat")` does. Each caller
+            then has an actor of its own for each `contextId`.
         caller: The domain that clients call as, which is started on first use. It may instead be a
             function from the Starlette request to a domain's name, or to None to deny the call.
         max_domains: How many different names a `caller` function may give.
@@ -64,13 +69,14 @@ def app(
     Raises:
         TypeError: `ref` is no typed ref, or has no handler whose values JSON can carry.
         ValueError: `caller` is no domain's name, or is the name of the actor's own domain; `text`
-            names no handler that takes one `str`; or `url` is not a whole URL.
+            names no handler that takes one `str`; `url` is not a whole URL; or `hosted` is given
+            with a ref to a key or a group.
 
     Example:
         agent = unknot.bridges.a2a.app(await shop.spawn(Till, "till"))
         await uvicorn.Server(uvicorn.Config(agent, port=8000)).serve()
     """
-    gateway = Gateway(ref, "app", caller, max_domains)
+    gateway = Gateway(ref, "app", caller, max_domains, hosted=hosted)
     if url is not None:
         require_type("url", url, str)
         if not url.startswith(("http://", "https://")):
@@ -80,12 +86,7 @@ def app(
     if card is not None:
         require_type("card", card, AgentCard)
     for_text = text_skill(gateway, text)
-    handler = DefaultRequestHandler(
-        Executor(gateway, for_text),
-        BoundedTaskStore(),
-        describe(gateway, for_text, url or "/", card),
-        request_context_builder=CheckedRequests(),
-    )
+    handler = Requests(gateway, for_text, describe(gateway, for_text, url or "/", card))
     lifespan = _Lifespan(handler, gateway.address)
     (rpc,) = create_jsonrpc_routes(handler, "/", _CallerContexts(), enable_v0_3_compat=True)
 

@@ -1,4 +1,4 @@
-"""One A2A task is one call."""
+"""A task that is one call, and lives in this process."""
 
 from collections import Counter
 from contextlib import aclosing
@@ -8,25 +8,50 @@ from a2a.server.agent_execution import AgentExecutor, RequestContext, SimpleRequ
 from a2a.server.context import ServerCallContext
 from a2a.server.events import EventQueue
 from a2a.server.tasks import TaskUpdater
-from a2a.types import SendMessageRequest, Task, TaskState
-from a2a.utils.errors import ContentTypeNotSupportedError, UnsupportedOperationError
+from a2a.types import Message, SendMessageRequest, Task, TaskState
+from a2a.utils.errors import (
+    ContentTypeNotSupportedError,
+    InvalidParamsError,
+    UnsupportedOperationError,
+)
 
-from unknot.bridges.a2a.messages import error_parts, metadata_of, read_call, reply_part
+from unknot.bridges.a2a.messages import RESULT, error_parts, metadata_of, read_call, reply_part
 from unknot.bridges.a2a.sla import SLA_EXTENSION, read_proposal
 from unknot.bridges.a2a.store import caller_of
-from unknot.bridges.outside.gateway import Gateway, OutsideCall
-from unknot.bridges.outside.skills import Skill
+from unknot.bridges.outside.gateway import Gateway, Headers, OutsideCall
+from unknot.bridges.outside.skills import Arguments, Skill
 from unknot.core.errors import CallDenied, UnknotError
 
 MAX_OPEN_TASKS = 1024
+MAX_CONTEXT_BYTES = 1024
 HEADERS = "unknot.headers"
 """The key of a request's headers in its call context's state. The SDK's own copy drops repeats."""
 
-_ARTIFACT = "result"
+
+def check_message(message: Message) -> None:
+    """Refuse it before it makes a task, where A2A has an error for the mistake."""
+    if any(part.WhichOneof("content") in ("raw", "url") for part in message.parts):
+        raise ContentTypeNotSupportedError(
+            "this agent takes no files: send text, or a data part with the bytes as base64"
+        )
+    if len(message.context_id.encode()) > MAX_CONTEXT_BYTES:
+        raise InvalidParamsError(f"a contextId may be {MAX_CONTEXT_BYTES:,} bytes long")
+
+
+def call_of(
+    context: ServerCallContext,
+    headers: Headers,
+    skill: Skill,
+    arguments: Arguments,
+    task_id: str,
+    context_id: str,
+) -> OutsideCall:
+    baggage = {"a2a.task_id": task_id, "a2a.context_id": context_id}
+    return OutsideCall(caller_of(context), headers, skill, arguments, None, context_id, baggage)
 
 
 class CheckedRequests(SimpleRequestContextBuilder):
-    """Refuses a message before it makes a task, where A2A has an error for the mistake."""
+    """Refuses a second message to a task that is no run."""
 
     async def build(
         self,
@@ -38,11 +63,6 @@ class CheckedRequests(SimpleRequestContextBuilder):
     ) -> RequestContext:
         if task_id is not None:  # the SDK would queue the message behind the call
             raise UnsupportedOperationError("a task takes one message: send this without a taskId")
-        parts = params.message.parts if params is not None else ()
-        if any(part.WhichOneof("content") in ("raw", "url") for part in parts):
-            raise ContentTypeNotSupportedError(
-                "this agent takes no files: send text, or a data part with the bytes as base64"
-            )
         return await super().build(context, params, task_id, context_id, task)
 
 
@@ -88,11 +108,13 @@ class Executor(AgentExecutor):
         metadata = metadata_of(context.metadata, context.message)
         headers = [*metadata.items(), *context.call_context.state[HEADERS]]
         delegated = read_proposal(metadata[SLA_EXTENSION]) if SLA_EXTENSION in metadata else None
-        call = OutsideCall(caller, headers, skill, arguments, delegated)
+        call = call_of(
+            context.call_context, headers, skill, arguments, task.task_id, task.context_id
+        )._replace(delegated=delegated)
         await task.start_work()
         if not skill.streams:
             reply = await self._gateway.call(call)
-            await task.add_artifact([reply_part(skill, reply)], _ARTIFACT, last_chunk=True)
+            await task.add_artifact([reply_part(skill, reply)], RESULT, last_chunk=True)
             return
         begun = False
         async with aclosing(self._gateway.stream(call)) as batches:
@@ -100,7 +122,7 @@ class Executor(AgentExecutor):
             # part. So a stream that ends after a pause has no last chunk, only the task's status.
             async for batch, ended in batches:
                 parts = [reply_part(skill, item) for item in batch]
-                await task.add_artifact(parts, _ARTIFACT, append=begun, last_chunk=ended)
+                await task.add_artifact(parts, RESULT, append=begun, last_chunk=ended)
                 begun = True
 
 

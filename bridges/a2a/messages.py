@@ -16,6 +16,10 @@ from unknot.bridges.outside.gateway import Gateway
 from unknot.bridges.outside.skills import Arguments, Skill
 from unknot.core.errors import InvalidCall
 
+RESULT = "result"
+"""The id of the artifact that holds a reply."""
+
+_SIGNAL_FORM = '{"signal": name, "value": ...}'
 _FORM = '{"skill": name, "arguments": {...}}'
 
 
@@ -58,6 +62,21 @@ def read_call(
     skill = gateway.skill(choice.skill)
     _refuse_rounded(skill, choice.arguments)
     return skill, skill.read(choice.arguments)
+
+
+def read_signal(message: Message, awaited: list[str]) -> tuple[str, Json]:
+    """The name and value of the signal that a message to a run's task stands for."""
+    data, texts = get_data_parts(message.parts), get_text_parts(message.parts)
+    if len(data) > 1 or len(data) + len(texts) < len(message.parts):
+        raise InvalidCall("a task takes one answer a message: send text, or one data part")
+    value = with_integers(data[0]) if data else "\n".join(texts)
+    match value:
+        case {"signal": str(name), "value": named} if name and len(value) == 2:
+            return name, named
+    if len(awaited) != 1:
+        now = f"waits for {', '.join(awaited)}" if awaited else "is not waiting for input"
+        raise InvalidCall(f"the task {now}: name a signal in a data part {_SIGNAL_FORM}")
+    return awaited[0], value
 
 
 def _refuse_rounded(skill: Skill, arguments: dict[str, Json]) -> None:

@@ -25,11 +25,25 @@ class BoundedTaskStore(InMemoryTaskStore):
         super().__init__(owner_resolver=caller_of)
         self._sizes: defaultdict[str, OrderedDict[str, int]] = defaultdict(OrderedDict)
         self._bytes: Counter[str] = Counter()
+        self._open_runs: defaultdict[str, set[str]] = defaultdict(set)
 
     async def save(self, task: Task, context: ServerCallContext) -> None:
         await super().save(task, context)
-        if task.status.state not in TERMINAL_TASK_STATES:
-            return
+        if task.status.state in TERMINAL_TASK_STATES:
+            await self._count(task, context)
+
+    async def remember(self, task: Task, context: ServerCallContext) -> None:
+        """Keep a run's task for `ListTasks`. Its run has the truth, so it may be forgotten open."""
+        await super().save(task, context)
+        runs = self._open_runs[caller_of(context)]
+        (runs.discard if task.status.state in TERMINAL_TASK_STATES else runs.add)(task.id)
+        await self._count(task, context)
+
+    def open_runs(self, context: ServerCallContext) -> list[str]:
+        """The ids of the caller's remembered tasks that were open when last seen."""
+        return sorted(self._open_runs[caller_of(context)])
+
+    async def _count(self, task: Task, context: ServerCallContext) -> None:
         caller, size = caller_of(context), task.ByteSize()
         sizes = self._sizes[caller]
         self._bytes[caller] += size - sizes.pop(task.id, 0)
@@ -37,4 +51,5 @@ class BoundedTaskStore(InMemoryTaskStore):
         while len(sizes) > MAX_FINISHED_TASKS or self._bytes[caller] > MAX_FINISHED_BYTES:
             oldest, size = sizes.popitem(last=False)
             self._bytes[caller] -= size
+            self._open_runs[caller].discard(oldest)
             await self.delete(oldest, context)

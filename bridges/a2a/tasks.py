@@ -29,6 +29,7 @@ from unknot.bridges.outside.retries import Retries
 from unknot.core.backoff import backoff
 from unknot.core.errors import CallDenied, DomainUnreachable, InvalidCall, UnknotError
 from unknot.core.log import log, text_of
+from unknot.values import Codec
 
 T = TypeVar("T")
 
@@ -50,6 +51,7 @@ _REFUSALS = (
     errors.UnsupportedOperationError,
     errors.VersionNotSupportedError,
 )
+_REPLY = Codec(Reply)
 _NOT_RUNNING = (errors.TaskNotCancelableError, errors.TaskNotFoundError)
 
 
@@ -66,9 +68,16 @@ class InputRequired(UnknotError):
 
     def __init__(self, message: str = "", *, question: Reply | None = None) -> None:
         super().__init__(message, started=True)
-        self.question = question or Reply()
-        self.task_id = self.question.task_id
-        self.context_id = self.question.context_id
+        question = question or Reply()
+        self.task_id = question.task_id
+        self.context_id = question.context_id
+        # A step's record keeps only an exception's plain attributes.
+        self._question = _REPLY.encode(question)
+
+    @property
+    def question(self) -> Reply:
+        question: Reply = _REPLY.decode(self._question)
+        return question
 
 
 class AuthRequired(InputRequired):

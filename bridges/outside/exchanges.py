@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Any, Final, TypeVar
 from urllib.parse import urlsplit
 
+from unknot.actors.api.turns import refuse_outside_step
 from unknot.bridges.outside.chains import calling_out, check_party
 from unknot.bridges.outside.retries import retry_after
 from unknot.core.checks import require_count
@@ -201,6 +202,8 @@ class Party:
         if self.closed.is_set():
             raise self.closed_error(started=False)
         label = f"{self.name}.{what[:200]}" if what else self.name
+        if not only_reads:
+            refuse_outside_step(label)
         exchange = Exchange(label, self.max_bytes, only_reads=only_reads)
         try:
             async with calling_out(self.name, grace=self._grace) as exchange.headers:

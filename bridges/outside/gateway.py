@@ -2,22 +2,23 @@
 
 import asyncio
 import contextvars
+import hashlib
 import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from starlette.requests import Request
 
-from unknot import Domain, Federation, group
+from unknot import Domain, Federation, Run, call_options, group, start
 from unknot.actors.api.refs import addresses_behind, federation_of, handlers_behind, require_ref
 from unknot.actors.api.support import domains_of, is_closing
 from unknot.bridges.outside.chains import called_back
 from unknot.bridges.outside.skills import Arguments, Skill, skills_of
 from unknot.bridges.signatures import not_offered
-from unknot.core.address import check_domain_name, parse
-from unknot.core.checks import require_count, require_plain
+from unknot.core.address import check_domain_name, check_key, check_kind, parse
+from unknot.core.checks import require_count, require_plain, require_type
 from unknot.core.errors import (
     ActorStopped,
     CallDenied,
@@ -30,6 +31,7 @@ from unknot.transport.link import MAX_MESSAGE_BYTES
 T = TypeVar("T")
 Caller = str | Callable[[Request], str | None]
 Method = Callable[..., Any]
+Headers = Sequence[tuple[str, object]]
 
 MAX_DOMAINS = 256
 MAX_STREAM_ITEMS = 100_000
@@ -44,24 +46,38 @@ class OutsideCall(NamedTuple):
     """A call that an outside client asks for, as the domain named `caller`."""
 
     caller: str
-    headers: Sequence[tuple[str, object]]
+    headers: Headers
     """The entries of its metadata, and its HTTP headers. A token may be in either."""
     skill: Skill
     arguments: Arguments
     delegated: Callable[[Method], Method] | None = None
     """Turns the method into a delegation, if the call is one."""
+    conversation: str = ""
+    """With the caller, it chooses the actor of a hosted kind."""
+    baggage: Mapping[str, str] | None = None
 
 
 class Gateway:
     """Makes outside callers' calls to one actor. `user` names the public function, for errors."""
 
-    def __init__(self, ref: object, user: str, caller: Caller, max_domains: int) -> None:
+    def __init__(
+        self, ref: object, user: str, caller: Caller, max_domains: int, *, hosted: bool = False
+    ) -> None:
         self._ref = require_ref(ref, user)
         self._caller = caller
         self._max_domains = max_domains
         self._names: set[str] = set()
         self.address = self._ref.address
         self._actors = addresses_behind(self._ref)
+        require_type("hosted", hosted, bool)
+        self._is_hosted = hosted
+        if hosted:
+            if self._actors != [self.address] or parse(self.address).key is not None:
+                raise ValueError(
+                    f"hosted=True takes a ref to a kind, with no key, as in "
+                    f"domain.ref(Chat, 'shop/chat'), not to {self.address}"
+                )
+            check_kind(parse(self.address).kind)
         self.description = inspect.cleandoc(handlers_behind(self._ref).cls.__doc__ or "") or None
         require_count("max_domains", max_domains)
         if isinstance(caller, str):
@@ -107,6 +123,25 @@ class Gateway:
 
         return await _start(ask, call)
 
+    async def start(self, call: OutsideCall, run_id: str) -> Run[Any]:
+        """Store the call as a run of the caller's."""
+
+        async def store() -> Run[Any]:
+            method = await self.method(call.caller, call.skill, call.conversation)
+            return await start(method, id=run_id)(*call.arguments[0], **call.arguments[1])
+
+        return await _start(store, call)
+
+    async def method(self, caller: str, skill: Skill, conversation: str) -> Method:
+        """The skill on a ref that calls as `caller`."""
+        domain = await _domain(federation_of(self._ref), caller)
+        actors = self._actors
+        if self._is_hosted:
+            actors = [f"{self.address}/{_key_of(caller, conversation)}"]
+        refs = [domain.ref(handlers_behind(self._ref).cls, each) for each in actors]
+        method: Method = getattr(refs[0] if len(refs) == 1 else group(refs), skill.name)
+        return method
+
     async def stream(self, call: OutsideCall) -> AsyncGenerator[tuple[list[bytes], bool]]:
         """Batches of items as JSON, each with whether it is known to complete the stream.
 
@@ -144,9 +179,7 @@ class Gateway:
 
     async def _begin(self, call: OutsideCall) -> Any:
         """What the ref's method gives: a reply to await, or a stream."""
-        domain = await _domain(federation_of(self._ref), call.caller)
-        refs = [domain.ref(handlers_behind(self._ref).cls, each) for each in self._actors]
-        method = getattr(refs[0] if len(refs) == 1 else group(refs), call.skill.name)
+        method = await self.method(call.caller, call.skill, call.conversation)
         method = method if call.delegated is None else call.delegated(method)
         return method(*call.arguments[0], **call.arguments[1])
 
@@ -159,11 +192,26 @@ class Gateway:
             )
 
 
+def _key_of(caller: str, conversation: str) -> str:
+    """No two pairs share a key, since a domain's name holds neither separator. Keys are stored."""
+    try:
+        check_key(key := f"{caller}/{conversation}")
+    except ValueError:
+        return f"{caller}#{hashlib.sha256(conversation.encode()).hexdigest()}"
+    return key
+
+
 def _start(work: Callable[[], Awaitable[T]], call: OutsideCall) -> asyncio.Task[T]:
+    return start_apart(work, call.headers, call.baggage)
+
+
+def start_apart(
+    work: Callable[[], Awaitable[T]], headers: Headers, baggage: Mapping[str, str] | None = None
+) -> asyncio.Task[T]:
     """A task for one call. Its context is empty, since the server's may be that of a turn."""
 
     async def run() -> T:
-        with called_back(call.headers):
+        with called_back(headers), call_options(baggage=baggage):
             return await work()
 
     return asyncio.create_task(run(), context=contextvars.Context())

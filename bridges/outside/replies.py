@@ -34,7 +34,8 @@ class Reply(Struct, frozen=True, kw_only=True):
 
     text: str = ""
     data: Any = None
-    parts: tuple[Any, ...] = ()
+    # Spelled out, since under `Any` a step's stored reply would give a file back as a dict.
+    parts: tuple[File | str | int | float | bool | list[Any] | dict[str, Any] | None, ...] = ()
     task_id: str = ""
     context_id: str = ""
 

@@ -3,7 +3,7 @@
 from inspect import Parameter
 from typing import Any
 
-from unknot.actors.api.refs import Handler, Ref, annotation_of, handlers_behind
+from unknot.actors.api.refs import Handler, Ref, addresses_behind, annotation_of, handlers_behind
 from unknot.bridges.json_schemas import Json, Schema, schema_of
 from unknot.bridges.json_values import measure, writer_of
 from unknot.bridges.outside.parameters import JsonParameter
@@ -18,9 +18,11 @@ Arguments = tuple[list[Any], dict[str, Any]]
 class Skill:
     """One handler that is served, as a tool of MCP or a skill of A2A."""
 
-    def __init__(self, address: str, handler: Handler) -> None:
+    def __init__(self, address: str, handler: Handler, *, is_group: bool = False) -> None:
         self.name = handler.name
         self.streams = handler.streams
+        self.is_run = handler.keep is not None and not is_group
+        """Whether a call to it can be found again by an id. A group's goes to any member."""
         self.label = f"{address}.{handler.name}"
         self.description = description(handler, address)
         self._parameters: dict[str, JsonParameter] = {}
@@ -125,7 +127,7 @@ def skills_of(ref: Ref) -> dict[str, Skill]:
     skills = {}
     for name, handler in sorted(handlers_of(ref).items()):
         try:
-            skills[name] = Skill(ref.address, handler)
+            skills[name] = Skill(ref.address, handler, is_group=len(addresses_behind(ref)) > 1)
         except Exception as error:  # such as a handler that passes refs between actors
             log.warning("%s.%s is not served: %s", ref.address, name, error)
     if not skills:
