@@ -486,7 +486,7 @@ async def test_bad_terms_are_rejected():
             ({}, "missing required field `deadline`"),
             ({"deadline": -1}, "deadline must be"),
             ({"deadline": 5, "dedline": 1}, "unknown field `dedline`"),
-            ({"deadline": 5, "key": ""}, "a key is 1 to 256"),
+            ({"deadline": 5, "key": ""}, "key must be 1 to 256"),
             ({"deadline": 5, "counter": {"type": "Free"}}, "Invalid value 'Free'"),
             ("soon", "Expected `object`"),
         ]:
