@@ -11,7 +11,7 @@ from typing import Protocol
 from unknot.actors.border.inbound import Inbound, RemoteReply
 from unknot.actors.border.outbound import Outbound
 from unknot.actors.border.peers import Peers
-from unknot.actors.kernel.call import BLOCKED, QUEUED, READY, Call
+from unknot.actors.kernel.call import BLOCKED, PARKED, QUEUED, READY, Call
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.placement import CLOSED, SERVING, SETUP, Partition, Placement
 from unknot.actors.kernel.wait import Graph, Home, Wait, WaitObserver
@@ -163,7 +163,10 @@ class Intake:
     def _take_back(self) -> list[RemoteReply]:
         """Withdraw the calls that have not started, less those that precede one that stays."""
         replies = {reply.call: reply for reply in self._inbound.replies() if reply.call is not None}
-        taken = set()
+        # These waited for runs that have been suspended, and will join them at the next owner.
+        taken = {call for call in replies if call.state is PARKED and call.is_cut_off}
+        for call in [each for each in replies if each in taken]:
+            call.cancel()
         for mailbox in dict.fromkeys(call.mailbox for call in replies):
             ready = [call for call in mailbox.running if call.state is READY]
             stay: set[str] = set()

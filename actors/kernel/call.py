@@ -232,8 +232,10 @@ class Call(Activity):
     def fail(self, error: BaseException) -> None:
         if self.state is COMMITTING:
             self.deliver(self.truthful(error))
-        elif self.state is not DONE and not self.deliver(error) and self.reply is None:
-            self.home.events.report_lost(self.address, self.method, error)
+        elif self.state is not DONE and not self.deliver(error):
+            is_suspended = self.is_run and self.reply is None
+            if self.reply is None and not is_suspended:
+                self.home.events.report_lost(self.address, self.method, error)
         self.cancel()
 
     def truthful(self, error: BaseException) -> BaseException:

@@ -13,6 +13,7 @@ from unknot.core.errors import (
     ActorStopped,
     CallDenied,
     DomainUnreachable,
+    RunPaused,
     StoreError,
     UnknotError,
 )
@@ -26,6 +27,8 @@ _LONGEST_PAUSE: Final = 1.0
 _AWAY: Final = (DomainUnreachable, StoreError)
 _MOVING: Final = (*_AWAY, ActorStopped)
 _NOT_THERE: Final = (ActorNotFound, ActorStopped, CallDenied)
+_STEP_OUTLASTS: Final = (*_AWAY, *_NOT_THERE, RunPaused)
+"""The next process resumes a paused run, so that must not become a step's outcome."""
 
 
 class Persistence:
@@ -70,7 +73,7 @@ class Persistence:
             self._failing_since = now  # the last try was taken, and was open for a good while
         waited = now - self._failing_since
         if scope is not None:
-            goes_on = isinstance(error, _AWAY + _NOT_THERE) and waited < IN_STEP_SECONDS
+            goes_on = isinstance(error, _STEP_OUTLASTS) and waited < IN_STEP_SECONDS
         else:
             passing = _AWAY + _NOT_THERE if self._may_have_run else _MOVING if self._waits else ()
             is_leaving = router.is_closing() or router.home.halted

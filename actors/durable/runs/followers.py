@@ -57,6 +57,13 @@ class Follower:
         if self.run.followers.pop(self, True) is None and self.mode == "owns":
             self.run.on_owner_left(call)
 
+    def can_be_handed_back(self) -> bool:
+        """Whether its request, if it is sent to the next owner, joins the same run there.
+
+        A call with a key needs no such help, since its caller sends it again.
+        """
+        return self.mode == "owns" and bool(self.call.caller) and self.call.call_key is None
+
     def move_to(self, run: Followed) -> None:
         del self.run.followers[self]
         self.run, run.followers[self] = run, None

@@ -31,6 +31,8 @@ _PASSES_FOR_A_BRANCH: Final = 3
 """How many passes of the loop a replayed branch gets to reach its next step."""
 _FAILURE: Final = "failure"
 """The key of the outcome of a whole run that is being compensated."""
+_BLAMELESS_AFTER: Final = 0.05
+"""Long enough for its other branches to have begun their steps."""
 _LEFT_SLACK: Final = 1.0
 _REPLAY_SECONDS: Final = 1.0
 """How long a question waits for a handler that is outside any step, as in an agent library."""
@@ -117,8 +119,7 @@ class Scope:
             await self.player.flush()
 
     async def stand_by(self, work: Awaitable[T]) -> T:
-        with self.player.waiting_in(self.step):
-            return await work
+        return await self.player.stand_by(self.step, work)
 
 
 class Rest(Wait):
@@ -293,6 +294,19 @@ class Player:
 
     def is_resting(self) -> bool:
         return bool(self._rests) and not self._steps
+
+    async def stand_by(self, step: Scope | None, work: Awaitable[T]) -> T:
+        """The step waits for others. A run that only waits is not what takes a process down."""
+        timer = self._turn.home.loop.call_later(_BLAMELESS_AFTER, self._excuse_if_idle)
+        try:
+            with self.waiting_in(step):
+                return await work
+        finally:
+            timer.cancel()
+
+    def _excuse_if_idle(self) -> None:
+        if not self._working and not self._has_ended():
+            self._stage.progressed()
 
     @contextmanager
     def waiting_in(self, step: Scope | None) -> Iterator[None]:

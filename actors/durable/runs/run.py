@@ -34,7 +34,7 @@ from unknot.actors.durable.transactions import ActorTransactions
 from unknot.actors.kernel.call import COMMITTING, Call
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
-from unknot.actors.kernel.placement import Partition
+from unknot.actors.kernel.placement import MOVING, Partition
 from unknot.core.errors import (
     ActorStopped,
     RunCancelled,
@@ -288,7 +288,12 @@ class OpenRun:
         if lost_store:
             self._desk.reload()
         self.withdraw_turn()
-        self.answer(None, self.moved_error())
+        is_moving = self._storage.partition_of(self.row.sender).phase is MOVING
+        for follower in list(self.followers):
+            if is_moving and follower.can_be_handed_back():
+                follower.call.cut_off()  # the border takes it back when the partition closes
+            else:
+                follower.answer(None, self.moved_error())
 
     def rest_until(self, when: float | None) -> None:
         self.wake_at = when or 0.0

@@ -805,6 +805,65 @@ def test_runs_work_under_explore_which_finds_their_knot():
     assert not found.failures
 
 
+def test_a_run_that_only_waits_for_a_child_is_not_blamed_for_crashes():
+    SCRIPTS["child"] = lambda self: step("child", work, "child", 99)
+    SCRIPTS["main"] = lambda self: step("call", self.ref(Agent, "far/agent").run, "child")
+
+    async def scenario(agent, federation):
+        await (await federation.domain("far")).spawn(Agent, "agent")
+        return await to_the_end(agent, federation)
+
+    assert crashing(10, 20, 30, 40, 50, 60)(scenario) == "child"
+
+
+@virtual
+async def test_a_step_waits_for_a_paused_child():
+    store = SimulatedStore()
+
+    async def child(self, argument):
+        await step("a", work, argument)
+        await sleep(10)
+        return "child"
+
+    SCRIPTS["main"] = lambda self: step("call", self.ref(Agent, "lab/agent/2").run, "child")
+    for argument in ("old", "changed"):
+        SCRIPTS["child"] = partial(child, argument=argument)
+        async with process(store) as agent:
+            await start(agent.run, id="job")()
+            await asyncio.sleep(3)
+    SCRIPTS["child"] = partial(child, argument="old")
+    async with process(store) as agent:
+        assert await Run(agent.run, "job").result() == "child"
+
+
+@virtual
+@pytest.mark.parametrize("cancels", [1, 2])
+async def test_a_run_that_a_shutdown_cuts_short_is_not_reported_as_lost(caplog, cancels):
+    store = SimulatedStore()
+
+    async def long() -> str:
+        try:
+            return await work("long", 0 if RAN else 999)
+        finally:
+            await asyncio.sleep(60)
+
+    SCRIPTS["main"] = lambda self: step("long", long)
+
+    async def serve():
+        async with process(store) as agent:
+            await start(agent.run, id="job")()
+            await asyncio.Event().wait()
+
+    serving = asyncio.ensure_future(serve())
+    for _ in range(cancels):
+        await asyncio.sleep(1)
+        serving.cancel()
+    await asyncio.wait([serving])
+    assert "nobody awaited" not in caplog.text
+    async with process(store) as agent:
+        assert await Run(agent.run, "job").result() == "long"
+
+
 async def unannotated():
     return Page("")
 

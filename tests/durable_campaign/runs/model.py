@@ -74,7 +74,6 @@ def _check_op(plan, world, job, op, repetition):
         expected = {
             "KeyError": op.raises or (op.child and op.child.fails),
             "DeadlockError": calls,
-            "RunPaused": calls and plan.may_pause(),
         }
         require(expected.get(value), "a step rides out what befalls its callee", *story)
     elif op.kind in ("note", "child"):
