@@ -49,8 +49,6 @@ def _describe(error: Exception, room: int, depth: int) -> _Stored:
 
 
 def _revive(stored: _Stored) -> Exception:
-    if stored.members:
-        return ExceptionGroup(stored.text, [_revive(each) for each in stored.members])
     if not stored.name:
         name, fields = msgpack.decode(stored.description)
         return failures.revive(ErrorInfo("unknot", name, stored.text, fields), "a step")
@@ -59,6 +57,8 @@ def _revive(stored: _Stored) -> Exception:
         raise ValueError(f"no loaded class is named {stored.name}")
     # A module's own name is the best match, and of equal ones the newest.
     cls = max(reversed(namesakes), key=lambda each: lineage_of(each)[0] == stored.name)
+    if stored.members and issubclass(cls, ExceptionGroup):
+        return ExceptionGroup.__new__(cls, stored.text, [_revive(each) for each in stored.members])
     if (make := getattr(cls, "from_exception_data", None)) is not None:
         return make(stored.text, [])  # type: ignore[no-any-return]  # pydantic's has no other way
     bases = (base for base in cls.__mro__ if issubclass(base, Exception))

@@ -216,6 +216,10 @@ class Declined(Exception):
         self.code, self.card = code, card
 
 
+class AllFailed(ExceptionGroup):
+    pass
+
+
 def invalid():
     try:
         pydantic.TypeAdapter(int).validate_python("x")
@@ -231,6 +235,7 @@ def invalid():
         FileNotFoundError(2, "gone"),
         DeadlockError("knot", cycle=["a/b"]),
         ExceptionGroup("two", [KeyError(1), Declined(1, card="")]),
+        AllFailed("own", [KeyError(1)]),
         invalid(),
     ],
 )
