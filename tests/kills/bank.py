@@ -1,16 +1,14 @@
 """One bank in a process of its own: `python -m tests.kills.bank URL NAME STORE`."""
 
-import asyncio
 import logging
 import sys
 from dataclasses import dataclass, field
 
 import unknot
-from unknot import DurableActor, Federation
-from unknot.transport.nats import NatsTransport
+from tests.kills.killing import serve
+from unknot import DurableActor
 
 OPENING_BALANCE = 1_000_000
-DEAD_AFTER = 1.0
 
 
 @dataclass
@@ -36,14 +34,6 @@ class Account(DurableActor[Books]):
         return self.state
 
 
-async def serve(url, name, store):
-    transport = NatsTransport(url, dead_after=DEAD_AFTER)
-    async with Federation(transport=transport, store=store) as federation:
-        await (await federation.domain(name)).host(Account, "account", idle=0.5)
-        print("ready", flush=True)
-        await asyncio.to_thread(sys.stdin.read)  # so that it ends with its parent
-
-
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    unknot.run(serve, *sys.argv[1:])
+    unknot.run(serve, {"account": Account}, *sys.argv[1:4])

@@ -1,68 +1,24 @@
 """Money moves between two banks by scheduled calls, while their processes get SIGKILL."""
 
 import asyncio
-import itertools
-import random
-import sys
-from asyncio.subprocess import PIPE
 from collections import Counter
-from pathlib import Path
 
-from tests.kills.bank import DEAD_AFTER, OPENING_BALANCE, Account
-from unknot import Federation, UnknotError, call_options, once
-from unknot.transport.nats import NatsTransport
+from tests.kills.bank import OPENING_BALANCE, Account
+from tests.kills.killing import DOMAINS, Killing
+from unknot import UnknotError, call_options, once
 
-BANKS = ("east", "west")
-ACCOUNTS = [f"{bank}/account/{number}" for bank in BANKS for number in range(20)]
-CLIENTS = 6
+ACCOUNTS = [f"{bank}/account/{number}" for bank in DOMAINS for number in range(20)]
 SETTLING_SECONDS = 120
 
 
-class Trial:
-    def __init__(self, url, folder, seed):
-        self.url, self.folder, self.rng = url, folder, random.Random(seed)
+class Transfers(Killing):
+    program = "tests.kills.bank"
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
         self.transfers = {}
         """For each number: from, to and the amount."""
         self.confirmed = set()
-        self.counts = Counter()
-        self.processes = {}
-        self.finished = False
-
-    async def run(self, kills):
-        """Returns counts of what happened, or raises `AssertionError`."""
-        transport = NatsTransport(self.url, dead_after=DEAD_AFTER)
-        async with Federation(transport=transport) as federation:
-            self.domain = await federation.domain("customers")
-            try:
-                await asyncio.gather(*map(self._start, BANKS))
-                async with asyncio.TaskGroup() as clients:
-                    numbers = itertools.count()
-                    for _ in range(CLIENTS):
-                        clients.create_task(self._client(numbers))
-                    await asyncio.gather(*(self._keep_killing(bank, kills) for bank in BANKS))
-                    self.finished = True
-                self._check(await self._settled_books())
-            finally:
-                for process in self.processes.values():
-                    if process.returncode is None:
-                        process.kill()
-                    await process.communicate()
-        return {**self.counts, "confirmed transfers": len(self.confirmed)}
-
-    async def _start(self, bank):
-        arguments = ["-m", "tests.kills.bank", self.url, bank, self.folder / f"{bank}.db"]
-        process = self.processes[bank] = await asyncio.create_subprocess_exec(
-            sys.executable, *arguments, stdin=PIPE, stdout=PIPE, cwd=Path(__file__).parents[2]
-        )
-        assert await process.stdout.readline() == b"ready\n", f"{bank} did not start"
-
-    async def _keep_killing(self, bank, kills):
-        while self.counts["kills"] < kills:
-            self.counts["kills"] += 1
-            await asyncio.sleep(self.rng.uniform(0, 1.5))
-            self.processes[bank].kill()
-            await self.processes[bank].communicate()
-            await self._start(bank)
 
     async def _client(self, numbers):
         """It sends a transfer again until it is confirmed, but sometimes gives up on one."""
@@ -102,7 +58,9 @@ class Trial:
                     return books
             await asyncio.sleep(0.2)
 
-    def _check(self, books):
+    async def _check(self):
+        books = await self._settled_books()
+        self.counts["confirmed transfers"] = len(self.confirmed)
         sent = Counter(number for each in books.values() for number in each.sent)
         received = Counter(number for each in books.values() for number in each.received)
         assert not (lost := self.confirmed - sent.keys()), f"confirmed and lost: {lost}"
