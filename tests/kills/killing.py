@@ -20,6 +20,7 @@ class Killing:
     """A trial names the `program` that serves a domain, and has `_client` and `_check`."""
 
     program: str
+    longest_life = 1.5
 
     def __init__(self, url, folder, seed, store=None):
         """Without the URL of a `store`, each domain has a SQLite file in the folder."""
@@ -27,6 +28,7 @@ class Killing:
         self.counts = Counter()
         self.processes = {}
         self.finished = False
+        self._replacing = {name: asyncio.Lock() for name in DOMAINS}
 
     async def run(self, kills):
         """Returns counts of what happened, or raises `AssertionError`."""
@@ -49,10 +51,15 @@ class Killing:
     async def _keep_killing(self, name, kills):
         while self.counts["kills"] < kills:
             self.counts["kills"] += 1
-            await asyncio.sleep(self.rng.uniform(0, 1.5))
+            await asyncio.sleep(self.rng.uniform(0, self.longest_life))
             assert self.processes[name].returncode is None, f"{name} ended by itself"
-            await self._kill(name)
-            await self._start(name)
+            await self._replace(name, self.processes[name])
+
+    async def _replace(self, name, process):
+        async with self._replacing[name]:
+            if self.processes[name] is process:
+                await self._kill(name)
+                await self._start(name)
 
     async def _start(self, name):
         store = self.store or self.folder / f"{name}.db"

@@ -27,7 +27,7 @@ async def think(what: str) -> str:
     testify("began", what, current_call().key)
     for word in range(WORDS):
         await emit(f"{what} word {word}")
-        await asyncio.sleep(random.uniform(0, 0.04))  # so branches end in any order
+        await asyncio.sleep(random.uniform(0, 0.1))  # so branches end in any order
     return what.upper()
 
 

@@ -1,14 +1,15 @@
 """Runs with parallel steps, children, signals and sleeps, while their processes get SIGKILL.
 
-A client tries nothing again by itself, since `start` and a `Run` go on through a failover.
+A client repeats only a start that found its domain down. A `Run` goes on through a failover.
 """
 
 import asyncio
 from collections import Counter, defaultdict
+from contextlib import suppress
 
 from tests.kills.killing import DOMAINS, Killing
 from tests.kills.lab import BRANCHES, DEPTH, WITNESS, WORDS, Agent, Tally
-from unknot import Retracted, start
+from unknot import DomainUnreachable, Retracted, RunPaused, start
 
 LONGEST_RUN_SECONDS = 240
 NAPS = (0, 0.1, 0.8)
@@ -17,6 +18,7 @@ NAPS = (0, 0.1, 0.8)
 
 class Runs(Killing):
     program = "tests.kills.lab"
+    longest_life = 2.5
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
@@ -29,10 +31,10 @@ class Runs(Killing):
             agent = self.domain.ref(Agent, f"{home}/agent/{job}")
             try:
                 async with asyncio.timeout(LONGEST_RUN_SECONDS):
-                    run = await start(agent.research, id=job)(job, other, self.rng.choice(NAPS))
+                    run = await self._started(agent, job, other, self.rng.choice(NAPS))
                     await run.signal("answer", "early")
                     view, (*result, place) = await asyncio.gather(
-                        self._view(run, answers=True), run.result()
+                        self._view(run, answers=True), self._result(run, home)
                     )
             except TimeoutError:
                 raise AssertionError(f"{job} in {home} never ended") from None
@@ -40,6 +42,27 @@ class Runs(Killing):
             thoughts = [f"{job}/{each}".upper() for each in (*last, "called", "started")]
             assert result == [*thoughts, "early", "late", "None"], f"{job} ended with {result}"
             self.ended[job] = run, home, other, view, int(place)
+
+    async def _started(self, agent, job, *args):
+        while True:
+            with suppress(DomainUnreachable):
+                return await start(agent.research, id=job)(job, *args)
+            await asyncio.sleep(0.1)
+
+    async def _result(self, run, home):
+        """A run is paused if five kills in a row let it end no step. The next process tries it."""
+        while True:
+            process = self.processes[home]
+            try:
+                return await run.result()
+            except RunPaused:
+                if (await run.status()).state == "failed":
+                    raise
+                self.counts["pauses"] += 1
+            while self.processes[home] is process:
+                await asyncio.sleep(0.1)
+                if self.finished:
+                    await self._replace(home, process)
 
     async def _view(self, run, *, answers=False):
         view = {}
