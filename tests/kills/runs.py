@@ -23,7 +23,7 @@ class Runs(Killing):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.ended = {}
-        """For each job: its run, the two domains, its follower's view and its place in the tally."""
+        """For each job: its run, its two domains, what its follower saw, its place in the tally."""
 
     async def _client(self, numbers):
         while not self.finished:
