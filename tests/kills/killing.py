@@ -14,6 +14,8 @@ from unknot.transport.nats import NatsTransport
 DOMAINS = ("east", "west")
 DEAD_AFTER = 1.0
 CLIENTS = 6
+SETTLING_SECONDS = 120
+"""After the last kill, how long the work that is open has to end."""
 
 
 class Killing:
@@ -26,26 +28,29 @@ class Killing:
         """Without the URL of a `store`, each domain has a SQLite file in the folder."""
         self.url, self.folder, self.store, self.rng = url, folder, store, random.Random(seed)
         self.counts = Counter()
-        self.processes = {}
+        self.processes, self._spares = {}, {}
         self.finished = False
         self._replacing = {name: asyncio.Lock() for name in DOMAINS}
 
     async def run(self, kills):
-        """Returns counts of what happened, or raises `AssertionError`."""
+        """Returns counts of what happened, or raises `AssertionError` or `TimeoutError`."""
         transport = NatsTransport(self.url, dead_after=DEAD_AFTER)
         async with Federation(transport=transport) as federation:
             self.domain = await federation.domain("customers")
             try:
                 await asyncio.gather(*map(self._start, DOMAINS))
-                async with asyncio.TaskGroup() as clients:
+                async with asyncio.timeout(None) as limit, asyncio.TaskGroup() as clients:
                     numbers = itertools.count()
                     for _ in range(CLIENTS):
                         clients.create_task(self._client(numbers))
                     await asyncio.gather(*(self._keep_killing(each, kills) for each in DOMAINS))
                     self.finished = True
+                    limit.reschedule(asyncio.get_running_loop().time() + SETTLING_SECONDS)
                 await self._check()
             finally:
-                await asyncio.gather(*map(self._kill, self.processes))
+                await asyncio.gather(
+                    *map(_kill, [*self.processes.values(), *self._spares.values()])
+                )
         return dict(self.counts)
 
     async def _keep_killing(self, name, kills):
@@ -58,27 +63,36 @@ class Killing:
     async def _replace(self, name, process):
         async with self._replacing[name]:
             if self.processes[name] is process:
-                await self._kill(name)
+                await _kill(process)
                 await self._start(name)
 
     async def _start(self, name):
+        """A process does its imports while the one before it serves, so a domain is mostly up."""
+        process = self.processes[name] = self._spares.pop(name, None) or await self._spawn(name)
+        process.stdin.write(b"serve\n")
+        self._spares[name] = await self._spawn(name)
+        assert await process.stdout.readline() == b"ready\n", f"{name} did not start"
+
+    async def _spawn(self, name):
         store = self.store or self.folder / f"{name}.db"
-        process = self.processes[name] = await asyncio.create_subprocess_exec(
+        return await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", self.program, self.url, name, store, self.folder),
             stdin=PIPE,
             stdout=PIPE,
             cwd=Path(__file__).parents[2],
         )
-        assert await process.stdout.readline() == b"ready\n", f"{name} did not start"
 
-    async def _kill(self, name):
-        if (process := self.processes[name]).returncode is None:
-            process.kill()
-        await process.communicate()
+
+async def _kill(process):
+    if process.returncode is None:
+        process.kill()
+    await process.communicate()
 
 
 async def serve(kinds, url, name, store):
     """In a process that a trial has started, host these kinds until it is killed."""
+    if not sys.stdin.readline():
+        return
     transport = NatsTransport(url, dead_after=DEAD_AFTER)
 
     async def setup(domain):

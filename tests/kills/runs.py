@@ -11,14 +11,13 @@ from tests.kills.killing import DOMAINS, Killing
 from tests.kills.lab import BRANCHES, DEPTH, WITNESS, WORDS, Agent, Tally
 from unknot import DomainUnreachable, Retracted, RunPaused, start
 
-LONGEST_RUN_SECONDS = 240
 NAPS = (0, 0.1, 0.8)
 """The longest outlasts `idle`, so that the run is passivated."""
 
 
 class Runs(Killing):
     program = "tests.kills.lab"
-    longest_life = 2.5
+    longest_life = 2.0
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
@@ -29,15 +28,11 @@ class Runs(Killing):
         while not self.finished:
             job, (home, other) = f"job{next(numbers)}", self.rng.choices(DOMAINS, k=2)
             agent = self.domain.ref(Agent, f"{home}/agent/{job}")
-            try:
-                async with asyncio.timeout(LONGEST_RUN_SECONDS):
-                    run = await self._started(agent, job, other, self.rng.choice(NAPS))
-                    await run.signal("answer", "early")
-                    view, (*result, place) = await asyncio.gather(
-                        self._view(run, answers=True), self._result(run, home)
-                    )
-            except TimeoutError:
-                raise AssertionError(f"{job} in {home} never ended") from None
+            run = await self._started(agent, job, other, self.rng.choice(NAPS))
+            await run.signal("answer", "early")
+            view, (*result, place) = await asyncio.gather(
+                self._view(run, answers=True), self._result(run, home)
+            )
             last = [f"{name}{DEPTH - 1}" for name in BRANCHES]
             thoughts = [f"{job}/{each}".upper() for each in (*last, "called", "started")]
             assert result == [*thoughts, "early", "late", "None"], f"{job} ended with {result}"

@@ -4,11 +4,10 @@ import asyncio
 from collections import Counter
 
 from tests.kills.bank import OPENING_BALANCE, Account
-from tests.kills.killing import DOMAINS, Killing
+from tests.kills.killing import DOMAINS, SETTLING_SECONDS, Killing
 from unknot import UnknotError, call_options, once
 
 ACCOUNTS = [f"{bank}/account/{number}" for bank in DOMAINS for number in range(20)]
-SETTLING_SECONDS = 120
 
 
 class Transfers(Killing):
