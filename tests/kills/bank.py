@@ -1,11 +1,7 @@
-"""One bank in a process of its own: `python -m tests.kills.bank URL NAME STORE`."""
+"""What a bank hosts."""
 
-import logging
-import sys
 from dataclasses import dataclass, field
 
-import unknot
-from tests.kills.killing import serve
 from unknot import DurableActor
 
 OPENING_BALANCE = 1_000_000
@@ -34,6 +30,4 @@ class Account(DurableActor[Books]):
         return self.state
 
 
-if __name__ == "__main__":
-    logging.disable(logging.WARNING)
-    unknot.run(serve, {"account": Account}, *sys.argv[1:4])
+KINDS = {"account": Account}

@@ -2,12 +2,14 @@
 
 import asyncio
 import itertools
+import logging
+import multiprocessing
+import os
 import random
-import sys
-from asyncio.subprocess import PIPE
 from collections import Counter
-from pathlib import Path
+from importlib import import_module
 
+import unknot
 from unknot import Federation
 from unknot.transport.nats import NatsTransport
 
@@ -17,9 +19,15 @@ CLIENTS = 6
 SETTLING_SECONDS = 120
 """After the last kill, how long the work that is open has to end."""
 
+# A successor is forked with its imports done, or the domains would seldom be up at the same time.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(
+    [__name__, "unknot.storage.postgres", "unknot.storage.sqlite", "uvloop"]
+)
+
 
 class Killing:
-    """A trial names the `program` that serves a domain, and has `_client` and `_check`."""
+    """A trial has `_client` and `_check`. Each domain hosts the `KINDS` of its module `program`."""
 
     program: str
     longest_life = 1.5
@@ -28,7 +36,7 @@ class Killing:
         """Without the URL of a `store`, each domain has a SQLite file in the folder."""
         self.url, self.folder, self.store, self.rng = url, folder, store, random.Random(seed)
         self.counts = Counter()
-        self.processes, self._spares = {}, {}
+        self.processes = {}
         self.finished = False
         self._replacing = {name: asyncio.Lock() for name in DOMAINS}
 
@@ -48,16 +56,14 @@ class Killing:
                     limit.reschedule(asyncio.get_running_loop().time() + SETTLING_SECONDS)
                 await self._check()
             finally:
-                await asyncio.gather(
-                    *map(_kill, [*self.processes.values(), *self._spares.values()])
-                )
+                await asyncio.gather(*map(_kill, self.processes.values()))
         return dict(self.counts)
 
     async def _keep_killing(self, name, kills):
         while self.counts["kills"] < kills:
             self.counts["kills"] += 1
             await asyncio.sleep(self.rng.uniform(0, self.longest_life))
-            assert self.processes[name].returncode is None, f"{name} ended by itself"
+            assert self.processes[name].is_alive(), f"{name} ended by itself"
             await self._replace(name, self.processes[name])
 
     async def _replace(self, name, process):
@@ -67,32 +73,29 @@ class Killing:
                 await self._start(name)
 
     async def _start(self, name):
-        """A process does its imports while the one before it serves, so a domain is mostly up."""
-        process = self.processes[name] = self._spares.pop(name, None) or await self._spawn(name)
-        process.stdin.write(b"serve\n")
-        self._spares[name] = await self._spawn(name)
-        assert await process.stdout.readline() == b"ready\n", f"{name} did not start"
-
-    async def _spawn(self, name):
         store = self.store or self.folder / f"{name}.db"
-        return await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", self.program, self.url, name, store, self.folder),
-            stdin=PIPE,
-            stdout=PIPE,
-            cwd=Path(__file__).parents[2],
-        )
+        reader, writer = _FORKS.Pipe(duplex=False)
+        with reader:
+            with writer:
+                arguments = (self.program, self.folder, self.url, name, store, writer)
+                self.processes[name] = _FORKS.Process(target=_main, args=arguments)
+                self.processes[name].start()
+            assert await asyncio.to_thread(reader.recv) == "ready"
 
 
 async def _kill(process):
-    if process.returncode is None:
-        process.kill()
-    await process.communicate()
+    process.kill()
+    await asyncio.to_thread(process.join)
 
 
-async def serve(kinds, url, name, store):
-    """In a process that a trial has started, host these kinds until it is killed."""
-    if not sys.stdin.readline():
-        return
+def _main(program, folder, *arguments):
+    logging.disable(logging.WARNING)
+    module = import_module(program)
+    os.chdir(folder)
+    unknot.run(_serve, module.KINDS, *arguments)
+
+
+async def _serve(kinds, url, name, store, parent):
     transport = NatsTransport(url, dead_after=DEAD_AFTER)
 
     async def setup(domain):
@@ -101,5 +104,5 @@ async def serve(kinds, url, name, store):
 
     async with Federation(transport=transport, store=store) as federation:
         await federation.domain(name, setup=setup)
-        print("ready", flush=True)
-        await asyncio.to_thread(sys.stdin.read)  # so that it ends with its parent
+        parent.send("ready")
+        await asyncio.to_thread(multiprocessing.parent_process().join)  # so that it ends with it

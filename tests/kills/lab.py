@@ -1,17 +1,12 @@
-"""Agents in a process of their own: `python -m tests.kills.lab URL NAME STORE FOLDER`.
+"""What a lab hosts.
 
-Their steps write to a file in the folder, which is a witness that owes nothing to the store.
+The steps write to a file in the trial's folder, as a witness that owes nothing to the store.
 """
 
 import asyncio
-import logging
-import os
 import random
-import sys
 from dataclasses import dataclass, field
 
-import unknot
-from tests.kills.killing import serve
 from unknot import DurableActor, Log, current_call, emit, receive, resumable, sleep, start, step
 
 WITNESS = "steps.log"
@@ -20,7 +15,8 @@ BRANCHES, DEPTH, WORDS = "abc", 2, 3
 
 def testify(*words):
     """One write to a file that is opened for appending, which a kill cannot tear or lose."""
-    os.write(witness, f"{' '.join(words)}\n".encode())
+    with open(WITNESS, "ab", buffering=0) as witness:
+        witness.write(f"{' '.join(words)}\n".encode())
 
 
 async def think(what: str) -> str:
@@ -88,7 +84,4 @@ class Agent(Tally):
         return await thought("think", job)
 
 
-if __name__ == "__main__":
-    logging.disable(logging.WARNING)
-    witness = os.open(f"{sys.argv[4]}/{WITNESS}", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-    unknot.run(serve, {"agent": Agent, "tally": Tally}, *sys.argv[1:4])
+KINDS = {"agent": Agent, "tally": Tally}

@@ -17,7 +17,7 @@ NAPS = (0, 0.1, 0.8)
 
 class Runs(Killing):
     program = "tests.kills.lab"
-    longest_life = 2.0
+    longest_life = 2.5
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
