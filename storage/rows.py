@@ -151,8 +151,11 @@ class Change(Struct, gc=False):
         """The bytes of the values that it writes."""
         if not (self.receipts or self.schedule or self.update or self.entries):
             return len(self.state.data) if self.state else 0
-        rows = (self.state, *self.receipts, *self.schedule, self.update, *self.entries)
-        return sum(map(size_of, rows))
+        size = 0
+        for row in (self.state, *self.receipts, *self.schedule, self.update, *self.entries):
+            if row is not None:
+                size += size_of(row)
+        return size
 
 
 class Room(Struct, frozen=True):
@@ -182,7 +185,7 @@ TABLES: tuple[Table, ...] = ("leases", "states", "entries", "receipts", "pending
 
 def size_of(row: Row | None) -> int:
     """The bytes of the row's value. Its other fields are small."""
-    if isinstance(row, State | Entry):
+    if isinstance(row, (State, Entry)):
         return len(row.data)
     if isinstance(row, Receipt):
         return len(row.reply)

@@ -90,17 +90,26 @@ def commit(db: Connection, lease: Lease, changes: Sequence[Change]) -> None:
         db.execute("BEGIN IMMEDIATE")
         _check_epoch(db, lease)
         _write_states(db, changes)
+        entries: list[Entry] = []
         for change in changes:
+            if change.forget or change.drops:  # it may delete what an earlier change has added
+                _write_entries(db, entries)
+                entries.clear()
+                for log, before in change.drops:
+                    query = "DELETE FROM entries WHERE address = ? AND log = ? AND nth < ?"
+                    db.execute(query, (change.address, log, before))
             _write_calls(db, change)
-            for log, before in change.drops:
-                query = "DELETE FROM entries WHERE address = ? AND log = ? AND nth < ?"
-                db.execute(query, (change.address, log, before))
-            # `executemany` would wait for the GIL at each row. Old SQLites take 999 parameters.
-            for start in range(0, len(change.entries), 199):
-                rows = change.entries[start : start + 199]
-                marks = ", ".join(["(?, ?, ?, ?, ?)"] * len(rows))
-                values = [value for row in rows for value in astuple(row)]
-                db.execute(f"INSERT OR REPLACE INTO entries VALUES {marks}", values)
+            entries += change.entries
+        _write_entries(db, entries)
+
+
+def _write_entries(db: Connection, entries: list[Entry]) -> None:
+    # `executemany` would wait for the GIL at each row. Old SQLites take 999 parameters.
+    for start in range(0, len(entries), 199):
+        rows = entries[start : start + 199]
+        marks = ", ".join(["(?, ?, ?, ?, ?)"] * len(rows))
+        values = [value for row in rows for value in astuple(row)]
+        db.execute(f"INSERT OR REPLACE INTO entries VALUES {marks}", values)
 
 
 def _lease(db: Connection, domain: str) -> Lease:
