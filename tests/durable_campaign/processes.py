@@ -5,7 +5,8 @@ import contextlib
 from contextvars import ContextVar
 
 from unknot import Federation, Recovery, StoreError
-from unknot.actors.api.support import kill, make_keys_repeatable
+from unknot.actors.api.support import kill
+from unknot.actors.kernel.stamps import random_keys
 from unknot.storage.simulated import SimulatedStore
 from unknot.storage.store import StoreUnavailable
 from unknot.values import to_json
@@ -74,7 +75,8 @@ class Process:
             store=self.connection,
             shutdown=0.05,
         )
-        make_keys_repeatable(self.federation)
+        # Repeatable, but its own, since the ids of signals and runs outlive a process.
+        self.federation.__unknot__.keys = random_keys(b"process %d" % len(trial.processes))
         self.federation.subscribe(lambda event: trial.events.update([event.kind]))
         self.domain = None
         self.ready = asyncio.Event()
