@@ -32,7 +32,7 @@ def outline(value: Any, hint: Any, refs: Refs, *, lean: bool) -> Any:
     the name of a class if the annotation names no other. So it is the same after a field has been
     added, or a class renamed.
     """
-    return _Outliner(refs, lean).of(value, _named_in(hint) if lean else set())
+    return _Outliner(refs, lean).of(value, _named_in(hint) if lean and hint is not Any else set())
 
 
 class _Outliner:

@@ -64,8 +64,11 @@ class View:
             self._edges.quoted = None
 
     def is_blocked(self, key: str) -> bool:
-        mailbox = self._find(key)
-        return not isinstance(mailbox, Mailbox) or _idle_holder(mailbox.running) is None
+        vertex = self._find(key)
+        if isinstance(vertex, Call) and vertex.parking is not None:
+            # A run holds its actor's only slot, so while it is at work, no wait for it is a knot.
+            return _idle_holder(turn for turn in vertex.mailbox.running if turn.is_run) is None
+        return not isinstance(vertex, Mailbox) or _idle_holder(vertex.running) is None
 
     def keep_readings(self, keep: bool) -> None:
         """Drop what has been read. With `keep`, nothing changes until the next call of this."""
