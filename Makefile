@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 RELEASES := 322d952 7639512
 REPOSITORY ?= .
 SOURCE := actors bridges core facade policies storage tools transport values
-EXTRAS := a2a,dashboard,mcp,nats,otel,postgres
+EXTRAS := a2a,dashboard,mcp,nats,otel,postgres,pydantic-ai
 LOWEST_TESTS := \
 	$(patsubst %,tests/actors/test_%.py,calls joins lock_cancellation border_values) \
 	tests/values tests/actors/durable/test_turns.py \

@@ -81,10 +81,10 @@ OTHER_MODULES = {
     "events": "ActorFailed ActorRestarted CallLost DeadlockBroken DeadlockDetected "
     "DelegationAccepted DelegationEvicted DelegationMissed DelegationRefused DomainStandby "
     "Event MessageRefused "
-    "OperatorAborted OperatorDrained "
+    "OperatorAborted OperatorDrained PausedRun "
     "RecoveryEscalated RecoveryInterlocked RecoverySlow RecoveryStalled "
-    "RecoveryThrashing ScheduleDead StoreAway StoreBack TurnStallEnded TurnStalled "
-    "ValueTrimmed",
+    "RecoveryThrashing ScheduleDead StateLarge StoreAway StoreBack TurnStallEnded "
+    "TurnStalled ValueTrimmed",
     "journal": "Journal",
     "otel": "instrument",
     "policies": "RecoveryCoordinator",

@@ -33,7 +33,7 @@ from unknot.actors.kernel.chain import (
 )
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
-from unknot.actors.kernel.placement import SERVING, SETUP, Placement
+from unknot.actors.kernel.placement import MOVING, SERVING, SETUP, Placement
 from unknot.actors.kernel.reentry import record_pass, with_passes
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.tracer import Tracing
@@ -224,7 +224,7 @@ class Router:
         return mailbox.desk.takes(call, from_turn, self.deliver)
 
     def _check_not_leaving(self, stream: Call) -> None:
-        if self.placement.partition_of(stream.address).phase not in (SETUP, SERVING):
+        if self.placement.partition_of(stream.address).phase not in (SETUP, SERVING, MOVING):
             raise ActorStopped(
                 f"{stream.label} was not opened, since its actor is stopping or moving: read again",
                 started=None,

@@ -64,7 +64,7 @@ def test_text_in_a_report_is_not_markup(capsys):
 def test_the_demo_breaks_each_knot_with_one_victim_and_finishes_the_work(capsys):
     main(["demo", "--json"])
     report = json.loads(capsys.readouterr().out)
-    assert report["version"] == 1
+    assert report["version"] == 2
     ring, pool, pair = scenes = report["knots"]["scenes"]
     assert [sorted(sorted(set(knot["cycle"])) for knot in scene["knots"]) for scene in scenes] == [
         [["alpha/planner", "beta/analyst", "gamma/critic"]],

@@ -16,7 +16,7 @@ from unknot.replay.driver import Observer
 class Demo(Struct, frozen=True, kw_only=True):
     """What each part of the demo found."""
 
-    version: int = 1
+    version: int = 2
     knots: knots.Played
     interlock: interlock.Contrast
     admission: admission.Comparison
