@@ -31,6 +31,10 @@ def test_the_rules_of_runs_logs_and_readers_hold_under_random_faults():
     assert min(totals.values()) > 0, f"the campaign no longer tries everything: {totals}"
 
 
+def test_a_late_retry_of_a_runs_passivation_does_not_lose_its_wake():
+    assert runs.run_trial(30416)["signals"] == 1
+
+
 @pytest.mark.parametrize("trial", [run_trial, runs.run_trial])
 def test_one_seed_gives_one_run(trial):
     assert [trial(seed) for seed in range(10)] == [trial(seed) for seed in range(10)]

@@ -178,9 +178,12 @@ class OpenRun:
         return partial(self._see_through, self._storage.writer.commit(change))
 
     async def _see_through(self, first_try: Awaitable[StoreError | None]) -> None:
-        if await first_try is not None:
-            await persist(self._storage.writer, Change(self.row.sender, update=self.row))
-        self._storage.on_calls_changed(self.row.send_at)
+        failure, row = await first_try, self.row
+        if failure is not None:
+            # A retry may land after later changes, so it must never put off a wake.
+            row = row if row.dead else replace(row, send_at=0.0)
+            await persist(self._storage.writer, Change(row.sender, update=row))
+        self._storage.on_calls_changed(row.send_at)
 
     def save_soon(self, **changes: Any) -> None:
         self._desk.in_background(self._begin_save(**changes))
