@@ -8,6 +8,7 @@ import os
 import random
 from collections import Counter
 from importlib import import_module
+from pathlib import Path
 
 import unknot
 from unknot import Federation
@@ -38,7 +39,6 @@ class Killing:
         self.counts = Counter()
         self.processes = {}
         self.finished = False
-        self._replacing = {name: asyncio.Lock() for name in DOMAINS}
 
     async def run(self, kills):
         """Returns counts of what happened, or raises `AssertionError` or `TimeoutError`."""
@@ -49,11 +49,12 @@ class Killing:
                 await asyncio.gather(*map(self._start, DOMAINS))
                 async with asyncio.timeout(None) as limit, asyncio.TaskGroup() as clients:
                     numbers = itertools.count()
-                    for _ in range(CLIENTS):
-                        clients.create_task(self._client(numbers))
+                    tasks = [clients.create_task(self._client(numbers)) for _ in range(CLIENTS)]
                     await asyncio.gather(*(self._keep_killing(each, kills) for each in DOMAINS))
                     self.finished = True
                     limit.reschedule(asyncio.get_running_loop().time() + SETTLING_SECONDS)
+                    while (await asyncio.wait(tasks, timeout=0.5))[1]:
+                        await self._replace_those_that_paused()
                 await self._check()
             finally:
                 await asyncio.gather(*map(_kill, self.processes.values()))
@@ -64,13 +65,20 @@ class Killing:
             self.counts["kills"] += 1
             await asyncio.sleep(self.rng.uniform(0, self.longest_life))
             assert self.processes[name].is_alive(), f"{name} ended by itself"
-            await self._replace(name, self.processes[name])
+            await self._replace(name)
 
-    async def _replace(self, name, process):
-        async with self._replacing[name]:
-            if self.processes[name] is process:
-                await _kill(process)
-                await self._start(name)
+    async def _replace_those_that_paused(self):
+        """Five kills in a row with no step ended pause a run, until the next process tries it."""
+        for name in DOMAINS:
+            if (self.folder / f"{name}.paused").exists():
+                await self._replace(name)
+
+    async def _replace(self, name):
+        await _kill(self.processes[name])
+        if (mark := self.folder / f"{name}.paused").exists():
+            self.counts["processes that paused a run"] += 1
+            mark.unlink()
+        await self._start(name)
 
     async def _start(self, name):
         store = self.store or self.folder / f"{name}.db"
@@ -102,7 +110,12 @@ async def _serve(kinds, url, name, store, parent):
         for kind, actor in kinds.items():
             await domain.host(actor, kind, idle=0.5)
 
+    def on_event(event):
+        if event.kind == "run.paused":
+            Path(f"{name}.paused").touch()
+
     async with Federation(transport=transport, store=store) as federation:
+        federation.subscribe(on_event)
         await federation.domain(name, setup=setup)
         parent.send("ready")
         await asyncio.to_thread(multiprocessing.parent_process().join)  # so that it ends with it

@@ -1,6 +1,6 @@
 """Runs with parallel steps, children, signals and sleeps, while their processes get SIGKILL.
 
-A client repeats only a start that found its domain down. A `Run` goes on through a failover.
+A client tries again only if its start finds the domain down, or its run is paused.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ NAPS = (0, 0.1, 0.8)
 
 class Runs(Killing):
     program = "tests.kills.lab"
-    longest_life = 2.5
+    longest_life = 2.0
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
@@ -31,7 +31,7 @@ class Runs(Killing):
             run = await self._started(agent, job, other, self.rng.choice(NAPS))
             await run.signal("answer", "early")
             view, (*result, place) = await asyncio.gather(
-                self._view(run, answers=True), self._result(run, home)
+                self._view(run, answers=True), self._result(run)
             )
             last = [f"{name}{DEPTH - 1}" for name in BRANCHES]
             thoughts = [f"{job}/{each}".upper() for each in (*last, "called", "started")]
@@ -44,20 +44,14 @@ class Runs(Killing):
                 return await start(agent.research, id=job)(job, *args)
             await asyncio.sleep(0.1)
 
-    async def _result(self, run, home):
-        """A run is paused if five kills in a row let it end no step. The next process tries it."""
+    async def _result(self, run):
         while True:
-            process = self.processes[home]
             try:
                 return await run.result()
             except RunPaused:
                 if (await run.status()).state == "failed":
                     raise
-                self.counts["pauses"] += 1
-            while self.processes[home] is process:
-                await asyncio.sleep(0.1)
-                if self.finished:
-                    await self._replace(home, process)
+            await asyncio.sleep(0.5)
 
     async def _view(self, run, *, answers=False):
         view = {}
