@@ -2,9 +2,11 @@
 
 import re
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from unknot.core.checks import require_type
+
+Role = Literal["sole", "spread", "client"]
 
 MAX_ACTOR_NAME = 200
 MAX_KIND = 32
@@ -13,8 +15,28 @@ MAX_KEY = 200
 
 # A domain's name becomes one token of a NATS subject, so it holds no dot or wildcard.
 DOMAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+NODE_NAME = re.compile(rf"{DOMAIN_NAME.pattern}(~[nc][0-9a-f]{{9}})?")
+"""What links and the wait graph call a domain's part in one process. An ordinary domain's one node
+has the domain's name. A node of a spread domain adds `~n` and a random tag, and a client `~c`."""
 # `isprintable` refuses these joiners and spaces, which Persian, emoji and Japanese names hold.
 _ALSO_PRINTABLE = dict.fromkeys(map(ord, "\u200c\u200d\u00a0\u3000"))
+
+
+def node_name(domain: str, role: Role, random_hex: str) -> str:
+    """A name that no other process has."""
+    return (
+        domain if role == "sole" else f"{domain}~{'n' if role == 'spread' else 'c'}{random_hex[:9]}"
+    )
+
+
+def domain_of(node: str) -> str:
+    """The domain that a node acts for, which is all that trust goes by."""
+    return node.partition("~")[0]
+
+
+def is_spread_node(node: str) -> bool:
+    """Whether the node answers to its domain's name together with others."""
+    return "~n" in node
 
 
 def check_domain_name(name: str) -> None:

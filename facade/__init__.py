@@ -8,7 +8,7 @@ from unknot.actors.api.actor import Actor, reader
 from unknot.actors.api.admission import contract, delegate, published_envelope, residual_capacity
 from unknot.actors.api.calls import call_options, group, stop, tell
 from unknot.actors.api.context import CallInfo, current_call, spend
-from unknot.actors.api.domain import Domain, Restart
+from unknot.actors.api.domain import Client, Domain, Restart
 from unknot.actors.api.durable import DurableActor, Log, once
 from unknot.actors.api.federation import Federation, run
 from unknot.actors.api.lock import RWLock
@@ -70,6 +70,7 @@ __all__ = [
     "BudgetExceeded",
     "CallDenied",
     "CallInfo",
+    "Client",
     "DeadlineExceeded",
     "DeadlockError",
     "Domain",

@@ -34,6 +34,10 @@ class DomainClock:
         self._latest = max(self._latest, wall + self._lead)
         return self._latest
 
+    def catch_up(self, time: float) -> None:
+        """Another node's clock has shown this time."""
+        self._lead += max(0.0, time - self.now())
+
     def time_of(self, moment: datetime) -> float:
         """The domain's time at which the wall clock, as it is set now, will show `moment`."""
         self.now()

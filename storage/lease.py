@@ -175,6 +175,12 @@ class NodeLease:
         """Returns the lease as it then stands. It is `self.row` if the store has granted it."""
         asked_at = self._loop.time()
         row = await self.store.acquire(self.domain, self._holder, self.seconds, lapsed)
+        if row.shares:
+            row, nodes = _as_one(await self.store.leases(self.domain), self.row)
+            if row.shares and row.expires in (0, lapsed):  # no node of the spread domain is left
+                free = replace(row, epoch=row.epoch + 1, expires=0.0, shares=b"")
+                if await self.store.reshare(free, nodes):
+                    return await self._ask()
         if row.holder == self._holder:
             self.row, self.clock = row, DomainClock(self.store, row.clock)
             self._trusted_until = asked_at + self.seconds
@@ -185,11 +191,9 @@ class NodeLease:
         store, domain = self.store, self.domain
         with contextlib.suppress(StoreError), anyio.move_on_after(self.seconds):
             if store.away is None:
-                async with contextlib.aclosing(store.scan(["leases"], domain)) as pages:
-                    rows = [row async for page in pages for row in page if isinstance(row, Lease)]
-                return next((row for row in rows if row.domain == domain), self.row)
+                return _as_one(await store.leases(domain), self.row)[0]
         with contextlib.suppress(StoreError):
-            await store.state(domain)  # unlike a scan, it makes the store log an outage and its end
+            await store.state(domain)  # it waits, and so sees the outage end
         return None
 
     def _end(self, reason: LeaseLost) -> None:
@@ -199,3 +203,13 @@ class NodeLease:
 
     async def _extend(self, seconds: float) -> None:
         await self.store.renew(replace(self.row, clock=self.clock.now() + seconds), seconds)
+
+
+def _as_one(rows: list[Lease], missing: Lease) -> tuple[Lease, list[Lease]]:
+    """The domain's row and its nodes'. A spread domain is held until its last node's expiry."""
+    row = next((each for each in rows if each.domain == missing.domain), missing)
+    nodes = [each for each in rows if each is not row]
+    if row.shares:
+        expires = max((each.expires for each in nodes), default=0.0)
+        row = replace(row, expires=expires, clock=max(each.clock for each in rows))
+    return row, nodes

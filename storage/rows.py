@@ -25,7 +25,11 @@ HELD = math.inf
 
 
 class Lease(Struct, frozen=True):
-    """The right to write for one domain. `epoch` grows by one with each new holder."""
+    """The right to write for one domain. `epoch` grows by one with each new holder.
+
+    Each node of a spread domain has a lease under the node's name. The row under the domain's name
+    then holds the `shares`, never expires, and has their version as its epoch.
+    """
 
     domain: str
     epoch: int
@@ -34,6 +38,7 @@ class Lease(Struct, frozen=True):
     """By the store's clock. It is 0 once the lease has been given up."""
     clock: float = 0.0
     """The latest that the domain's own time can be. The next holder's time starts no earlier."""
+    shares: bytes = b""
 
 
 class State(Struct, frozen=True, gc=False):
@@ -169,6 +174,8 @@ class Room(Struct, frozen=True):
     """Each (sender, target) that has a call on its way, and so has no room."""
     payload_bytes: int = MAX_BATCH_BYTES
     """One answer may end with the call that brings its payloads to this size."""
+    partitions: frozenset[int] | None = None
+    """Only senders in these count, for the next time too. None stands for all."""
 
 
 class Backlog(Struct, frozen=True):

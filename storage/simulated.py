@@ -14,8 +14,9 @@ from itertools import islice, takewhile
 
 from msgspec.structs import replace
 
-from unknot.core.address import parse
+from unknot.core.address import domain_of, parse
 from unknot.core.errors import StoreError
+from unknot.core.shares import partition_of
 from unknot.storage.rows import (
     HELD,
     PAGE_BYTES,
@@ -34,7 +35,14 @@ from unknot.storage.rows import (
     State,
     Table,
 )
-from unknot.storage.store import Conflict, LeaseLost, OutcomeUnknown, Store, StoreUnavailable
+from unknot.storage.store import (
+    Conflict,
+    LeaseLost,
+    OutcomeUnknown,
+    Store,
+    StoreUnavailable,
+    may_reshare,
+)
 
 
 class SimulatedStore(Store):
@@ -105,6 +113,21 @@ class SimulatedStore(Store):
         self._leases[lease.domain] = replace(lease, expires=seconds and self.now() + seconds)
         await self._travel()
 
+    async def leases(self, domain: str) -> list[Lease]:
+        await self._travel()
+        rows = [row for name, row in self._leases.items() if domain_of(name) == domain]
+        await self._travel()
+        return rows
+
+    async def reshare(self, row: Lease, revoked: Sequence[Lease]) -> bool:
+        await self._travel()
+        if fits := may_reshare(row, revoked, self._leases.values()):
+            self._leases[row.domain] = row
+            for lease in revoked:
+                self._leases.pop(lease.domain, None)
+        await self._travel()
+        return fits
+
     async def commit(self, lease: Lease, changes: Sequence[Change]) -> None:
         await self._travel()
         self._check_epoch(lease)
@@ -149,10 +172,10 @@ class SimulatedStore(Store):
         await self._travel()
         return sorted(calls, key=lambda call: call.id)
 
-    async def resume_runs(self, domain: str) -> None:
+    async def resume_runs(self, node: str, partitions: frozenset[int] | None = None) -> None:
         for call in list(self._calls.by_id.values()):
-            is_run = call.target == RUNS and parse(call.sender).domain == domain
-            if is_run and (call.dead or call.send_at == HELD):
+            is_run = call.target == RUNS and parse(call.sender).domain == domain_of(node)
+            if is_run and (call.dead or call.send_at == HELD) and _is_in(call, partitions):
                 self._calls.put(replace(call, send_at=call.due, dead=False))
 
     async def receipt(self, address: str, key: str) -> Receipt | None:
@@ -331,9 +354,11 @@ class _Calls:
         for destination, heads in self._heads[domain].items():
             count = bisect_right(heads, (now, math.inf))
             calls = (self.by_id[call_id] for _, _, call_id in islice(heads, count))
-            free = (call for call in calls if (call.sender, call.target) not in room.taken)
+            own = (call for call in calls if _is_in(call, room.partitions))
+            free = (call for call in own if (call.sender, call.target) not in room.taken)
             found += islice(free, room.destinations.get(destination, room.each))
-            later += [send_at for send_at, _, _ in heads[count : count + 1]]
+            rest = (self.by_id[heads[at][2]] for at in range(count, len(heads)))
+            later += islice((call.send_at for call in rest if _is_in(call, room.partitions)), 1)
         found.sort(key=_head_entry)
         return found[: room.total], min(later, default=None)
 
@@ -355,6 +380,10 @@ class _Calls:
         parts = (self._queues[call.sender, call.target, reminder] for reminder in (False, True))
         firsts = (self.by_id[part[0][1]] for part in parts if part)
         return min(firsts, key=lambda first: (first.place, first.id), default=None)
+
+
+def _is_in(call: ScheduledCall, partitions: frozenset[int] | None) -> bool:
+    return partitions is None or partition_of(call.sender) in partitions
 
 
 def _rank(call: ScheduledCall) -> tuple[float, str]:

@@ -7,7 +7,7 @@ do those for every store. No method blocks the loop, and each may be called whil
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Sequence
 from datetime import datetime
 
 from unknot.core.errors import StoreError
@@ -100,6 +100,18 @@ class Store(ABC):
         """
 
     @abstractmethod
+    async def leases(self, domain: str) -> list[Lease]:
+        """The domain's own row and those of its nodes, as of one moment. It waits out no outage."""
+
+    @abstractmethod
+    async def reshare(self, row: Lease, revoked: Sequence[Lease]) -> bool:
+        """Write the domain's row and delete these nodes' leases, or change nothing and say so.
+
+        The stored row must have the epoch before `row`'s, and each lease the `expires` that it has
+        here. No commit under a revoked lease lands afterwards.
+        """
+
+    @abstractmethod
     async def commit(self, lease: Lease, changes: Sequence[Change]) -> None:
         """Apply all of the changes, on disk, or none. Raises `LeaseLost` and `Conflict`.
 
@@ -131,8 +143,8 @@ class Store(ABC):
         """The actor's calls to `RUNS`, pending or dead, in the order of their ids."""
 
     @abstractmethod
-    async def resume_runs(self, domain: str) -> None:
-        """Make due the runs that an earlier owner held in memory, or paused."""
+    async def resume_runs(self, node: str, partitions: frozenset[int] | None = None) -> None:
+        """Make due the runs that an earlier owner of these partitions held in memory, or paused."""
 
     @abstractmethod
     async def receipt(self, address: str, key: str) -> Receipt | None:
@@ -178,6 +190,15 @@ class Store(ABC):
     @abstractmethod
     async def fill(self, pages: AsyncIterable[list[Row]]) -> None:
         """Add all of the rows, or none, to a store that must be empty."""
+
+
+def may_reshare(row: Lease, revoked: Sequence[Lease], stored: Iterable[Lease]) -> bool:
+    """The condition of `Store.reshare`."""
+    by_name = {each.domain: each for each in stored}
+    epoch = by_name[row.domain].epoch if row.domain in by_name else 0
+    return epoch == row.epoch - 1 and all(
+        by_name.get(each.domain, each).expires == each.expires for each in revoked
+    )
 
 
 def known_version(name: str, version: int) -> int:

@@ -1,10 +1,12 @@
 """A node's one writer. It owns the changes that wait, and commits them in groups.
 
 Every commit carries the epoch of the node's lease, so none lands after another node has taken over.
+A partition leaves a node in two ways only: with that lease revoked, or once the node has had its
+writer refuse the partition's changes, and `settle`.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import anyio
 
@@ -36,7 +38,9 @@ class InDoubt(OutcomeUnknown):
 class Writer:
     """Keep `run()` going in a task, and `await flush()` before the lease is released."""
 
-    def __init__(self, lease: NodeLease) -> None:
+    def __init__(self, lease: NodeLease, owns: Callable[[str], bool] | None = None) -> None:
+        """A node that has only some partitions says which addresses it `owns`."""
+        self._owns = owns
         self.lease = lease
         self.store = lease.store
         self._loop = asyncio.get_running_loop()
@@ -69,6 +73,8 @@ class Writer:
         outcome: Outcome = self._loop.create_future()
         if self.lease.lost is not None:
             outcome.set_result(self.lease.lost)
+        elif self._owns is not None and change is not _BARRIER and not self._owns(change.address):
+            outcome.set_result(LeaseLost(f"{change.address} has moved to another node"))
         elif (size := change.size) > MAX_CHANGE_BYTES:
             outcome.set_result(
                 StoreError(
@@ -88,6 +94,11 @@ class Writer:
             self._newest if address is None else address in self._newest
         ):
             await self.commit(_BARRIER)
+
+    async def settle(self) -> None:
+        """Return when no commit made so far can still land. Raises `StoreError`."""
+        if (failure := await self.commit(_BARRIER)) is not None:
+            raise failure
 
     async def _keep_writing(self) -> None:
         while True:

@@ -21,6 +21,7 @@ PUBLIC = {
     "CallInfo",
     "DeadlineExceeded",
     "DeadlockError",
+    "Client",
     "Domain",
     "DomainUnreachable",
     "DurableActor",

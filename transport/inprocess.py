@@ -12,6 +12,7 @@ import itertools
 from collections import deque
 from collections.abc import Hashable
 
+from unknot.core.address import domain_of, is_spread_node
 from unknot.core.errors import ActorNotFound
 from unknot.transport.link import MAX_CONTROL_BACKLOG, Receiver
 from unknot.transport.workload import Reply, Request
@@ -21,6 +22,9 @@ class InProcessTransport:
     def __init__(self) -> None:
         self._links: dict[str, InProcessLink] = {}
         self._incarnations = itertools.count(1)
+
+    def has(self, node: str) -> bool:
+        return node in self._links
 
     async def attach(self, domain: str, receiver: Receiver) -> "InProcessLink":
         if domain in self._links:
@@ -54,13 +58,24 @@ class InProcessLink:
         """A request or a reply holds its values encoded already. A frame would add a quarter."""
         link = self._links.get(peer)
         if link is None:
-            known = ", ".join(itertools.islice(self._links, 10))
+            if self._nodes_of(peer):
+                self.ask(peer, 0)
+                return
+            known = ", ".join(map(domain_of, itertools.islice(self._links, 10)))
             raise ActorNotFound(f"there is no domain named {peer!r}; the domains are: {known}")
         link.accept_work(self._domain, time, message)
 
     def send_control(self, peer: str, frame: bytes, topic: Hashable) -> None:
         if (link := self._links.get(peer)) is not None:
             link.accept_control(self._domain, frame, topic)
+
+    def ask(self, domain: str, version: int) -> None:
+        for link in self._nodes_of(domain):
+            self._loop.call_soon(link.accept_question, self._domain, version, context=self._context)
+
+    def lose(self, peer: str, reason: str) -> None:
+        if peer not in self._links:  # one that was here has been reported already
+            self._receiver.on_peer_lost(peer, reason, reached=False)
 
     async def close(self) -> None:
         if self._links.pop(self._domain, None) is not None:
@@ -83,6 +98,13 @@ class InProcessLink:
             self._control[sender, topic] = frame
             if not self._scheduled:
                 self._schedule()
+
+    def accept_question(self, sender: str, version: int) -> None:
+        self._receiver.on_asked(sender, version)
+
+    def _nodes_of(self, domain: str) -> list["InProcessLink"]:
+        links = self._links.items()
+        return [link for name, link in links if is_spread_node(name) and domain_of(name) == domain]
 
     def on_peer_closed(self, peer: str) -> None:
         self._deliver()

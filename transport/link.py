@@ -1,4 +1,4 @@
-"""What a transport must do: carry frames between named domains, on two lanes."""
+"""What a transport must do: carry frames between named nodes, on two lanes."""
 
 from collections.abc import Hashable
 from typing import Protocol, runtime_checkable
@@ -33,6 +33,9 @@ class Receiver(Protocol):
     def on_repeat(self, sender: str) -> None:
         """The link dropped a packet that it had seen, or one from an earlier session."""
 
+    def on_asked(self, sender: str, version: int) -> None:
+        """`sender` wants to know the domain's shares, unless they still have this version."""
+
     def on_displaced(self, reason: str) -> None:
         """Another process turned out to hold this domain's name, so the link has closed."""
 
@@ -56,6 +59,12 @@ class Link(Protocol):
 
     def send_control(self, peer: str, frame: bytes, topic: Hashable) -> None:
         """Try to deliver, never behind workload. A frame replaces an unsent one of its topic."""
+
+    def ask(self, domain: str, version: int) -> None:
+        """Try to reach `on_asked` in each of the domain's nodes. So does work sent to its name."""
+
+    def lose(self, peer: str, reason: str) -> None:
+        """Nothing more will come from the peer, so report it lost now."""
 
     async def close(self) -> None: ...
 

@@ -13,7 +13,7 @@ from typing import Annotated, Final, Literal
 
 from msgspec import Meta
 
-from unknot.core.address import DOMAIN_NAME
+from unknot.core.address import NODE_NAME
 
 OUTSIDE: Final = "(outside)"
 """An outside party's address is this, a slash and its name. No domain can be called so."""
@@ -31,7 +31,7 @@ Tokens = Annotated[tuple[Token, ...], Meta(max_length=MAX_TOKENS)]
 
 _VERSION: Final = "1"
 _SECRET_BYTES: Final = 18
-_NAME_BYTES: Final = 66  # the longest name, padded so that its length does not show
+_NAME_BYTES: Final = 75  # the longest name, padded so that its length does not show
 
 
 def new_token(domain: str) -> str:
@@ -46,7 +46,7 @@ def issuer_of(token: str) -> str | None:
         return None
     data = base64.urlsafe_b64decode(token[1:])
     name = _masked(data[_SECRET_BYTES:], data[:_SECRET_BYTES]).rstrip(b" ").decode("latin-1")
-    return name if DOMAIN_NAME.fullmatch(name) else None
+    return name if NODE_NAME.fullmatch(name) else None
 
 
 def _masked(data: bytes, secret: bytes) -> bytes:

@@ -6,7 +6,7 @@ from msgspec import DecodeError, Struct, msgpack
 
 from unknot.core.lamport import MAX_TIME, LamportClock
 from unknot.core.recovery import Control, Fragment, Probe
-from unknot.transport.inprocess import InProcessLink
+from unknot.transport.inprocess import InProcessLink, InProcessTransport
 from unknot.transport.link import MAX_FRAME_BYTES, Link, Transport
 from unknot.transport.standby import StandbyTransport, Title
 from unknot.transport.workload import Reply, Request, Workload
@@ -40,6 +40,8 @@ class Listener(Protocol):
 
     def on_repeat(self, sender: str) -> None: ...
 
+    def on_asked(self, sender: str, version: int) -> None: ...
+
     def on_displaced(self, reason: str) -> None: ...
 
     def is_engaged(self, peer: str) -> bool: ...
@@ -60,14 +62,17 @@ class Port:
         self.on_peer_lost = listener.on_peer_lost
         self.on_refused = listener.on_refused
         self.on_repeat = listener.on_repeat
+        self.on_asked = listener.on_asked
         self.is_engaged = listener.is_engaged
+        # A node of a spread domain calls its own actors as it would another node's.
+        self._node, self._loopback = domain, await InProcessTransport().attach(domain, self)
         if title is not None and isinstance(transport, StandbyTransport):
             self.link = await transport.attach(domain, self, title)
         else:
             self.link = await transport.attach(domain, self)
 
     def send_call(self, peer: str, message: Request | Reply) -> None:
-        if type(link := self.link) is InProcessLink:
+        if type(link := self._loopback if peer == self._node else self.link) is InProcessLink:
             link.hand_over(peer, self.clock.time, message)
         else:
             link.send_work(peer, _encode((self.clock.time, message)))
@@ -77,7 +82,7 @@ class Port:
         if type(message) not in _WORK_TYPES:
             raise TypeError(f"{type(message).__name__} is not workload: use the control lane")
         frame = _encode((self.clock.time, message))
-        self.link.send_work(peer, frame)
+        (self._loopback if peer == self._node else self.link).send_work(peer, frame)
         return len(frame)
 
     def send_control(self, peer: str, message: Control) -> int:

@@ -56,6 +56,9 @@ class HandoverLink(Protocol):
     def has_standby(self) -> bool:
         """Whether a process is waiting for this domain's name."""
 
+    def is_connected(self) -> bool:
+        """Whether it has a way to other processes, as far as it can tell."""
+
     async def step_aside(self, seconds: float) -> None:
         """Wait out the first `seconds` of an outage of the link, if a standby was waiting."""
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from unknot.core.keys import CallKey
 from unknot.core.recovery import MAX_SECONDS, Control, Seconds, UnixTime
+from unknot.core.shares import Shares
 from unknot.core.terms import Terms
 from unknot.transport.outside import Ending, Token, Tokens
 
@@ -70,6 +71,8 @@ class Request(_Message):
     trail: Annotated[tuple[str, ...], Meta(max_length=64)]
     terms: Terms | None = None
     call_key: CallKey | None = None
+    epoch: int = 0
+    """In a spread domain, that of the address's partition, as far as the sender knows."""
 
 
 class Reply(_Message):
@@ -169,7 +172,9 @@ class InBand(_Message):
 
 
 Joining = JoinChain | Joined | NotJoined | Leave | Dismiss
-Workload = Request | Joining | Reply | Failure | Cancel | Item | Credit | Spend | Spent | InBand
+Workload = (
+    Request | Joining | Reply | Failure | Cancel | Item | Credit | Spend | Spent | InBand | Shares
+)
 
 
 def aged(request: Request, seconds: float) -> Request:

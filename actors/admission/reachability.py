@@ -20,7 +20,7 @@ _MAX_TRIES = 32
 def check_member(ref: Ref, member: Member) -> None:
     """Ask its domain until that answers, unless a check is under way."""
     home = ref.__unknot_router__.home
-    is_remote = parse(ref.address).domain != home.name
+    is_remote = parse(ref.address).domain != home.node
     if is_remote and not (member.is_being_checked or home.halted):
         member.is_being_checked = True
         task = ref.__unknot_router__.start_background("group", partial(_check, ref, member))

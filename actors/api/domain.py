@@ -19,23 +19,19 @@ A = TypeVar("A", bound=Instance)
 T = TypeVar("T")
 
 
-class Domain:
-    """Actors that trust each other. Get one from `Federation.domain`.
-
-    Inside a domain, arguments pass by reference. A call from another domain is encoded, held to
-    `allow`, and checked against the handler's annotations.
-    """
+class Client:
+    """A name to call under, which hosts nothing. Get one from `Federation.client`."""
 
     def __init__(self, runtime: DomainRuntime) -> None:
         self.__unknot__ = runtime
 
     @property
     def name(self) -> str:
-        """The first part of its actors' addresses."""
+        """What callees know it by, and the first part of a domain's addresses."""
         return self.__unknot__.name
 
     def __repr__(self) -> str:
-        return f"<Domain {self.name}>"
+        return f"<{'Domain' if isinstance(self, Domain) else 'Client'} {self.name}>"
 
     def ref(self, cls: Callable[..., T], address: str) -> T:
         """A ref to the actor at `address`. Outside a turn, it calls as this domain.
@@ -48,6 +44,14 @@ class Domain:
             TypeError, ValueError: `cls` is not a class, or `address` is malformed.
         """
         return cast(T, make_ref(cls, address, self.__unknot__.router))
+
+
+class Domain(Client):
+    """Actors that trust each other. Get one from `Federation.domain`.
+
+    Inside a domain, arguments pass by reference, unless it is spread. A call from another domain is
+    encoded, held to `allow`, and checked against the handler's annotations.
+    """
 
     async def spawn(
         self,
@@ -80,7 +84,8 @@ class Domain:
                 None lets all of them. Its own domain always may.
 
         Raises:
-            ValueError: The name is taken or malformed, or an option is out of range.
+            ValueError: The name is taken or malformed, or an option is out of range. In a spread
+                domain, also if this is not in `setup`, or there is a `parent`.
             TypeError: The factory makes no `Actor`, or an option is of the wrong type.
             ActorStopped: The federation is shutting down, or the parent has stopped.
             Exception: Whatever the factory or `on_start` raises. The name is then free again.
@@ -100,8 +105,12 @@ class Domain:
             allowed,
         )
         address = f"{runtime.name}/{name}"
-        spawned = await runtime.spawner.spawn(address, factory, options, self._mailbox_of(parent))
-        return cast(A, ref_class(type(spawned.actor))(address, runtime.router))
+        if runtime.placement.is_spread:
+            cls = await runtime.residents.declare(address, factory, options, parent)
+        else:
+            above = self._mailbox_of(parent)
+            cls = type((await runtime.spawner.spawn(address, factory, options, above)).actor)
+        return cast(A, ref_class(cls)(address, runtime.router))
 
     async def host(
         self,
@@ -142,6 +151,11 @@ class Domain:
         require_count("max_active", max_active)
         allowed = domain_names("allow", spawn_options.pop("allow", None))
         options = SpawnOptions(runtime.site, runtime.storage.adopt, **spawn_options, allow=allowed)
+        if runtime.placement.is_spread and not runtime.placement.is_in_setup:
+            raise ValueError(
+                f"{runtime.name}/{kind} cannot be hosted here: domain {runtime.name} is spread, so "
+                "calls for its keys may have come already. Host it in `setup`"
+            )
         if isinstance(cls := getattr(factory, "func", factory), type):  # also through a `partial`
             runtime.storage.check(cls, options.concurrency)
         runtime.hosting.host(kind, factory, options, idle, max_active)

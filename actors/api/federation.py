@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self, TypeVar, TypeVarTuple
 
-from unknot.actors.api.domain import Domain
+from unknot.actors.api.domain import Client, Domain
 from unknot.actors.api.meter import Meter
 from unknot.actors.api.snapshot import Snapshot, take_snapshot
 from unknot.actors.assembly import open_calls, startup
@@ -17,7 +17,7 @@ from unknot.actors.assembly.runtime import DomainRuntime, FederationRuntime, Tok
 from unknot.actors.assembly.shutdown import abandon, shut_down
 from unknot.actors.border.access import Access, domain_names
 from unknot.actors.border.declared import DeclaredErrors
-from unknot.core.address import check_domain_name
+from unknot.core.address import Role, check_domain_name
 from unknot.core.checks import require_async, require_positive, require_type
 from unknot.core.events import Event
 from unknot.core.log import log
@@ -119,6 +119,7 @@ class Federation:
         allow: Iterable[str] | None = None,
         admins: Iterable[str] | None = None,
         standby: bool = False,
+        spread: bool = False,
         setup: Callable[[Domain], Awaitable[object]] | None = None,
     ) -> Domain:
         """Start a domain.
@@ -136,26 +137,30 @@ class Federation:
             standby: If another process has the name, wait for as long as it takes until that one
                 leaves or is lost, and then take its place and the calls that it handed back. Of
                 several standbys, one wins and the others wait on. They need a store, which decides.
+            spread: Be one of the domain's nodes, which share its keys equally. Every process makes
+                the same call. They need a store, which decides who owns what.
             setup: An async function that is given the domain, to spawn its actors. Other domains'
                 calls wait until it has returned. If it raises, the domain ends, and this raises
                 the same error.
 
         Raises:
-            ValueError: The name is malformed or already running, or a standby has no store.
+            ValueError: The name is malformed or already running, or an option lacks its store.
             StoreError: Another process owns the domain in the store, or the store does not work.
             DomainUnreachable: The transport cannot reach its server.
             RecoveryInterlockError: The recovery timeout is too short for the transport.
             RuntimeError: The federation has not been entered, or has been left.
         """
         runtime = self.__unknot__
-        if not self._entered or runtime.closing.begun:
-            raise RuntimeError("make domains inside `async with Federation() as federation:`")
-        check_domain_name(name)
+        self._check_may_start(name)
         access = Access(name, domain_names("allow", allow), domain_names("admins", admins))
         if name in runtime.domains:
             raise ValueError(f"a domain named {name!r} is already running: choose another name")
         require_type("standby", standby, bool)
-        standby = standby or runtime.is_standby_app
+        require_type("spread", spread, bool)
+        spread = spread or runtime.app_mode == "spread"
+        standby = standby or runtime.app_mode == "standby"
+        if spread:
+            self._check_may_spread(name, standby)
         if standby and self._store is None:
             raise ValueError(
                 f"a standby for {name} needs a store that it shares with the owner, or both could "
@@ -166,10 +171,15 @@ class Federation:
         may_coordinate = runtime.is_coordinator(DEFAULT_COORDINATOR) and name != DEFAULT_COORDINATOR
         if may_coordinate and not (runtime.domains or runtime.standbys):
             closed = Access(DEFAULT_COORDINATOR, frozenset())
-            await startup.offer_coordinator(runtime, partial(self._new_domain, closed, None))
-        made = self._new_domain(access, self._store, lambda reason: self._interrupt(made, reason))
+            await startup.offer_coordinator(
+                runtime, partial(self._new_domain, closed, "sole", None)
+            )
+        role: Role = "spread" if spread else "sole"
+        made = self._new_domain(
+            access, role, self._store, lambda reason: self._interrupt(made, reason)
+        )
         domain: Domain = made.site.domain
-        if runtime.is_standby_app:
+        if runtime.app_mode is not None:
             made.intake.exempt_in_setup(runtime.domains)
         await startup.start(
             runtime,
@@ -178,6 +188,26 @@ class Federation:
             setup=None if setup is None else partial(setup, domain),
         )
         return domain
+
+    async def client(self, name: str) -> Client:
+        """Call as `name`, and host nothing. Any number of processes may use one name at once.
+
+            web = await federation.client("web")
+            await web.ref(Conversation, "shop/chat/ann").say("hello")
+
+        Args:
+            name: As for a domain. It is what callees see, and list in `allow`.
+
+        Raises:
+            ValueError: The name is malformed.
+            DomainUnreachable: The transport cannot reach its server.
+            RuntimeError: The federation has not been entered, or has been left.
+        """
+        self._check_may_start(name)
+        access = Access(name, frozenset())
+        made = self._new_domain(access, "client", None, lambda why: self._interrupt(made, why))
+        await startup.start(self.__unknot__, made, standby=False)
+        return Client(made)
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call `callback(event)` for each event of this process's domains.
@@ -225,10 +255,26 @@ class Federation:
     def _running(self) -> list[DomainRuntime]:
         return list(self.__unknot__.domains.values())
 
+    def _check_may_start(self, name: str) -> None:
+        if not self._entered or self.__unknot__.closing.begun:
+            raise RuntimeError("make domains inside `async with Federation() as federation:`")
+        check_domain_name(name)
+
+    def _check_may_spread(self, name: str, standby: bool) -> None:
+        if self._store is None:
+            raise ValueError(
+                f"the nodes of {name} need a store that they share, which says who owns each key: "
+                "write Federation(store=...), or run `unknot serve --store ...`"
+            )
+        if standby:
+            raise ValueError(f"the nodes of {name} stand by for each other: leave out `standby`")
+        if name == self.__unknot__.recovery.coordinator:
+            raise ValueError(f"{name} is the coordinator of recovery, so it cannot be spread")
+
     def _new_domain(
-        self, access: Access, store: Store | None, on_displaced: Callable[[str], None]
+        self, access: Access, role: Role, store: Store | None, on_displaced: Callable[[str], None]
     ) -> DomainRuntime:
-        return DomainRuntime(self.__unknot__, access, store, on_displaced, self._domain_class)
+        return DomainRuntime(self.__unknot__, access, role, store, on_displaced, self._domain_class)
 
     def _interrupt(self, displaced: DomainRuntime, reason: str) -> None:
         """A process that only serves makes no call that could fail, and would never find out."""

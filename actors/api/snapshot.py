@@ -16,7 +16,7 @@ from unknot.actors.kernel.shared import SharedCall
 from unknot.actors.kernel.wait import Wait
 from unknot.actors.outside.call_backs import CallBack
 from unknot.actors.waits.lock import LockWait
-from unknot.core.address import parse
+from unknot.core.address import domain_of, parse
 from unknot.core.recovery import Ticket
 from unknot.core.terms import PublishedEnvelope, ResidualCapacity
 
@@ -198,7 +198,7 @@ def _state(call: Call) -> WaitState:
 
 def _info(domain: DomainRuntime, call: Call | RemoteCall, state: WaitState) -> WaitInfo:
     key = domain.view.key_of(call)
-    caller = (call.owner and call.owner.address) or key.partition(":")[0]
+    caller = (call.owner and call.owner.address) or domain_of(key.partition(":")[0])
     return WaitInfo(key, caller, call.address, call.method, state, _is_certain(domain, call))
 
 

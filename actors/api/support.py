@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -28,9 +28,11 @@ def domains_of(federation: Federation) -> dict[str, Domain]:
     return {name: runtime.site.domain for name, runtime in domains.items()}
 
 
-def standby_app(federation: Federation) -> AbstractContextManager[None]:
-    """A block in which every new domain is a standby, as under `unknot serve --standby`."""
-    return startup.standby_app(federation.__unknot__)
+def app_mode(
+    federation: Federation, mode: Literal["standby", "spread"]
+) -> AbstractContextManager[None]:
+    """A block in which every new domain has this option, as under `unknot serve --standby`."""
+    return startup.app_mode(federation.__unknot__, mode)
 
 
 def is_closing(federation: Federation) -> bool:

@@ -4,6 +4,7 @@ Closing them then costs their callers only the handover itself. The shutdown doe
 """
 
 import asyncio
+from collections.abc import Iterator
 
 import anyio
 
@@ -22,17 +23,22 @@ _LOOK_SECONDS = 0.05
 async def move(domains: list[DomainRuntime], scheduler: Scheduler, seconds: float) -> None:
     """Returns when their partitions are closed, which is after `seconds` at the latest."""
     # One that is still in its `setup` has nothing to finish, and goes on holding its calls.
-    moving = [(each, part) for each in domains for part in each.partitions_in(SERVING)]
+    moving = [
+        (each, part)
+        for each in domains
+        if not each.placement.is_spread
+        for part in each.placement.in_phase(SERVING)
+    ]
     closed = asyncio.Event()
 
     def close() -> None:
         if not closed.is_set():
             closed.set()
             for domain, partition in moving:
-                domain.intake.close(partition)
+                domain.intake.close([partition])
 
     def close_if_quiet() -> None:
-        if _is_quiet(domains, scheduler):
+        if not any(True for _ in holds_up_a_move(domains, scheduler)):
             close()
 
     for domain, partition in moving:
@@ -40,8 +46,6 @@ async def move(domains: list[DomainRuntime], scheduler: Scheduler, seconds: floa
         partition.enter(MOVING)
         for mailbox in domain.directory.mailboxes():
             mailbox.wind_down()
-        for mailbox in domain.directory.mailboxes():
-            mailbox.end_reading()
     scheduler.call_after_turns(close_if_quiet)
     try:
         with anyio.move_on_after(seconds):
@@ -55,14 +59,16 @@ async def move(domains: list[DomainRuntime], scheduler: Scheduler, seconds: floa
         close()
 
 
-def _is_quiet(domains: list[DomainRuntime], scheduler: Scheduler) -> bool:
+def holds_up_a_move(
+    domains: list[DomainRuntime], scheduler: Scheduler
+) -> Iterator[Activity | None]:
     """A waiting call that can run only here counts as open: it would keep the others waiting."""
-    if not all(map(_is_readers_stream, scheduler.open_work())):
-        return False
-    if any(domain.outbound.calls for domain in domains):
-        return False
+    yield from (work for work in scheduler.open_work() if not _is_readers_stream(work))
+    for domain in domains:
+        if not domain.placement.is_spread:  # there, a call outlives its partition's move
+            yield from (call.owner for call in domain.outbound.calls.values())
     waiting = (call for ready in scheduler.ready() for call in (ready, *ready.mailbox.waiting()))
-    return all(map(can_be_handed_back, waiting))
+    yield from (call for call in waiting if not can_be_handed_back(call))
 
 
 def _is_readers_stream(work: Activity) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.kernel.call import RUNNING, Call
+from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Wait
 from unknot.actors.waits.verdicts import operator_error
 from unknot.core.errors import UnknotError
@@ -12,20 +13,19 @@ from unknot.core.events import OperatorAborted, OperatorDrained
 
 
 def open_calls(domains: list[DomainRuntime]) -> Iterator[Call | RemoteCall]:
+    yield from calls_in([each for domain in domains for each in domain.directory.mailboxes()])
+    for domain in domains:
+        yield from list(domain.outbound.calls.values())
+
+
+def calls_in(mailboxes: list[Mailbox]) -> Iterator[Call]:
     """Those that wait come before those that run, so that failing them in order starts nothing."""
-    busy = [
-        mailbox
-        for domain in domains
-        for mailbox in domain.directory.mailboxes()
-        if not mailbox.is_idle()
-    ]
+    busy = [mailbox for mailbox in mailboxes if not mailbox.is_idle()]
     for mailbox in busy:
         yield from mailbox.parked()
         yield from reversed(list(mailbox.waiting()))
     for mailbox in busy:
         yield from mailbox.turns()
-    for domain in domains:
-        yield from list(domain.outbound.calls.values())
 
 
 def fail_open_calls(

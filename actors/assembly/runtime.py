@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
+from typing import Literal, Protocol
 
 import anyio
 
@@ -29,6 +30,7 @@ from unknot.actors.domain.closing import Closing
 from unknot.actors.domain.directory import Directory
 from unknot.actors.domain.hosting import Hosting
 from unknot.actors.domain.listener import Listener
+from unknot.actors.domain.residents import Residents
 from unknot.actors.domain.router import Router
 from unknot.actors.domain.spawner import Spawner
 from unknot.actors.domain.subscribers import Subscribers
@@ -36,7 +38,7 @@ from unknot.actors.domain.watcher import Watcher
 from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.storage import DomainStorage
 from unknot.actors.kernel.baggage import Carry
-from unknot.actors.kernel.placement import Partition, Phase, Placement
+from unknot.actors.kernel.placement import Placement
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.stamps import UnixClock, random_keys
 from unknot.actors.kernel.tracer import Tracing
@@ -44,6 +46,7 @@ from unknot.actors.kernel.wait import Home, Site, Wait
 from unknot.actors.outside.wiring import Outside
 from unknot.actors.waits.shields import is_shielded
 from unknot.actors.waits.view import View
+from unknot.core.address import Role, node_name
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery, check_round_trip
 from unknot.storage.lease import NodeLease
 from unknot.storage.store import Store
@@ -57,6 +60,16 @@ class Token:
     def __init__(self, federation: object) -> None:
         self.federation = weakref.ref(federation)
         """For a bridge, which is given only a ref and must make a domain for each caller."""
+
+
+class Member(Protocol):
+    """A node's place in a spread domain, which is made once the node is attached."""
+
+    def wake(self) -> None: ...
+
+    async def until_dealt(self) -> None: ...
+
+    async def leave(self) -> None: ...
 
 
 class FederationRuntime:
@@ -91,8 +104,8 @@ class FederationRuntime:
         self.standbys: list[anyio.CancelScope] = []
         """The waits for a domain's name, which a shutdown ends."""
         self.followers = Followers(transport)
-        self.is_standby_app = False
-        """True while `unknot serve --standby` runs its app's `setup`."""
+        self.app_mode: Literal["standby", "spread"] | None = None
+        """Set while `unknot serve` runs its app's `setup` with the option of that name."""
         self.has_stood_by = False
         self.app_takeover = asyncio.Lock()
         """Such an app takes one name at a time. Otherwise two standbys could each win some of its
@@ -104,7 +117,8 @@ class FederationRuntime:
         has_default = recovery.mode == "coordinated" and recovery.coordinator is None
         return has_default and domain == DEFAULT_COORDINATOR
 
-    def new_home(self, name: str) -> Home:
+    def new_home(self, domain: str, role: Role) -> Home:
+        name = domain if role == "sole" else node_name(domain, role, next(self.keys))
         self._clock = self._clock or UnixClock(asyncio.get_running_loop().time())
         return Home(name, self.token, self.keys, self._clock, self.carry, self.subscribers.publish)
 
@@ -116,25 +130,31 @@ class DomainRuntime:
         self,
         shared: FederationRuntime,
         access: Access,
+        role: Role,
         store: Store | None,
         on_displaced: Callable[[str], None],
         make_public: Callable[["DomainRuntime"], object],
     ) -> None:
-        home = self.home = shared.new_home(access.domain)
+        home = self.home = shared.new_home(access.domain, role)
         self.name = home.name
+        self.listed_as = home.node if role == "client" else home.name
+        """Its key in the federation's table. Many clients may have one name."""
+        self.membership: Member | None = None
         self._recovery, self._transport = shared.recovery, shared.transport
         self._local_views = shared.views
         closing, scheduler, recovery = shared.closing, shared.scheduler, shared.recovery
         self.resources = AsyncExitStack()
         """What this incarnation holds, such as its link. It is closed after the last task."""
 
-        placement = self.placement = Placement(home.name)
+        placement = self.placement = Placement(home.node)
         admission = self.admission = AdmissionActor(home)
         directory = self.directory = Directory(home, closing, admission.remove)
         spawner = self.spawner = Spawner(
             home, directory, scheduler, admission, closing, shared.spawn_serials
         )
         hosting = self.hosting = Hosting(home, directory, spawner, scheduler, closing)
+
+        self.residents = Residents(home, placement, directory, spawner, scheduler)
 
         peers = self.peers = Peers(shared.errors)
         budgets = self.budgets = Budgets(home, peers)
@@ -169,7 +189,7 @@ class DomainRuntime:
         self.listener = Listener(
             home,
             mailbox,
-            inbound,
+            self.intake,
             outbound,
             budgets,
             admission,
@@ -194,9 +214,6 @@ class DomainRuntime:
         )
         self.site = Site(router, watcher, make_public(self))
 
-    def partitions_in(self, phase: Phase) -> list[Partition]:
-        return [each for each in self.placement.partitions if each.phase is phase]
-
     async def attach(self, won: NodeLease | None = None) -> None:
         """Begin an incarnation, with a lease that it has `won` as a standby or takes now."""
         port, storage = self.peers.port, self.storage
@@ -207,11 +224,12 @@ class DomainRuntime:
             title = Title()
             if lease is not None:
                 title = Title(lease.row.epoch, lease.row.holder, took_over=won is not None)
-            await port.attach(self._transport, self.name, self.listener, title)
+            await port.attach(self._transport, self.home.node, self.listener, title)
             held.push_async_callback(port.link.close)
             check_round_trip(self._recovery, port.link.round_trip)
             self.resources.push_async_exit(held.pop_all())
         self.resources.callback(self.budgets.close)
+        self.resources.callback(self.outbound.close)
         self._local_views[self.view] = None
         self.resources.callback(self._local_views.pop, self.view, None)
         self.home.begin(port.link.incarnation)
@@ -225,5 +243,8 @@ async def _shielded(close: Callable[[], Awaitable[None]]) -> None:
         await close()
 
 
-def _find_crossing(inbound: Inbound, outbound: Outbound, key: str) -> Wait | None:
+def _find_crossing(inbound: Inbound, outbound: Outbound, key: str, side: str) -> Wait | None:
+    """A node that calls itself has both ends. The side `@` is a stream's reader."""
+    if side.startswith("@") and key in outbound.calls:
+        return outbound.calls[key]
     return inbound.vertex(key) or outbound.calls.get(key)

@@ -8,12 +8,13 @@ import asyncio
 import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from typing import Literal
 
 import anyio
 
+from unknot.actors.assembly.membership import Membership
 from unknot.actors.assembly.runtime import DomainRuntime, FederationRuntime
 from unknot.actors.assembly.shutdown import discard
-from unknot.actors.kernel.placement import SETUP
 from unknot.core.errors import DomainUnreachable, RecoveryInterlockError, UnknotError
 from unknot.core.events import DomainStandby
 from unknot.core.log import log
@@ -35,15 +36,17 @@ async def start(
         if standby:
             await _take_over(shared, runtime)
         else:
-            await runtime.attach()
+            await attach(shared, runtime)
         if shared.closing.begun:
             raise RuntimeError(f"the federation was left while domain {runtime.name} was starting")
-        shared.domains[runtime.name] = runtime
+        shared.domains[runtime.listed_as] = runtime
         shared.followers.end(runtime.name)
         if setup is not None:
             await setup()
-        if not shared.is_standby_app or shared.is_coordinator(runtime.name):
+        if shared.app_mode is None or shared.is_coordinator(runtime.name):
             _open(shared, runtime)
+            if runtime.membership is not None:
+                await runtime.membership.until_dealt()
     except BaseException:
         # Once the shutdown has begun, it ends the domains that are in the table.
         if not (runtime.home.halted or (shared.closing.begun and _is_listed(shared, runtime))):
@@ -51,14 +54,22 @@ async def start(
         raise
 
 
+async def attach(shared: FederationRuntime, runtime: DomainRuntime) -> None:
+    """Begin an incarnation that is no standby."""
+    await runtime.attach()
+    if runtime.placement.is_spread:
+        await (membership := Membership(shared, runtime)).join()
+        runtime.membership = membership
+
+
 @contextmanager
-def standby_app(shared: FederationRuntime) -> Iterator[None]:
-    """Each domain that the block starts is a standby, and takes calls once the block has ended."""
-    shared.is_standby_app = True
+def app_mode(shared: FederationRuntime, mode: Literal["standby", "spread"]) -> Iterator[None]:
+    """Each domain that the block starts has this option, and takes calls once the block ends."""
+    shared.app_mode = mode
     try:
         yield
     finally:
-        shared.is_standby_app = False
+        shared.app_mode = None
     for runtime in list(shared.domains.values()):
         _open(shared, runtime)
 
@@ -102,8 +113,10 @@ async def offer_coordinator(
 
 
 def _open(shared: FederationRuntime, runtime: DomainRuntime) -> None:
-    for partition in () if shared.closing.begun else runtime.partitions_in(SETUP):
-        runtime.intake.open(partition)
+    if runtime.placement.is_in_setup and not shared.closing.begun:
+        runtime.intake.open()
+        if runtime.membership is not None:
+            runtime.membership.wake()
 
 
 async def _take_over(shared: FederationRuntime, runtime: DomainRuntime) -> None:
@@ -126,7 +139,7 @@ async def _take_over(shared: FederationRuntime, runtime: DomainRuntime) -> None:
 
     with _cancelled_by_shutdown(shared):
         async with (
-            shared.app_takeover if shared.is_standby_app else nullcontext(),
+            shared.app_takeover if shared.app_mode else nullcontext(),
             _standing_by(shared, runtime.name) as standby,
         ):
             while lease := runtime.storage.new_lease():
@@ -165,4 +178,4 @@ def _cancelled_by_shutdown(shared: FederationRuntime) -> Iterator[None]:
 
 
 def _is_listed(shared: FederationRuntime, runtime: DomainRuntime) -> bool:
-    return shared.domains.get(runtime.name) is runtime
+    return shared.domains.get(runtime.listed_as) is runtime

@@ -54,19 +54,19 @@ class Budgets:
         assert isinstance(budget, BudgetAccount)
         budget.name = budget.name or secrets.token_hex(12)
         self._keep(budget)
-        return self._home.name, budget.name
+        return self._home.node, budget.name
 
     def resolve(self, keeper: str, name: str) -> Budget:
         try:
             check_domain_name(keeper)
         except ValueError as error:
             raise InvalidCall(f"the call's budget is malformed: {error}") from None
-        account = self._find(name) if keeper == self._home.name else None
+        account = self._find(name) if keeper == self._home.node else None
         return account or RemoteBudget(self, keeper, name)
 
     def ask(self, keeper: str, name: str, amount: float, answer: Answer) -> None:
         home = self._home
-        if keeper == home.name:
+        if keeper == home.node:
             self._draw(name, amount, answer)
         elif home.halted:
             answer(Refusal(f"domain {home.name} has ended"))

@@ -4,8 +4,9 @@ It owns the table of each peer's open calls. A request is held to `allow`, to th
 to its handler's annotations. It then goes to the router, like a call from inside the domain.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 from unknot.actors.border import values
 from unknot.actors.border.access import Access
@@ -20,13 +21,18 @@ from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Activity, Graph, Home, Vertex, deadline_error
 from unknot.actors.waits.streams import StreamCall
+from unknot.core.address import domain_of
 from unknot.core.errors import CallDenied, InvalidCall, UnknotError
 from unknot.core.recovery import Node
 from unknot.transport.workload import CallKind, Item, Reply, Request, aged
 
 MAX_OPEN_CALLS = 262_144
 MAX_OPEN_BYTES = 1024**3
-"""What one peer may have open here at once. A call past either is refused."""
+"""What one domain may have open here at once. A call past either is refused."""
+
+
+_MAX_TABLES = 8192
+_NO_WAIT = 1e-4
 
 
 class Routes(Protocol):
@@ -42,9 +48,7 @@ class Routes(Protocol):
 
 
 class Gate(Vertex, Protocol):
-    """What decides about each new call while some must be held, and what those then wait for."""
-
-    def hold(self, reply: "RemoteReply") -> None: ...
+    """What held calls wait for."""
 
     def let_in(self, needed: "RemoteReply") -> None: ...
 
@@ -73,16 +77,24 @@ class HeldCall(Activity):
         return graph.node_for(key, "held" if self.may_run else "queued", edges, self)
 
 
+class Usage:
+    """What all the nodes of one domain have open here."""
+
+    __slots__ = ("__weakref__", "bytes", "calls")
+
+    def __init__(self) -> None:
+        self.calls = self.bytes = 0
+
+
 class OpenCalls:
     """One peer's open calls."""
 
-    __slots__ = ("bytes", "calls", "peer", "prefix")
+    __slots__ = ("calls", "domain", "peer", "prefix", "usage")
 
-    def __init__(self, peer: str) -> None:
-        self.peer = peer
+    def __init__(self, peer: str, usage: Usage) -> None:
+        self.peer, self.domain, self.usage = peer, domain_of(peer), usage
         self.prefix = f"{peer}:"
         self.calls: dict[str, RemoteReply] = {}
-        self.bytes = 0
 
 
 class RemoteReply:
@@ -114,7 +126,8 @@ class RemoteReply:
         """Set while the call waits to be let in. It has no `call` meanwhile."""
         self.call: Call | None = None
         table.calls[request.id] = self
-        table.bytes += size
+        table.usage.calls += 1
+        table.usage.bytes += size
 
     @property
     def peer(self) -> str:
@@ -151,7 +164,8 @@ class RemoteReply:
         if self._open:
             self._open = False
             del self._table.calls[self.id]
-            self._table.bytes -= self._size
+            self._table.usage.calls -= 1
+            self._table.usage.bytes -= self._size
             if (call := self.call) is not None:
                 if call.kind == "stop":
                     call.site.watcher.forget(call)
@@ -190,9 +204,11 @@ class Inbound:
         self._access = access
         self._is_guarded = access.allow is not None or access.admins is not None
         self._tables: dict[str, OpenCalls] = {}
-        self._gate: Gate | None = None
+        self._usages: WeakValueDictionary[str, Usage] = WeakValueDictionary()
+        self._gate: Callable[[RemoteReply], None] | None = None
 
-    def use_gate(self, gate: Gate | None) -> None:
+    def use_gate(self, gate: Callable[[RemoteReply], None] | None) -> None:
+        """While there is one, it decides about each new call."""
         self._gate = gate
 
     def find(self, key: str) -> Call | None:
@@ -205,12 +221,14 @@ class Inbound:
 
     def receive(self, sender: str, request: Request, size: int) -> None:
         try:
-            if self._is_guarded:
-                self._access.check_domain(sender, request.kind)
-            table = self._tables.get(sender) or self._tables.setdefault(sender, OpenCalls(sender))
-            if len(table.calls) >= MAX_OPEN_CALLS or table.bytes + size > MAX_OPEN_BYTES:
+            table = self._tables.get(sender) or self._new_table(sender)
+            if self._is_guarded and table.domain != self._home.name:
+                self._access.check_domain(table.domain, request.kind)
+            if (
+                usage := table.usage
+            ).calls >= MAX_OPEN_CALLS or usage.bytes + size > MAX_OPEN_BYTES:
                 raise CallDenied(
-                    f"domain {sender} has {len(table.calls):,} calls ({table.bytes:,} bytes) "
+                    f"domain {table.domain} has {usage.calls:,} calls ({usage.bytes:,} bytes) "
                     f"open in {self._home.name}, which is the limit: let some finish first"
                 )
         except CallDenied as error:
@@ -223,12 +241,16 @@ class Inbound:
         reply = RemoteReply(self._peers, table, request, size)
         if self._gate is not None:
             reply.arrived = self._home.time()
-            self._gate.hold(reply)
+            self._gate(reply)
             return
         try:
             self._route(sender, request, reply)
         except UnknotError as error:
             reply.set_exception(error)
+
+    def peers(self) -> list[str]:
+        """Those that have called, and have not been lost since."""
+        return list(self._tables)
 
     def replies(self) -> Iterator[RemoteReply]:
         """The open calls, each peer's in the order in which it sent them."""
@@ -243,7 +265,8 @@ class Inbound:
         )
 
     def let_in(self, reply: RemoteReply) -> None:
-        reply.request = aged(reply.request, self._home.time() - reply.arrived)
+        if (waited := self._home.time() - reply.arrived) > _NO_WAIT:
+            reply.request = aged(reply.request, waited)
         reply.held = None
         try:
             self._route(reply.peer, reply.request, reply)
@@ -271,6 +294,12 @@ class Inbound:
                     reply.call.cut_off()
                 (reply.call or reply).cancel()
 
+    def _new_table(self, peer: str) -> OpenCalls:
+        if len(self._tables) >= _MAX_TABLES:  # clients that were killed while they were idle
+            self._tables = {name: table for name, table in self._tables.items() if table.calls}
+        usage = self._usages.setdefault(domain_of(peer), Usage())
+        return self._tables.setdefault(peer, OpenCalls(peer, usage))
+
     def _reply(self, sender: str, call_id: str) -> RemoteReply | None:
         table = self._tables.get(sender)
         return table.calls.get(call_id) if table is not None else None
@@ -284,8 +313,9 @@ class Inbound:
             check_hops(chain, request.hops, request.trail)
         if request.chain.timeout == 0:
             raise deadline_error(f"{address}.{method}", started=False)
-        exempt = self._is_guarded and self._access.is_admin_stop(kind)
-        mailbox = self._routes.resolve_inbound(address, kind, chain, None if exempt else sender)
+        domain = domain_of(sender)
+        exempt = domain == home.name or (self._is_guarded and self._access.is_admin_stop(kind))
+        mailbox = self._routes.resolve_inbound(address, kind, chain, None if exempt else domain)
         handler = self._routes.handler_for(mailbox, kind, method)
         args, kwargs = self._decoders.arguments(
             self._refs, handler, address, request.args, request.kwargs

@@ -1,28 +1,37 @@
-"""Holds other domains' calls while their partition is being set up, or is closed for a move.
+"""Holds the calls that come to a node while their partition is set up, or is closed for a move.
 
-`Inbound` keeps the held calls, in their order of arrival. Each waits for the node's `Intake`, which
-is a vertex of the wait graph, and waits for the work that must end first. So the detector finds a
-knot through a held call like any other. In a move it lets that call in, and in `setup` one fails.
+`Inbound` keeps the held calls, in their order of arrival. Each waits for its partition's `Door`,
+which is a vertex of the wait graph, and waits for the work that must end first. So the detector
+finds a knot through a held call like any other. In a move it lets that call in, and in `setup` one
+fails.
+
+A node of a spread domain also answers a call that was sent by older shares with the present ones,
+and holds one that was sent by newer shares until it has read them.
 """
 
-from collections.abc import Container, Iterable, Sequence
-from typing import Protocol
+import contextvars
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from typing import Final, Protocol
 
 from unknot.actors.border.inbound import Inbound, RemoteReply
 from unknot.actors.border.outbound import Outbound
 from unknot.actors.border.peers import Peers
 from unknot.actors.kernel.call import BLOCKED, PARKED, QUEUED, READY, Call
 from unknot.actors.kernel.chain import Chain
-from unknot.actors.kernel.placement import CLOSED, SERVING, SETUP, Partition, Placement
+from unknot.actors.kernel.placement import CLOSED, GONE, SETUP, Partition, Placement
 from unknot.actors.kernel.wait import Graph, Home, Wait, WaitObserver
 from unknot.actors.waits.verdicts import IN_SETUP
-from unknot.core.errors import ActorStopped, DomainUnreachable
+from unknot.core.address import domain_of
+from unknot.core.errors import ActorStopped, DomainUnreachable, StoreError
 from unknot.core.recovery import PRESUMED, Edge, Node, NodeId
+from unknot.core.shares import partition_of
 from unknot.transport.standby import HandoverLink
 from unknot.transport.workload import Request
 
-_SETUP_GRACE = 1.0
+_SETUP_GRACE: Final = 1.0
 """`setup` may not be waiting for every call that is open, so each gets this long to end."""
+_UNSURE_SECONDS: Final = 30.0
+"""How long a call waits for the store to say whose it is."""
 
 
 class Outside(Protocol):
@@ -31,6 +40,40 @@ class Outside(Protocol):
     def chains(self) -> Iterable[Chain]: ...
 
     def awaited(self) -> Iterable[tuple[NodeId, Wait]]: ...
+
+
+class Door:
+    """What a partition's held calls wait for, as a vertex of the wait graph."""
+
+    def __init__(self, intake: "Intake", partition: Partition) -> None:
+        self.key = ""
+        self.home = intake.home
+        self.partition = partition
+        self._intake = intake
+        self._let_in_count = 0
+
+    def let_in(self, needed: RemoteReply) -> None:
+        """The sender's earlier calls to the same actor go too, so that none is overtaken."""
+        self._let_in_count += 1
+        for reply in self._intake.held(self) if self.partition.phase is not GONE else ():
+            if (reply.peer, reply.request.address) == (needed.peer, needed.request.address):
+                self._intake.inbound.let_in(reply)
+            if reply is needed:
+                return
+
+    def describe(self, key: str, side: str, graph: Graph) -> Node | None:
+        if side or self.partition.phase not in (SETUP, CLOSED):
+            return None
+        awaited = self._intake.delaying(self.partition)
+        if self.partition.phase is CLOSED:
+            return Node(key, "group", tuple(Edge(*place) for place, _ in awaited))
+        edges = tuple(Edge(*at, PRESUMED) for at, wait in awaited if _may_delay_setup(wait))
+        if not edges:  # or a slow `setup` would be reported as a stalled turn
+            return None
+        return Node(key, "task", edges, f"{self.home.name}/{IN_SETUP}", "setup", grace=_SETUP_GRACE)
+
+    def progress(self) -> int | None:
+        return self._let_in_count if self._intake.held(self) else None
 
 
 class Intake:
@@ -44,81 +87,148 @@ class Intake:
         outside: Outside,
         watcher: WaitObserver,
     ) -> None:
-        self.key = ""
         self.home = home
+        self.inbound = inbound
+        self.on_behind: Callable[[], None] = lambda: None
+        """Called when another node has shown that there are newer shares."""
         self._placement = placement
         self._peers = peers
-        self._inbound = inbound
         self._outbound = outbound
         self._outside = outside
         self._watcher = watcher
         self._exempt: Container[str] = ()
-        self._moving_with: Sequence[Intake] = ()
-        self._let_in_count = 0
-        inbound.use_gate(self)
+        self._moving_with: Sequence[Intake] = (self,)
+        self._doors: dict[Partition, Door] = {}
+        self._has_unsure = False
+        """Whether calls are held because the node's lease may have lapsed."""
+        self._to_tell: dict[str, None] = {}
+        inbound.use_gate(self.admit)
 
-    def exempt_in_setup(self, senders: Container[str]) -> None:
-        self._exempt = senders
+    def exempt_in_setup(self, domains: Container[str]) -> None:
+        self._exempt = domains
 
     def move_with(self, intakes: Sequence["Intake"]) -> None:
         """The nodes, this one among them, whose work must end before any of them leaves."""
         self._moving_with = intakes
 
-    def open(self, partition: Partition) -> None:
-        """Its `setup` has returned, so the held calls go in."""
-        partition.enter(SERVING)
-        self._inbound.use_gate(None)
-        self._watcher.forget(self)
-        for reply in self._held():
-            self._inbound.let_in(reply)
+    def open(self) -> None:
+        """The node's `setup` has returned, so the held calls go in."""
+        self._placement.end_setup()
+        if not self._placement.is_spread:
+            self.inbound.use_gate(None)
+        self._drop_doors(list(self._doors))
+        self.review()
 
-    def close(self, partition: Partition) -> None:
-        """Hold its new calls for the next owner, and those that have not started."""
-        partition.enter(CLOSED)
-        self._inbound.use_gate(self)
-        for reply in self._take_back():
-            self.hold(reply)
+    def close(self, partitions: Collection[Partition]) -> None:
+        """Hold their new calls for the next owner, and those that have not started."""
+        for partition in partitions:
+            partition.enter(CLOSED)
+        self.inbound.use_gate(self.admit)
+        for reply in self._take_back(set(partitions)) if partitions else ():
+            self.admit(reply)
 
-    # The gate of `Inbound`.
+    def admit(self, reply: RemoteReply) -> None:
+        """Let in a call that has arrived, or hold it, or leave it to another node."""
+        placement, request = self._placement, reply.request
+        partition = placement.partition_of(request.address)
+        if placement.is_spread and not self._is_ours(reply, partition):
+            return
+        if partition.phase not in (SETUP, CLOSED, GONE) or (
+            partition.phase is SETUP
+            and (reply.peer == self.home.node or domain_of(reply.peer) in self._exempt)
+        ):
+            self.inbound.let_in(reply)
+            return
+        door = self._hold(reply, partition)
+        if partition.phase is CLOSED and _chain_of(request) in self._chains_away(partition):
+            door.let_in(reply)
+        elif partition.phase is not GONE:
+            self._watcher.notice(door, True)
 
-    def hold(self, reply: RemoteReply) -> None:
-        """Hold a call that has just arrived, or let it in if it must run here."""
-        in_setup = self._placement.partition_of(reply.request.address).phase is SETUP
-        self._inbound.hold(reply, self, may_run=not in_setup)
-        if in_setup and reply.peer in self._exempt:
-            self._inbound.let_in(reply)
-        elif not in_setup and _chain_of(reply.request) in self._chains_away():
-            self.let_in(reply)
-        else:
-            self._watcher.notice(self, True)
+    def review(self) -> None:
+        """Decide again about the held calls, in their order."""
+        if self._has_unsure or self._doors or not self._placement.is_spread:
+            self._has_unsure = False
+            for reply in self.held():
+                is_waiting = self._placement.partition_of(reply.request.address).phase is CLOSED
+                if reply.held and not is_waiting:
+                    self.admit(reply)
+            waited_at = {reply.held.gate for reply in self.held() if reply.held}
+            self._drop_doors([each for each, door in self._doors.items() if door not in waited_at])
 
-    def let_in(self, needed: RemoteReply) -> None:
-        """The sender's earlier calls to the same actor go too, so that none is overtaken."""
-        self._let_in_count += 1
-        for reply in self._held():
-            if (reply.peer, reply.request.address) == (needed.peer, needed.request.address):
-                self._inbound.let_in(reply)
-            if reply is needed:
-                return
+    def held(self, door: Door | None = None) -> list[RemoteReply]:
+        held = (reply for reply in self.inbound.replies() if reply.held)
+        return [reply for reply in held if reply.held and door in (None, reply.held.gate)]
 
-    # Its place in the wait graph.
+    # A spread domain's shares.
 
-    def describe(self, key: str, side: str, graph: Graph) -> Node | None:
-        if side:
-            return None
-        if self._moving_with:
-            awaited = (place for each in self._moving_with for place, _ in each.awaited())
-            return Node(key, "group", tuple(Edge(*place) for place in awaited))
-        edges = tuple(Edge(*at, PRESUMED) for at, wait in self.awaited() if _may_delay_setup(wait))
-        if not edges:  # or a slow `setup` would be reported as a stalled turn
-            return None
-        return Node(key, "task", edges, f"{self.home.name}/{IN_SETUP}", "setup", grace=_SETUP_GRACE)
+    def on_shares(self, left: Collection[Partition]) -> None:
+        """The node has read new shares, in which these partitions are no longer what they were."""
+        numbers = {each.number for each in left}
+        for reply in list(self.inbound.replies()) if left else ():
+            if not reply.held and partition_of(reply.request.address) in numbers:
+                reply.set_exception(_may_have_run(reply.request, "its actor moved"))
+        self.review()
+        others = (peer for peer in self.inbound.peers() if domain_of(peer) != self.home.name)
+        self.tell([self.home.node, *others])
+        self._send_shares()
 
-    def progress(self) -> int | None:
-        return self._let_in_count if any(reply.held for reply in self._inbound.replies()) else None
+    def on_asked(self, sender: str, version: int) -> None:
+        if (
+            self._placement.is_spread and version != self._placement.shares.version
+        ) or self.home.node == self.home.name:
+            self.tell([sender])
+
+    def on_told(self, sender: str, version: int) -> None:
+        if domain_of(sender) == self.home.name and version > self._placement.shares.version:
+            self.on_behind()
+
+    def tell(self, peers: Iterable[str]) -> None:
+        """Send them the shares, once for all that asks for it in this pass of the loop."""
+        if not self._to_tell:
+            self.home.loop.call_soon(self._send_shares, context=contextvars.Context())
+        self._to_tell.update(dict.fromkeys(peers))
+
+    def _send_shares(self) -> None:
+        peers, self._to_tell, shares = self._to_tell, {}, self._placement.shares
+        for peer in peers if shares.members or not self._placement.is_spread else ():
+            self._peers.send_quietly(peer, shares)
+
+    def _is_ours(self, reply: RemoteReply, partition: Partition) -> bool:
+        """If it is not, or may not be, this deals with it."""
+        request, placement = reply.request, self._placement
+        epochs = placement.shares.epochs
+        epoch = epochs[partition_of(request.address)] if epochs else 0
+        if request.epoch < epoch:
+            reply.cancel()
+            self.tell([reply.peer])
+            return False
+        is_current = request.epoch == epoch and partition is not placement.elsewhere
+        if is_current and not self._has_unsure and placement.is_certain():
+            return True
+        if self.home.time() - reply.arrived > _UNSURE_SECONDS:
+            unknown = f"the store has not confirmed that {self.home.node} owns it"
+            advice = "Check that the store works, and that all the nodes have the same one"
+            reply.set_exception(
+                StoreError(f"{request.address} was not called: {unknown}. {advice}")
+            )
+            return False
+        self._has_unsure |= is_current
+        if not (is_current or reply.held):
+            self.on_behind()
+        self._hold(reply, placement.elsewhere)
+        return False
+
+    # What a partition's door waits for.
+
+    def delaying(self, partition: Partition) -> list[tuple[NodeId, Wait]]:
+        """The calls to others, and the call-backs of outside parties, that keep it as it is."""
+        if not self._placement.is_spread or partition.phase is SETUP:
+            nodes = self._moving_with if partition.phase is CLOSED else (self,)
+            return [each for node in nodes for each in node.awaited()]
+        return [each for each in self.awaited() if self._is_from(partition, each[1])]
 
     def awaited(self) -> list[tuple[NodeId, Wait]]:
-        """This node's calls to others, and the call-backs of its outside parties."""
         calls = self._outbound.calls.values()
         return [*(((call.peer, call.key), call) for call in calls), *self._outside.awaited()]
 
@@ -126,6 +236,18 @@ class Intake:
         """The chains that this node waits for, in other domains or outside the federation."""
         outside = {(chain.origin, chain.id) for chain in self._outside.chains()}
         return outside | {_chain_of(call.request) for call in self._outbound.calls.values()}
+
+    def _chains_away(self, partition: Partition) -> set[tuple[str, int]]:
+        """A call of one of these is a call-back, which is let in with no search."""
+        if not self._placement.is_spread:
+            return set().union(*(each.chains() for each in self._moving_with))
+        calls = self._outbound.calls.values()
+        return {_chain_of(call.request) for call in calls if self._is_from(partition, call)}
+
+    def _is_from(self, partition: Partition, wait: Wait) -> bool:
+        """Whether a turn in the partition waits for it. Background work is cancelled instead."""
+        turn = wait.owner
+        return isinstance(turn, Call) and partition_of(turn.address) == partition.number
 
     # The node's end.
 
@@ -135,34 +257,44 @@ class Intake:
 
     def leave(self, *, to_standby: bool) -> None:
         """Answer all that is open, and tell the peers that whatever else they sent never ran."""
-        for reply in list(self._inbound.replies()):
-            label = f"{reply.request.address}.{reply.request.method}"
+        is_spread = self._placement.is_spread
+        for reply in list(self.inbound.replies()):
             if not reply.held:
-                lost = f"{label} may have run: its domain shut down before it was answered"
-                reply.set_exception(DomainUnreachable(lost, started=None))
-            elif to_standby:  # its caller sends it there when the link has left
+                reply.set_exception(_may_have_run(reply.request, "its domain shut down"))
+            elif to_standby or is_spread:  # its caller sends it on when the link has left
                 reply.cancel()
             else:
+                label = f"{reply.request.address}.{reply.request.method}"
                 reply.set_exception(
                     ActorStopped(f"{label} never ran: its domain shut down. Send it again")
                 )
         if isinstance(link := self._peers.port.link, HandoverLink):
-            link.leave(to_standby=to_standby)
+            link.leave(to_standby=to_standby and self.home.node == self.home.name)
 
     def abandon(self, reason: str) -> None:
         if isinstance(link := self._peers.port.link, HandoverLink):
             link.abandon(reason)
 
-    def _held(self) -> list[RemoteReply]:
-        return [reply for reply in self._inbound.replies() if reply.held]
+    def _hold(self, reply: RemoteReply, partition: Partition) -> Door:
+        door = self._doors.get(partition) or self._doors.setdefault(
+            partition, Door(self, partition)
+        )
+        if reply.held is None or reply.held.gate is not door:
+            self.inbound.hold(reply, door, may_run=partition.phase is not SETUP)
+        return door
 
-    def _chains_away(self) -> set[tuple[str, int]]:
-        """A call of one of these is a call-back, which is let in with no search."""
-        return set().union(*(each.chains() for each in self._moving_with))
+    def _drop_doors(self, partitions: list[Partition]) -> None:
+        for partition in partitions:
+            self._watcher.forget(self._doors.pop(partition))
 
-    def _take_back(self) -> list[RemoteReply]:
+    def _take_back(self, partitions: set[Partition]) -> list[RemoteReply]:
         """Withdraw the calls that have not started, less those that precede one that stays."""
-        replies = {reply.call: reply for reply in self._inbound.replies() if reply.call is not None}
+        partition_at = self._placement.partition_of
+        replies = {
+            reply.call: reply
+            for reply in self.inbound.replies()
+            if reply.call is not None and partition_at(reply.request.address) in partitions
+        }
         # These waited for runs that have been suspended, and will join them at the next owner.
         taken = {call for call in replies if call.state is PARKED and call.is_cut_off}
         for call in [each for each in replies if each in taken]:
@@ -184,6 +316,11 @@ def can_be_handed_back(call: Call) -> bool:
     """A delegation was promised, and a tell that was taken has been forgotten by its sender."""
     is_awaited = isinstance(call.reply, RemoteReply) and call.is_open()
     return is_awaited and call.terms is None and call.state in (BLOCKED, QUEUED, READY)
+
+
+def _may_have_run(request: Request, why: str) -> DomainUnreachable:
+    label = f"{request.address}.{request.method}"
+    return DomainUnreachable(f"{label} may have run: {why} before it was answered", started=None)
 
 
 def _chain_of(request: Request) -> tuple[str, int]:

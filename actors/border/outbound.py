@@ -12,18 +12,24 @@ from unknot.actors.border.budgets import Budgets
 from unknot.actors.border.chains import write_chain
 from unknot.actors.border.peers import Peers
 from unknot.actors.border.refs import DomainRefs
+from unknot.actors.border.routes import Routes
 from unknot.actors.kernel.chain import Chain, Options
+from unknot.actors.kernel.deadlines import Timer
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Wait
 from unknot.actors.waits.streams import Inlet
+from unknot.core.address import domain_of, is_spread_node
 from unknot.core.errors import DeadlockError, DomainUnreachable, InvalidCall, UnknotError
 from unknot.core.recovery import Node, NodeId
+from unknot.core.shares import Shares, partition_of
 from unknot.transport import workload
 from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Request, aged
 
 Outgoing = tuple[str, Handler, CallKind, tuple[Any, ...], dict[str, Any]]
 """A call as a ref makes it: the address, the handler, the kind and the arguments."""
 
+_ASK_AFTER = 0.2
+"""A call that a node has not answered for this long may have gone to one that has left."""
 _VALUED = ("ask", "admission")
 _ANSWERED_WITH_VALUES = (*_VALUED, "stream")
 
@@ -42,6 +48,8 @@ class RemoteCall(Wait):
     made_at: float
     may_have_run: bool = False
     """It was sent again after the loss of a process that may have run it."""
+    is_second_try: bool = False
+    """It was sent again to a node that was lost, in the hope of newer shares."""
     closed: bool = False
 
     @property
@@ -114,10 +122,12 @@ class Outbound:
         self._decoders = decoders
         self.peers = peers
         self.calls: dict[str, RemoteCall] = {}
+        self._routes = Routes()
+        self._timer = Timer(home.loop, self._ask_about_slow_calls)
+        self._is_timing = False
 
     def send(
         self,
-        peer: str,
         outgoing: Outgoing,
         reply: Reply | None,
         owner: Activity | None,
@@ -151,6 +161,9 @@ class Outbound:
         )
         if options is not None:
             request.terms, request.call_key = options.terms, options.call_key
+        peer, request.epoch = self._routes.to(address)
+        if request.epoch and not self._is_timing and peer != home.node:
+            self._time_from(now)
         if reply is None:
             reply = home.loop.create_future()
         call = RemoteCall(
@@ -215,31 +228,94 @@ class Outbound:
     def has_calls_to(self, peer: str) -> bool:
         return any(call.peer == peer for call in self.calls.values())
 
-    def peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
-        for call in [call for call in self.calls.values() if call.peer == peer]:
-            self._lose(call, reason, reached)
-
-    def peer_replaced(self, peer: str, reason: str, *, reached: bool) -> None:
-        """Send the successor, in order, each call that never started or whose key allows it."""
-        for call in [call for call in self.calls.values() if call.peer == peer]:
+    def peer_lost(self, peer: str, reason: str, *, reached: bool, is_replaced: bool) -> None:
+        """Send a successor, in order, each call that never started or whose key allows it."""
+        domain, again = domain_of(peer), []
+        is_spread = is_spread_node(peer) or peer in self._routes.known
+        lost = [call for call in self.calls.values() if call.peer == peer]
+        self._keep_routes(domain, apart_from=lost)
+        for call in lost:
             key = call.request.call_key
-            if call.started or (reached and not (key and key.may_be_resent)):
-                self._lose(call, reason, reached=True)
+            is_safe = not (call.started or (reached and not (key and key.may_be_resent)))
+            is_hopeless = is_spread and self._routes.to(call.address)[0] == peer
+            if is_safe and (is_replaced or is_spread) and not (is_hopeless and call.is_second_try):
+                call.may_have_run |= reached
+                call.is_second_try = is_hopeless
+                again.append(call)
+            else:
+                self._lose(call, reason, reached or bool(call.started))
+        self._resend(again)
+
+    def take_shares(self, sender: str, shares: Shares) -> None:
+        """The sender has dropped the calls that it left unanswered and that have earlier epochs."""
+        domain, routes = domain_of(sender), self._routes
+        is_wanted = domain in routes.known or domain == self._home.name or self.has_calls_to(domain)
+        if not is_wanted or any(domain_of(node) != domain for node in shares.nodes()):
+            return
+        routes.learn(domain, shares)
+        void = [
+            call
+            for call in self.calls.values()
+            if call.peer == sender
+            and shares.members
+            and call.request.epoch < shares.epochs[partition_of(call.address)]
+        ]
+        self._keep_routes(domain, apart_from=void)
+        self._resend(void)
+        live = routes.known[domain].nodes() if domain in routes.known else [domain]
+        peers = dict.fromkeys(call.peer for call in self.calls.values())
+        for peer in [each for each in peers if domain_of(each) == domain and each not in live]:
+            self.peers.port.link.lose(peer, "the node that had its actor has gone")
+
+    def close(self) -> None:
+        self._timer.set(None)
+        self._is_timing = False
+
+    def _keep_routes(self, domain: str, apart_from: list[RemoteCall]) -> None:
+        if domain in self._routes.known:
+            going = set(apart_from)
+            calls = (
+                c for c in self.calls.values() if c not in going and domain_of(c.peer) == domain
+            )
+            self._routes.keep(domain, ((c.address, (c.peer, c.request.epoch)) for c in calls))
+
+    def _resend(self, calls: list[RemoteCall]) -> None:
+        now = self._home.time()
+        for call in calls:
+            if call.closed:  # a node on this loop may answer one before the next is sent
                 continue
-            call.may_have_run |= reached
+            request = call.request = aged(call.request, now - call.made_at)
+            call.made_at, (call.peer, request.epoch) = now, self._routes.to(call.address)
             try:
-                self.peers.port.send_call(
-                    peer, aged(call.request, self._home.time() - call.made_at)
-                )
+                self.peers.port.send_call(call.peer, request)
             except UnknotError as error:
                 call.answer_with(error)
+        if calls and not self._is_timing:
+            self._time_from(now)
+
+    def _time_from(self, now: float) -> None:
+        self._is_timing = True
+        self._timer.set(now + _ASK_AFTER)
+
+    def _ask_about_slow_calls(self, now: float) -> None:
+        self._is_timing, own = False, self._home.node
+        away = [call for call in self.calls.values() if call.request.epoch and call.peer != own]
+        if away and not self._home.halted:
+            self._time_from(now)
+            slow = (domain_of(call.peer) for call in away if now - call.made_at >= _ASK_AFTER / 2)
+            # A node reads its own domain's shares in the store.
+            for domain in dict.fromkeys(slow):
+                if (known := self._routes.known.get(domain)) and not (
+                    is_spread_node(own) and domain == self._home.name
+                ):
+                    self.peers.port.link.ask(domain, known.version)
 
     def _lose(self, call: RemoteCall, reason: str, reached: bool) -> None:
         started = call.started if reached or call.may_have_run else False
         fate = "never started:" if started is False else "may have run. If that is safe,"
         call.answer_with(
             DomainUnreachable(
-                f"domain {call.peer} is unreachable: {reason}. {call.label} {fate} "
+                f"domain {domain_of(call.peer)} is unreachable: {reason}. {call.label} {fate} "
                 "send it again when the domain is back",
                 started=started,
             )

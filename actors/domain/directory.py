@@ -1,19 +1,23 @@
 """A domain's map from addresses to mailboxes. Only the directory changes it."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 
 from unknot.actors.domain.closing import Closing
 from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.placement import Partition
 from unknot.actors.kernel.wait import Home
-from unknot.core.address import parse
+from unknot.core.address import is_spread_node, parse
 from unknot.core.errors import ActorNotFound, ActorStopped, DomainUnreachable, UnknotError
+from unknot.core.shares import partition_of
 
 _MAX_REMEMBERED_STOPS = 10_000
 
 
 class Directory:
     def __init__(self, home: Home, closing: Closing, on_removed: Callable[[str], None]) -> None:
+        self._by_partition: defaultdict[int, dict[Mailbox, None]] | None
+        self._by_partition = defaultdict(dict) if is_spread_node(home.node) else None
         self._home = home
         self._closing = closing
         self._on_removed = on_removed
@@ -26,17 +30,23 @@ class Directory:
     def __len__(self) -> int:
         return len(self._mailboxes)
 
-    def mailboxes(self) -> list[Mailbox]:
+    def mailboxes(self, partition: Partition | None = None) -> list[Mailbox]:
+        if partition is not None and self._by_partition is not None:
+            return list(self._by_partition[partition.number])
         return list(self._mailboxes.values())
 
     def add(self, mailbox: Mailbox) -> None:
         assert mailbox.address not in self._mailboxes, mailbox.address
         self._mailboxes[mailbox.address] = mailbox
+        if self._by_partition is not None:
+            self._by_partition[partition_of(mailbox.address)][mailbox] = None
 
     def remove(self, mailbox: Mailbox) -> None:
         if self._mailboxes.get(mailbox.address) is not mailbox:
             return
         del self._mailboxes[mailbox.address]
+        if self._by_partition is not None:
+            del self._by_partition[partition_of(mailbox.address)][mailbox]
         self._turns_of_removed += mailbox.completed + mailbox.guest_turns
         self._on_removed(mailbox.address)
         if not self._closing.begun and parse(mailbox.address).key is None:

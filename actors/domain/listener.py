@@ -9,7 +9,7 @@ from functools import partial
 
 from unknot.actors.admission.actor import AdmissionActor
 from unknot.actors.border.budgets import Budgets
-from unknot.actors.border.inbound import Inbound
+from unknot.actors.border.intake import Intake
 from unknot.actors.border.mailbox import DomainMailbox, Recovering
 from unknot.actors.border.outbound import Outbound
 from unknot.actors.border.refs import DomainRefs
@@ -17,6 +17,7 @@ from unknot.actors.domain.watcher import Watcher
 from unknot.actors.kernel.wait import Home
 from unknot.actors.outside.wiring import Outside
 from unknot.core.recovery import Abort, Control
+from unknot.core.shares import Shares
 from unknot.transport.workload import (
     Cancel,
     Credit,
@@ -37,7 +38,7 @@ class Listener:
         self,
         home: Home,
         mailbox: DomainMailbox,
-        inbound: Inbound,
+        intake: Intake,
         outbound: Outbound,
         budgets: Budgets,
         admission: AdmissionActor,
@@ -48,7 +49,8 @@ class Listener:
     ) -> None:
         self._home = home
         self._mailbox = mailbox
-        self._inbound = inbound
+        self._intake = intake
+        self._inbound = intake.inbound
         self._outbound = outbound
         self._budgets = budgets
         self._admission = admission
@@ -83,6 +85,13 @@ class Listener:
             self._budgets.receive(sender, message)
         elif isinstance(message, Joining):
             self._outside.receive(sender, message)
+        elif isinstance(message, Shares):
+            self._outbound.take_shares(sender, message)
+            self._intake.on_told(sender, message.version)
+
+    def on_asked(self, sender: str, version: int) -> None:
+        if not self._home.halted:
+            self._intake.on_asked(sender, version)
 
     def on_recovery(self, sender: str, message: Control) -> None:
         if not self._home.halted:
@@ -99,12 +108,12 @@ class Listener:
 
     def on_peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
         self._end_what_came_from(peer, reason)
-        self._outbound.peer_lost(peer, reason, reached=reached)
+        self._outbound.peer_lost(peer, reason, reached=reached, is_replaced=False)
         self._outside.peer_lost(peer)
 
     def on_peer_replaced(self, peer: str, reason: str, *, reached: bool) -> None:
         self._end_what_came_from(peer, reason)
-        self._outbound.peer_replaced(peer, reason, reached=reached)
+        self._outbound.peer_lost(peer, reason, reached=reached, is_replaced=True)
         self._outside.peer_lost(peer)
 
     def _end_what_came_from(self, peer: str, reason: str) -> None:

@@ -53,6 +53,7 @@ from unknot.actors.waits.joins import is_plainly_awaited
 from unknot.actors.waits.shields import is_shielded, remember_if_shielded
 from unknot.actors.waits.streams import StreamCall
 from unknot.actors.waits.verdicts import self_call_error
+from unknot.core.address import parse
 from unknot.core.errors import ActorStopped, InvalidCall
 from unknot.transport.workload import CallKind
 
@@ -78,7 +79,8 @@ class Router:
     ) -> None:
         self.home = home
         self.placement = placement
-        self._node, self._node_of = placement.node, placement.node_of
+        self.own_domain = home.name if home.node == home.name else None
+        """The domain whose actors it calls by reference. A spread domain's are as if remote."""
         self._directory = directory
         self._find = directory.find
         self._spawner = spawner
@@ -138,11 +140,12 @@ class Router:
             trail = extend_trail(before, f"{address}.{handler.name}")
             check_hops(chain, hops, trail)
 
-        mailbox = self._find(address)
+        is_direct = self.own_domain or (options is not None and options.stays_here)
+        mailbox = self._find(address) if is_direct else None
         call: Wait
-        if mailbox is None and (peer := self._node_of(address)) != self._node and not home.halted:
+        if mailbox is None and not (home.halted or self._is_local(address, options)):
             outgoing = (address, handler, kind, args, kwargs)
-            call = self._outbound.send(peer, outgoing, reply, owner, chain, hops, trail, options)
+            call = self._outbound.send(outgoing, reply, owner, chain, hops, trail, options)
         else:
             mailbox = mailbox or self._resolve(address, kind)
             own_handler = self.handler_for(mailbox, kind, handler.name)
@@ -222,6 +225,11 @@ class Router:
         if mailbox.desk is None or call.is_run or call.kind not in _FOR_A_TURN:
             return False
         return mailbox.desk.takes(call, from_turn, self.deliver)
+
+    def _is_local(self, address: str, options: Options | None) -> bool:
+        if options is not None and options.stays_here:
+            return True
+        return parse(address).domain == self.own_domain
 
     def _check_not_leaving(self, stream: Call) -> None:
         if self.placement.partition_of(stream.address).phase not in (SETUP, SERVING, MOVING):

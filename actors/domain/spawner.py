@@ -1,5 +1,6 @@
 """Puts new actors into a domain. It makes each mailbox, and a lifecycle for one that needs it."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 
 from msgspec import Struct
@@ -113,6 +114,12 @@ class Spawner:
             self.lifecycle_of(mailbox).restart_with(factory, options.restart)
         self._directory.add(mailbox)
         return mailbox
+
+    def begin(self, mailbox: Mailbox) -> "asyncio.Future[None]":
+        """Begin a new actor's `on_start`, on nobody's chain. The future gives its outcome."""
+        started = self._home.loop.create_future()
+        self._scheduler.new_context().run(self.lifecycle_of(mailbox).start, started)
+        return started
 
     async def _start(self, lifecycle: Lifecycle) -> None:
         started = self._home.loop.create_future()

@@ -20,7 +20,7 @@ from unknot.actors.waits.oldest_first import serve_oldest_first
 from unknot.actors.waits.stacks import with_stack
 from unknot.actors.waits.verdicts import deadlock_error
 from unknot.actors.waits.view import View
-from unknot.core.address import DOMAIN_NAME
+from unknot.core.address import NODE_NAME
 from unknot.core.errors import UnknotError
 from unknot.core.events import DeadlockBroken, Event, RecoveryEscalated, TurnStalled
 from unknot.core.recovery import Control, NodeId
@@ -73,7 +73,7 @@ class Watcher:
     def begin(self) -> None:
         """The port has been attached."""
         home, clock = self._home, self._port.clock
-        self.detector = Detector(home.name, self._settings, self._view, clock, home.first_id)
+        self.detector = Detector(home.node, self._settings, self._view, clock, home.first_id)
         self._detects = self.detector.mode.detects
         self._closed = False
 
@@ -167,7 +167,7 @@ class Watcher:
         return about.chain if isinstance(about, Activity) else None
 
     def _send(self, peer: str, message: Control) -> None:
-        if not DOMAIN_NAME.fullmatch(peer):  # the name may come from another domain's fragment
+        if not NODE_NAME.fullmatch(peer):  # the name may come from another domain's fragment
             return
         with suppress(UnknotError):  # silence is what the detector expects of a peer that is gone
             if self.detector.mode.in_band:

@@ -21,6 +21,7 @@ from unknot.actors.kernel.chain import Chain, changed_options, current_options
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Home, Wait
 from unknot.actors.refs import untyped_handler
+from unknot.core.address import parse
 from unknot.core.errors import InvalidCall
 from unknot.core.keys import CallKey
 from unknot.policies.budget import BudgetAccount
@@ -124,7 +125,8 @@ class Delivery:
     async def send(self, call: ScheduledCall) -> None:
         """Run it in a task of its own. It returns when the receiver's turn has."""
         home, router, payload = self._home, self._router, payload_of(call)
-        if router.placement.node_of(call.target) == router.placement.node:
+        stays_here = call.target == call.sender
+        if stays_here or parse(call.target).domain == router.own_domain:
             mailbox = router.resolve_inbound(call.target, "ask", home.new_chain())
             handler = router.handler_for(mailbox, "ask", call.method)
             args, kwargs = self.arguments_of(call, handler)
@@ -135,7 +137,7 @@ class Delivery:
         set_carried(payload.baggage, home.carry)  # or this task's own values would replace them
         reply = home.loop.create_future()
         key = CallKey("call", call.id, tick=call.due, has_failed=bool(call.error))
-        with changed_options(call_key=key, baggage=payload.baggage):
+        with changed_options(call_key=key, baggage=payload.baggage, stays_here=stays_here):
             wait = router.send(call.target, handler, "ask", tuple(args), kwargs, reply)
         if payload.origin is not None and isinstance(wait, Call):
             wait.caller = payload.origin.caller  # it is a tell that was kept for later
@@ -144,7 +146,9 @@ class Delivery:
     async def wake(self, call: ScheduledCall) -> None:
         """Have the actor of a run's call activated, which resumes the run."""
         reply, handler = self._home.loop.create_future(), _untyped("__run_wake__")
-        await _outcome(self._router.send(call.sender, handler, "ask", (call.id,), {}, reply), reply)
+        with changed_options(stays_here=True):
+            wait = self._router.send(call.sender, handler, "ask", (call.id,), {}, reply)
+        await _outcome(wait, reply)
 
 
 async def _outcome(wait: Wait, reply: Awaitable[object]) -> None:

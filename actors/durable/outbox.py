@@ -20,7 +20,7 @@ from unknot.actors.border.failure_log import FailureLog
 from unknot.actors.durable import scheduled
 from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.window import SendWindow
-from unknot.actors.kernel.placement import CLOSED, Partition, Phase
+from unknot.actors.kernel.placement import CLOSED, GONE, Phase, Placement
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.wait import Activity, Home, ensure_activity
 from unknot.core.backoff import backoff
@@ -59,7 +59,7 @@ class Outbox:
         home: Home,
         scheduler: Scheduler,
         writer: Writer,
-        partition: Partition,
+        placement: Placement,
         delivery: Delivery,
         after_look: Callable[[], Awaitable[None]] | None,
     ) -> None:
@@ -67,7 +67,9 @@ class Outbox:
         self._scheduler = scheduler
         self._writer = writer
         self._store = writer.store
-        self._partition = partition
+        self._placement = placement
+        self._arrived: frozenset[int] | None = frozenset() if placement.is_spread else None
+        """The partitions whose runs are yet to be resumed. None stands for all."""
         self._delivery = delivery
         self._window = SendWindow()
         self._woken = asyncio.Event()
@@ -80,11 +82,14 @@ class Outbox:
     def now(self) -> float:
         return self._writer.lease.clock.now()
 
-    def new_id(self) -> str:
+    def new_id(self, epoch: int) -> str:
         """Ids sort in the order in which they were made. The token keeps a new or restored store
         from making an id that a receiver already remembers."""
-        lease = self._writer.lease
-        return f"{lease.row.epoch:08x}-{next(self._serials):010x}-{lease.token}"
+        return f"{epoch:08x}-{next(self._serials):010x}-{self._writer.lease.token}"
+
+    def adopt(self, partitions: frozenset[int]) -> None:
+        self._arrived = partitions.union(self._arrived or ())
+        self._woken.set()
 
     def expect(self, due: float) -> None:
         """A commit has changed the scheduled calls. `due` is the earliest time of its new ones."""
@@ -92,16 +97,15 @@ class Outbox:
             self._woken.set()
 
     async def run(self) -> None:
-        await self._partition.until_set_up()  # until then, a call's receiver may not exist
+        await self._placement.until_set_up()  # until then, a call's receiver may not exist
         poll = POLL_SECONDS if self._store.is_shared else math.inf
-        has_resumed = False
-        while self._may_send():
+        while self._writer.lease.lost is None:
             self._woken.clear()
             self._next_look = math.inf
             try:
-                if not has_resumed:
-                    await self._store.resume_runs(self._home.name)
-                    has_resumed = True
+                while (arrived := self._arrived) != frozenset():
+                    await self._store.resume_runs(self._home.node, arrived)
+                    self._arrived = (self._arrived or frozenset()).difference(arrived or ())
                 later = await self._start_what_is_due()
             except StoreError:
                 later = self.now() + POLL_SECONDS
@@ -115,14 +119,20 @@ class Outbox:
                 async with asyncio.timeout(None if pause == math.inf else pause):
                     await self._woken.wait()
 
-    def _may_send(self) -> bool:
-        return self._partition.is_serving() and self._writer.lease.lost is None
+    def _may_send(self, call: ScheduledCall) -> bool:
+        is_serving = self._placement.partition_of(call.sender).is_serving()
+        return is_serving and self._writer.lease.lost is None
 
     async def _start_what_is_due(self) -> float | None:
         """Returns when the next call falls due."""
-        calls, later = await self._store.due(self._home.name, self.now(), self._window.room())
-        for call in calls if self._may_send() else ():
-            if self._window.start(call):
+        placement, room = self._placement, self._window.room()
+        if not (serving := [each.number for each in placement.owned.values() if each.is_serving()]):
+            return None
+        if placement.is_spread:
+            room = replace(room, partitions=frozenset(serving))
+        calls, later = await self._store.due(self._home.name, self.now(), room)
+        for call in calls:
+            if self._may_send(call) and self._window.start(call):
                 work = partial(self._wake if call.target == RUNS else self._attempt, call)
                 task = self._scheduler.start_background(
                     self._home, call.sender, "schedule", work, awaited=True
@@ -136,6 +146,8 @@ class Outbox:
 
     async def _wake(self, call: ScheduledCall) -> None:
         """A run's actor changes the call itself, unless it cannot be activated."""
+        if not self._may_send(call):
+            return
         try:
             await self._delivery.wake(call)
         except Exception as error:
@@ -147,6 +159,7 @@ class Outbox:
                     await self._record(stored, scheduled.not_woken)
 
     async def _attempt(self, call: ScheduledCall) -> None:
+        partition = self._placement.partition_of(call.sender)
         if scheduled.instead_of_attempt(call, self.now()) is not None:
             if (left := await self._record(call, scheduled.instead_of_attempt)) is not None:
                 await self._report(left, None)
@@ -156,9 +169,9 @@ class Outbox:
             return
         try:
             await self._writer.lease.confirm()
-            if self._partition.phase is CLOSED:
+            if partition.phase in (CLOSED, GONE):
                 raise _LeftToSuccessor
-            with self._partition.watched(partial(_leave_if_closed, ensure_activity())):
+            with partition.watched(partial(_leave_if_closed, ensure_activity())):
                 await self._delivery.send(begun)
         except _LeftToSuccessor:
             await self._record(begun, scheduled.taken_back)
@@ -183,7 +196,7 @@ class Outbox:
                 change = Change(call.sender, update=after, finish=None if after else call.id)
                 if await self._writer.commit(change) is None:
                     return after
-            if not self._may_send():
+            if not self._may_send(call):
                 break
             await asyncio.sleep(backoff(POLL_SECONDS / 4, POLL_SECONDS, doublings=tries))
         return None

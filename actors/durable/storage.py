@@ -96,17 +96,20 @@ class DomainStorage:
         seconds = self.lease_seconds if store.is_shared else math.inf
         lease = NodeLease(
             store,
-            self._home.name,
+            self._home.node,
             seconds=seconds,
             before_renewal=self._step_aside,
             on_lost=lambda error: self._on_lost(f"{error}, so this process must stop"),
         )
-        self.writer = Writer(lease)
+        self.writer = Writer(lease, self._placement.owns if self._placement.is_spread else None)
+        self._placement.is_certain = lease.is_certain
         return lease
 
     def start(self) -> None:
         # A simulation always has a store, so it pays for one only once a durable actor is made.
-        if (store := self.store) is None or not (store.is_shared or self._has_had_actors):
+        if (store := self.store) is None or not (
+            self._starts_at_once(store) or self._has_had_actors
+        ):
             return
         name, start = self._home.name, partial(self._scheduler.start_background, self._home)
         after_look = None if store.is_shared else partial(self._tidy, store)
@@ -114,7 +117,7 @@ class DomainStorage:
             self._home,
             self._scheduler,
             self.writer,
-            self._placement.partition_of(name),
+            self._placement,
             self.delivery,
             after_look,
         )
@@ -123,6 +126,12 @@ class DomainStorage:
         if store.is_shared:
             start(name, "store", partial(self._keep_tidy, store))
             start(name, "store", partial(self._watch_for_outages, store))
+
+    def _starts_at_once(self, store: Store) -> bool:
+        return store.is_shared or self._placement.is_spread
+
+    def on_partitions_arrived(self, partitions: frozenset[int]) -> None:
+        self._outbox.adopt(partitions)
 
     async def _step_aside(self) -> None:
         """An owner that is cut off from its peers lets its lease lapse, once, for a standby."""
@@ -163,7 +172,7 @@ class DomainStorage:
         if issubclass(cls, DurableInstance):
             if not self._has_had_actors:
                 self._has_had_actors = True
-                if not self.writer.store.is_shared:
+                if not self._starts_at_once(self.writer.store):
                     self.start()
             renew = partial(self._renew, mailbox, factory)
             transactions = ActorTransactions(mailbox, state_type_of(cls), self, renew)
@@ -174,8 +183,9 @@ class DomainStorage:
     def now(self) -> float:
         return self.writer.lease.clock.now()
 
-    def epoch(self) -> int:
-        return self.writer.lease.row.epoch
+    def epoch(self, address: str) -> int:
+        """It rises with each owner of the address."""
+        return self._placement.partition_of(address).epoch or self.writer.lease.row.epoch
 
     def partition_of(self, address: str) -> Partition:
         return self._placement.partition_of(address)
@@ -205,7 +215,10 @@ class DomainStorage:
             due, delay = max(clock.time_of(after), now), after.timestamp()
         else:
             due, delay = now + after, float(after)
-        call_id, every = self._outbox.new_id(), None if every is None else float(every)
+        call_id, every = (
+            self._outbox.new_id(self.epoch(sender)),
+            None if every is None else float(every),
+        )
         return ScheduledCall(
             *(call_id, sender, name, target, handler.name, payload, due, every, due),
             reminder=bool(delay or every),
@@ -263,7 +276,10 @@ class DomainStorage:
         with contextlib.suppress(StoreError):
             self.backlog = await store.backlog(self._home.name)
             now = self.writer.lease.clock.now()
-            while await store.purge(self._home.name, now, _PURGE_ROWS) == _PURGE_ROWS:
+            is_its_job = 0 in self._placement.owned  # two nodes' purges would lock each other out
+            while (
+                is_its_job and await store.purge(self._home.name, now, _PURGE_ROWS) == _PURGE_ROWS
+            ):
                 pass
 
     async def _watch_for_outages(self, store: Store) -> None:

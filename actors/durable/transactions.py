@@ -280,7 +280,8 @@ class ActorTransactions:
         store, handler = self.storage.writer.store, self._mailbox.handlers.calls[call.method]
         now = self.storage.writer.lease.clock.now()
         receipt = receipts.receipt_for(call, now, "partial")
-        if key.kind == "call" and not call.caller and await store.call(key.text) is None:
+        is_own = key.kind == "call" and call.caller_domain == call.home.name
+        if is_own and await store.call(key.text) is None:
             return partial(_answer, None)  # it was unscheduled while it waited in the mailbox
         if any(each and each.key == receipt.key for each in transaction.turns.values()):
             raise InvalidCall(f"{call.label} was not run: it is a call-back with its lender's key")

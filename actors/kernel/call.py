@@ -14,6 +14,7 @@ from unknot.actors.kernel.baggage import set_carried
 from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.handlers import Handlers
 from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Site, Task, Vertex
+from unknot.core.address import domain_of
 from unknot.core.errors import DeadlineExceeded, StoreError, UnknotError
 from unknot.core.keys import CallKey
 from unknot.core.recovery import Node
@@ -143,7 +144,7 @@ class Call(Activity):
 
     @property
     def caller_domain(self) -> str:
-        return self.caller or self.home.name
+        return domain_of(self.caller) if self.caller else self.home.name
 
     def identify(self) -> str:
         if not self.id:

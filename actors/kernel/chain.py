@@ -100,6 +100,8 @@ class Options(Struct, frozen=True):
     """Set in a run."""
     is_persistent: bool = False
     """Set for each try of a call that is sent again while its receiver is away."""
+    stays_here: bool = False
+    """Set for a stored call that goes to its own actor, and so needs no route."""
 
     def applied_to(self, chain: Chain, now: float) -> Chain:
         deadline = chain.deadline

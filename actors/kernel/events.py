@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from unknot.actors.kernel.chain import Chain
+from unknot.core.address import domain_of
 from unknot.core.events import CallLost, Event, MessageRefused
 from unknot.core.log import log, text_of
 
@@ -34,7 +37,11 @@ class DomainEvents:
     def publish(self, event: Event, about: Chain | None = None) -> None:
         if not self._muted:
             self.counts[event.kind] += 1
-            self._publish(event, about)
+            # The detector knows its domain by the node's name.
+            self._publish(
+                replace(event, domain=domain_of(event.domain)) if "~" in event.domain else event,
+                about,
+            )
 
     def count(self, name: str, amount: int = 1) -> None:
         self.counts[name] += amount

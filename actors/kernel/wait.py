@@ -22,6 +22,7 @@ from unknot.actors.kernel.deadlines import Deadlines
 from unknot.actors.kernel.events import DomainEvents, Publish
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.stamps import UnixClock
+from unknot.core.address import domain_of
 from unknot.core.errors import DeadlineExceeded, DeadlockError, UnknotError
 from unknot.core.recovery import Edge, Node, NodeId, NodeKind
 from unknot.core.timers import TimerEntry
@@ -314,8 +315,8 @@ class Vertices:
     A call between domains is made with its key, and is in the border's tables instead.
     """
 
-    def __init__(self, domain: str, keys: Iterator[str]) -> None:
-        self._prefix = f"{domain}:"
+    def __init__(self, node: str, keys: Iterator[str]) -> None:
+        self._prefix = f"{node}:"
         self._keys = keys
         self._known: WeakValueDictionary[str, Vertex] = WeakValueDictionary()
 
@@ -344,14 +345,16 @@ class Home:
 
     def __init__(
         self,
-        name: str,
+        node: str,
         federation: object,
         keys: Iterator[str],
         clock: UnixClock,
         carry: Carry,
         publish: Publish,
     ) -> None:
-        self.name = name
+        self.name = name = domain_of(node)
+        self.node = node
+        """The name by which links and the wait graph know it."""
         self.federation = federation
         """A token that its federation's domains share. Other domains share no chain or wait."""
         self.carry = carry
@@ -360,7 +363,7 @@ class Home:
         self.time = self.loop.time
         self.clock = clock
         self.deadlines = Deadlines(self.loop)
-        self.vertices = Vertices(name, keys)
+        self.vertices = Vertices(node, keys)
         self.new_key = self.vertices.new_key
         self.events = DomainEvents(name, self.time, publish)
         self.halted = True
@@ -378,4 +381,4 @@ class Home:
         self.events.mute(True)
 
     def new_chain(self) -> Chain:
-        return Chain(next(self.ids), self.name, self.time())
+        return Chain(next(self.ids), self.node, self.time())

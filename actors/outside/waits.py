@@ -66,7 +66,7 @@ class OutsideWaits:
         return iter(self._by_token.values())
 
     def open(self, wait: OutsideWait) -> None:
-        wait.token = new_token(self._home.name)
+        wait.token = new_token(self._home.node)
         self._by_token[wait.token] = wait
         wait.enlist()
         self._home.vertices.publish(wait)

@@ -57,7 +57,7 @@ class Outside:
         home = self._home
         if home.halted:
             return False
-        if peer == home.name:  # a link does not lead back to its own domain
+        if peer == home.node:  # a link does not lead back to its own domain
             home.loop.call_soon(self.receive, peer, message, context=contextvars.Context())
             return True
         try:

@@ -134,7 +134,7 @@ class Edges:
 
     def _behind(self, quoted: Node, waits: dict[Wait, None]) -> Collection[Wait]:
         """The waits that gave the quoted edges, or all of them if their keys do not tell."""
-        own, found = f"{self._graph.home.name}:", []
+        own, found = f"{self._graph.home.node}:", []
         for edge in quoted.edges:
             vertex = self._find(edge.key)
             if isinstance(vertex, Wait) and vertex.key == edge.key:

@@ -230,7 +230,7 @@ class RoomWait(Wait):
         stream = self.stream
         if not stream.is_open() or (own := stream.locate(graph)) is None:
             return None
-        return stream.caller_domain, f"{own[1]}@{stream.outlet.acknowledged}"
+        return stream.caller or stream.home.node, f"{own[1]}@{stream.outlet.acknowledged}"
 
 
 def open_stream(

@@ -24,14 +24,14 @@ class View:
     def __init__(
         self,
         home: Home,
-        find_crossing: Callable[[str], Wait | None],
+        find_crossing: Callable[[str, str], Wait | None],
         outbound: Callable[[], Iterable[NodeId]],
         completed: Callable[[str], int],
         history: History,
         settings: Recovery,
     ) -> None:
-        """`find_crossing` finds a call between domains by its key. `outbound` gives what this
-        domain waits for in others, and `completed` counts the ended turns at an address."""
+        """`find_crossing` finds a call between nodes by its key and side. `outbound` gives what
+        this domain waits for in others, and `completed` counts the ended turns at an address."""
         self.home = home
         self.history = history
         self.outbound = outbound
@@ -48,7 +48,7 @@ class View:
 
     def node(self, key: str, window: Window | None = None) -> Node | None:
         name, side = self._split(key)
-        if (vertex := self._find(name)) is None:
+        if (vertex := self._find(name, side)) is None:
             return None
         self._edges.window = window
         try:
@@ -82,9 +82,9 @@ class View:
         """Code that is handed another domain's lock or `Domain` can wait there with no message."""
         home = vertex.home
         if home is self.home or home is None:
-            return self.home.name, self.key_of(vertex)
+            return self.home.node, self.key_of(vertex)
         if vertex.key and home.federation is self.home.federation:
-            return home.name, vertex.key
+            return home.node, vertex.key
         return None
 
     def edges_to(self, vertices: Iterable[Vertex]) -> tuple[Edge, ...]:
@@ -151,8 +151,8 @@ class View:
             hops=activity.hops,
         )
 
-    def _find(self, key: str) -> Vertex | None:
-        vertex = self._find_crossing(key) or self.home.vertices.find(key)
+    def _find(self, key: str, side: str = "") -> Vertex | None:
+        vertex = self._find_crossing(key, side) or self.home.vertices.find(key)
         return vertex if vertex is not None and vertex.key == key else None
 
     def _split(self, key: str) -> tuple[str, str]:

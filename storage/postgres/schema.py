@@ -27,7 +27,7 @@ _TABLES = """
 CREATE TABLE unknot.version (version integer NOT NULL);
 CREATE TABLE unknot.leases (
     domain text COLLATE "C" PRIMARY KEY, epoch bigint NOT NULL, holder text NOT NULL,
-    expires float8 NOT NULL, clock float8 NOT NULL DEFAULT 0,
+    expires float8 NOT NULL, clock float8 NOT NULL DEFAULT 0, shares bytea NOT NULL DEFAULT '',
     last_commit bigint NOT NULL DEFAULT 0);
 CREATE TABLE unknot.states (
     address text COLLATE "C" PRIMARY KEY, revision bigint NOT NULL,
@@ -61,12 +61,13 @@ CREATE TABLE unknot.queues (
     send_at float8 NOT NULL, PRIMARY KEY (sender, target));
 CREATE INDEX queues_by_time ON unknot.queues (domain, destination, send_at);
 CREATE TABLE unknot.backlog (
-    domain text COLLATE "C", kind text COLLATE "C", pending bigint NOT NULL,
-    dead bigint NOT NULL, PRIMARY KEY (domain, kind));
+    domain text COLLATE "C", kind text COLLATE "C", node text COLLATE "C",
+    pending bigint NOT NULL, dead bigint NOT NULL, PRIMARY KEY (domain, kind, node));
 """
 
 # `queues` holds the head of each (sender, target), and `backlog` the counts by kind. Triggers keep
-# both, so that neither question is answered by reading every call.
+# both, so that neither question is answered by reading every call. Each node counts in rows of its
+# own, or their commits would wait for each other's syncs.
 _FIRST = f"""SELECT id, send_at, {_PLACE} AS place FROM unknot.calls c
     WHERE NOT c.dead AND c.sender = pair.sender AND c.target = pair.target"""
 _TRIGGERS = f"""
@@ -86,9 +87,10 @@ BEGIN
             ({_FIRST} AND reminder ORDER BY place, id LIMIT 1) ORDER BY place, id LIMIT 1) head;
     INSERT INTO unknot.backlog AS b
         SELECT split_part(sender, '/', 1), split_part(sender, '/', 2),
+            coalesce(current_setting('unknot.node', true), ''),
             sign * count(*) FILTER (WHERE NOT dead), sign * count(*) FILTER (WHERE dead)
         FROM changed GROUP BY 1, 2
-        ON CONFLICT (domain, kind)
+        ON CONFLICT (domain, kind, node)
         DO UPDATE SET pending = b.pending + excluded.pending, dead = b.dead + excluded.dead;
     RETURN NULL;
 END $$;
@@ -98,7 +100,13 @@ CREATE TRIGGER deleted AFTER DELETE ON unknot.calls REFERENCING OLD TABLE AS cha
     FOR EACH STATEMENT EXECUTE FUNCTION unknot.index_calls('-1');
 """
 
-# The lock on the lease's row orders all that changes a domain. `number` rises with each commit of
+_IS_IN = """(partitions IS NULL
+    OR get_byte(sha256(convert_to(sender, 'UTF8')), 0) = ANY (partitions))"""
+_AS_NODE = "PERFORM set_config('unknot.node', split_part({}, '~', 2), true)"
+_OF_DOMAIN = "(domain = {0} OR domain BETWEEN {0} || '~' AND {0} || '~~')"
+LEASES = f"SELECT * FROM unknot.leases WHERE {_OF_DOMAIN.format('$1')} AND {ON_PRIMARY}"
+
+# The lock on the lease's row orders all that a node changes. `number` rises with each commit of
 # an epoch, so a commit that is sent again, or arrives late, is never applied twice.
 _FUNCTIONS = f"""
 CREATE FUNCTION unknot.commit(
@@ -124,6 +132,7 @@ BEGIN
             (SELECT s.revision FROM unknot.states s WHERE s.address = c.address), 0) LIMIT 1;
     IF FOUND THEN RETURN 'conflict ' || stale; END IF;
     UPDATE unknot.leases SET last_commit = number WHERE domain = the_domain;
+    {_AS_NODE.format("the_domain")};
     IF forgotten <> '{{}}' THEN
         DELETE FROM unknot.states WHERE address = ANY (forgotten);
         DELETE FROM unknot.entries WHERE address = ANY (forgotten);
@@ -170,12 +179,15 @@ BEGIN
     INSERT INTO unknot.calls SELECT * FROM unnest(updated) u WHERE u.id = ANY (present);
 END $$;
 
-CREATE FUNCTION unknot.resume_runs(the_domain text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION unknot.resume_runs(node text, partitions integer[]) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE run unknot.calls; runs unknot.calls[] := '{{}}';
 BEGIN
-    PERFORM FROM unknot.leases WHERE domain = the_domain FOR NO KEY UPDATE;
-    FOR run IN DELETE FROM unknot.calls WHERE split_part(sender, '/', 1) = the_domain
-        AND target = '{RUNS}' AND (dead OR send_at = 'infinity') RETURNING *
+    PERFORM FROM unknot.leases WHERE domain = node FOR NO KEY UPDATE;
+    IF NOT FOUND AND partitions IS NOT NULL THEN RETURN; END IF;
+    {_AS_NODE.format("node")};
+    FOR run IN DELETE FROM unknot.calls WHERE split_part(sender, '/', 1) = split_part(node, '~', 1)
+        AND target = '{RUNS}' AND (dead OR send_at = 'infinity') AND {_IS_IN} RETURNING *
     LOOP
         run.send_at := run.due; run.dead := false; runs := runs || run;
     END LOOP;
@@ -183,8 +195,9 @@ BEGIN
 END $$;
 
 CREATE FUNCTION unknot.revive(letter unknot.calls) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE own text := split_part(letter.sender, '/', 1);
 BEGIN
-    PERFORM FROM unknot.leases WHERE domain = split_part(letter.sender, '/', 1) FOR NO KEY UPDATE;
+    PERFORM FROM unknot.leases WHERE {_OF_DOMAIN.format("own")} ORDER BY domain FOR NO KEY UPDATE;
     PERFORM FROM unknot.calls WHERE id = letter.id AND dead;
     IF NOT FOUND THEN RETURN false; END IF;
     PERFORM unknot.replace_calls(ARRAY[letter]);
@@ -194,7 +207,7 @@ END $$;
 -- The recursion steps through the index from one destination to the next.
 CREATE FUNCTION unknot.due(
     the_domain text, now float8, total integer, usual integer, destinations text[],
-    rooms integer[], senders text[], targets text[], bytes bigint,
+    rooms integer[], senders text[], targets text[], bytes bigint, partitions integer[],
     OUT ready unknot.calls[], OUT later float8
 ) LANGUAGE plpgsql STABLE {_BY_INDEX} AS $$
 BEGIN
@@ -207,7 +220,7 @@ BEGIN
         SELECT head, send_at, (SELECT length(payload) FROM unknot.calls WHERE id = head) AS size
         FROM places, LATERAL (
             SELECT head, send_at FROM unknot.queues
-            WHERE domain = the_domain AND destination = place AND send_at <= now
+            WHERE domain = the_domain AND destination = place AND send_at <= now AND {_IS_IN}
             AND (sender, target) NOT IN (SELECT * FROM unnest(senders, targets))
             ORDER BY send_at LIMIT coalesce(rooms[array_position(destinations, place)], usual)
         ) each_place ORDER BY send_at LIMIT total)
@@ -217,8 +230,34 @@ BEGIN
         WHERE ahead < bytes ORDER BY send_at, head
     ), (SELECT min((
         SELECT min(send_at) FROM unknot.queues
-        WHERE domain = the_domain AND destination = place AND send_at > now)) FROM places)
+        WHERE domain = the_domain AND destination = place AND send_at > now AND {_IS_IN}))
+        FROM places)
     INTO ready, later WHERE {ON_PRIMARY};
+END $$;
+
+CREATE FUNCTION unknot.reshare(next unknot.leases, nodes text[], expiries float8[])
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF next.epoch = 1 THEN
+        INSERT INTO unknot.leases VALUES (next.domain, 0, '', 0) ON CONFLICT DO NOTHING;
+    END IF;
+    PERFORM FROM unknot.leases WHERE domain = next.domain AND epoch = next.epoch - 1 FOR UPDATE;
+    IF NOT FOUND THEN RETURN false; END IF;
+    PERFORM FROM unknot.leases WHERE domain = ANY (nodes) ORDER BY domain FOR UPDATE;
+    PERFORM FROM unknot.leases l JOIN unnest(nodes, expiries) seen (node, expires)
+        ON l.domain = seen.node AND l.expires <> seen.expires;
+    IF FOUND THEN RETURN false; END IF;
+    DELETE FROM unknot.leases WHERE domain = ANY (nodes);
+    UPDATE unknot.leases SET epoch = next.epoch, holder = next.holder, expires = next.expires,
+        clock = next.clock, shares = next.shares, last_commit = 0 WHERE domain = next.domain;
+    WITH gone AS (
+        DELETE FROM unknot.backlog WHERE domain = next.domain
+        AND domain || '~' || node = ANY (nodes) RETURNING *)
+    INSERT INTO unknot.backlog AS b
+        SELECT domain, kind, '', sum(pending), sum(dead) FROM gone GROUP BY 1, 2
+        ON CONFLICT (domain, kind, node)
+        DO UPDATE SET pending = b.pending + excluded.pending, dead = b.dead + excluded.dead;
+    RETURN true;
 END $$;
 
 CREATE FUNCTION unknot.acquire(the_domain text, asker text, seconds float8, lapsed float8)
@@ -254,7 +293,7 @@ VIEWS_OF_VERSION_1 = {
 # The epoch fences an owner that is only frozen.
 _FROM_VERSION_1 = f"""
 ALTER TABLE unknot.leases DROP last_commit, ADD clock float8 NOT NULL DEFAULT 0,
-    ADD last_commit bigint NOT NULL DEFAULT 0;
+    ADD shares bytea NOT NULL DEFAULT '', ADD last_commit bigint NOT NULL DEFAULT 0;
 UPDATE unknot.leases SET epoch = epoch + 1, expires = 0;
 ALTER TABLE unknot.receipts ADD status text NOT NULL DEFAULT 'done';
 DROP FUNCTION unknot.commit, unknot.replace_calls, unknot.revive, unknot.acquire;

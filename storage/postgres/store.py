@@ -60,7 +60,7 @@ _RENEW = """UPDATE unknot.leases SET clock = $4,
     WHERE domain = $1 AND epoch = $2 RETURNING epoch"""
 _FENCE = """UPDATE unknot.leases SET last_commit = greatest(last_commit, $3::bigint + 1)
     WHERE domain = $1 AND epoch = $2"""
-_DUE = f"SELECT * FROM unknot.due({', '.join(f'${n}' for n in range(1, 10))})"
+_DUE = f"SELECT * FROM unknot.due({', '.join(f'${n}' for n in range(1, 11))})"
 _PROBE = "UPDATE unknot.version SET version = version RETURNING version"
 _PURGE = f"""WITH purged AS (
         DELETE FROM unknot.receipts WHERE expires < $2 AND ctid = ANY (array(
@@ -157,6 +157,16 @@ class PostgresStore(Store):
         if not await self._fetch(self._writers, _RENEW, *arguments, wait=seconds > 0, writes=True):
             raise self._lost(lease)
 
+    async def leases(self, domain: str) -> list[Lease]:
+        records = await self._fetch(self._readers, schema.LEASES, domain, wait=False)
+        return [from_columns(Lease, record) for record in records]
+
+    async def reshare(self, row: Lease, revoked: Sequence[Lease]) -> bool:
+        nodes = [each.domain for each in revoked], [each.expires for each in revoked]
+        query, columns = "SELECT unknot.reshare($1, $2, $3)", (*to_columns(row), 0)
+        ((done,),) = await self._fetch(self._writers, query, columns, *nodes, wait=False)
+        return bool(done)
+
     async def commit(self, lease: Lease, changes: Sequence[Change]) -> None:
         arrays, size = commit_arguments(changes), sum(change.size for change in changes)
         async with self._committing[lease.domain]:
@@ -205,8 +215,8 @@ class PostgresStore(Store):
         records = await self._fetch(self._readers, query, address, RUNS)
         return [from_columns(ScheduledCall, record) for record in records]
 
-    async def resume_runs(self, domain: str) -> None:
-        await self._fetch(self._writers, "SELECT unknot.resume_runs($1)", domain)
+    async def resume_runs(self, node: str, partitions: frozenset[int] | None = None) -> None:
+        await self._fetch(self._writers, "SELECT unknot.resume_runs($1, $2)", node, partitions)
 
     async def receipt(self, address: str, key: str) -> Receipt | None:
         receipt: Receipt | None = await self._find(
@@ -230,13 +240,14 @@ class PostgresStore(Store):
         places = [*room.destinations], [*room.destinations.values()]
         taken = [pair[0] for pair in room.taken], [pair[1] for pair in room.taken]
         arguments = (domain, now, room.total, room.each, *places, *taken, room.payload_bytes)
-        ((calls, later),) = await self._fetch(self._readers, _DUE, *arguments)
+        ((calls, later),) = await self._fetch(self._readers, _DUE, *arguments, room.partitions)
         return [from_columns(ScheduledCall, call) for call in calls], later
 
     async def backlog(self, domain: str) -> dict[str, Backlog]:
-        query = "SELECT * FROM unknot.backlog WHERE domain = $1 AND pending + dead > 0"
+        query = """SELECT kind, sum(pending)::bigint, sum(dead)::bigint FROM unknot.backlog
+            WHERE domain = $1 GROUP BY kind HAVING sum(pending + dead) > 0"""
         records = await self._fetch(self._readers, query, domain)
-        return {kind: Backlog(pending, dead) for _, kind, pending, dead in records}
+        return {kind: Backlog(pending, dead) for kind, pending, dead in records}
 
     async def purge(self, domain: str, now: float, limit: int) -> int:
         return len(await self._fetch(self._readers, _PURGE, domain, now, limit, RUN_LOGS))

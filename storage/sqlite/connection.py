@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from unknot.core.errors import StoreError
 from unknot.core.gil import GilSharing
+from unknot.core.shares import partition_of
 from unknot.storage.store import OutcomeUnknown, StoreUnavailable
 
 T = TypeVar("T")
@@ -161,6 +162,7 @@ class Connection:
             db.execute("PRAGMA fullfsync = ON")  # on macOS, a plain sync stops at the disk's cache
             db.execute("PRAGMA secure_delete = ON")  # or a forgotten state stays in free pages
             db.execute(f"PRAGMA journal_size_limit = {64 << 20}")
+            db.create_function("partition_of", 1, partition_of, deterministic=True)
             db.executescript(self._views)
         except sqlite3.Error:
             db.close()

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import astuple, replace
 
-from unknot.core.address import parse
+from unknot.core.address import domain_of, parse
 from unknot.core.errors import StoreError
 from unknot.storage.rows import (
     PAGE_BYTES,
@@ -30,7 +30,7 @@ from unknot.storage.rows import (
     Table,
     size_of,
 )
-from unknot.storage.store import Conflict, LeaseLost
+from unknot.storage.store import Conflict, LeaseLost, may_reshare
 
 R = TypeVar("R", bound=Row)
 
@@ -40,12 +40,15 @@ _CALL = ", ".join(f"calls.{field}" for field in ScheduledCall.__struct_fields__)
 _UPDATE_CALL = "UPDATE calls SET {} WHERE id = ?".format(
     ", ".join(f"{field} = ?" for field in ScheduledCall.__struct_fields__[1:])
 )
+_IS_IN = "(? IS NULL OR partition_of({}) IN (SELECT value FROM json_each(?)))"
 _DUE = f"""SELECT {_CALL} FROM queues CROSS JOIN calls ON id = head
     WHERE queues.domain = ? AND queues.destination = ? AND head_send_at <= ?
+    AND {_IS_IN.format("queues.sender")}
     AND queues.sender || char(10) || queues.target NOT IN (SELECT value FROM json_each(?))
     ORDER BY head_send_at LIMIT ?"""
-_NEXT_DUE = """SELECT head_send_at FROM queues
-    WHERE domain = ? AND destination = ? AND head_send_at > ? ORDER BY head_send_at LIMIT 1"""
+_NEXT_DUE = f"""SELECT head_send_at FROM queues
+    WHERE domain = ? AND destination = ? AND head_send_at > ? AND {_IS_IN.format("sender")}
+    ORDER BY head_send_at LIMIT 1"""
 _SEND_AT = attrgetter("send_at")
 _MAKE = {"leases": Lease, "states": State, "entries": Entry, "receipts": Receipt}
 _SCANS: dict[Table, str] = {
@@ -85,6 +88,20 @@ def renew(db: Connection, lease: Lease, seconds: float) -> None:
         _insert(db, replace(lease, expires=seconds and time.time() + seconds))
 
 
+def leases(db: Connection, domain: str) -> list[Lease]:
+    query = "SELECT * FROM leases WHERE domain = ? OR domain GLOB ?"
+    return list(starmap(Lease, db.execute(query, (domain, f"{domain}~*"))))
+
+
+def reshare(db: Connection, row: Lease, revoked: Sequence[Lease]) -> bool:
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        if fits := may_reshare(row, revoked, leases(db, row.domain)):
+            _insert(db, row)
+            db.executemany("DELETE FROM leases WHERE domain = ?", [(e.domain,) for e in revoked])
+    return fits
+
+
 def commit(db: Connection, lease: Lease, changes: Sequence[Change]) -> None:
     with db:
         db.execute("BEGIN IMMEDIATE")
@@ -120,7 +137,9 @@ def _lease(db: Connection, domain: str) -> Lease:
 def _check_epoch(db: Connection, lease: Lease) -> None:
     current = _lease(db, lease.domain)
     if current.epoch != lease.epoch:
-        raise LeaseLost(f"domain {lease.domain} has been taken over by {current.holder}")
+        raise LeaseLost(
+            f"domain {lease.domain} has been taken over by {current.holder or 'other nodes'}"
+        )
 
 
 def _write_states(db: Connection, changes: Sequence[Change]) -> None:
@@ -231,10 +250,17 @@ def runs(db: Connection, address: str) -> list[ScheduledCall]:
     return list(starmap(_call, db.execute(query, (address, RUNS))))
 
 
-def resume_runs(db: Connection, domain: str) -> None:
+def _among(partitions: frozenset[int] | None) -> tuple[str | None, str | None]:
+    """The two arguments of `_IS_IN`."""
+    listed = None if partitions is None else json.dumps([*partitions])
+    return listed, listed
+
+
+def resume_runs(db: Connection, node: str, partitions: frozenset[int] | None) -> None:
     query = f"""UPDATE calls SET send_at = due, dead = 0
-        WHERE domain = ? AND target = '{RUNS}' AND (dead = 1 OR send_at > 1e308)"""
-    db.execute(query, (domain,))
+        WHERE domain = ? AND target = '{RUNS}' AND (dead = 1 OR send_at > 1e308)
+        AND {_IS_IN.format("sender")}"""
+    db.execute(query, (domain_of(node), *_among(partitions)))
 
 
 def receipt(db: Connection, address: str, key: str) -> Receipt | None:
@@ -268,7 +294,7 @@ def due(
     query = "SELECT min(destination) FROM queues WHERE domain = ? AND destination > ?"
     destination, later = "", []
     while (destination := db.execute(query, (domain, destination)).fetchone()[0]) is not None:
-        place = (domain, destination, now)
+        place = (domain, destination, now, *_among(room.partitions))
         rows = db.execute(_DUE, (*place, taken, room.destinations.get(destination, room.each)))
         with closing(rows):
             earliest = heapq.merge(found, starmap(_call, rows), key=_SEND_AT)

@@ -71,7 +71,7 @@ _ENTRIES = (
 _SCHEMA = (
     """CREATE TABLE leases (
         domain TEXT PRIMARY KEY, epoch INTEGER NOT NULL, holder TEXT NOT NULL,
-        expires REAL NOT NULL, clock REAL NOT NULL DEFAULT 0)""",
+        expires REAL NOT NULL, clock REAL NOT NULL DEFAULT 0, shares BLOB NOT NULL DEFAULT x'')""",
     """CREATE TABLE states (
         address TEXT PRIMARY KEY, revision INTEGER NOT NULL, state_version INTEGER NOT NULL,
         data BLOB NOT NULL)""",
@@ -100,6 +100,7 @@ VIEWS_OF_VERSION_1 = f"""
 """They let a connection read such a store without changing it."""
 _FROM_VERSION_1 = (
     "ALTER TABLE leases ADD clock REAL NOT NULL DEFAULT 0",
+    "ALTER TABLE leases ADD shares BLOB NOT NULL DEFAULT x''",
     "UPDATE leases SET epoch = epoch + 1, expires = 0",  # fences an owner that is only frozen
     "ALTER TABLE receipts ADD status TEXT NOT NULL DEFAULT 'done'",
     "CREATE TABLE calls_1 AS SELECT * FROM calls",

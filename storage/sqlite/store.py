@@ -79,6 +79,12 @@ class SqliteStore(Store):
         if self._log_holds_forgotten:
             await self._empty_log()
 
+    async def leases(self, domain: str) -> list[Lease]:
+        return await self._opened(self._reader).run(queries.leases, domain)
+
+    async def reshare(self, row: Lease, revoked: Sequence[Lease]) -> bool:
+        return await self._write(queries.reshare, row, revoked)
+
     async def commit(self, lease: Lease, changes: Sequence[Change]) -> None:
         await self._write(queries.commit, lease, changes)
         if any(change.forget for change in changes):
@@ -96,8 +102,8 @@ class SqliteStore(Store):
     async def runs(self, address: str) -> list[ScheduledCall]:
         return await self._opened(self._reader).run(queries.runs, address)
 
-    async def resume_runs(self, domain: str) -> None:
-        await self._write(queries.resume_runs, domain)
+    async def resume_runs(self, node: str, partitions: frozenset[int] | None = None) -> None:
+        await self._write(queries.resume_runs, node, partitions)
 
     async def receipt(self, address: str, key: str) -> Receipt | None:
         return await self._opened(self._reader).run(queries.receipt, address, key)

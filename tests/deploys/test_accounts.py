@@ -8,7 +8,7 @@ import pytest
 from tests.nats_server import NatsServer
 from tests.transport.app import App, eventually
 from unknot import Federation
-from unknot.actors.api.support import standby_app
+from unknot.actors.api.support import app_mode
 from unknot.transport.nats import NatsTransport
 
 CONFIG = (Path(__file__).parents[2] / "examples/nats-accounts.conf").read_text()
@@ -30,7 +30,7 @@ def federation_of(monkeypatch, tmp_path):
 @pytest.mark.one_loop
 async def test_knots_are_broken_and_calls_are_handed_over_between_accounts(federation_of):
     async def take_over():
-        with standby_app(successor):
+        with app_mode(successor, "standby"):
             return await App.start(successor, "bank")
 
     async with federation_of("shop") as ours, federation_of("bank") as successor:

@@ -22,7 +22,7 @@ from unknot import (
     once,
     tell,
 )
-from unknot.actors.api.support import domains_of, standby_app
+from unknot.actors.api.support import app_mode, domains_of
 from unknot.storage.simulated import SimulatedStore
 from unknot.storage.store import StoreUnavailable
 
@@ -290,7 +290,7 @@ async def test_an_outage_of_the_server_itself_causes_no_takeover():
 @pytest.mark.parametrize("dead_after", [0.5, 4, 60])
 async def test_an_app_of_many_domains_is_taken_over_in_time_from_a_frozen_host(dead_after, served):
     async def start(federation):
-        with standby_app(federation) if served else nullcontext():
+        with app_mode(federation, "standby") if served else nullcontext():
             for number in range(8):
                 await federation.domain(f"part-{number}", standby=not served)
 
@@ -440,7 +440,7 @@ async def test_an_app_that_starts_its_domains_together_is_not_split_between_stan
             await asyncio.sleep(delay + number * gap)
             await federation.domain(f"part-{number}")
 
-        with standby_app(federation):
+        with app_mode(federation, "standby"):
             await asyncio.gather(*map(one, range(6)))
 
     bus, store = Bus(random.Random(0), 0.001, 0), FreezingStore()

@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from unknot import Federation, Recovery, StoreError, UnknotError, run
-from unknot.actors.api.support import domains_of, standby_app
+from unknot.actors.api.support import app_mode, domains_of
 from unknot.cli.health import Health
 from unknot.cli.loading import load_async, load_beside
 from unknot.cli.output import BadInput
@@ -121,6 +121,7 @@ def serve(
     shutdown: float = 5.0,
     store: Annotated[str | None, Parameter(env_var="UNKNOT_STORE")] = None,
     standby: Annotated[bool, Parameter(negative=())] = False,
+    spread: Annotated[bool, Parameter(negative=())] = False,
     health: str | None = None,
     error: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
     carry: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
@@ -145,6 +146,9 @@ def serve(
     standby
         If another process has the app's domains, wait and take them over when it leaves or is
         lost. Other processes' calls wait until the setup function has returned. It needs --store.
+    spread
+        Be one node of each of the app's domains, and share their keys with the other processes
+        that run this command. It needs --store.
     health
         Answer the probes /live, /ready and /serving over HTTP, at PORT on loopback or HOST:PORT.
     error
@@ -159,6 +163,11 @@ def serve(
         raise BadInput(
             "--standby needs a store that it shares with the owner, or both could end as owners: "
             "give --store FILE, --store postgresql://... or UNKNOT_STORE"
+        )
+    if spread and (standby or not store):
+        raise BadInput(
+            "--spread needs a store that all the nodes share, and no --standby: "
+            "give --store postgresql://..., --store FILE or UNKNOT_STORE"
         )
     errors, variables = load_beside(setup, "--error", error), load_beside(setup, "--carry", carry)
     try:
@@ -180,8 +189,8 @@ def serve(
     # After the import, so that it does nothing if the app has configured logging.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     where = "over NATS" if connection.nats else "in this process only"
-    if standby:
-        function = partial(_as_standby, function)
+    if standby or spread:
+        function = partial(_in_mode, "spread" if spread else "standby", function)
     run(_host, federation, function, where, watching, probes)
 
 
@@ -199,8 +208,10 @@ def _load_setup(target: str) -> Setup:
     return function
 
 
-async def _as_standby(setup: Setup, federation: Federation) -> None:
-    with standby_app(federation):
+async def _in_mode(
+    mode: Literal["standby", "spread"], setup: Setup, federation: Federation
+) -> None:
+    with app_mode(federation, mode):
         await setup(federation)
 
 

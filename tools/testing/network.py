@@ -5,6 +5,7 @@ import contextvars
 import itertools
 import random
 
+from unknot.core.address import domain_of, is_spread_node
 from unknot.core.errors import ActorNotFound
 from unknot.testing.faults import Faults
 from unknot.transport.link import Receiver
@@ -29,7 +30,7 @@ class SimulatedNetwork:
     async def attach(self, domain: str, receiver: Receiver) -> ReliableLink:
         if domain in self.links:
             raise ValueError(f"a domain named {domain!r} is already running: choose another name")
-        self.known.add(domain)
+        self.known |= {domain, domain_of(domain)} if is_spread_node(domain) else {domain}
         wire = _Wire(self, domain)
         link = self.links[domain] = _Link(
             wire, str(next(self._incarnations)), receiver, Heartbeat()
@@ -41,7 +42,8 @@ class SimulatedNetwork:
 
     def carry(self, sender: str, peer: str, lane: Lane, packet: bytes) -> None:
         faults, rng, now = self.faults, self._rng, self._loop.time() - self._began
-        if any(partition.separates(sender, peer, now) for partition in faults.partitions):
+        between = domain_of(sender), domain_of(peer)
+        if any(partition.separates(*between, now) for partition in faults.partitions):
             return
         copies, arrival = 1, (sender, peer, lane, packet)
         if faults.until is None or now < faults.until:
@@ -56,6 +58,10 @@ class SimulatedNetwork:
     def _arrive(self, sender: str, peer: str, lane: Lane, packet: bytes) -> None:
         if (link := self.links.get(peer)) is not None:
             link.on_packet(sender, lane, packet)
+        elif lane == "control":
+            for node, link in list(self.links.items()):
+                if is_spread_node(node) and domain_of(node) == peer:
+                    link.on_packet_to_domain(sender, packet)
 
 
 class _Wire:

@@ -121,7 +121,7 @@ class Connection:
             return "it refused the login: check the credentials"
         return text or type(error).__name__
 
-    async def open(self, url: str, subject: str, timeout: float, **options: Any) -> bool:
+    async def open(self, url: str, subjects: list[str], timeout: float, **options: Any) -> bool:
         """Log in and subscribe. If that fails, the connection is closed and `problem` says why."""
         client = self._client
         try:
@@ -138,7 +138,8 @@ class Connection:
                     **options,
                 )
                 client.tasks()[0].add_done_callback(lambda _: self.end())
-                await client.subscribe(subject)
+                for subject in subjects:
+                    await client.subscribe(subject)
                 # A ping overtakes what is pending, so only the second proves the subscription.
                 self.round_trip = min([await self._ping() for _ in range(3)])
         except BaseException as error:

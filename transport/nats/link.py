@@ -10,6 +10,7 @@ import time
 
 from msgspec import msgpack
 
+from unknot.core.address import domain_of
 from unknot.core.errors import DomainUnreachable
 from unknot.transport.link import Receiver
 from unknot.transport.nats import claims
@@ -100,6 +101,9 @@ class NatsLink(ReliableLink):
                 return
             await asyncio.sleep(_LOOK_SECONDS)
 
+    def is_connected(self) -> bool:
+        return self.wire.outage is None
+
     def has_standby(self) -> bool:
         return self._standbys.has_any(self._listened_until())
 
@@ -123,6 +127,13 @@ class NatsLink(ReliableLink):
     def on_packet(self, sender: str, lane: Lane, data: bytes) -> None:
         if self._is_sure():
             super().on_packet(sender, lane, data)
+
+    def on_packet_to_domain(self, sender: str, data: bytes) -> None:
+        if sender != domain_of(self.domain):
+            if self._is_sure():
+                super().on_packet_to_domain(sender, data)
+        elif isinstance(rival := claims.read(data), NameClaim) and rival.pending and self._is_open:
+            self.wire.send_as_domain(msgpack.encode(self._claim))
 
     def on_own_name(self, data: bytes) -> None:
         if self._closed or self._refusal is not None:
@@ -164,9 +175,10 @@ class NatsLink(ReliableLink):
             return
         self._refuse(self.domain, reason)
         # nats-py reports in lower case. If that fits two peers, silence will tell which.
-        matching = [name for name in self._sessions if name.lower() == peer]
-        if len(matching) == 1:
-            self.lose(matching[0], reason)
+        matching = [name for name in self._sessions if domain_of(name).lower() == peer]
+        if len(set(map(domain_of, matching))) == 1:
+            for name in matching:
+                self.lose(name, reason)
 
     def on_disconnected(self) -> None:
         self._end_doubt()
@@ -230,7 +242,9 @@ class NatsLink(ReliableLink):
 
     def _send_claim(self) -> None:
         unsure = self._claim.pending or self._doubt is not None
-        others = [link.domain for link in self._own_links if link is not self]
+        others = [
+            link.domain for link in self._own_links if link is not self and "~" not in link.domain
+        ]
         self._claim.beside = others[:MAX_BESIDE]
         while len(data := msgpack.encode(self._claim)) > self.wire.max_packet:
             self._claim.beside.pop()

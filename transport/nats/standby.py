@@ -88,6 +88,9 @@ class NatsStandby:
     def on_packet(self, sender: str, lane: Lane, data: bytes) -> None:
         self.greeter.on_packet(sender, data)
 
+    def on_packet_to_domain(self, sender: str, data: bytes) -> None:
+        """A standby has the domain's own name, so all comes to `on_packet`."""
+
     def on_own_name(self, data: bytes) -> None:
         message = claims.read(data)
         if message is None or message.incarnation == self.incarnation:

@@ -5,7 +5,7 @@ import secrets
 import ssl
 from collections.abc import Mapping, Sequence
 
-from unknot.core.address import check_domain_name
+from unknot.core.address import check_domain_name, domain_of
 from unknot.core.checks import require_positive, require_type
 from unknot.transport.link import Link, Receiver
 from unknot.transport.nats.claims import Roster
@@ -98,7 +98,7 @@ class NatsTransport:
         standby = self._standby_for(domain)
         incarnation = secrets.token_hex(8) if standby is None else standby.incarnation
         others = Roster(self.dead_after) if standby is None else standby.others
-        settings = self._settings_of(domain)
+        settings = self._settings_of(domain_of(domain))
         link = NatsLink(settings, domain, receiver, title, incarnation, others, self._links)
         await link.open()
         if standby is not None:

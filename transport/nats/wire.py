@@ -1,7 +1,11 @@
 """A `Wire` over NATS. It owns a domain's two connections and the subjects that they use.
 
 Both connections go to the same server. One that ends is opened again until the wire is closed,
-and what is sent meanwhile is dropped. A packet's sender is taken from its subject alone.
+and what is sent meanwhile is dropped. A packet's domain is taken from its subject alone.
+
+A subject is `<prefix>.<to>.<from>.<lane>`, with the names of domains, so permissions and exports
+need not know of nodes. A receiving node's tag follows the lane, and a sending node's tag begins the
+payload. So a node's name is the word of its own domain, and no other can use it.
 """
 
 import asyncio
@@ -14,7 +18,7 @@ from typing import Any, NamedTuple, Protocol
 
 import anyio
 
-from unknot.core.address import DOMAIN_NAME
+from unknot.core.address import DOMAIN_NAME, NODE_NAME, domain_of, is_spread_node
 from unknot.core.backoff import backoff
 from unknot.core.errors import DomainUnreachable
 from unknot.transport.nats.connection import Connection
@@ -29,6 +33,7 @@ MAX_PACKET = 1024**2
 _LANES: tuple[Lane, ...] = ("control", "work")
 _FIRST_RETRY_SECONDS = 0.02
 _MISSED_PINGS = 3
+_TAG = len("~n123456789")
 
 
 class Settings(NamedTuple):
@@ -42,6 +47,9 @@ class Settings(NamedTuple):
 
 class Owner(Protocol):
     def on_packet(self, sender: str, lane: Lane, data: bytes) -> None: ...
+
+    def on_packet_to_domain(self, sender: str, data: bytes) -> None:
+        """A packet to the name that a spread domain's nodes share."""
 
     def on_own_name(self, data: bytes) -> None:
         """A packet from another process that uses this domain's name."""
@@ -73,10 +81,12 @@ class NatsWire:
         self.outage_began = 0.0
         """By the loop's clock."""
         self._settings = settings
-        self._domain = domain
+        self._node, self._domain = domain, domain_of(domain)
+        self._tag = domain.removeprefix(self._domain)
+        self._signature = self._tag.encode()
         self._servers = list(settings.servers)
         """The one in use comes first."""
-        self._sender_at = len(f"{settings.prefix}.{domain}.")
+        self._sender_at = len(f"{settings.prefix}.{self._domain}.")
         self._connections: dict[Lane, Connection] = {}
         self._host: asyncio.Task[None] | None = None
         self._serving = anyio.CancelScope()
@@ -87,7 +97,7 @@ class NatsWire:
         limit = MAX_PACKET
         for connection in self._connections.values():
             limit = min(limit, connection.max_payload)
-        return max(limit, MIN_PAYLOAD)
+        return max(limit, MIN_PAYLOAD) - len(self._signature)
 
     async def open(self) -> None:
         """Connect, or raise `DomainUnreachable`. Either way, `close` must follow."""
@@ -105,12 +115,23 @@ class NatsWire:
     def send(self, peer: str, lane: Lane, packet: bytes, *, report_absence: bool = False) -> None:
         if connection := self._connections.get(lane):
             prefix, domain = self._settings.prefix, self._domain
-            # The server sends its "no responders" status to the reply subject.
-            reply = f"{prefix}.{domain}.{peer}.{lane}" if report_absence else ""
-            connection.publish(f"{prefix}.{peer}.{domain}.{lane}", packet, reply)
+            to, mark, tag = peer.partition("~")
+            # The server sends its "no responders" status to the reply subject, which has no room
+            # for a peer's tag.
+            can_report = report_absence and (peer == self._node or not (mark or to == domain))
+            reply = f"{prefix}.{domain}.{to}.{lane}{self._tag}" if can_report else ""
+            subject = f"{prefix}.{to}.{domain}.{lane}{mark}{tag}"
+            connection.publish(subject, self._signature + packet, reply)
+
+    def send_as_domain(self, packet: bytes) -> None:
+        """To a process that asks for the domain's whole name."""
+        if connection := self._connections.get("control"):
+            connection.publish(
+                f"{self._settings.prefix}.{self._domain}.{self._domain}.control", packet
+            )
 
     def send_to_own_name(self, packet: bytes, *, report_absence: bool = False) -> None:
-        self.send(self._domain, "control", packet, report_absence=report_absence)
+        self.send(self._node, "control", packet, report_absence=report_absence)
 
     async def close(self) -> None:
         """If this is cancelled, the closing still goes on to its end."""
@@ -131,12 +152,18 @@ class NatsWire:
                 await self._disconnect(*_LANES)
 
     def _receive(self, lane: Lane, subject: bytes, data: bytes, headers: bytes | None) -> None:
-        sender = subject[self._sender_at : -len(lane) - 1].decode(errors="replace")
-        if not DOMAIN_NAME.fullmatch(sender):
+        sender, _, end = subject[self._sender_at :].decode(errors="replace").partition(".")
+        is_named = DOMAIN_NAME.fullmatch(sender)
+        if data.startswith(b"~"):  # no packet does
+            sender, data = sender + data[:_TAG].decode(errors="replace"), data[_TAG:]
+            is_named = is_named and NODE_NAME.fullmatch(sender)
+        if not is_named:
             self._owner.on_stranger(sender)
         elif headers is not None and not data and headers.startswith(b"NATS/1.0 503"):
-            self._owner.on_absent(sender)
-        elif sender == self._domain:
+            self._owner.on_absent(self._node if sender == self._domain else sender)
+        elif self._tag and end == lane:
+            self._owner.on_packet_to_domain(sender, data)
+        elif sender == self._node:
             self._owner.on_own_name(data)
         else:
             self._owner.on_packet(sender, lane, data)
@@ -203,12 +230,16 @@ class NatsWire:
             return None
         settings = self._settings
         options: dict[str, Any] = server.login.connect_options() if server.login is not None else {}
+        to_domain = f"{settings.prefix}.{self._domain}.*.{lane}"
+        subjects = [to_domain + self._tag]
+        if lane == "control" and is_spread_node(self._node):
+            subjects.append(to_domain)
         connection = Connection(partial(self._receive, lane), self._on_forbidden)
         if not await connection.open(
             server.url,
-            f"{settings.prefix}.{self._domain}.*.{lane}",
+            subjects,
             settings.connect_timeout,
-            name=f"unknot {self._domain} {lane}",
+            name=f"unknot {self._node} {lane}",
             tls=settings.tls,
             tls_handshake_first=settings.tls_first,
             # Pings on the work lane wait behind workload, so the control lane judges the server.

@@ -7,14 +7,18 @@ in the next, control frames first. A closed link sends and delivers nothing.
 import asyncio
 import contextvars
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable
 
+from unknot.core.address import domain_of
 from unknot.core.errors import DomainUnreachable
 from unknot.transport.link import MAX_CONTROL_BACKLOG, MAX_FRAME_BYTES, Receiver
 from unknot.transport.port import UNDECODABLE
 from unknot.transport.reliable import packets
 from unknot.transport.reliable.packets import (
     WIRE_VERSION,
+    Ask,
+    Beat,
     ControlBatch,
     ControlPart,
     Data,
@@ -48,6 +52,7 @@ class ReliableLink:
         self._context = contextvars.Context()
         self._numbers = itertools.count(1)
         self._sessions: dict[str, Session] = {}
+        self._sessions_with: Counter[str] = Counter()
         self._dirty: dict[Session, None] = {}
         self._unsent_control: dict[tuple[str, Hashable], bytes] = {}
         self._partial: dict[tuple[str, int], _Partial] = {}
@@ -60,9 +65,7 @@ class ReliableLink:
     def send_work(self, peer: str, frame: bytes) -> None:
         session = self._sessions.get(peer) or self._open(peer)
         if session is None or self._ending:
-            why = self._closed or (
-                _LEAVING if self._ending else f"it would be peer {MAX_PEERS + 1}"
-            )
+            why = self._closed or (_LEAVING if self._ending else "this domain has too many peers")
             raise DomainUnreachable(f"domain {peer} is unreachable: {why}")
         session.queue(frame)
         self.flush_soon(session)
@@ -71,6 +74,13 @@ class ReliableLink:
         if len(self._unsent_control) < MAX_CONTROL_BACKLOG and not self._closed:
             self._unsent_control[peer, topic] = frame
             self._schedule_flush()
+
+    def ask(self, domain: str, version: int) -> None:
+        if not self._closed:
+            self.send(domain, "control", Ask(version))
+
+    def is_connected(self) -> bool:
+        return not self._closed
 
     async def step_aside(self, seconds: float) -> None:
         pass
@@ -106,7 +116,6 @@ class ReliableLink:
             session.close(tell_peer=tell_peers)
 
     def lose(self, peer: str, reason: str) -> None:
-        """The wire knows that the peer is gone."""
         if (session := self._sessions.get(peer)) is not None:
             session.lose(reason)
 
@@ -123,12 +132,20 @@ class ReliableLink:
             self.receiver.on_refused(sender, f"a packet on the {lane} lane belongs on the other")
         elif isinstance(packet, InSession):
             self._to_session(sender, packet)
+        elif isinstance(packet, Ask):
+            self.receiver.on_asked(sender, packet.version)
         elif isinstance(packet, ControlBatch):
             for frame in packet.frames:
                 self.receiver.on_control(sender, frame)
             self._flush_control()  # the next pass of a busy loop is far off
         else:
             self._assemble(sender, packet)
+
+    def on_packet_to_domain(self, sender: str, data: bytes) -> None:
+        """Every node of a spread domain hears it. A greeting is taken for a question."""
+        packet = None if self._closed else self._decode(sender, "control", data)
+        if isinstance(packet, Ask | Beat):
+            self.receiver.on_asked(sender, packet.version if isinstance(packet, Ask) else 0)
 
     def send(self, peer: str, lane: Lane, packet: Packet) -> None:
         data = packets.encode(packet)
@@ -161,6 +178,9 @@ class ReliableLink:
 
     def drop(self, session: Session) -> None:
         del self._sessions[session.peer]
+        self._sessions_with[domain := domain_of(session.peer)] -= 1
+        if not self._sessions_with[domain]:
+            del self._sessions_with[domain]
         self._dirty.pop(session, None)
 
     def _decode(self, sender: str, lane: Lane, data: bytes) -> Packet | None:
@@ -199,13 +219,19 @@ class ReliableLink:
     def _is_sending(self) -> bool:
         return any(session.is_worth_waiting_for() for session in self._sessions.values())
 
+    def _is_full(self, peer: str) -> bool:
+        """A domain names its own nodes, and must not be able to crowd out the others."""
+        has_many = self._sessions_with[domain_of(peer)] >= MAX_PEERS // 2
+        return has_many or len(self._sessions) >= MAX_PEERS
+
     def _open(self, peer: str) -> Session | None:
-        if len(self._sessions) >= MAX_PEERS:
+        if self._is_full(peer):
             for idle in [session for session in self._sessions.values() if session.is_idle()]:
                 if idle.is_flushed():
                     idle.close(tell_peer=False)
-        if self._closed or self._ending or len(self._sessions) >= MAX_PEERS:
+        if self._closed or self._ending or self._is_full(peer):
             return None
+        self._sessions_with[domain_of(peer)] += 1
         session = Session(self, peer, (self.incarnation, next(self._numbers)))
         self._sessions[peer] = session
         return session

@@ -80,6 +80,12 @@ class ControlBatch(_Packet, tag="Notes"):
     frames: Frames
 
 
+class Ask(_Packet):
+    """Sent to a domain's name, for the shares of its nodes. It needs no session."""
+
+    version: Number
+
+
 class Part(_Packet):
     """Part `index` of `count`, of something that is too long for one packet."""
 
@@ -97,7 +103,7 @@ class DataPart(Part):
     """The whole is a `Data` packet, numbered before the wire's limit fell below its size."""
 
 
-Packet = Data | Beat | Poll | Missing | Bye | ControlBatch | ControlPart | DataPart
+Packet = Data | Beat | Poll | Missing | Bye | Ask | ControlBatch | ControlPart | DataPart
 
 
 class _Envelope(Struct, array_like=True, gc=False):

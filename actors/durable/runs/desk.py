@@ -251,7 +251,7 @@ class Desk:
         self._paused = first if first is not None and first.state is PAUSED else None
         if first is None or first.row.id in known:
             return
-        if first.row.failures == self.storage.epoch():  # this process has paused it
+        if first.row.failures == self.storage.epoch(first.row.sender):  # this process has paused it
             first.enter(PAUSED)
             self._paused = first
         elif first.row.crashes >= MAX_CRASHES - 1:

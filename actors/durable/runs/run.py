@@ -59,7 +59,7 @@ class Storage(committed.Storage, Protocol):
 
     def now(self) -> float: ...
 
-    def epoch(self) -> int: ...
+    def epoch(self, address: str) -> int: ...
 
     def partition_of(self, address: str) -> Partition: ...
 
@@ -261,7 +261,10 @@ class OpenRun:
         if self.state in (QUEUED, PLAYING):
             self.enter(PAUSED)
             # The next process gets one more try, even if this run is what took the others down.
-            crashes, epoch = min(self.row.crashes, MAX_CRASHES - 2), self._storage.epoch()
+            crashes, epoch = (
+                min(self.row.crashes, MAX_CRASHES - 2),
+                self._storage.epoch(self.row.sender),
+            )
             self.save_soon(dead=True, error=why[:1000], crashes=crashes, failures=epoch)
             event = {
                 "address": self.row.sender,

@@ -1,0 +1,134 @@
+"""Empties some of a node's partitions for their next owners, while the node serves the rest.
+
+The stages are those of a whole process's move: serve until no turn is open, close, let the turns
+finish, and stop the actors.
+"""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Final
+
+import anyio
+
+from unknot.actors.assembly.move import holds_up_a_move
+from unknot.actors.assembly.open_calls import calls_in
+from unknot.actors.assembly.runtime import DomainRuntime, FederationRuntime
+from unknot.actors.assembly.stopping import (
+    STOP_ROUNDS,
+    UNWIND_SECONDS,
+    is_due,
+    remove,
+    stop_side_by_side,
+    wind_down,
+)
+from unknot.actors.kernel.background import Work
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.placement import GONE, MOVING, Partition
+from unknot.core.errors import ActorStopped
+
+_LOOK_SECONDS: Final = 0.005
+_MAX_STOPPING: Final = 256
+"""No further partition is closed while this many actors are stopping, since its callers would wait
+for all of them."""
+
+
+def vacate(
+    shared: FederationRuntime,
+    node: DomainRuntime,
+    partitions: list[Partition],
+    on_emptied: Callable[[Partition], None],
+) -> Work:
+    """The partitions are moving from now on. The work that this returns does the rest."""
+    for partition in partitions:
+        partition.enter(MOVING)
+        for mailbox in node.directory.mailboxes(partition):
+            mailbox.wind_down()
+    return partial(_Vacating(shared, node, on_emptied).run, partitions)
+
+
+class _Vacating:
+    def __init__(
+        self,
+        shared: FederationRuntime,
+        node: DomainRuntime,
+        on_emptied: Callable[[Partition], None],
+    ) -> None:
+        self._scheduler = shared.scheduler
+        self._seconds = shared.closing.seconds
+        self._node = node
+        self._on_emptied = on_emptied
+        self._stopping = 0
+        self._busy: tuple[float, set[Partition]] = -1.0, set()
+
+    async def run(self, partitions: list[Partition]) -> None:
+        close_at = anyio.current_time() + self._seconds / 2
+        async with anyio.create_task_group() as tasks:
+            while partitions:
+                busy = self._find_busy() if anyio.current_time() < close_at else ()
+                closing = []
+                for partition in partitions:
+                    if partition not in busy and self._stopping < _MAX_STOPPING:
+                        closing.append(partition)
+                        self._stopping += (count := len(self._node.directory.mailboxes(partition)))
+                        tasks.start_soon(self._empty, partition, count)
+                self._node.intake.close(closing)
+                partitions = [each for each in partitions if each.phase is MOVING]
+                await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _empty(self, partition: Partition, count: int) -> None:
+        node, seen = self._node, set[Mailbox]()
+        self._stopping -= count if (is_slow := partition in self._find_busy(fresh=False)) else 0
+        wind_down(node.directory.mailboxes(partition))
+        if not await self._until_quiet(partition, self._seconds):
+            self._cut_short(partition)
+            await self._until_quiet(partition, UNWIND_SECONDS)
+        patience = max(self._seconds, UNWIND_SECONDS)
+        for _ in range(STOP_ROUNDS):
+            if mailboxes := [m for m in node.directory.mailboxes(partition) if is_due(m, seen)]:
+                seen.update(mailboxes)
+                await stop_side_by_side([(node, each) for each in mailboxes], patience)
+                await self._until_quiet(partition, patience)
+        self._cut_short(partition)
+        for mailbox in node.directory.mailboxes(partition):
+            remove(node, mailbox)
+        partition.enter(GONE)
+        self._stopping -= 0 if is_slow else count
+        self._on_emptied(partition)
+
+    async def _until_quiet(self, partition: Partition, seconds: float) -> bool:
+        with anyio.move_on_after(seconds) as limit:
+            while partition in self._find_busy(fresh=False):  # noqa: ASYNC110
+                await asyncio.sleep(_LOOK_SECONDS)
+        return not limit.cancelled_caught
+
+    def _find_busy(self, *, fresh: bool = True) -> set[Partition]:
+        """One look serves all the partitions that ask in a pass of the loop."""
+        home, partition_of = self._node.home, self._node.placement.partition_of
+        if fresh or self._busy[0] < 0:
+            work = (each for each in holds_up_a_move([self._node], self._scheduler) if each)
+            self._busy = 0.0, {partition_of(e.address) for e in work if e.home is home}
+            home.loop.call_soon(self._forget_busy)
+        return self._busy[1]
+
+    def _forget_busy(self) -> None:
+        self._busy = -1.0, set()
+
+    def _cut_short(self, partition: Partition) -> None:
+        calls = list(calls_in(self._node.directory.mailboxes(partition)))
+        for call in calls:
+            call.cut_off()
+        for call in calls:
+            if call.kind == "hook" and call.reply is None:
+                call.cancel()
+            else:
+                call.fail(call.truthful(_moved(call)))
+
+
+def _moved(call: Call) -> ActorStopped:
+    return ActorStopped(
+        f"{call.label} was cancelled because its actor moved to another node. Make long work a "
+        "run, or give the federation a longer `shutdown`",
+        started=call.started,
+    )
