@@ -30,6 +30,8 @@ Outgoing = tuple[str, Handler, CallKind, tuple[Any, ...], dict[str, Any]]
 
 _ASK_AFTER = 0.2
 """A call that a node has not answered for this long may have gone to one that has left."""
+_TAKEOVER_SECONDS = 3.5
+"""The longest lease, and the time that other nodes take to see it lapse."""
 _VALUED = ("ask", "admission")
 _ANSWERED_WITH_VALUES = (*_VALUED, "stream")
 
@@ -48,8 +50,8 @@ class RemoteCall(Wait):
     made_at: float
     may_have_run: bool = False
     """It was sent again after the loss of a process that may have run it."""
-    is_second_try: bool = False
-    """It was sent again to a node that was lost, in the hope of newer shares."""
+    lost_at: float | None = None
+    """When its node was first lost. It waits for newer shares until that node's lease is over."""
     closed: bool = False
 
     @property
@@ -237,10 +239,8 @@ class Outbound:
         for call in lost:
             key = call.request.call_key
             is_safe = not (call.started or (reached and not (key and key.may_be_resent)))
-            is_hopeless = is_spread and self._routes.to(call.address)[0] == peer
-            if is_safe and (is_replaced or is_spread) and not (is_hopeless and call.is_second_try):
+            if is_safe and (self._may_find_owner(call) if is_spread else is_replaced):
                 call.may_have_run |= reached
-                call.is_second_try = is_hopeless
                 again.append(call)
             else:
                 self._lose(call, reason, reached or bool(call.started))
@@ -270,6 +270,14 @@ class Outbound:
     def close(self) -> None:
         self._timer.set(None)
         self._is_timing = False
+
+    def _may_find_owner(self, call: RemoteCall) -> bool:
+        if self._routes.to(call.address)[0] != call.peer:
+            call.lost_at = None
+            return True
+        now = self._home.time()
+        call.lost_at = now if call.lost_at is None else call.lost_at
+        return now - call.lost_at < _TAKEOVER_SECONDS
 
     def _keep_routes(self, domain: str, apart_from: list[RemoteCall]) -> None:
         if domain in self._routes.known:

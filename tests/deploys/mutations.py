@@ -3,14 +3,14 @@
 from functools import partial
 from unittest import mock
 
-from unknot.actors.border.intake import Intake
+from unknot.actors.border.intake import Door, Intake
 from unknot.actors.border.outbound import Outbound
 from unknot.transport.nats.claims import NameClaim
 from unknot.transport.reliable.link import ReliableLink
 
 
-def _resending_what_may_have_run(peer_replaced):
-    return lambda self, peer, reason, *, reached: peer_replaced(self, peer, reason, reached=False)
+def _resending_what_may_have_run(self, peer, reason, *, reached, is_replaced):
+    _PEER_LOST(self, peer, reason, reached=reached and not is_replaced, is_replaced=is_replaced)
 
 
 def _earlier_wins(claim, rival):
@@ -18,17 +18,14 @@ def _earlier_wins(claim, rival):
 
 
 def _never_holding(self, reply):
-    inbound = self._inbound
-    (inbound.let_in if not self._moving_with else partial(_HOLD, self))(reply)
+    (self.inbound.let_in if self._placement.is_in_setup else partial(_ADMIT, self))(reply)
 
 
-_HOLD = Intake.hold
+_ADMIT, _PEER_LOST = Intake.admit, Outbound.peer_lost
 MUTATIONS = {
     "last-packet": lambda: mock.patch.object(ReliableLink, "leave"),
-    "needed-calls": lambda: mock.patch.object(Intake, "let_in"),
-    "holding-in-setup": lambda: mock.patch.object(Intake, "hold", _never_holding),
-    "doubt": lambda: mock.patch.object(
-        Outbound, "peer_replaced", _resending_what_may_have_run(Outbound.peer_replaced)
-    ),
+    "needed-calls": lambda: mock.patch.object(Door, "let_in"),
+    "holding-in-setup": lambda: mock.patch.object(Intake, "admit", _never_holding),
+    "doubt": lambda: mock.patch.object(Outbound, "peer_lost", _resending_what_may_have_run),
     "outranking": lambda: mock.patch.object(NameClaim, "beats", _earlier_wins),
 }

@@ -38,6 +38,7 @@ async def test_keys_runs_and_scheduled_calls_follow_a_deploy_and_a_kill(store):
                 await cluster.stop("a")
             assert set(await cluster.owners(50)) == {"b", "c"}
             await cluster.kill("b")
+            await asyncio.sleep(1)  # a call that is on its way as the node dies may fail
             await run.signal("line", 2)
             assert await run.result() == 2
             async with asyncio.timeout(10):
