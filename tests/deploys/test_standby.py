@@ -72,10 +72,9 @@ class StallingStore(SimulatedStore):
         await self.flows.wait()
         return await super().acquire(*arguments)
 
-    async def scan(self, *arguments):
+    async def leases(self, *arguments):
         await self.flows.wait()
-        async for page in super().scan(*arguments):
-            yield page
+        return await super().leases(*arguments)
 
     async def renew(self, *arguments):
         if not self.flows.is_set():

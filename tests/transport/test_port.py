@@ -24,7 +24,7 @@ class Peer:
     def on_peer_lost(self, *args, **kwargs): ...
 
     on_recovery = on_refused = on_workload
-    on_repeat = is_engaged = on_peer_lost
+    on_repeat = on_asked = is_engaged = on_peer_lost
 
 
 def frame(body, time=0):
