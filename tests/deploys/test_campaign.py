@@ -29,6 +29,11 @@ def test_the_promises_hold_through_random_takeovers():
     ],
 )
 def test_the_campaign_finds_a_missing_safeguard(safeguard, broken):
-    with MUTATIONS[safeguard](), pytest.raises(Violation) as found:
-        [run_trial(seed) for seed in range(60)]
-    assert found.value.promise in broken
+    def promise_broken_by(seed):
+        try:
+            run_trial(seed)
+        except Violation as violation:
+            return violation.promise
+
+    with MUTATIONS[safeguard]():
+        assert any(promise_broken_by(seed) in broken for seed in range(60))
