@@ -20,7 +20,7 @@ from unknot.bridges.json_values import writer_of
 from unknot.bridges.outside.gateway import Headers, start_apart
 from unknot.bridges.outside.skills import Skill
 from unknot.core.backoff import backoff
-from unknot.core.errors import InvalidCall, RunCancelled, UnknotError
+from unknot.core.errors import ActorNotFound, InvalidCall, RunCancelled, UnknotError
 
 FEED: Final = "urn:unknot:a2a:feed:v1"
 """The key of an item's offset, or of the offsets taken back, in a status message's metadata."""
@@ -115,7 +115,7 @@ class RunTask:
         try:
             while True:
                 if stopped is None and (clock() >= due or has_ended != ending.done()):
-                    has_ended, status = ending.done(), await self._run.status()
+                    has_ended, status = ending.done(), await self._poll(ending)
                     pause = backoff(pause, _LONGEST_POLL_SECONDS, least=_FIRST_POLL_SECONDS)
                     due = clock() + pause
                     if _has_stopped(status):
@@ -138,6 +138,16 @@ class RunTask:
         finally:
             following.cancel()
             ending.cancel()
+
+    async def _poll(self, ending: asyncio.Task[None]) -> RunStatus:
+        """Unlike a new question, the wait for the end outlasts a restart of the run's domain."""
+        pause = 0.0
+        while not ending.done():
+            with suppress(ActorNotFound):
+                return await self._run.status()
+            pause = backoff(pause, _LONGEST_POLL_SECONDS, least=_FIRST_POLL_SECONDS)
+            await asyncio.wait([ending], timeout=pause)
+        return await self._run.status()
 
     def _ending(self, headers: Headers) -> asyncio.Task[None]:
         """It waits in the client's chain, so that a knot through the client is found."""
