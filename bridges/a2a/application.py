@@ -58,7 +58,7 @@ def app(
         ref: The actor to serve. A ref typed with a `Protocol` serves only that protocol's handlers.
         hosted: The ref names a hosted kind, as `domain.ref(Chat, "shop/chat")` does. Each caller
             then has an actor of its own for each `contextId`.
-        caller: The domain that clients call as, which is started on first use. It may instead be a
+        caller: The domain that clients call as. Many processes may share it. It may instead be a
             function from the Starlette request to a domain's name, or to None to deny the call.
         max_domains: How many different names a `caller` function may give.
         text: The handler for a message of plain text, if several can be called with one `str`.

@@ -31,7 +31,7 @@ def server(
 
     Args:
         ref: The actor to serve. A ref typed with a `Protocol` serves only that protocol's handlers.
-        caller: The domain that clients call as, which is started on first use. It may instead be a
+        caller: The domain that clients call as. Many processes may share it. It may instead be a
             function from the Starlette request to a domain's name, or to None to deny the call.
         max_domains: How many different names a `caller` function may give.
         **settings: Passed to `MCPServer`, such as `name`, `auth` and `token_verifier`.

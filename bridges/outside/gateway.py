@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from starlette.requests import Request
 
-from unknot import Domain, Federation, Run, call_options, group, start
+from unknot import Client, Federation, Run, call_options, group, start
 from unknot.actors.api.refs import addresses_behind, federation_of, handlers_behind, require_ref
 from unknot.actors.api.support import domains_of, is_closing
 from unknot.bridges.outside.chains import called_back
@@ -39,7 +39,7 @@ _BATCH_SECONDS = 0.05
 _END_SECONDS = 0.005
 
 _starting: WeakKeyDictionary[Federation, asyncio.Lock] = WeakKeyDictionary()
-"""One lock for all of a federation's bridges, since two may want the same domain."""
+"""One lock for all of a federation's bridges, since two may want the same client."""
 
 
 class OutsideCall(NamedTuple):
@@ -134,11 +134,11 @@ class Gateway:
 
     async def method(self, caller: str, skill: Skill, conversation: str) -> Method:
         """The skill on a ref that calls as `caller`."""
-        domain = await _domain(federation_of(self._ref), caller)
+        client = await _client(federation_of(self._ref), caller)
         actors = self._actors
         if self._is_hosted:
             actors = [f"{self.address}/{_key_of(caller, conversation)}"]
-        refs = [domain.ref(handlers_behind(self._ref).cls, each) for each in actors]
+        refs = [client.ref(handlers_behind(self._ref).cls, each) for each in actors]
         method: Method = getattr(refs[0] if len(refs) == 1 else group(refs), skill.name)
         return method
 
@@ -217,22 +217,28 @@ def start_apart(
     return asyncio.create_task(run(), context=contextvars.Context())
 
 
-async def _domain(federation: Federation, name: str) -> Domain:
-    if name not in domains_of(federation):
-        async with _starting.setdefault(federation, asyncio.Lock()):
-            try:
-                if name not in domains_of(federation):
-                    await federation.domain(name, allow=())
-            except (ValueError, RuntimeError) as error:
-                if is_closing(federation):
-                    raise ActorStopped(
-                        "this server takes no more calls: it has shut down"
-                    ) from None
-                # The cause may name hosts and credentials, which are not the caller's business.
-                log.error("outside callers cannot enter as domain %s: %s", name, error)
-                problem = f"domain {name} could not be started: try again, or tell the owner"
-                raise DomainUnreachable(problem) from None
-    return domains_of(federation)[name]
+async def _client(federation: Federation, name: str) -> Client:
+    """The federation's domain or client of that name, or else a new client.
+
+    A domain would take the name for this process alone, and a server may have many workers.
+    """
+    if (found := _find(federation, name)) is not None:
+        return found
+    async with _starting.setdefault(federation, asyncio.Lock()):
+        try:
+            return _find(federation, name) or await federation.client(name)
+        except (ValueError, RuntimeError) as error:
+            if is_closing(federation):
+                raise ActorStopped("this server takes no more calls: it has shut down") from None
+            # The cause may name hosts and credentials, which are not the caller's business.
+            log.error("outside callers cannot enter as domain %s: %s", name, error)
+            problem = f"domain {name} could not be started: try again, or tell the owner"
+            raise DomainUnreachable(problem) from None
+
+
+def _find(federation: Federation, name: str) -> Client | None:
+    running = domains_of(federation)
+    return running.get(name) or next((each for each in running.values() if each.name == name), None)
 
 
 def _has_succeeded(task: asyncio.Task[None]) -> bool:
