@@ -8,12 +8,14 @@ Reload the page or kill the server in the middle of a reply, and the reply goes 
 script, so that it runs offline. To use a real one, add `--model openai:gpt-5-mini`.
 
 The agent is in conversation.py, its domains are in domains.py, and its HTTP routes are in web.py.
+This file runs them all in one process. node.py and worker.py spread them over many.
 """
 
 import argparse
 import signal
 import socket
 import sys
+from contextlib import nullcontext
 
 import pydantic_ai
 import uvicorn
@@ -30,7 +32,8 @@ async def serve(options: argparse.Namespace, model: Model) -> None:
         with socket.create_server(("127.0.0.1", options.port)) as listener:
             print(f"listening on http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
             await setup(federation, model, options.approval_seconds)
-            app = make_app(await federation.domain("web"))
+            web = await federation.client("web")
+            app = make_app(lambda _: nullcontext({"web": web}))
             # uvicorn raises the signal that stopped it again, which would cut off the open steps.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_IGN)

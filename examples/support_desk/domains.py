@@ -1,4 +1,4 @@
-"""The domains that hold the actors. The web layer only calls them, from a domain named `web`."""
+"""The domains that hold the actors. The web layer only calls them, as a client named `web`."""
 
 from bank import Account
 from conversation import Conversation

@@ -18,16 +18,19 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
+from starlette.types import Lifespan
 
-from unknot import Domain, InvalidCall, Retracted, Run, RunNotFound, UnknotError, start
+from unknot import InvalidCall, Retracted, Run, RunNotFound, UnknotError, start
 
 MAX_BODY_BYTES = 20_000
 RECONNECT_MS = 500
 
 
-def make_app(web: Domain) -> Starlette:
+def make_app(lifespan: Lifespan) -> Starlette:
+    """`lifespan` gives the client that makes the calls, under the key `web`."""
+
     def chat_of(request: Request) -> Conversation:
-        return web.ref(Conversation, f"desk/chat/{request.path_params['customer']}")
+        return request.state.web.ref(Conversation, f"desk/chat/{request.path_params['customer']}")
 
     def run_of(request: Request) -> Run[None]:
         return Run(chat_of(request).reply, request.path_params["id"])
@@ -105,6 +108,7 @@ def make_app(web: Domain) -> Starlette:
     statuses = {ValueError: 400, RunNotFound: 404, InvalidCall: 409, UnknotError: 503}
     return Starlette(
         routes=[Mount("/chats/{customer}", routes=routes), Mount("/", page)],
+        lifespan=lifespan,
         exception_handlers={
             cls: lambda _, error, status=status: PlainTextResponse(str(error), status)
             for cls, status in statuses.items()

@@ -1,10 +1,15 @@
 """The support desk as its users meet it: a process of its own, seen through HTTP and Chromium."""
 
 import json
+import os
 import re
+import shlex
+import signal
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+import time
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -134,6 +139,83 @@ def test_replies_go_on_through_reloads_and_kills_and_repeat_no_request_that_had_
     assert requests_for(WHERE) == [["user-prompt", "tool-return"], ["tool-return"], ["tool-return"]]
     assert requests_for(REFUND) == [["user-prompt"], ["tool-return"], ["tool-return"]]
     complaints[:] = [each for each in complaints if "net::ERR_" not in each]
+
+
+class Started:
+    """A command of the docs, with its output in a file."""
+
+    def __init__(self, command, log, env):
+        program, *arguments = shlex.split(command.removesuffix("&"))
+        self.log = log
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [Path(sys.executable).with_name(program), *arguments],
+                cwd=EXAMPLES.parent,
+                env=os.environ | env,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # so that its workers can be killed with it
+            )
+
+    def says(self, pattern, times=1):
+        give_up = time.monotonic() + 120
+        while len(found := re.findall(pattern, self.log.read_text())) < times:
+            assert self.process.poll() is None, self.log.read_text()
+            assert time.monotonic() < give_up, self.log.read_text()
+            time.sleep(0.05)
+        return found[0]
+
+    def close(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+def test_by_the_documented_commands_a_reply_is_followed_at_another_worker_and_outlives_its_node(
+    nats_server, tmp_path
+):
+    page = (EXAMPLES.parent / "docs/deployment.md").read_text(encoding="utf-8")
+    *serve, uvicorn = re.findall(r"^(?:unknot|uvicorn) .*support_desk.*", page, re.MULTILINE)
+    env = {"UNKNOT_NATS": nats_server.url, "UNKNOT_STORE": str(tmp_path / "desk.db")}
+    # Nobody can choose among the workers of one port, so one more has a port of its own.
+    commands = [*serve, f"{uvicorn} --port 0", f"{uvicorn} --port 0 --workers 1"]
+    with ExitStack() as stack:
+        leaving, staying, many, lone = started = [
+            stack.enter_context(closing(Started(command, tmp_path / f"{number}.log", env)))
+            for number, command in enumerate(commands)
+        ]
+
+        def desk_of(server, workers):
+            server.says("startup complete", workers)
+            url = server.says(r"running on (\S+)")
+            http = httpx.Client(base_url=f"{url}/chats/", trust_env=False, timeout=60)
+            return Desk(url, stack.enter_context(http))
+
+        one, other = desk_of(many, 2), desk_of(lone, 1)
+        for node in (leaving, staying):
+            node.says("ready, hosting bank, desk over NATS")
+        for number in range(100):
+            customer, text = f"c{number}", f"refund $25 for order A{number}x"
+            approval = other.approval_of(reply := one.say(customer, text))
+            if text in leaving.log.read_text():
+                break
+        one.http.put(approval, content="approve").raise_for_status()
+        events = other.events(reply)
+        seen = [next(event for event in events if event["data"] == '"Thank "')]
+        leaving.process.terminate()  # as its model writes
+        assert leaving.process.wait(60) == 0
+        *rest, end = events
+        words = "".join(json.loads(event["data"]) for event in seen + rest)
+        assert (words, end["data"]) == (other.text_of(reply), "done")
+        assert words.endswith(f"order A{number}x is approved, and on its way.")
+        assert [each["cents"] for each in one.http.get(f"{customer}/payments").json()] == [2500]
+        assert "number 2" in one.text_of(other.say(customer, "Still there?"))
+        staying.says("Still there")
+        for each in (many, lone, staying):
+            each.process.terminate()
+            each.process.wait(60)
+        for each in started:
+            assert not re.search("Traceback|WARNING|ERROR", log := each.log.read_text()), log
 
 
 @pytest.mark.parametrize(
