@@ -18,7 +18,7 @@ class LosesTheFirstOfEachKind(InProcessTransport):
         send = link.send_control
 
         def send_unless_first(peer, frame, topic):
-            kind = (domain, msgspec.msgpack.decode(frame)[2][0])
+            kind = (domain, msgspec.msgpack.decode(frame)[1][0])
             if kind in self.lost:
                 send(peer, frame, topic)
             self.lost.add(kind)
