@@ -9,7 +9,7 @@ from unknot.actors.api.activity import THE_STORE, TurnInfo, is_held_up
 from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.kernel.call import Call
-from unknot.actors.kernel.wait import Activity
+from unknot.actors.kernel.wait import Activity, Wait
 from unknot.actors.waits.lock import LockWait
 from unknot.actors.waits.stacks import activity_behind, trace
 from unknot.actors.waits.streams import ItemWait, RoomWait
@@ -21,6 +21,7 @@ SLOW_AFTER = 5.0
 MAX_STUCK = 20
 MAX_SLOW = 10
 _MAX_NAMED = 5
+_FOLLOWING_A_RUN = ("__run_result__", "__run_follow__")
 
 
 def long_turns(
@@ -35,7 +36,7 @@ def long_turns(
         now = domain.home.time()
         busy = (mailbox for mailbox in domain.directory.mailboxes() if mailbox.running)
         for turn in (turn for mailbox in busy for turn in mailbox.turns() if turn.started):
-            age = now - turn.started_at
+            age = turn.age(now)
             if turn in stalled or (_is_overdue(turn, age, domain) and turn.address not in knotted):
                 stuck.append((turn, domain))
             elif age >= SLOW_AFTER and turn.address not in knotted:
@@ -47,7 +48,7 @@ def long_turns(
 
 def _stalled(domains: list[DomainRuntime]) -> Iterator[Activity | None]:
     """For a stall in another process, the turn here that called it stands in."""
-    views = {domain.name: domain.view for domain in domains}
+    views = {domain.home.node: domain.view for domain in domains}
     for domain in domains:
         for name, key in domain.watcher.detector.stalled_turns():
             vertex = views.get(name, domain.view).find(key)
@@ -58,7 +59,21 @@ def _is_overdue(turn: Call, age: float, domain: DomainRuntime) -> bool:
     # A stream may rightly be open for hours, and a run may rightly last for days.
     if age < STUCK_AFTER or turn.kind == "stream" or turn.waits_as_expected():
         return False
+    # A child run that is stuck is listed itself, by the process that can tell.
+    if turn.is_run and any(map(_is_for_a_run, turn.waits or ())):
+        return False
     return age >= TIMES_USUAL * domain.view.history.usual(turn)
+
+
+def _is_for_a_run(wait: Wait) -> bool:
+    if not isinstance(wait, Call | RemoteCall) or not wait.is_open():
+        return False
+    handler = (
+        wait.handler
+        if isinstance(wait, RemoteCall)
+        else wait.mailbox.handlers.calls.get(wait.method)
+    )
+    return wait.method in _FOLLOWING_A_RUN or (handler is not None and handler.keep is not None)
 
 
 def _rank(turn: Call) -> tuple[bool, int, float]:

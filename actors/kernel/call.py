@@ -125,6 +125,12 @@ class Call(Activity):
     expired: bool = False
     store_error: UnknotError | None = None
     compensations: list[Callable[[], Awaitable[Any]]] | None = None
+    woke_at: float = 0.0
+    """When a run last came back from a sleep, a signal or a child run. That time was no work."""
+
+    def age(self, now: float) -> float:
+        """For how long its turn has been at work, to judge whether it is stuck."""
+        return max(0.0, now - max(self.started_at, self.woke_at))
 
     @property
     def address(self) -> str:

@@ -131,7 +131,7 @@ class View:
             return Node(key, kind, edges, address, method, gave_way=gave_way)
         now, running, usual = home.time(), None, 0.0
         if isinstance(activity, Call) and activity.runner is not None:
-            running = max(0.0, now - activity.started_at)
+            running = activity.age(now)
             usual = self.history.usual(activity) if running >= self._stall_after else 0.0
             usual = MAX_SECONDS if activity.waits_as_expected() else usual
         return Node(

@@ -31,6 +31,8 @@ _PASSES_FOR_A_BRANCH: Final = 3
 """How many passes of the loop a replayed branch gets to reach its next step."""
 _FAILURE: Final = "failure"
 """The key of the outcome of a whole run that is being compensated."""
+_LONG_WAIT: Final = 10.0
+"""It is longer than a pause between tries, so a run that only tries again is seen to be stuck."""
 _BLAMELESS_AFTER: Final = 0.05
 """Long enough for its other branches to have begun their steps."""
 _LEFT_SLACK: Final = 1.0
@@ -298,11 +300,14 @@ class Player:
     async def stand_by(self, step: Scope | None, work: Awaitable[T]) -> T:
         """The step waits for others. A run that only waits is not what takes a process down."""
         timer = self._turn.home.loop.call_later(_BLAMELESS_AFTER, self._excuse_if_idle)
+        began = self._turn.home.time()
         try:
             with self.waiting_in(step):
                 return await work
         finally:
             timer.cancel()
+            if (now := self._turn.home.time()) - began > _LONG_WAIT:
+                self._turn.woke_at = now
 
     def _excuse_if_idle(self) -> None:
         if not self._working and not self._has_ended():
@@ -467,6 +472,7 @@ class Player:
             finally:
                 if alarm is not None:
                     alarm.cancel()
+                self._turn.woke_at = loop.time()
                 rest.leave()
                 self._listeners.pop(rest, None)
                 self._rests.pop(rest, None)

@@ -776,7 +776,7 @@ async def test_only_a_run_that_works_can_stall(federation, agent, events, wait):
     stalled = any(each.kind == "turn.stalled" for each in events)
     assert stalled == (wait == "busy")
     stuck = [each.address for each in federation.snapshot().stuck]
-    assert stuck == ([agent.address] if wait in ("busy", "child") else [])  # its step is long
+    assert stuck == ([agent.address] if wait == "busy" else [])
     for call in calls:
         call.cancel()
     await asyncio.gather(*calls, return_exceptions=True)
