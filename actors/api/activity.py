@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from unknot.core.shares import NodeState
 from unknot.transport.outside import OUTSIDE
 
 THE_STORE = "the store"
@@ -26,7 +27,10 @@ class ActorInfo(Struct, frozen=True):
 
 
 class KindInfo(Struct, frozen=True):
-    """The totals of one hosted kind, whose `address` is `"domain/kind"`."""
+    """The totals of one hosted kind, whose `address` is `"domain/kind"`.
+
+    In a spread domain, `pending` and `dead` are the whole domain's, and the rest are this node's.
+    """
 
     address: str
     active: int
@@ -65,10 +69,24 @@ def is_held_up(waits_for: Iterable[str]) -> bool:
 
 
 class StoreInfo(Struct, frozen=True):
-    """One domain's use of the store. The counts may be a few seconds old."""
+    """One domain's use of the store. The counts cover all its nodes, and may be seconds old."""
 
     domain: str
     pending: int
     dead: int
     away_since: float | None
     """When the store stopped answering, if it has."""
+
+
+class NodeInfo(Struct, frozen=True):
+    """One node of a spread domain, as this process last read it in the store."""
+
+    domain: str
+    node: str
+    state: NodeState
+    partitions: int
+    """How many of the domain's 256 it owns."""
+    here: bool
+    """Whether it is the node whose actors and waits are shown."""
+    version: int
+    """Of the domain's shares. It rises with each change, so it tells the newer of two views."""

@@ -6,10 +6,11 @@ from typing import Literal, cast
 
 from msgspec import Struct
 
-from unknot.actors.api.activity import ActorInfo, KindInfo, StoreInfo, TurnInfo
+from unknot.actors.api.activity import ActorInfo, KindInfo, NodeInfo, StoreInfo, TurnInfo
 from unknot.actors.api.long_turns import long_turns
 from unknot.actors.api.meter import Meter, stores
 from unknot.actors.assembly.runtime import DomainRuntime
+from unknot.actors.border.inbound import HeldCall
 from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.kernel.call import BLOCKED, QUEUED, Call
 from unknot.actors.kernel.shared import SharedCall
@@ -20,7 +21,7 @@ from unknot.core.address import domain_of, parse
 from unknot.core.recovery import Ticket
 from unknot.core.terms import PublishedEnvelope, ResidualCapacity
 
-WaitState = Literal["queued", "no room", "running", "stopping", "sent", "lock", "outside"]
+WaitState = Literal["queued", "no room", "running", "stopping", "sent", "held", "lock", "outside"]
 
 
 class WaitInfo(Struct, frozen=True):
@@ -81,6 +82,8 @@ class Snapshot(Struct, frozen=True):
             first, and then those that hold up the most calls. `stuck_omitted` counts the others.
         slow: The 10 oldest of the other turns that have run for 5 s.
         stores: The domains that have scheduled calls, or whose store is away.
+        nodes: Every node of each spread domain that runs here, with its share. All the rest is of
+            this process's node alone, apart from the counts of scheduled calls.
     """
 
     waits: list[WaitInfo]
@@ -93,6 +96,7 @@ class Snapshot(Struct, frozen=True):
     stuck_omitted: int = 0
     slow: list[TurnInfo] = []
     stores: list[StoreInfo] = []
+    nodes: list[NodeInfo] = []
 
     def to_mermaid(self) -> str:
         """The waits as a Mermaid flowchart, grouped by domain. Presumed waits are dotted."""
@@ -120,13 +124,13 @@ def _escape(text: str) -> str:
 
 def take_snapshot(domains: list[DomainRuntime], meter: Meter) -> Snapshot:
     waits: dict[str, WaitInfo] = {}
-    by_name = {domain.name: domain for domain in domains}
+    by_node = {domain.home.node: domain for domain in domains}
     for domain in domains:
         waits.update((info.call_id, info) for info in _local_waits(domain))
     for domain in domains:  # the caller's side knows who waits, so it has the last word
         for call in domain.outbound.calls.values():
-            callee = by_name.get(call.peer)
-            arrived = callee.inbound.find(call.key) if callee is not None else None
+            callee = by_node.get(call.peer)
+            arrived = callee.inbound.vertex(call.key) if callee is not None else None
             if call.is_open():
                 waits[call.key] = _info(domain, call, _state(arrived) if arrived else "sent")
     recoveries = [
@@ -153,7 +157,19 @@ def take_snapshot(domains: list[DomainRuntime], meter: Meter) -> Snapshot:
     ]
     knotted = {address for recovery in recoveries for address in recovery.cycle}
     activity = *meter.read(domains), *long_turns(domains, knotted), stores(domains)
-    return Snapshot(list(waits.values()), recoveries, count(domains), executors, *activity)
+    return Snapshot(
+        list(waits.values()), recoveries, count(domains), executors, *activity, nodes(domains)
+    )
+
+
+def nodes(domains: list[DomainRuntime]) -> list[NodeInfo]:
+    found = []
+    for domain in domains:
+        shares = domain.placement.shares
+        for index, member in enumerate(() if domain.home.halted else shares.members):
+            share = shares.owners.count(index), member.node == domain.home.node, shares.version
+            found.append(NodeInfo(domain.name, member.node, member.state, *share))
+    return found
 
 
 def count(domains: list[DomainRuntime]) -> Counters:
@@ -179,6 +195,9 @@ def _local_waits(domain: DomainRuntime) -> Iterator[WaitInfo]:
         if trip.owner is not None and trip.is_open():
             caller, certain = trip.owner.address or domain.name, _is_certain(domain, trip)
             yield WaitInfo(trip.key, caller, trip.label, "call", "outside", certain)
+    for reply in domain.inbound.replies():
+        if reply.held is not None:
+            yield _info(domain, reply.held, "held")
     for mailbox in domain.directory.mailboxes():
         if mailbox.is_idle():
             continue
@@ -190,13 +209,15 @@ def _local_waits(domain: DomainRuntime) -> Iterator[WaitInfo]:
                     yield _lock_info(domain, call, wait)
 
 
-def _state(call: Call) -> WaitState:
+def _state(call: Call | HeldCall) -> WaitState:
+    if isinstance(call, HeldCall):
+        return "held"
     if call.parking is not None:
         return cast(WaitState, call.parking.status)
     return "queued" if call.state is QUEUED else "no room" if call.state is BLOCKED else "running"
 
 
-def _info(domain: DomainRuntime, call: Call | RemoteCall, state: WaitState) -> WaitInfo:
+def _info(domain: DomainRuntime, call: Call | RemoteCall | HeldCall, state: WaitState) -> WaitInfo:
     key = domain.view.key_of(call)
     caller = (call.owner and call.owner.address) or domain_of(key.partition(":")[0])
     return WaitInfo(key, caller, call.address, call.method, state, _is_certain(domain, call))

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from unknot.actors.api import snapshot
+from unknot.actors.api.activity import NodeInfo
 from unknot.actors.api.domain import Domain
 from unknot.actors.api.federation import Federation
 from unknot.actors.assembly import startup
@@ -15,7 +17,9 @@ from unknot.actors.durable.scheduled import is_too_old, payload_of, resent
 from unknot.actors.kernel.deadlines import Timer
 from unknot.actors.kernel.stamps import random_keys
 from unknot.actors.kernel.wait import current_activity
+from unknot.core.address import parse
 from unknot.core.errors import DomainUnreachable
+from unknot.core.shares import partition_of
 from unknot.core.tracing import Tracer
 from unknot.policies.recovery.settings import Recovery
 from unknot.storage.rows import ScheduledCall
@@ -26,6 +30,19 @@ def domains_of(federation: Federation) -> dict[str, Domain]:
     """This process's running domains, by name."""
     domains = federation.__unknot__.domains
     return {name: runtime.site.domain for name, runtime in domains.items()}
+
+
+def nodes_of(federation: Federation) -> list[NodeInfo]:
+    """A snapshot's `nodes`, without the cost of the rest."""
+    return snapshot.nodes(list(federation.__unknot__.domains.values()))
+
+
+def owner_of(federation: Federation, address: str) -> str | None:
+    """The node that has this address. None unless its domain is spread, and runs here."""
+    runtime = federation.__unknot__.domains.get(parse(address).domain)
+    if runtime is None or not (shares := runtime.placement.shares).members:
+        return None
+    return shares.owner(partition_of(address))
 
 
 def app_mode(
@@ -71,6 +88,8 @@ def levels_of(federation: Federation) -> list[DomainLevels]:
     """Each domain's figures. This visits every actor, but costs far less than a snapshot."""
     levels = []
     for name, runtime in federation.__unknot__.domains.items():
+        if name != runtime.name:  # a client hosts nothing, and has a new name in each process
+            continue
         directory, detector = runtime.directory, runtime.watcher.detector
         is_up = not runtime.home.halted
         levels.append(

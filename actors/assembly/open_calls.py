@@ -68,8 +68,9 @@ def _runs_unawaited(wait: Wait) -> bool:
 
 def drain(domains: list[DomainRuntime]) -> None:
     for domain in domains:
-        calls = sum(call.kind != "hook" for call in open_calls([domain]))
-        domain.home.events.emit(OperatorDrained, calls=calls)
+        # Both ends of a node's call to itself are here, under one key.
+        calls = {call.key or call for call in open_calls([domain]) if call.kind != "hook"}
+        domain.home.events.emit(OperatorDrained, calls=len(calls))
     # Hooks and ticks are not cancelled, so whatever else they wait for must fail instead.
     hooks = [call for call in open_calls(domains) if isinstance(call, Call) and call.kind == "hook"]
     waits = [wait for hook in hooks for wait in hook.waits or () if not isinstance(wait, Call)]

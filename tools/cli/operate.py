@@ -18,27 +18,25 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from unknot.actors.api.activity import NodeInfo
 from unknot.cli.output import BadInput, JsonFlag, show
-from unknot.journal.phrases import circle, counted, duration, listed
-from unknot.journal.status import TOKEN_VARIABLE, Knot, Row, Status, Turn, check_token
+from unknot.journal.phrases import circle, counted, duration, listed, share
+from unknot.journal.status import (
+    TOKEN_VARIABLE,
+    Aborted,
+    Drained,
+    Knot,
+    Row,
+    Status,
+    Turn,
+    check_token,
+)
 
 T = TypeVar("T")
 
 _TIMEOUT = 30.0
 _MAX_ANSWER_BYTES = 16 * 1024 * 1024
 _STYLES = {"alarm": "bold red", "warning": "bold yellow", "good": "bold green", "calm": "bold"}
-
-
-class _Aborted(msgspec.Struct):
-    """The app's answer to an abort."""
-
-    aborted: bool
-
-
-class _Drained(msgspec.Struct):
-    """The app's answer to a drain."""
-
-    drained: bool
 
 
 def ps(
@@ -66,8 +64,10 @@ def abort(url: str, call_id: str, /) -> None:
         url: The app's live dashboard.
         call_id: From `unknot ps` or the page.
     """
-    if not _act(url, f"abort?{urlencode({'call_id': call_id})}", _Aborted).aborted:
-        sys.exit(f"unknot: no call {_plain(call_id)} is open there; it may have ended")
+    answer = _act(url, f"abort?{urlencode({'call_id': call_id})}", Aborted)
+    if not answer.aborted:
+        why = f". {answer.elsewhere}" if answer.elsewhere else "; it may have ended"
+        sys.exit(_plain(f"unknot: no call {call_id} is open there{why}"))
     print(f"aborted {_plain(call_id)}")
 
 
@@ -77,8 +77,11 @@ def drain(url: str, /) -> None:
     Args:
         url: The app's live dashboard.
     """
-    _act(url, "drain", _Drained)
-    print("drained: every open call has failed, and the app carries on")
+    if others := _act(url, "drain", Drained).other_nodes:
+        print("drained: every call that was open on this node has failed, and it carries on")
+        print(f"not drained: {_plain(', '.join(others))}")
+    else:
+        print("drained: every open call has failed, and the app carries on")
 
 
 def _parse(url: str) -> SplitResult:
@@ -149,6 +152,8 @@ def _line(text: str, style: str = "", *, indent: int = 0) -> Text:
 def _render(status: Status, *, stacks: bool) -> RenderableType:
     taken = datetime.fromtimestamp(status.unix_time).astimezone()
     facts = f"{status.mode} mode, {counted(status.actors_in_all, 'actor')}"
+    if here := [each.node for each in status.nodes if each.here]:
+        facts += f" on {listed(here)}"
     parts: list[RenderableType] = [_line(f"{taken:%Y-%m-%d %H:%M:%S %Z}, {facts}", "dim")]
     for verdict in status.verdicts:
         headline = _plain(verdict.headline), _STYLES[verdict.tone]
@@ -167,6 +172,8 @@ def _render(status: Status, *, stacks: bool) -> RenderableType:
         parts += ["", *_turn("Stuck", turn, stacks)]
     for turn in status.slow if stacks else ():
         parts += ["", *_turn("Running", turn, stacks)]
+    if status.nodes:
+        parts.append(Padding(_nodes(status.nodes), (1, 0, 0, 0), expand=False))
     if status.actors:
         parts.append(Padding(_table(status.actors), (1, 0, 0, 0), expand=False))
     return Group(*parts)
@@ -194,6 +201,16 @@ def _turn(state: str, turn: Turn, stacks: bool) -> Iterator[Text]:
 def _stack(stack: tuple[str, ...]) -> Iterator[Text]:
     for index, frame in enumerate(stack):
         yield _line(f"{'' if index else 'stack':<10} {frame}", indent=2)
+
+
+def _nodes(nodes: list[NodeInfo]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("node", "state", "share", ""):
+        table.add_column(heading, overflow="fold")
+    for each in nodes:
+        view = "this node" if each.here else ""
+        table.add_row(Text(_plain(each.node)), each.state, share(each.partitions), view)
+    return table
 
 
 def _table(rows: list[Row]) -> Table:

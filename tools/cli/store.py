@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, TypeVar
 
 from cyclopts import Parameter
-from msgspec import Struct
+from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import replace
 from rich.console import Group, RenderableType
 from rich.table import Table as RichTable
@@ -16,8 +16,10 @@ from rich.table import Table as RichTable
 from unknot.actors.api.stored_runs import entry_as_json, run_of
 from unknot.actors.api.support import arguments_of, revived
 from unknot.cli.output import BadInput, JsonFlag, show
-from unknot.core.address import parse
+from unknot.core.address import domain_of, parse
 from unknot.core.errors import StoreError
+from unknot.core.shares import Shares, partition_of
+from unknot.journal.phrases import counted, share
 from unknot.storage.opening import store_at
 from unknot.storage.rows import TABLES, Entry, Lease, Receipt, Row, ScheduledCall, State, Table
 from unknot.storage.store import Store
@@ -37,6 +39,16 @@ class ActorLine(Struct):
     bytes: int
 
 
+class NodeLine(Struct):
+    """One node of a spread domain, as the store has it."""
+
+    node: str
+    state: Literal["joining", "ready", "leaving", "stopped", "lapsed"]
+    """A stopped node has given its lease up, and a lapsed one has not renewed it in time."""
+    partitions: int
+    process: str | None
+
+
 class DomainLine(Struct):
     """One domain in a listing, with its owner and its counts of scheduled calls."""
 
@@ -44,6 +56,8 @@ class DomainLine(Struct):
     owner: str | None
     pending: int
     dead: int
+    nodes: list[NodeLine]
+    """Empty unless it is spread."""
 
 
 class Listing(Struct):
@@ -92,6 +106,8 @@ class Shown(Struct):
     """By the name in the state's `$log`, or a run's key."""
     scheduled: list[CallLine]
     more: bool
+    node: str | None
+    """The node that has the address, if its domain is spread."""
 
 
 class DeadLetters(Struct):
@@ -202,7 +218,8 @@ async def _first(scan: Any, limit: int, line: Callable[[Any], T | None]) -> tupl
 
 async def _list(source: Store, prefix: str, limit: int) -> Listing:
     def if_under_prefix(lease: Lease) -> Lease | None:
-        return lease if "/" not in prefix or prefix.startswith(f"{lease.domain}/") else None
+        is_under = "/" not in prefix or prefix.startswith(f"{lease.domain}/")
+        return lease if is_under and lease.domain == domain_of(lease.domain) else None
 
     domains = []
     leases, _ = await _first(
@@ -211,9 +228,40 @@ async def _list(source: Store, prefix: str, limit: int) -> Listing:
     for lease in leases:
         counts = (await source.backlog(lease.domain)).values()
         owner = lease.holder if lease.expires > source.now() else None
+        if nodes := await _nodes(source, lease.domain) if lease.shares else []:
+            live = sum(each.state not in ("stopped", "lapsed") for each in nodes)
+            owner = counted(live, "node") if live else None
         pending, dead = sum(each.pending for each in counts), sum(each.dead for each in counts)
-        domains.append(DomainLine(lease.domain, owner, pending, dead))
+        domains.append(DomainLine(lease.domain, owner, pending, dead, nodes))
     return Listing(domains, *await _first(_rows(source, ["states"], prefix), limit, _actor_line))
+
+
+async def _nodes(source: Store, domain: str) -> list[NodeLine]:
+    leases = {each.domain: each for each in await source.leases(domain)}
+    shares, nodes = _shares_in(leases[domain]), []
+    for member in sorted(shares.members, key=lambda each: each.node):
+        lease = leases.get(member.node, Lease(member.node, 0, "", 0.0))
+        partitions = len(shares.share_of(member.node))
+        nodes.append(line := NodeLine(member.node, member.state, partitions, lease.holder or None))
+        if lease.expires <= source.now():
+            line.state = "lapsed" if lease.expires else "stopped"
+    return nodes
+
+
+async def _node_of(source: Store, address: str) -> str | None:
+    domain = parse(address).domain
+    # The scan is in the order of names, so the domain's own row comes first.
+    rows, _ = await _first(_rows(source, ["leases"], domain), 1, lambda lease: lease)
+    if rows and rows[0].domain == domain and (shares := _shares_in(rows[0])).members:
+        return shares.owner(partition_of(address))
+    return None
+
+
+def _shares_in(lease: Lease) -> Shares:
+    try:
+        return msgpack.decode(lease.shares, type=Shares) if lease.shares else Shares(1)
+    except DecodeError as error:
+        raise StoreError(f"the shares of domain {lease.domain} cannot be read: {error}") from None
 
 
 def _actor_line(state: State) -> ActorLine:
@@ -236,13 +284,13 @@ async def _show(source: Store, address: str, limit: int) -> Shown:
     for entry in entries:
         line = EntryLine(entry.offset, entry.state_version, entry_as_json(entry))
         logs.setdefault(entry.log, []).append(line)
-    more |= more_entries
+    rest = logs, scheduled, more or more_entries, await _node_of(source, address)
     if state is not None:
         data = to_json(state.data)
-        return Shown(address, state.state_version, state.revision, data, logs, scheduled, more)
+        return Shown(address, state.state_version, state.revision, data, *rest)
     if not (scheduled or logs):
         raise BadInput(f"{source.name} holds nothing for {address}: `list` shows its addresses")
-    return Shown(address, None, 0, None, logs, scheduled, more)
+    return Shown(address, None, 0, None, *rest)
 
 
 def _call_line(call: ScheduledCall) -> CallLine:
@@ -297,11 +345,21 @@ async def _copy(source: Store, target: Store) -> Copied:
     counts: Counter[type] = Counter()
 
     async def pages() -> AsyncIterator[list[Row]]:
+        leases: dict[str, list[Lease]] = defaultdict(list)
         async with _rows(source, TABLES) as scan:
             async for page in scan:
                 counts.update(map(type, page))
-                # The source's owner does not own the copy.
-                yield [replace(row, expires=0.0) if type(row) is Lease else row for row in page]
+                for lease in (row for row in page if type(row) is Lease):
+                    leases[domain_of(lease.domain)].append(lease)
+                if rows := [row for row in page if type(row) is not Lease]:
+                    yield rows
+        # The source's owners and nodes do not own the copy, but its time goes on from theirs.
+        yield [
+            replace(row, expires=0.0, shares=b"", clock=max(each.clock for each in held))
+            for domain, held in leases.items()
+            for row in held
+            if row.domain == domain
+        ]
 
     await target.fill(pages())
     return Copied(counts[State], counts[ScheduledCall], counts[Receipt], counts[Entry])
@@ -324,9 +382,15 @@ def _printable(text: str) -> str:
 def _render_listing(listing: Listing) -> RenderableType:
     domains = [(d.name, d.owner or "none", d.pending, d.dead) for d in listing.domains]
     actors = [(a.address, a.state_version, a.revision, a.bytes) for a in listing.actors]
+    nodes = [
+        (n.node, n.state, share(n.partitions), n.process or "")
+        for domain in listing.domains
+        for n in domain.nodes
+    ]
     return Group(
         _table("domain, owner, pending calls, dead letters", domains, False),
         "",
+        *([_table("node, state, share, process", nodes, False), ""] if nodes else []),
         _table("address, state version, commits, bytes", actors, listing.more)
         if actors
         else "No actor has stored state.",

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Sequence
 from statistics import median
 
-from unknot.core.address import parse
+from unknot.core.address import is_spread_node, parse
 from unknot.journal.records import Sample
 
 MAX_CALLS = 2000
@@ -25,11 +25,14 @@ class Appearances:
         self._last: tuple[float, set[str]] | None = None
 
     def add(self, sample: Sample, wall_time: float) -> None:
-        own = set(sample.domains)
+        own, here = set(sample.domains), {each.node for each in sample.nodes if each.here}
         crossing = {
             wait.call_id
             for wait in sample.waits
             if not own.issuperset((parse(wait.caller).domain, parse(wait.callee).domain))
+            # Between two nodes, both ends are in one domain. An id begins with its caller's node.
+            or wait.state == "sent"
+            or (is_spread_node(maker := wait.call_id.partition(":")[0]) and maker not in here)
         }
         if self._last is not None:
             before, known = self._last

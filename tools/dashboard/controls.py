@@ -9,13 +9,16 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from msgspec import to_builtins
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from unknot.actors.api.federation import Federation
-from unknot.journal.status import TOKEN_VARIABLE, check_token
+from unknot.actors.api.support import nodes_of, owner_of
+from unknot.journal.phrases import clipped, listed
+from unknot.journal.status import TOKEN_VARIABLE, Aborted, Drained, check_token
 
 T = TypeVar("T")
 
@@ -42,12 +45,37 @@ class Controls:
         call_id = request.query_params.get("call_id")
         if not call_id:
             raise HTTPException(400, "name the call, as in /abort?call_id=ID")
-        return JSONResponse({"aborted": await self._run(lambda: self._federation.abort(call_id))})
+
+        async def abort() -> Aborted:
+            if await self._federation.abort(call_id):
+                return Aborted(True)
+            return Aborted(False, clipped(self._whereabouts(call_id)))
+
+        return JSONResponse(to_builtins(await self._run(abort)))
 
     async def _drain(self, request: Request) -> Response:
         self._authorise(request)
-        await self._run(self._federation.drain)
-        return JSONResponse({"drained": True})
+
+        async def drain() -> Drained:
+            await self._federation.drain()
+            return Drained(True, self._other_nodes())
+
+        return JSONResponse(to_builtins(await self._run(drain)))
+
+    def _other_nodes(self) -> list[str]:
+        return [each.node for each in nodes_of(self._federation) if not each.here]
+
+    def _whereabouts(self, subject: str) -> str:
+        """A call's id begins with the node that made it, which has it for as long as it is open."""
+        others, maker = self._other_nodes(), subject.partition(":")[0]
+        if "/" in maker and (owner := owner_of(self._federation, subject)) is not None:
+            who = f"Node {owner}" if owner in others else "This node"
+            return f"That is an address, not a call id. {who} has it, and its `ps` gives the ids."
+        if maker in others:
+            return f"Node {maker} made it: abort it there."
+        if others and maker not in (each.node for each in nodes_of(self._federation)):
+            return f"It may be open on another node: {listed(others)}."
+        return ""
 
     def _authorise(self, request: Request) -> None:
         # A browser adds these to every POST, and no page can take them off.

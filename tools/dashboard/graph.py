@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from unknot.actors.api.activity import ActorInfo
 from unknot.actors.api.snapshot import RecoveryInfo, WaitInfo
-from unknot.core.address import parse
+from unknot.core.address import domain_of, parse
 from unknot.dashboard.situation import Cycle, Pair, Situation, pairs
 from unknot.dashboard.view import Graph, Link, Node, Role
 from unknot.journal.phrases import clipped, counted, duration, listed
@@ -47,14 +47,19 @@ def draw(
 
     `drawn` has the actors of the picture before. They stay in it for as long as they wait.
     """
-    recoveries = situation.recoveries()
+    # Recoveries wait for nodes, and the picture has one box for all the nodes of a domain.
+    recoveries = [
+        replace(each, waiting_for=tuple(map(domain_of, each.waiting_for)))
+        for each in situation.recoveries()
+    ]
+    interlock = tuple(map(domain_of, situation.interlock()))
     web = _Web(waits, knots, victim, drawn)
     queues = {each.address: each for sample in situation.samples() for each in sample.actors}
     awaited = (name for each in recoveries for name in (each.domain, *each.waiting_for))
     # Beyond those in knots, domains go by name. Any order by load would change at each refresh.
     knotted = (parse(name).domain for name in chain(*knots, web.order[:1]))
     others = sorted({*(parse(name).domain for name in web.order), *awaited})
-    involved = list(dict.fromkeys(chain(situation.interlock(), knotted, others)))
+    involved = list(dict.fromkeys(chain(interlock, knotted, others)))
     shown = involved[:MAX_DOMAINS]
     if len(everyone := sorted({*involved, *situation.domains()})) <= _MAX_IDLE_DOMAINS:
         shown = everyone
@@ -62,7 +67,7 @@ def draw(
     groups = web.fold(box)
     nodes = [web.node(node_id, members, box, queues) for node_id, members in groups.items()]
     links = web.links({member: node_id for node_id, each in groups.items() for member in each})
-    more_nodes, more_links = _recoveries(recoveries, situation, box)
+    more_nodes, more_links = _recoveries(recoveries, interlock, situation, box)
     return Graph(
         domains=sorted({*shown, *(node.domain for node in nodes + more_nodes)}),
         nodes=nodes + more_nodes,
@@ -162,7 +167,7 @@ class _Web:
             else:
                 states = self._states[name]
                 running += states["running"]
-                held += states["queued"] + states["no room"]
+                held += states["queued"] + states["no room"] + states["held"]
         if len(members) > 1:
             running = 0  # a sample has the turns of only some of a crowd
         load = [
@@ -228,7 +233,7 @@ def _strongest(roles: Iterable[Role]) -> Role:
 
 
 def _recoveries(
-    recoveries: list[RecoveryInfo], situation: Situation, box: dict[str, str]
+    recoveries: list[RecoveryInfo], interlock: Cycle, situation: Situation, box: dict[str, str]
 ) -> tuple[list[Node], list[Link]]:
     """A node for each domain's recoveries, and a link to each domain that they wait for."""
     own: dict[str, list[RecoveryInfo]] = defaultdict(list)
@@ -239,7 +244,7 @@ def _recoveries(
         own[box[recovery.domain]].append(recovery)
         for other in recovery.waiting_for:
             phases.setdefault((box[recovery.domain], box[other]), recovery.phase)
-    circle = [(box[one], box[other]) for one, other in pairs(situation.interlock())]
+    circle = [(box[one], box[other]) for one, other in pairs(interlock)]
     phases.update(dict.fromkeys(circle, "aborting"))
     links = [
         Link(
@@ -253,7 +258,7 @@ def _recoveries(
         for (one, other), phase in phases.items()
         if one != other
     ]
-    stalled = {box[name] for name in (*situation.stalled(), *situation.interlock())}
+    stalled = {box[name] for name in (*situation.stalled(), *interlock)}
     names = dict.fromkeys(chain(own, *phases))
     return [
         _recovery_node(name, own[name], name in stalled, situation.now) for name in names

@@ -86,7 +86,7 @@ class History:
     def mark_end(self, source: int, ending: Ending) -> None:
         """Keeps the state in which the process was last seen."""
         sample = self._situation.processes[source].sample
-        domains = clipped(listed(sample.domains)) if sample else ""
+        domains = clipped(listed([*map(sample.node_of, sample.domains)])) if sample else ""
         tone: Literal["calm", "warning"] = "calm" if ending == "stopped" else "warning"
         self._mark(ending, Entry(0, "journal.end", domains, _ENDINGS[ending], tone))
 

@@ -160,6 +160,7 @@ class _Feed:
             actors=moment.table,
             actors_in_all=moment.actors,
             blocked_at=blocked_at,
+            nodes=moment.nodes,
         )
         return _json(status)
 

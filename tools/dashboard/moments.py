@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 
 from msgspec.structs import asdict, replace
 
-from unknot.actors.api.activity import TurnInfo
+from unknot.actors.api.activity import KindInfo, TurnInfo
 from unknot.actors.api.snapshot import ExecutorInfo, WaitInfo
 from unknot.core.address import parse
 from unknot.core.terms import PublishedEnvelope
@@ -68,6 +68,7 @@ def describe(
         stuck=[_aged(turn, situation.now) for turn in situation.stuck()[:MAX_STUCK]],
         slow=[_aged(turn, now) for sample, now in situation.sampled() for turn in sample.slow],
         table=_table(situation),
+        nodes=situation.nodes(),
         executors=executors,
     )
 
@@ -109,17 +110,33 @@ def _aged(turn: TurnInfo, now: float) -> Turn:
 
 def _table(situation: Situation) -> list[Row]:
     """The most backed-up come first, then the busiest."""
-    rows = []
-    for sample, now in situation.sampled():
+    actors: dict[str, Row] = {}  # one that has just moved may be in two nodes' samples
+    kinds: dict[str, list[tuple[KindInfo, float]]] = defaultdict(list)
+    for sample, now in situation.stalest_first():
         for actor in sample.actors:
             age = None if actor.since is None else round(now - actor.since, 3)
             load = actor.turns_per_second, actor.running, actor.queued, age
-            rows.append(Row(actor.address, *load, slots=actor.slots))
+            actors[actor.address] = Row(actor.address, *load, slots=actor.slots)
         for kind in sample.kinds:
-            age = None if kind.since is None else round(now - kind.since, 3)
-            load = kind.turns_per_second, kind.running, kind.queued, age
-            rows.append(Row(kind.address, *load, None, kind.active, kind.pending, kind.dead))
+            kinds[kind.address].append((kind, now))
+    rows = [*actors.values(), *map(_row_of_kind, kinds.values())]
     return sorted(rows, key=lambda row: (-row.queued, -row.turns_per_second, row.address))
+
+
+def _row_of_kind(parts: list[tuple[KindInfo, float]]) -> Row:
+    """Nodes' loads add up, but each node counts the scheduled calls of the whole domain."""
+    ages = [round(now - kind.since, 3) for kind, now in parts if kind.since is not None]
+    newest = parts[-1][0]
+    return Row(
+        newest.address,
+        turns_per_second=round(sum(kind.turns_per_second for kind, _ in parts), 3),
+        running=sum(kind.running for kind, _ in parts),
+        queued=sum(kind.queued for kind, _ in parts),
+        oldest_turn=max(ages, default=None),
+        active=sum(kind.active for kind, _ in parts),
+        pending=newest.pending,
+        dead=newest.dead,
+    )
 
 
 def _busiest(executors: Iterable[ExecutorInfo]) -> list[Executor]:

@@ -9,7 +9,18 @@ import msgspec
 
 from unknot.dashboard.view import Recording
 
-_SCRIPTS = ("dom", "graph", "charts", "executors", "trouble", "actors", "lists", "run", "main")
+_SCRIPTS = (
+    "dom",
+    "graph",
+    "charts",
+    "executors",
+    "trouble",
+    "actors",
+    "nodes",
+    "lists",
+    "run",
+    "main",
+)
 """They are joined into one module, in this order."""
 
 

@@ -10,7 +10,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from unknot import events
-from unknot.actors.api.activity import TurnInfo, is_held_up
+from unknot.actors.api.activity import NodeInfo, TurnInfo, is_held_up
 from unknot.actors.api.snapshot import ExecutorInfo, RecoveryInfo, WaitInfo
 from unknot.core.address import parse
 from unknot.journal.records import Record, Sample, Start
@@ -204,13 +204,38 @@ class Situation:
         )
 
     def stores_away(self) -> dict[str, float]:
-        """For how long each domain has been without its store."""
+        """For how long each domain, or node of a spread one, has been without its store."""
         return {
-            store.domain: now - store.away_since
+            sample.node_of(store.domain): now - store.away_since
             for sample, now in self.sampled()
             for store in sample.stores
             if store.away_since is not None
         }
+
+    def stalest_first(self) -> list[tuple[Sample, float]]:
+        """As `sampled`. Where several nodes report one fact, the last of these is to be trusted."""
+
+        def freshness(each: tuple[Sample, float]) -> tuple[bool, float]:
+            sample, now = each
+            return all(store.away_since is None for store in sample.stores), sample.time - now
+
+        return sorted(self.sampled(), key=freshness)
+
+    def dead_letters(self) -> int:
+        """Each node counts those of its whole domain."""
+        dead: dict[str, int] = {}
+        for sample, _ in self.stalest_first():
+            dead |= dict.fromkeys((each.domain for each in sample.nodes), 0)
+            dead |= {store.domain: store.dead for store in sample.stores}
+        return sum(dead.values())
+
+    def nodes(self) -> list[NodeInfo]:
+        """By the newest shares of each spread domain. A node is `here` if it is recorded."""
+        known = [node for sample in self.samples() for node in sample.nodes]
+        recorded = {each.node for each in known if each.here}
+        newest = {each.domain: each.version for each in sorted(known, key=lambda it: it.version)}
+        current = {each.node: each for each in known if each.version == newest[each.domain]}
+        return [replace(current[name], here=name in recorded) for name in sorted(current)]
 
     def modes(self) -> set[str]:
         return {each.start.mode for each in self.processes.values()}
@@ -225,7 +250,7 @@ class Situation:
         return [domain for sample in self.samples() for domain in sample.domains]
 
     def stalled(self) -> list[str]:
-        return sorted(domain for each in self.processes.values() for domain in each.alarms)
+        return sorted({domain for each in self.processes.values() for domain in each.alarms})
 
     def interlock(self) -> Cycle:
         circles = (
@@ -271,12 +296,11 @@ class Situation:
         """Each once, first those that hold up the most calls. A recovery can outlast its knot."""
         seen = {(wait.caller, wait.callee) for wait in waits}
         # Another process's sample may be older than the knot, and then says nothing of it.
-        sampled_at = {
-            name: each.sample.time + each.offset
-            for each in self.processes.values()
-            if each.sample is not None and not each.sample.waits_omitted
-            for name in each.sample.domains
-        }
+        sampled_at = {node.domain: -math.inf for node in self.nodes() if not node.here}
+        for each in self.processes.values():
+            if (sample := each.sample) is not None:
+                at = -math.inf if sample.waits_omitted else sample.time + each.offset
+                sampled_at |= {name: min(at, sampled_at.get(name, at)) for name in sample.domains}
         knots: dict[frozenset[str], Cycle] = {}
         for recovery in self.recoveries():
             dissolved = recovery.phase == "aborting" and any(

@@ -116,7 +116,7 @@ def _of_promises(situation: Situation) -> Verdict | None:
 
 
 def _of_dead_letters(situation: Situation) -> Verdict | None:
-    if not (dead := sum(store.dead for each in situation.samples() for store in each.stores)):
+    if not (dead := situation.dead_letters()):
         return None
     headline = counted(dead, "scheduled call is dead", "scheduled calls are dead")
     return Verdict("warning", headline, "`unknot store` lists dead calls, and can resend them.")
@@ -182,6 +182,13 @@ def caveats(situation: Situation, headline: str, executors_shown: int) -> list[s
         (sum(sample.stuck_omitted for sample in samples), "stuck turn", ""),
     )
     notes = [f"The sample left out {counted(*each)}." for each in omitted if each[0]]
+    nodes = situation.nodes()
+    if unseen := [each.node for each in nodes if not each.here]:
+        seen = [each.node for sample in samples for each in sample.nodes if each.here]
+        notes.append(
+            f"This is the view of {listed(sorted(seen))}. It leaves out the actors and waits of "
+            f"{counted(len(unseen), 'other node')}."
+        )
     if "off" in situation.modes() and headline != DETECTION_IS_OFF:
         notes.append(f"{DETECTION_IS_OFF}.")
     if situation.ended:

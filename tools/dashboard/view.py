@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from unknot.actors.api.activity import NodeInfo
 from unknot.core.terms import PublishedEnvelope, ResidualCapacity
 from unknot.journal.status import Knot, Row, Tone, Turn, Verdict
 
@@ -104,6 +105,7 @@ class Moment(Struct, frozen=True, kw_only=True):
     stuck: list[Turn] = []
     slow: list[Turn] = []
     table: list[Row] = []
+    nodes: list[NodeInfo] = []
     executors: list[Executor] = []
 
 

@@ -92,7 +92,8 @@ class Observer:
     def _sample(self, *, may_skip: bool, is_last: bool = False) -> float:
         """Returns the pause that a sample of this size calls for."""
         now, snapshot, last = self._loop.time(), self._federation.snapshot(), self._last
-        sample = self._last = _as_sample(snapshot, list(domains_of(self._federation)), now)
+        domains = dict.fromkeys(each.name for each in domains_of(self._federation).values())
+        sample = self._last = _as_sample(snapshot, list(domains), now)
         same = last is not None and replace(last, time=now) == sample
         if same and may_skip and self._skipped < _MAX_SKIPPED_SAMPLES:
             self._skipped += 1
@@ -138,6 +139,7 @@ def _as_sample(snapshot: Snapshot, domains: list[str], now: float) -> Sample:
         stuck_omitted=snapshot.stuck_omitted,
         slow=snapshot.slow,
         stores=snapshot.stores,
+        nodes=snapshot.nodes,
     )
 
 

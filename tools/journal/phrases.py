@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from unknot.core.shares import PARTITIONS
+
 _MAX_TEXT = 400
 _MAX_LISTED = 5
 
@@ -18,6 +20,11 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.3g} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+
+
+def share(partitions: int) -> str:
+    """A node's share of its domain, as in "50% (128 of 256)"."""
+    return f"{partitions / PARTITIONS:.0%} ({partitions} of {PARTITIONS})"
 
 
 def clipped(text: str) -> str:

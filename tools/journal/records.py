@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from unknot import events
-from unknot.actors.api.activity import ActorInfo, KindInfo, StoreInfo, TurnInfo
+from unknot.actors.api.activity import ActorInfo, KindInfo, NodeInfo, StoreInfo, TurnInfo
 from unknot.actors.api.snapshot import Counters, ExecutorInfo, RecoveryInfo, WaitInfo
 
 VERSION = 1
@@ -46,8 +46,13 @@ class Sample(_Record, frozen=True, tag="journal.sample"):
     stuck_omitted: int = 0
     slow: list[TurnInfo] = []
     stores: list[StoreInfo] = []
+    nodes: list[NodeInfo] = []
     last: bool = False
     """The run was closed in good order. One that was killed has no such sample."""
+
+    def node_of(self, domain: str) -> str:
+        """The name of the domain's part in this process. Only a spread domain's differs."""
+        return next((it.node for it in self.nodes if it.here and it.domain == domain), domain)
 
 
 class Dropped(_Record, frozen=True, tag="journal.dropped"):

@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from unknot.actors.api.activity import NodeInfo
 from unknot.actors.api.snapshot import WaitInfo
 
 VERSION = 1
@@ -78,6 +79,23 @@ class Status(Struct, frozen=True, kw_only=True):
     actors_in_all: int
     blocked_at: tuple[str, ...] = ()
     """The stack of the event loop's thread, while it is blocked."""
+    nodes: list[NodeInfo] = []
+
+
+class Aborted(Struct, frozen=True, omit_defaults=True):
+    """The answer to `POST /abort`."""
+
+    aborted: bool
+    elsewhere: str = ""
+    """For a call that is not open here, a sentence on which other node may have it."""
+
+
+class Drained(Struct, frozen=True, omit_defaults=True):
+    """The answer to `POST /drain`."""
+
+    drained: bool
+    other_nodes: list[str] = []
+    """The nodes of its spread domains that were not drained."""
 
 
 def check_token(name: str, token: object) -> None:

@@ -24,7 +24,7 @@ function runView(parent, run, { peers = [], onMove = () => {}, onShow = () => {}
     waits.reveal();
   };
   const panels = [
-    ...(waits ? [troublePanel(run.live), waits, actorsPanel(), progressPanel(goToTime), ticketsPanel(goToMoment)] : []),
+    ...(waits ? [troublePanel(run.live), waits, actorsPanel(), progressPanel(goToTime), nodesPanel(), ticketsPanel(goToMoment)] : []),
     executorsPanel(goToTime, peers),
     eventsPanel(goToTime, goToMoment),
   ];
