@@ -153,7 +153,7 @@ class Outbox:
         except Exception as error:
             if call.attempts:  # the first try may only have come before the actor did
                 what = f"a run of {call.sender}.{call.method} could not be resumed"
-                self._failures.record(self._home.time(), logging.WARNING, call.method, what, error)
+                self._log(call, what, error)
             with contextlib.suppress(StoreError):
                 if (stored := await self._store.call(call.id)) and stored.send_at <= self.now():
                     await self._record(stored, scheduled.not_woken)
@@ -201,6 +201,12 @@ class Outbox:
             await asyncio.sleep(backoff(POLL_SECONDS / 4, POLL_SECONDS, doublings=tries))
         return None
 
+    def _log(self, call: ScheduledCall, what: str, error: Exception | None) -> None:
+        """A receiver that is not up yet gets one line, since no traceback would say more."""
+        if scheduled.is_unavailable(error):
+            what, error = f"{what}: {type(error).__name__}: {error}", None
+        self._failures.record(self._home.time(), logging.WARNING, call.method, what, error)
+
     async def _report(self, call: ScheduledCall, error: Exception | None) -> None:
         """Log a failure, and announce a dead letter."""
         what = f"the call to {call.target}.{call.method} that {call.sender} scheduled"
@@ -210,7 +216,7 @@ class Outbox:
             what += " has failed, and waits for its next tick"
         if error is None:
             what += f": {call.error}"
-        self._failures.record(self._home.time(), logging.WARNING, call.method, what, error)
+        self._log(call, what, error)
         if not call.dead:
             return
         with contextlib.suppress(StoreError):

@@ -184,6 +184,11 @@ def after_failure(error: Exception, call: ScheduledCall, now: float) -> Schedule
     return _given_up(call, now) if is_over else replace(call, send_at=now + pause)
 
 
+def is_unavailable(error: Exception | None) -> bool:
+    """Whether the call itself found some party away or busy, and no handler raised this."""
+    return isinstance(error, _MAY_PASS) and error.arose == "call"
+
+
 def resent(call: ScheduledCall, now: float) -> ScheduledCall:
     """A dead letter made pending again. It keeps its id, so its receiver still knows it."""
     first_sent = None if is_too_old(call, now) else call.first_sent

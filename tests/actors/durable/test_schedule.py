@@ -227,6 +227,16 @@ async def test_a_handlers_exception_is_retried_five_times(
     assert (stored.domain, stored.pending, stored.dead) == ("shop", 0, 1)
 
 
+async def test_a_receiver_that_is_not_up_yet_is_logged_without_a_traceback(federation, ann, caplog):
+    await ann.pay("bank/late", 1)
+    await asyncio.sleep(1)
+    late = await (await federation.domain("bank")).spawn(Account, "late")
+    await asyncio.sleep(9)
+    assert await late.read() == Book(1)
+    assert "has failed 2 times: ActorNotFound: there is no domain named 'bank'" in caplog.text
+    assert "Traceback" not in caplog.text
+
+
 async def test_an_error_that_may_pass_is_retried_for_seven_days(federation, ann, events):
     await ann.pay("bank/late", 1)
     await ann.pay("bank/never", 1)
