@@ -46,7 +46,7 @@ class Sizes(NamedTuple):
     most_idle: int
 
 
-FULL, QUICK = Sizes(9, 0.1, 3, 2000, 4, 10_000, 32), Sizes(1, 0.01, 0.3, 50, 2, 50, 2)
+FULL, QUICK = Sizes(7, 0.1, 2, 2000, 4, 5000, 32), Sizes(1, 0.01, 0.1, 50, 2, 50, 2)
 
 
 def cpu_seconds(pid: int) -> float:
@@ -284,7 +284,7 @@ async def measure(nats: NatsServer, store: str, quick: bool) -> list[Table]:
         hosts = [await enter(host(nats.url, store)) for _ in range(2)]
         db = await asyncpg.connect(store)
         stack.push_async_callback(db.close)
-        await db.execute("CREATE EXTENSION pg_stat_statements")
+        await db.execute("CREATE EXTENSION IF NOT EXISTS pg_stat_statements")
         federation = await enter(Federation(transport=NatsTransport(nats.url)))
         client = await federation.client("caller")
         bench = Bench(client, hosts, nats._process.pid, db, QUICK if quick else FULL)

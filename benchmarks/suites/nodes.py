@@ -6,10 +6,20 @@ from importlib.util import find_spec
 
 import uvloop
 
-from benchmarks.harness import Finding, Skipped
+from benchmarks.harness import Finding, Skipped, Table
 from tests.support import nats_server, postgres_server
 
 SETTINGS = "shared_preload_libraries=pg_stat_statements", "max_connections=300"
+
+
+def tables(postgres: postgres_server.PostgresServer, database: str, quick: bool) -> list[Table]:
+    """It restarts the server with `SETTINGS`."""
+    from benchmarks.spreading import measure  # needs the extras
+
+    postgres.stop()
+    postgres.start(*SETTINGS)
+    with nats_server.NatsServer() as nats:
+        return uvloop.run(measure(nats, postgres.url(database), quick))
 
 
 def run(quick: bool) -> Iterator[Finding]:
@@ -23,10 +33,5 @@ def run(quick: bool) -> Iterator[Finding]:
     if sys.platform != "linux":
         yield Skipped("nodes", "needs Linux, whose /proc gives the servers' CPU time")
         return
-    from benchmarks.spreading import measure  # needs the extras
-
-    with nats_server.NatsServer() as nats, postgres_server.PostgresServer() as postgres:
-        postgres.stop()
-        postgres.start(*SETTINGS)
-        tables = uvloop.run(measure(nats, postgres.url(), quick))
-    yield from tables
+    with postgres_server.PostgresServer() as postgres:
+        yield from tables(postgres, "postgres", quick)
