@@ -37,7 +37,8 @@ def main():
 
 def run(campaign, count, options):
     seeds = range(options.first, options.first + count)
-    batches = [seeds[start : start + BATCH] for start in range(0, len(seeds), BATCH)]
+    size = min(BATCH, math.ceil(count / options.jobs / 8)) or 1
+    batches = [seeds[start : start + size] for start in range(0, len(seeds), size)]
     totals, violations, began = Counter(), 0, time.monotonic()
     with ProcessPoolExecutor(options.jobs) as pool:
         results = pool.map(partial(run_batch, campaign=campaign, without=options.without), batches)

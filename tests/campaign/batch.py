@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from contextlib import nullcontext
 
-from tests.campaign import mutations, trial
+from tests.campaign import mutations, nodes, trial
 from tests.deploys import campaign as standby_trial
 from tests.deploys import mutations as standby_mutations
 from tests.durable_campaign import mutations as durable_mutations
@@ -17,8 +17,9 @@ CAMPAIGNS = {
     "durable": (durable_trial.run_trial, durable_mutations.MUTATIONS),
     "runs": (runs_trial.run_trial, runs_mutations.MUTATIONS),
     "standbys": (standby_trial.run_trial, standby_mutations.MUTATIONS),
+    "nodes": (nodes.run_trial, nodes.MUTATIONS),
 }
-SHARES = {"standbys": 0.02}
+SHARES = {"standbys": 0.02, "nodes": 0.004}
 """Of `--seeds`, when all campaigns run. One seed with standbys takes as long as dozens without."""
 
 

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from unittest import mock
 
 from tests.campaign import liar
@@ -27,18 +28,29 @@ class Victim:
 
 class Checker:
     def __init__(self, run, federation, lease):
-        self.run, self.oracle, self.federation, self.lease = run, run.oracle, federation, lease
+        self.run, self.oracle, self.lease = run, run.oracle, lease
+        self.federations = []
         self.victims = []
         self.events = []
         self.interlock = None
-        federation.subscribe(self._on_event)
+        self.watch(federation)
 
-    def _on_event(self, event):
+    def watch(self, federation):
+        self.federations.append(federation)
+        federation.subscribe(partial(self._on_event, federation))
+
+    def _runtimes(self):
+        every = (each for one in self.federations for each in one.__unknot__.domains.values())
+        return [runtime for runtime in every if not runtime.home.halted]
+
+    def _on_event(self, federation, event):
         self.events.append(event)
         if event.kind == "deadlock.broken":
-            victim = self.federation.__unknot__.domains[event.domain].view.find(event.call_id)
+            victim = federation.__unknot__.domains[event.domain].view.find(event.call_id)
             if isinstance(victim, LockWait):
                 wait = self.run.lock_wait_of[victim.task]
+            elif victim.method not in ("perform", "produce"):  # it is not the program's
+                return
             else:
                 wait = self.run.invocations[victim.args[0]].wait
             self.victims.append(Victim(wait, self.oracle.moment, event.time, event.by))
@@ -105,12 +117,10 @@ class Checker:
 
     def _check_no_interlock(self):
         waits = {}
-        for runtime in self.federation.__unknot__.domains.values():
+        for runtime in self._runtimes():
             mode = runtime.watcher.detector.mode
-            if runtime.home.halted:
-                continue
             if (awaited := mode.holding_for()) is not None:
-                waits[runtime.name] = {awaited}
+                waits[runtime.home.node] = {awaited}
             for pin in mode.pins.pins.values() if hasattr(mode, "pins") else ():
                 for waiter in pin.waiters:
                     waits.setdefault(waiter.rank, set()).add(pin.rank)
@@ -136,20 +146,16 @@ class Checker:
                 raise Violation("no silence", f"gave up on a domain in reach: {event.reason}")
 
     def check_nothing_is_due(self, tasks):
-        for runtime in self.federation.__unknot__.domains.values():
-            if not runtime.home.halted and runtime.watcher.detector.next_tick() is not None:
+        for runtime in self._runtimes():
+            if runtime.watcher.detector.next_tick() is not None:
                 raise Violation("no residue", f"the detector of {runtime.name} still has work")
         if tasks:
             raise Violation("no residue", f"tasks are left: {tasks}")
 
     def check_no_residue(self):
-        snapshot = self.federation.snapshot()
-        if (
-            snapshot.waits
-            or snapshot.recoveries
-            or snapshot.counters.pins
-            or snapshot.counters.queued
-        ):
-            raise Violation("no residue", snapshot)
+        for snapshot in (federation.snapshot() for federation in self.federations):
+            counters = snapshot.counters
+            if snapshot.waits or snapshot.recoveries or counters.pins or counters.queued:
+                raise Violation("no residue", snapshot)
         if any(wait.end == math.inf for wait in self.oracle.waits):
             raise Violation("no residue", "a task of the program still waits")

@@ -57,10 +57,11 @@ class Run:
         self.gave_way = []
         self.made_up_errors = 0
         self.never_started = []
+        self.errors = []
         self.sleep = sleep
         self._locks = defaultdict(RWLock)
         self._visitors = 0
-        self._clients = {Activity(None): request for request in program.requests}
+        self.clients = {Activity(None): request for request in program.requests}
 
     async def start(self, federation):
         names = dict.fromkeys(spec.address.partition("/")[0] for spec in self.program.actors)
@@ -80,7 +81,7 @@ class Run:
         return asyncio.gather(
             *(
                 self.quietly(script, client, self.domains[domain])
-                for client, (domain, script) in self._clients.items()
+                for client, (domain, script) in self.clients.items()
             )
         )
 
@@ -127,12 +128,13 @@ class Run:
     async def _await(self, wait_context, awaitable, invocation=None):
         with wait_context as wait:
             if invocation is not None:
-                if invocation.wait is None and invocation.caller in self._clients:
+                if invocation.wait is None and invocation.caller in self.clients:
                     invocation.activity.born = Birth(asyncio.get_running_loop())
                 invocation.wait = wait
             try:
                 return await awaitable
             except UnknotError as error:
+                self.errors.append(error)
                 if error.started is False and invocation is not None:
                     self.never_started.append(invocation)
                 if error.started is False and isinstance(error, DeadlockError):

@@ -39,11 +39,11 @@ FEATURES = ("parallel", "timeout", "lock", "hook", "stream", "tell", "poll", "po
 
 
 class Generator:
-    def __init__(self, rng, domains, pace):
+    def __init__(self, rng, domains, pace, features=FEATURES):
         self.rng, self.pace = rng, pace
         self.ids = itertools.count(1)
         # Each program uses a few features, so that those meet each other often.
-        self.features = {feature for feature in FEATURES if rng.random() < 0.4}
+        self.features = {feature for feature in features if rng.random() < 0.4}
         count = rng.randint(max(2, len(domains)), 6)
         self.actors = [self.spec(f"{domains[i % len(domains)]}/a{i}") for i in range(count)]
         self.budget, self.caller = 0, None

@@ -3,10 +3,12 @@
 import asyncio
 import contextvars
 import itertools
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
+from unknot.core.address import domain_of, is_spread_node
 from unknot.core.errors import DomainUnreachable
 from unknot.transport.nats import NatsTransport, link, standby, transport
 
@@ -14,8 +16,9 @@ from unknot.transport.nats import NatsTransport, link, standby, transport
 class Bus:
     """Each process is known by the host in its URL. Packets between domains may be lost."""
 
-    def __init__(self, rng, delay, loss):
-        self.rng, self.delay, self.loss = rng, delay, loss
+    def __init__(self, rng, delay, loss, inside=nullcontext):
+        """`inside(process)` is a block whose callbacks belong to that process."""
+        self.rng, self.delay, self.loss, self.inside = rng, delay, loss, inside
         self.wires = []
         self.cut_off = set()
         self.frozen = {}
@@ -29,7 +32,8 @@ class Bus:
         for wire in self.wires:
             if wire.process == process:
                 wire.outage, wire.outage_began = "it is cut off", wire.loop.time()
-                wire.owner.on_disconnected()
+                with self.inside(process):
+                    wire.owner.on_disconnected()
 
     def freeze(self, process):
         """It says and hears nothing more, but the server keeps its subscriptions."""
@@ -47,7 +51,8 @@ class Bus:
         for wire in list(self.wires):
             if wire.process == process:
                 wire.outage = None
-                wire.owner.on_reconnected()
+                with self.inside(process):
+                    wire.owner.on_reconnected()
 
     def publish(self, source, peer, lane, packet, report_absence):
         if source.outage or source not in self.wires or source.process in self.frozen:
@@ -55,15 +60,18 @@ class Bus:
         listeners = [
             wire
             for wire in self.wires
-            if wire.domain == peer and lane in wire.lanes and wire is not source and not wire.outage
+            if peer in wire.names[lane] and wire is not source and not wire.outage
         ]
-        if report_absence and not listeners:
+        can_report = peer == source.domain or not ("~" in peer or peer == domain_of(source.domain))
+        if report_absence and can_report and not listeners:
             self._deliver(source, source, lane, lambda: source.owner.on_absent(peer))
         for wire in listeners:
             if peer == source.domain:
                 self._deliver(source, wire, lane, lambda w=wire: w.owner.on_own_name(packet))
             elif self.rng.random() >= self.loss:
-                arrive = lambda w=wire: w.owner.on_packet(source.domain, lane, packet)  # noqa: E731
+                arrive = partial(wire.owner.on_packet, source.domain, lane, packet)
+                if peer != wire.domain:
+                    arrive = partial(wire.owner.on_packet_to_domain, source.domain, packet)
                 self._deliver(source, wire, lane, arrive)
 
     def _deliver(self, source, wire, lane, arrive):
@@ -73,11 +81,12 @@ class Bus:
             return
         when = wire.loop.time() + self.delay * self.rng.uniform(0.1, 1)
         when = wire.latest[source, lane] = max(when, wire.latest.get((source, lane), 0) + 1e-8)
-        wire.loop.call_at(
-            when,
-            lambda: wire in self.wires and not wire.outage and arrive(),
-            context=contextvars.Context(),
-        )
+        with self.inside(wire.process):
+            wire.loop.call_at(
+                when,
+                lambda: wire in self.wires and not wire.outage and arrive(),
+                context=contextvars.Context(),
+            )
 
     @contextmanager
     def in_place_of_nats(self):
@@ -101,7 +110,10 @@ class _Wire:
     max_packet = 2**20
 
     def __init__(self, bus, settings, domain, owner, lanes=("control", "work")):
-        self.bus, self.domain, self.owner, self.lanes = bus, domain, owner, lanes
+        self.bus, self.domain, self.owner = bus, domain, owner
+        self.names = {lane: [domain] * (lane in lanes) for lane in ("control", "work")}
+        if is_spread_node(domain):
+            self.names["control"].append(domain_of(domain))
         self.process = settings.servers[0].url.removeprefix("nats://").partition(":")[0]
         self.round_trip = 2 * bus.delay
         self.outage = None
