@@ -86,6 +86,7 @@ class Decider:
                 outcome = executor.sign(proposer, holder, method, sla, bound, now)
                 if isinstance(outcome, Refused):
                     raise refusal_error(f"{address}.{method} refused the contract", outcome)
+                executor.contracts.signed[outcome.contract].node = call.caller or proposer
                 return outcome
             case "renew", [contract]:
                 return executor.renew(proposer, contract, now)

@@ -1,6 +1,6 @@
 """What the tools and bridges may do with a federation besides its methods. None is public."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -162,9 +162,11 @@ async def kill(federation: Federation, domain: Domain) -> None:
     await halt([runtime], federation.__unknot__.scheduler, runtime.home)
 
 
-async def revive(domain: Domain) -> None:
-    """Begin a new incarnation of a domain that was killed. It has no actors."""
-    await domain.__unknot__.attach()
+async def revive(
+    federation: Federation, domain: Domain, setup: Callable[[], Awaitable[object]] | None = None
+) -> None:
+    """Begin a new incarnation of a domain that was killed. It has only what `setup` gives it."""
+    await startup.start(federation.__unknot__, domain.__unknot__, standby=False, setup=setup)
 
 
 def make_keys_repeatable(federation: Federation) -> None:

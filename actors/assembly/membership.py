@@ -81,6 +81,8 @@ class Membership:
     async def join(self) -> None:
         """Become a member, and take the partitions that have no owner. Raises `StoreError`."""
         first: dict[str, float] = {}
+        self._placement.start_again()
+        self._runtime.residents.clear()
         while True:
             row, shares, nodes = await self._read()
             lapsed = self._lapsed(shares, nodes)

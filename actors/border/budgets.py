@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from unknot.actors.border.peers import Peers
 from unknot.actors.kernel.wait import Home
-from unknot.core.address import check_domain_name
+from unknot.core.address import NODE_NAME, domain_of
 from unknot.core.errors import InvalidCall, UnknotError
 from unknot.policies.budget import MAX_WAITING, Answer, Budget, BudgetAccount, Refusal
 from unknot.transport.workload import Spend, Spent
@@ -57,10 +57,10 @@ class Budgets:
         return self._home.node, budget.name
 
     def resolve(self, keeper: str, name: str) -> Budget:
-        try:
-            check_domain_name(keeper)
-        except ValueError as error:
-            raise InvalidCall(f"the call's budget is malformed: {error}") from None
+        if not NODE_NAME.fullmatch(keeper):
+            raise InvalidCall(
+                f"the call's budget is malformed: {keeper[:80]!r} cannot name a domain"
+            )
         account = self._find(name) if keeper == self._home.node else None
         return account or RemoteBudget(self, keeper, name)
 
@@ -134,4 +134,5 @@ class Budgets:
 
 
 def _unreachable(keeper: str, reason: str) -> Refusal:
-    return Refusal(f"domain {keeper}, which keeps the budget, is unreachable: {reason}"[:1000])
+    who = "domain" if domain_of(keeper) == keeper else "process"
+    return Refusal(f"{who} {keeper}, which keeps the budget, is unreachable: {reason}"[:1000])

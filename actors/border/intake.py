@@ -11,6 +11,7 @@ and holds one that was sent by newer shares until it has read them.
 
 import contextvars
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from functools import partial
 from typing import Final, Protocol
 
 from unknot.actors.border.inbound import Inbound, RemoteReply
@@ -102,6 +103,7 @@ class Intake:
         self._has_unsure = False
         """Whether calls are held because the node's lease may have lapsed."""
         self._to_tell: dict[str, None] = {}
+        self._abandoned: str | None = None
         inbound.use_gate(self.admit)
 
     def exempt_in_setup(self, domains: Container[str]) -> None:
@@ -123,9 +125,10 @@ class Intake:
         """Hold their new calls for the next owner, and those that have not started."""
         for partition in partitions:
             partition.enter(CLOSED)
+            partition.hand_back = partial(self._take_back, {partition}, unstarted=False)
         self.inbound.use_gate(self.admit)
-        for reply in self._take_back(set(partitions)) if partitions else ():
-            self.admit(reply)
+        if partitions:
+            self._take_back(set(partitions), unstarted=True)
 
     def admit(self, reply: RemoteReply) -> None:
         """Let in a call that has arrived, or hold it, or leave it to another node."""
@@ -197,6 +200,10 @@ class Intake:
     def _is_ours(self, reply: RemoteReply, partition: Partition) -> bool:
         """If it is not, or may not be, this deals with it."""
         request, placement = reply.request, self._placement
+        if self._abandoned is not None:  # only its own calls still reach it
+            why = f"{request.address} was not called: {self._abandoned}"
+            reply.set_exception(DomainUnreachable(why, started=False))
+            return False
         epochs = placement.shares.epochs
         epoch = epochs[partition_of(request.address)] if epochs else 0
         if request.epoch < epoch:
@@ -272,6 +279,7 @@ class Intake:
             link.leave(to_standby=to_standby and self.home.node == self.home.name)
 
     def abandon(self, reason: str) -> None:
+        self._abandoned = reason
         if isinstance(link := self._peers.port.link, HandoverLink):
             link.abandon(reason)
 
@@ -287,8 +295,8 @@ class Intake:
         for partition in partitions:
             self._watcher.forget(self._doors.pop(partition))
 
-    def _take_back(self, partitions: set[Partition]) -> list[RemoteReply]:
-        """Withdraw the calls that have not started, less those that precede one that stays."""
+    def _take_back(self, partitions: set[Partition], *, unstarted: bool) -> None:
+        """Hold the calls that can go on elsewhere, less those that precede one that stays."""
         partition_at = self._placement.partition_of
         replies = {
             reply.call: reply
@@ -299,7 +307,7 @@ class Intake:
         taken = {call for call in replies if call.state is PARKED and call.is_cut_off}
         for call in [each for each in replies if each in taken]:
             call.cancel()
-        for mailbox in dict.fromkeys(call.mailbox for call in replies):
+        for mailbox in dict.fromkeys(call.mailbox for call in replies) if unstarted else ():
             ready = [call for call in mailbox.running if call.state is READY]
             stay: set[str] = set()
             # Newest first, or the room that one leaves would let a later one in.
@@ -309,7 +317,8 @@ class Intake:
                 else:
                     taken.add(call)
                     call.cancel()
-        return [reply.start_over() for call, reply in replies.items() if call in taken]
+        for again in [reply.start_over() for call, reply in replies.items() if call in taken]:
+            self.admit(again)
 
 
 def can_be_handed_back(call: Call) -> bool:

@@ -125,8 +125,8 @@ class Outbound:
         self.peers = peers
         self.calls: dict[str, RemoteCall] = {}
         self._routes = Routes()
-        self._timer = Timer(home.loop, self._ask_about_slow_calls)
-        self._is_timing = False
+        self._timer: Timer | None = None
+        """There is one while calls to other nodes of a spread domain are open."""
 
     def send(
         self,
@@ -164,8 +164,11 @@ class Outbound:
         if options is not None:
             request.terms, request.call_key = options.terms, options.call_key
         peer, request.epoch = self._routes.to(address)
-        if request.epoch and not self._is_timing and peer != home.node:
-            self._time_from(now)
+        if request.epoch and peer != home.node:
+            if self._timer is None:
+                self._time_from(now)
+            if self._routes.is_first_call_to(peer):
+                self._ask(domain_of(peer))
         if reply is None:
             reply = home.loop.create_future()
         call = RemoteCall(
@@ -268,8 +271,9 @@ class Outbound:
             self.peers.port.link.lose(peer, "the node that had its actor has gone")
 
     def close(self) -> None:
-        self._timer.set(None)
-        self._is_timing = False
+        if self._timer is not None:
+            self._timer.set(None)
+        self._timer = None
 
     def _may_find_owner(self, call: RemoteCall) -> bool:
         if self._routes.to(call.address)[0] != call.peer:
@@ -298,25 +302,27 @@ class Outbound:
                 self.peers.port.send_call(call.peer, request)
             except UnknotError as error:
                 call.answer_with(error)
-        if calls and not self._is_timing:
+        if calls and self._timer is None:
             self._time_from(now)
 
     def _time_from(self, now: float) -> None:
-        self._is_timing = True
+        self._timer = Timer(self._home.loop, self._ask_about_slow_calls)
         self._timer.set(now + _ASK_AFTER)
 
     def _ask_about_slow_calls(self, now: float) -> None:
-        self._is_timing, own = False, self._home.node
+        self._timer, own = None, self._home.node
         away = [call for call in self.calls.values() if call.request.epoch and call.peer != own]
         if away and not self._home.halted:
             self._time_from(now)
             slow = (domain_of(call.peer) for call in away if now - call.made_at >= _ASK_AFTER / 2)
-            # A node reads its own domain's shares in the store.
             for domain in dict.fromkeys(slow):
-                if (known := self._routes.known.get(domain)) and not (
-                    is_spread_node(own) and domain == self._home.name
-                ):
-                    self.peers.port.link.ask(domain, known.version)
+                self._ask(domain)
+
+    def _ask(self, domain: str) -> None:
+        """Its nodes answer if they have other shares. A node reads its own in the store."""
+        is_own = is_spread_node(self._home.node) and domain == self._home.name
+        if (known := self._routes.known.get(domain)) and not is_own:
+            self.peers.port.link.ask(domain, known.version)
 
     def _lose(self, call: RemoteCall, reason: str, reached: bool) -> None:
         started = call.started if reached or call.may_have_run else False

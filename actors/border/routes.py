@@ -22,6 +22,7 @@ class Routes:
         self.known: dict[str, Shares] = {}
         self._kept: dict[str, dict[int, Route]] = {}
         """By domain and partition, the earlier routes on which calls are still open."""
+        self._uncalled: set[str] = set()
 
     def to(self, address: str) -> Route:
         domain = parse(address).domain
@@ -36,11 +37,19 @@ class Routes:
         old = self.known.get(domain)
         if old and shares.version <= old.version and {*old.nodes()} & {*shares.nodes()}:
             return
+        called = set(old.nodes() if old else ()) - self._uncalled
         self.forget(domain)
         if shares.members:
+            self._uncalled |= set(shares.nodes()) - called
             if len(self.known) >= _MAX_DOMAINS:
                 self.forget(next(iter(self.known)))
             self.known[domain], self._kept[domain] = shares, {}
+
+    def is_first_call_to(self, node: str) -> bool:
+        """A node tells only its callers when it leaves, so this one may have gone unnoticed."""
+        if is_first := node in self._uncalled:
+            self._uncalled.remove(node)
+        return is_first
 
     def keep(self, domain: str, in_use: Iterable[tuple[str, Route]]) -> None:
         """These addresses have calls open on these routes."""
@@ -48,5 +57,6 @@ class Routes:
             self._kept[domain] = {partition_of(at): route for at, route in in_use if route[1]}
 
     def forget(self, domain: str) -> None:
-        self.known.pop(domain, None)
+        if (shares := self.known.pop(domain, None)) is not None:
+            self._uncalled.difference_update(shares.nodes())
         self._kept.pop(domain, None)

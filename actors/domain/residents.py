@@ -63,6 +63,9 @@ class Residents:
             del self._declared[address]
             raise
 
+    def clear(self) -> None:
+        self._declared.clear()
+
     def start_in(self, partitions: Collection[int]) -> None:
         """Their mailboxes exist at once, so that calls queue behind `on_start`."""
         for address in self._declared:

@@ -39,6 +39,8 @@ class Partition:
         self.epoch = epoch
         """It rises with each owner. It is 0 in an ordinary domain, whose lease has the epoch."""
         self.phase = phase
+        self.hand_back: Callable[[], None] = lambda: None
+        """Once it is closed, this holds the calls of suspended runs for its next owner."""
         self._watchers: dict[Callable[[Phase], None], None] = {}
 
     def is_serving(self) -> bool:
@@ -85,6 +87,11 @@ class Placement:
 
     def in_phase(self, phase: Phase) -> list[Partition]:
         return [each for each in self.owned.values() if each.phase is phase]
+
+    def start_again(self) -> None:
+        """A node that comes back after a crash owns nothing, and runs its `setup` again."""
+        self.is_in_setup, self.shares, self.owned = True, Shares(0), {}
+        self._set_up.clear()
 
     def end_setup(self) -> None:
         self.is_in_setup = False

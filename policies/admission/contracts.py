@@ -66,8 +66,9 @@ class Contracts:
         live = contract is not None and contract.proposer == proposer and now < contract.lapses_at
         return contract if live else None
 
-    def of(self, proposer: str) -> list[int]:
-        return [key for key, contract in self.signed.items() if contract.proposer == proposer]
+    def of(self, name: str) -> list[int]:
+        """Those of a whole domain, or of one of its nodes."""
+        return [key for key, each in self.signed.items() if name in (each.proposer, each.node)]
 
     def release(self, proposer: str, holder: int) -> None:
         for key in self.of(proposer):

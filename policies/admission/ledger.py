@@ -44,7 +44,8 @@ class Contract:
         bound: ArrivalBound,
         now: float,
     ) -> None:
-        self.proposer = proposer
+        self.proposer = self.node = proposer
+        """The domain that may use it, and the node or client whose loss ends it."""
         self.holder = holder
         self.method = method
         self.pool = pool

@@ -283,7 +283,7 @@ async def test_an_open_stream_hears_of_items_that_are_taken_back(tmp_path):
             while not (await anext(events)).status_update.status.message.parts:
                 pass
             await kill(federation_of(ref), domain)
-            await revive(domain)
+            await revive(federation_of(ref), domain)
             await domain.host(Writer, "writer")
             assert await story(events) == [(2, {"retracted": [1]}), (3, "try 2"), "input_required"]
 

@@ -23,10 +23,10 @@ from unknot import (
     ActorStopped,
     DeadlockError,
     DomainUnreachable,
-    StoreError,
     DurableActor,
     Federation,
     Recovery,
+    StoreError,
     UnknotError,
     once,
     resumable,
@@ -246,7 +246,7 @@ class World:
         if await self.call(payer, begin(payee, line, after), is_keyed=True) is None:
             self.counts[kind] += 1
             self.sure[payee].append(line)
-            self.due[line] = self.now(), after, kind
+            self.due[line] = self.now(), after, kind, {partition_of(payer), partition_of(payee)}
         else:
             self.unsure[payee].add(line)
 
@@ -431,8 +431,10 @@ class World:
         for address, sent in self.sequences if self.is_gentle else ():
             if [line for line in books[address] if line in sent] != sent:
                 raise Violation("in order", f"{address} has {books[address]}, not {sent}")
-        for line, (began, after, kind) in self.due.items() if self.is_timed else ():
+        for line, (began, after, kind, partitions) in self.due.items() if self.is_timed else ():
             ran_at = self.ran_at[line][0]
+            if partitions & self.slow_partitions:  # it waits for that partition to move
+                began += self.shutdown
             failed = [at for _, at, end in self.failures if at < ran_at and began < end]
             # A step that was cut off starts again, and a call that failed waits before its retry.
             if ran_at > max([began, *(at + FAILOVER for at in failed)]) + after + 1:

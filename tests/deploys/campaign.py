@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from tests.campaign.checker import Violation
+from tests.campaign.processes import Connection
 from tests.deploys.bus import Bus
 from unknot import Actor, DeadlockError, DurableActor, Federation, Recovery, UnknotError, once, tell
 from unknot.actors.api.support import domains_of, kill
@@ -59,11 +60,12 @@ class Process:
         self.serving_since = self.reason = None
         self.stands_by = self.killed = False
         self.stop = asyncio.Event()
+        self.store = Connection(world.stores[domain])
         self.federation = Federation(
             transport=world.bus.transport(self.name, DEAD_AFTER),
             recovery=world.recovery,
             shutdown=world.shutdown,
-            store=world.stores[domain],
+            store=self.store,
         )
         self.federation.subscribe(self._on_event)
         self.task = asyncio.ensure_future(self._run())
@@ -220,6 +222,8 @@ class World:
             await owner.kill()
         else:
             self.bus.cut(owner.name)
+            # If the store cannot tell it that it has been replaced, its successor's claim must.
+            owner.store.away = rng.choice((None, "it is cut off"))
         await self.until(has_successor, DEAD_AFTER + 2 + self.setup_seconds, "a failover ends")
         if fault == "cut":
             await asyncio.sleep(rng.uniform(0, 2))

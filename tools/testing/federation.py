@@ -72,23 +72,27 @@ class SimulatedFederation(Federation):
     async def suffer(self, crash: Crash) -> None:
         """Kill the domain when the crash is due, and restart it if the crash says so."""
         await asyncio.sleep(crash.at)
-        domains = domains_of(self)
-        if (domain := domains.get(crash.domain)) is None:
-            known = ", ".join(domains) or "none"
+        every = list(domains_of(self).values())
+        if not (named := [each for each in every if each.name == crash.domain]):
+            known = ", ".join(dict.fromkeys(each.name for each in every)) or "none"
             raise BadSetUp(f"{crash} names no domain that exists by then; there are: {known}")
-        if not is_up(domain):
-            return
+        self._network.unplug(crash.domain)
+        # Many clients may have the name.
+        await asyncio.gather(*(self._crash(each, crash) for each in named if is_up(each)))
+
+    async def _crash(self, domain: Domain, crash: Crash) -> None:
         assert isinstance(domain, _RestartableDomain)
         alive = {name: how for name, how in domain.set_up.items() if has_actor(domain, name)}
-        self._network.unplug(domain.name)
+
+        async def set_up() -> None:
+            for kind, (factory, how) in list(domain.hosted.items()):
+                await domain.host(factory, kind, **how)
+            # Side by side, since an `on_start` may call an actor that was spawned after it.
+            await asyncio.gather(
+                *(domain.spawn(factory, name, **how) for name, (factory, how) in alive.items())
+            )
+
         await kill(self, domain)
-        if crash.restart_after is None:
-            return
-        await asyncio.sleep(crash.restart_after)
-        await revive(domain)
-        for kind, (factory, how) in list(domain.hosted.items()):
-            await domain.host(factory, kind, **how)
-        # Side by side, since an `on_start` may call an actor that was spawned after it.
-        await asyncio.gather(
-            *(domain.spawn(factory, name, **how) for name, (factory, how) in alive.items())
-        )
+        if crash.restart_after is not None:
+            await asyncio.sleep(crash.restart_after)
+            await revive(self, domain, set_up)

@@ -38,7 +38,8 @@ class SimulatedNetwork:
         return link
 
     def unplug(self, domain: str) -> None:
-        self.links.pop(domain).sever(tell_peers=False)
+        for name in [each for each in self.links if domain_of(each) == domain]:
+            self.links.pop(name).sever(tell_peers=False)
 
     def carry(self, sender: str, peer: str, lane: Lane, packet: bytes) -> None:
         faults, rng, now = self.faults, self._rng, self._loop.time() - self._began

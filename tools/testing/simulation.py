@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 from unknot.actors.api.federation import Federation
 from unknot.actors.api.snapshot import Snapshot
 from unknot.actors.api.support import has_deadlines, is_runtime_timer
+from unknot.core.address import domain_of
 from unknot.core.checks import require_async, require_count, require_positive, require_type
 from unknot.core.events import CallLost, Event
 from unknot.policies.recovery.settings import DEFAULT_GRACE, Recovery, check_round_trip
@@ -133,7 +134,7 @@ class Simulation(Generic[T]):
         return result
 
     def domains(self) -> list[str]:
-        return sorted(self._network.known)
+        return sorted(set(map(domain_of, self._network.known)))
 
     def _check_fault_domains(self) -> None:
         """A misspelt name would pass for an app that survives the fault."""

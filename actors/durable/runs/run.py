@@ -34,7 +34,7 @@ from unknot.actors.durable.transactions import ActorTransactions
 from unknot.actors.kernel.call import COMMITTING, Call
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
-from unknot.actors.kernel.placement import MOVING, Partition
+from unknot.actors.kernel.placement import CLOSED, MOVING, Partition
 from unknot.core.errors import (
     ActorStopped,
     RunCancelled,
@@ -294,12 +294,14 @@ class OpenRun:
         if lost_store:
             self._desk.reload()
         self.withdraw_turn()
-        is_moving = self._storage.partition_of(self.row.sender).phase is MOVING
+        partition = self._storage.partition_of(self.row.sender)
         for follower in list(self.followers):
-            if is_moving and follower.can_be_handed_back():
-                follower.call.cut_off()  # the border takes it back when the partition closes
+            if partition.phase in (MOVING, CLOSED) and follower.can_be_handed_back():
+                follower.call.cut_off()  # the border takes it back once the partition is closed
             else:
                 follower.answer(None, self.moved_error())
+        if self.followers:
+            partition.hand_back()
 
     def rest_until(self, when: float | None) -> None:
         self.wake_at = when or 0.0
