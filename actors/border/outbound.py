@@ -23,6 +23,7 @@ from unknot.core.errors import DeadlockError, DomainUnreachable, InvalidCall, Un
 from unknot.core.recovery import Node, NodeId
 from unknot.core.shares import Shares, partition_of
 from unknot.transport import workload
+from unknot.transport.reliable.link import ReliableLink
 from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Request, aged
 
 Outgoing = tuple[str, Handler, CallKind, tuple[Any, ...], dict[str, Any]]
@@ -265,15 +266,24 @@ class Outbound:
         ]
         self._keep_routes(domain, apart_from=void)
         self._resend(void)
-        live = routes.known[domain].nodes() if domain in routes.known else [domain]
         peers = dict.fromkeys(call.peer for call in self.calls.values())
-        for peer in [each for each in peers if domain_of(each) == domain and each not in live]:
+        for peer in [each for each in peers if domain_of(each) == domain and self._has_gone(each)]:
             self.peers.port.link.lose(peer, "the node that had its actor has gone")
 
     def close(self) -> None:
         if self._timer is not None:
             self._timer.set(None)
         self._timer = None
+
+    def _has_gone(self, peer: str) -> bool:
+        """A node that has given up its whole share is waited for only if calls have reached it."""
+        domain, link = domain_of(peer), self.peers.port.link
+        if (shares := self._routes.known.get(domain)) is None:
+            return peer != domain
+        states = {each.node: each.state for each in shares.members}
+        if states.get(peer) == "leaving" and not shares.share_of(peer):
+            return isinstance(link, ReliableLink) and link.is_greeting(peer)
+        return peer not in states
 
     def _may_find_owner(self, call: RemoteCall) -> bool:
         if self._routes.to(call.address)[0] != call.peer:

@@ -1,7 +1,7 @@
 """A federation whose domains can crash and restart."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import Any
 
@@ -76,23 +76,26 @@ class SimulatedFederation(Federation):
         if not (named := [each for each in every if each.name == crash.domain]):
             known = ", ".join(dict.fromkeys(each.name for each in every)) or "none"
             raise BadSetUp(f"{crash} names no domain that exists by then; there are: {known}")
+        victims = {each: _set_up_again(each) for each in named if is_up(each)}
         self._network.unplug(crash.domain)
-        # Many clients may have the name.
-        await asyncio.gather(*(self._crash(each, crash) for each in named if is_up(each)))
-
-    async def _crash(self, domain: Domain, crash: Crash) -> None:
-        assert isinstance(domain, _RestartableDomain)
-        alive = {name: how for name, how in domain.set_up.items() if has_actor(domain, name)}
-
-        async def set_up() -> None:
-            for kind, (factory, how) in list(domain.hosted.items()):
-                await domain.host(factory, kind, **how)
-            # Side by side, since an `on_start` may call an actor that was spawned after it.
-            await asyncio.gather(
-                *(domain.spawn(factory, name, **how) for name, (factory, how) in alive.items())
-            )
-
-        await kill(self, domain)
-        if crash.restart_after is not None:
+        for domain in victims:  # many clients may have the name
+            await kill(self, domain)
+        if victims and crash.restart_after is not None:
             await asyncio.sleep(crash.restart_after)
-            await revive(self, domain, set_up)
+            for domain, set_up in victims.items():
+                await revive(self, domain, set_up)
+
+
+def _set_up_again(domain: Domain) -> Callable[[], Awaitable[None]]:
+    assert isinstance(domain, _RestartableDomain)
+    alive = {name: how for name, how in domain.set_up.items() if has_actor(domain, name)}
+
+    async def set_up() -> None:
+        for kind, (factory, how) in list(domain.hosted.items()):
+            await domain.host(factory, kind, **how)
+        # Side by side, since an `on_start` may call an actor that was spawned after it.
+        await asyncio.gather(
+            *(domain.spawn(factory, name, **how) for name, (factory, how) in alive.items())
+        )
+
+    return set_up
