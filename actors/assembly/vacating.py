@@ -32,6 +32,9 @@ _LOOK_SECONDS: Final = 0.005
 _MAX_STOPPING: Final = 256
 """No further partition is closed while this many actors are stopping, since its callers would wait
 for all of them."""
+_MAX_AT_A_LOOK: Final = 16
+"""Nor once one look has begun to stop this many. Stopping an actor takes 0.1 ms of the loop, and a
+call to one that stays needs several passes of it."""
 
 
 def vacate(
@@ -67,9 +70,9 @@ class _Vacating:
         async with anyio.create_task_group() as tasks:
             while partitions:
                 busy = self._find_busy() if anyio.current_time() < close_at else ()
-                closing = []
+                closing, most = [], min(self._stopping + _MAX_AT_A_LOOK, _MAX_STOPPING)
                 for partition in partitions:
-                    if partition not in busy and self._stopping < _MAX_STOPPING:
+                    if partition not in busy and self._stopping < most:
                         closing.append(partition)
                         self._stopping += (count := len(self._node.directory.mailboxes(partition)))
                         tasks.start_soon(self._empty, partition, count)
