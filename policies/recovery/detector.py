@@ -16,10 +16,11 @@ from unknot.policies.recovery.cases import Case, CaseTable
 from unknot.policies.recovery.coordinated import Coordinated
 from unknot.policies.recovery.effects import Effect, Send, WaitView
 from unknot.policies.recovery.environment import Environment
-from unknot.policies.recovery.graph import Knot, split
+from unknot.policies.recovery.graph import Knot, split, successors
 from unknot.policies.recovery.mode import Detect, Mode, Off, Parts
 from unknot.policies.recovery.obstruction import Obstructions
 from unknot.policies.recovery.probe import Prober, Search
+from unknot.policies.recovery.reading import fragment
 from unknot.policies.recovery.settings import ModeName, Recovery
 from unknot.policies.recovery.stalls import Stalls
 from unknot.policies.recovery.ticketed import Ticketed
@@ -199,8 +200,19 @@ class Detector:
     def _is_pinned(self, key: str) -> bool:
         return self.mode.has_pinned(key)
 
+    def _still_awaited(self, search: Search) -> list[str]:
+        """The silent peers, less those whose calls have since ended or gone to another node."""
+        env, suspects = self._env, self._trigger.suspects
+        if not any(root.key in suspects for root in search.roots):
+            return []
+        own = tuple(key for domain, key in search.graph if domain == env.domain)
+        nodes = [node for (domain, _), node in search.graph.items() if domain != env.domain]
+        nodes += fragment(env.view, env.domain, own, set(), search.window)
+        awaited = {peer for node in nodes for peer, _ in successors(node)}
+        return [peer for peer in search.silent() if peer in awaited]
+
     def _escalate_silence(self, search: Search) -> None:
-        for peer in search.silent():
+        for peer in self._still_awaited(search) if search.unanswered else ():
             if peer not in self._silent:
                 self._silent[peer] = None
                 if len(self._silent) > _MAX_SILENT_PEERS:  # made-up names must not mute real ones

@@ -121,11 +121,12 @@ class Node:
 
 
 class World:
-    def __init__(self, rng, size):
+    def __init__(self, rng, size, event):
         self.rng, self.loop = rng, asyncio.get_running_loop()
         self.now = self.loop.time
         self.size = size or rng.choice((1, 2, 2, 3, 3, 3, 4, 4, 5, 6, 8, 8, 16, 32))
-        self.is_gentle = rng.random() < 0.45
+        self.is_gentle = event in MOVES if event else rng.random() < 0.45
+        self.event = event
         self.bus = Bus(
             rng, rng.choice((0.0005, 0.003)), rng.choice((0, 0, 0, 0.03)), self.loop.inside
         )
@@ -312,7 +313,7 @@ class World:
 
     async def disturb(self):
         rng, serving = self.rng, self.serving()
-        event = rng.choice(MOVES if self.is_gentle else (*FAULTS, *FAULTS, *MOVES))
+        event = self.event or rng.choice(MOVES if self.is_gentle else (*FAULTS, *FAULTS, *MOVES))
         if len(serving) == 1 and event != "deploy":
             event = "join"
         node = rng.choice(serving)
@@ -395,7 +396,9 @@ class World:
             try:
                 with self.checker.watch_recoveries():
                     self.begin(self.keep_calling())
-                    for _ in range(rng.choice((1, 2, 3)) if self.size < 16 else 1):
+                    for _ in range(
+                        rng.choice((1, 2, 3)) if self.size < 16 and not self.event else 1
+                    ):
                         await self.disturb()
                     self.flowing = False
                     await self.until(lambda: not self.jobs, 60, "every call ends")
@@ -441,15 +444,15 @@ class World:
                 raise Violation("work goes on", f"{kind}: {line} of {began:.3f} at {ran_at:.3f}")
 
 
-def run_trial(seed, size=None):
-    """Returns what happened, or raises `Violation`. `size` is the number of nodes at the start."""
+def run_trial(seed, size=None, event=None):
+    """Returns what happened, or raises `Violation`. The seed decides what is not given."""
     rng = random.Random(seed)
     problems = []
 
     async def main():
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(lambda _, what: problems.append(what))
-        world = World(rng, size)
+        world = World(rng, size, event)
         clock = SimpleNamespace(time_ns=lambda: round((1e9 + loop.time()) * 1e9))
         one_clock = mock.patch.object(stamps, "time", clock)
         with world.bus.in_place_of_nats(), one_clock:

@@ -1,10 +1,9 @@
 import logging
-from collections import Counter
 
 import pytest
 
 from tests.campaign.checker import Violation
-from tests.campaign.nodes import MUTATIONS, run_trial
+from tests.campaign.nodes import FAULTS, MOVES, MUTATIONS, run_trial
 
 
 @pytest.fixture(autouse=True)
@@ -12,26 +11,25 @@ def _quiet(caplog):
     caplog.set_level(logging.CRITICAL, "unknot")
 
 
-def test_the_promises_hold_while_nodes_come_go_and_fail():
-    totals = Counter()
-    for seed in range(6):
-        totals.update(run_trial(seed, size=3))
-    kinds = ("join", "leave", "deploy", "faults", "victims", "timed knots", "runs")
-    assert all(totals[kind] for kind in kinds), totals
+@pytest.mark.parametrize(("seed", "event"), list(enumerate((*MOVES, *FAULTS))))
+def test_the_promises_hold_while_nodes_come_go_and_fail(seed, event):
+    counts = run_trial(seed, size=3, event=event)
+    assert counts[event if event in MOVES else "faults"] == 1
+    assert counts["calls"] > 5
 
 
 @pytest.mark.parametrize(
-    ("safeguard", "broken"),
+    ("safeguard", "event", "broken"),
     [
-        ("fence", {"one writer"}),
-        ("telling-shares", {"a move fails no call", "no pause"}),
-        ("adoption", {"nothing is lost", "work goes on"}),
+        ("fence", "freeze", {"one writer"}),
+        ("telling-shares", "deploy", {"a move fails no call", "no pause"}),
+        ("adoption", "leave", {"nothing is lost", "work goes on"}),
     ],
 )
-def test_the_campaign_finds_a_missing_safeguard(safeguard, broken):
+def test_the_campaign_finds_a_missing_safeguard(safeguard, event, broken):
     def promise_broken_by(seed):
         try:
-            run_trial(seed, size=2)
+            run_trial(seed, size=2, event=event)
         except Violation as violation:
             return violation.promise
 
