@@ -143,6 +143,8 @@ async def test_merged_journals_count_each_turn_and_each_broken_knot_once(tmp_pat
     (run,) = merge(paths).runs
     last = run.moments[-1]
     assert (len(run.tickets), last.broken, last.completed, last.knots) == (2, 2, 6, 0)
+    seen_by = {each.domain for each in run.events if each.kind == "deadlock.broken"}
+    assert set() < seen_by <= {each.node for each in last.nodes}
     assert {name for moment in run.moments for name in moment.graph.domains} == {"shop", "web"}
 
 

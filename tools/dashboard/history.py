@@ -81,12 +81,16 @@ class History:
         elif isinstance(record, Dropped):
             self._logbook.add_gap(record.count, situation.now)
         else:
-            self._add_event(record, situation.processes[source].start.mode)
+            process = situation.processes[source]
+            if record.domain in process.nodes:
+                record = replace(record, domain=process.nodes[record.domain])
+            self._add_event(record, process.start.mode)
 
     def mark_end(self, source: int, ending: Ending) -> None:
         """Keeps the state in which the process was last seen."""
-        sample = self._situation.processes[source].sample
-        domains = clipped(listed([*map(sample.node_of, sample.domains)])) if sample else ""
+        process = self._situation.processes[source]
+        sample = process.sample
+        domains = clipped(listed([*map(process.node_of, sample.domains)])) if sample else ""
         tone: Literal["calm", "warning"] = "calm" if ending == "stopped" else "warning"
         self._mark(ending, Entry(0, "journal.end", domains, _ENDINGS[ending], tone))
 

@@ -44,10 +44,15 @@ class Process:
     """By address. Only for a run whose samples are not detailed, and so list no stuck turns."""
     taken: Counter[str] = field(default_factory=Counter)
     """Counter-offers taken, by executor. Also only for a run whose samples are not detailed."""
+    nodes: dict[str, str] = field(default_factory=dict)
+    """Its own node of each spread domain. It is kept after the node has stopped."""
+
+    def node_of(self, domain: str) -> str:
+        return self.nodes.get(domain, domain)
 
     def frozen(self) -> "Process":
         tables = self.alarms.copy(), self.interlocks.copy(), self.stalls.copy()
-        return Process(self.offset, self.start, self.sample, *tables, self.taken.copy())
+        return Process(self.offset, self.start, self.sample, *tables, self.taken.copy(), self.nodes)
 
     def executors(self) -> Iterator[ExecutorInfo]:
         """The first release's accounts do not say how many counter-offers were taken."""
@@ -61,6 +66,7 @@ class Process:
 
     def note_sample(self, sample: Sample) -> None:
         self.sample = sample
+        self.nodes = self.nodes | {each.domain: each.node for each in sample.nodes if each.here}
         # No event ends an alarm. It is over once the recoveries that raised it are.
         for domain, raised in list(self.alarms.items()):
             stands = any(r.domain == domain and r.since <= raised for r in sample.recoveries)
@@ -206,9 +212,9 @@ class Situation:
     def stores_away(self) -> dict[str, float]:
         """For how long each domain, or node of a spread one, has been without its store."""
         return {
-            sample.node_of(store.domain): now - store.away_since
-            for sample, now in self.sampled()
-            for store in sample.stores
+            each.node_of(store.domain): self.now - each.offset - store.away_since
+            for each in self.processes.values()
+            for store in (each.sample.stores if each.sample else ())
             if store.away_since is not None
         }
 

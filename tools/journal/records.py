@@ -50,10 +50,6 @@ class Sample(_Record, frozen=True, tag="journal.sample"):
     last: bool = False
     """The run was closed in good order. One that was killed has no such sample."""
 
-    def node_of(self, domain: str) -> str:
-        """The name of the domain's part in this process. Only a spread domain's differs."""
-        return next((it.node for it in self.nodes if it.here and it.domain == domain), domain)
-
 
 class Dropped(_Record, frozen=True, tag="journal.dropped"):
     """A gap in the journal: `count` records before this one are missing."""

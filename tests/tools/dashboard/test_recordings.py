@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from tests.tools.dashboard.apps import DETECT, Cast, record, tangle, write
 from tests.tools.dashboard.records import broken, sample, start
 from unknot import DurableActor, Federation, Recovery, tell
+from unknot.actors.api.activity import NodeInfo, StoreInfo
 from unknot.actors.api.snapshot import RecoveryInfo, WaitInfo
 from unknot.dashboard.history import MAX_MOMENTS
 from unknot.dashboard.logbook import DISTINCT_BREAKS
@@ -352,3 +353,42 @@ def test_a_stalled_turn_in_a_journal_of_the_first_release_is_stuck_until_it_ends
     said = {moment["time"]: (moment["headline"], moment["sentence"]) for moment in moments}
     assert said[601] == ("1 turn is stuck", "a/x.work has run for 10 min, with 1 call behind it.")
     assert said[602][0] == "No deadlock"
+
+
+NODES = "shop~n000000001", "shop~n000000002"
+
+
+def of_node(index, time, *, version=1, members=NODES, dead=0, **fields):
+    share = 256 // len(members)
+    nodes = [NodeInfo("shop", it, "ready", share, it == NODES[index], version) for it in members]
+    stores = [StoreInfo("shop", 0, dead, None)] if dead else []
+    return sample(time, ["shop"], nodes=nodes, stores=stores, **fields)
+
+
+def test_of_several_nodes_the_newest_shares_and_dead_letters_stand(run_of, tmp_path):
+    one = [start(), of_node(0, 0, dead=3), of_node(0, 5, version=2, members=NODES[:1])]
+    other = [start(), of_node(1, 1, dead=3), of_node(1, 4.5, dead=3)]
+    paths = write(tmp_path / "a", one), write(tmp_path / "b", other)
+    for order in (paths, paths[::-1]):
+        *before, last = run_of(*order)["moments"]
+        assert {moment["headline"] for moment in before} == {"3 scheduled calls are dead"}
+        assert last["headline"] == "No deadlock"
+        assert [(it["node"], it["partitions"]) for it in last["nodes"]] == [(NODES[0], 256)]
+
+
+def test_calls_between_nodes_correct_their_clocks(run_of, tmp_path):
+    sent = WaitInfo(f"{NODES[0]}:1", "shop/a/x", "shop/a/y", "answer", "sent", certain=True)
+    received = replace(sent, caller="shop", state="queued")
+    one = [start(), of_node(0, 1), of_node(0, 1.5, waits=[sent])]
+    other = [start(0, 1e9 + 20), of_node(1, 1), of_node(1, 1.5, waits=[received])]
+    run = run_of(write(tmp_path / "a", one), write(tmp_path / "b", other))
+    assert run["notes"] == ["The clock of b was about 20 s ahead, and is corrected here."]
+
+
+def test_a_knot_stands_though_one_nodes_sample_has_only_its_own_half(run_of, tmp_path):
+    cycle = "shop/a/x", "shop/a/y"
+    recovery = RecoveryInfo("shop", cycle, (1, NODES[0]), "aborting", NODES[1:], 1.0)
+    sent = WaitInfo(f"{NODES[0]}:1", *cycle, "answer", "sent", certain=True)
+    records = [start(), of_node(0, 2, waits=[sent], recoveries=[recovery])]
+    last = run_of(write(tmp_path / "a", records))["moments"][-1]
+    assert (last["knots"], last["graph"]["domains"]) == (1, ["shop"])

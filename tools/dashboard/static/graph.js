@@ -114,10 +114,12 @@ function picture(graph, plan) {
   // A scene also has boxes for domains that this moment knows nothing of, as in other processes.
   const isIdle = (name) => graph.domains.includes(name) && !graph.nodes.some((node) => node.domain === name);
   const names = graph.nodes.map((node) => node.label);
+  const drawn = (link) => arrow(`${link.role}${link.presumed ? " presumed" : ""}`, route(link, plan.places, isInside), link);
   return svg("svg", { role: "img", "aria-label": "Who waits for whom" },
     Object.entries(plan.boxes).map(([name, box]) => domainBox(name, box, isIdle(name), Object.keys(plan.boxes))),
-    links.map((link) => arrow(`${link.role}${link.presumed ? " presumed" : ""}`, route(link, plan.places, isInside), link)),
-    graph.nodes.map((node) => nodeBox(node, plan.places[node.id], names)));
+    links.filter((link) => link.role !== "victim").map(drawn),
+    graph.nodes.map((node) => nodeBox(node, plan.places[node.id], names)),
+    links.filter((link) => link.role === "victim").map(drawn)); // within one box, a node could hide its label
 }
 
 const ruler = document.createElement("canvas").getContext("2d");
