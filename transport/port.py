@@ -4,6 +4,7 @@ from typing import Generic, Protocol, TypeVar, get_args
 
 from msgspec import DecodeError, Struct, msgpack
 
+from unknot.core.address import is_spread_node
 from unknot.core.lamport import MAX_TIME, LamportClock
 from unknot.core.recovery import Control, Fragment, Probe
 from unknot.transport.inprocess import InProcessLink, InProcessTransport
@@ -52,6 +53,7 @@ class Port:
 
     def __init__(self) -> None:
         self.clock = LamportClock()
+        self._node: str | None = None
 
     async def attach(
         self, transport: Transport, domain: str, listener: Listener, title: Title | None = None
@@ -64,8 +66,8 @@ class Port:
         self.on_repeat = listener.on_repeat
         self.on_asked = listener.on_asked
         self.is_engaged = listener.is_engaged
-        # A node of a spread domain calls its own actors as it would another node's.
-        self._node, self._loopback = domain, await InProcessTransport().attach(domain, self)
+        if is_spread_node(domain):  # it calls its own actors as it would another node's
+            self._node, self._loopback = domain, await InProcessTransport().attach(domain, self)
         if title is not None and isinstance(transport, StandbyTransport):
             self.link = await transport.attach(domain, self, title)
         else:
