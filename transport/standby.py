@@ -5,10 +5,20 @@ optional. Without it a standby only watches the store, and a domain that leaves 
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from unknot.transport.link import Link, Receiver, Transport
+
+
+class Fellows(Protocol):
+    """What a spread domain's store says of its nodes. Any other that uses the name has another."""
+
+    def members(self) -> Collection[str]:
+        """The nodes that share the domain, or none if this one cannot be sure that it does."""
+
+    async def leased(self) -> Collection[str]:
+        """The names that have a live lease, read now. Raises `StoreError`."""
 
 
 class Title(NamedTuple):
@@ -18,6 +28,8 @@ class Title(NamedTuple):
     holder: str = "a process with no store"
     took_over: bool = False
     """It stood by, so it does not ask for the name, and expects its predecessor's calls."""
+    fellows: Fellows | None = None
+    """Given to a node of a spread domain."""
 
 
 class Standby(Protocol):
@@ -58,6 +70,9 @@ class HandoverLink(Protocol):
 
     def is_connected(self) -> bool:
         """Whether it has a way to other processes, as far as it can tell."""
+
+    def has_heard_nodes(self) -> bool:
+        """False if it can tell that no other node of its domain has ever reached it."""
 
     async def step_aside(self, seconds: float) -> None:
         """Wait out the first `seconds` of an outage of the link, if a standby was waiting."""

@@ -46,7 +46,7 @@ from unknot.actors.kernel.wait import Home, Site, Wait
 from unknot.actors.outside.wiring import Outside
 from unknot.actors.waits.shields import is_shielded
 from unknot.actors.waits.view import View
-from unknot.core.address import Role, node_name
+from unknot.core.address import Role, domain_of, node_name
 from unknot.policies.recovery.settings import DEFAULT_COORDINATOR, Recovery, check_round_trip
 from unknot.storage.lease import NodeLease
 from unknot.storage.store import Store
@@ -223,7 +223,8 @@ class DomainRuntime:
             held.push_async_callback(_shielded, storage.release)
             title = Title()
             if lease is not None:
-                title = Title(lease.row.epoch, lease.row.holder, took_over=won is not None)
+                fellows = _Fellows(self.placement, lease) if self.placement.is_spread else None
+                title = Title(lease.row.epoch, lease.row.holder, won is not None, fellows)
             await port.attach(self._transport, self.home.node, self.listener, title)
             held.push_async_callback(port.link.close)
             check_round_trip(self._recovery, port.link.round_trip)
@@ -236,6 +237,21 @@ class DomainRuntime:
         self.watcher.begin()
         self.mailbox.end_turn()  # the last incarnation may have died inside a recovery
         storage.start()
+
+
+class _Fellows:
+    """The nodes that a node's store knows of, for its link."""
+
+    def __init__(self, placement: Placement, lease: NodeLease) -> None:
+        self._placement, self._lease = placement, lease
+
+    def members(self) -> list[str]:
+        return self._placement.shares.nodes() if self._lease.is_certain() else []
+
+    async def leased(self) -> list[str]:
+        store = self._lease.store
+        rows = await store.leases(domain_of(self._lease.domain))
+        return [row.domain for row in rows if not row.shares and row.expires > store.now()]
 
 
 async def _shielded(close: Callable[[], Awaitable[None]]) -> None:

@@ -2,6 +2,9 @@
 
 Of two claims the better is answered with itself, and the worse gives way, so exactly one is left.
 A claim only repeats the store's decision, as its lease's epoch. Without a store the earlier wins.
+
+The nodes of a spread domain claim its name together. Each has the age of the oldest node that it
+has heard of in its store, so where the nodes of two stores meet, all of one side give way.
 """
 
 from typing import Annotated, Literal
@@ -17,6 +20,7 @@ BEATS_TO_ANSWER = 2.5
 MAX_BESIDE = 64
 
 _MAX_STANDBYS = 64
+_MAX_STRANGERS = 256
 
 
 class NameClaim(Struct, array_like=True, tag=True):
@@ -29,6 +33,10 @@ class NameClaim(Struct, array_like=True, tag=True):
     holder: Annotated[str, Meta(max_length=400)]
     beside: Annotated[list[Name], Meta(max_length=MAX_BESIDE)] = []
     """The other domains of the sender's process."""
+    node: Annotated[str, Meta(max_length=80)] = ""
+    """The sender, if it is a node of a spread domain."""
+    is_member: bool = False
+    """That node is sure that its store gives it a place."""
 
     def beats(self, rival: "NameClaim") -> bool:
         ours = (self.pending, -self.epoch, self.started, self.incarnation)
@@ -60,6 +68,27 @@ class Roster:
 
     def _live(self, now: float) -> dict[str, float]:
         return {name: at for name, at in self._heard.items() if at > now - self._dead_after}
+
+
+class Strangers:
+    """The nodes that claim a name with no place in its holder's store.
+
+    One claim proves nothing: it may have been long on its way, or the store not yet read again.
+    """
+
+    def __init__(self, claim_gap: float) -> None:
+        self._patience = 2 * claim_gap
+        self._heard: dict[str, tuple[float, float]] = {}
+        """The first and the last claim of each, with no long silence between."""
+
+    def persists(self, node: str, now: float) -> bool:
+        """Note a claim. True once the node has kept claiming for a while."""
+        since = now - self._patience
+        heard = self._heard = {name: at for name, at in self._heard.items() if at[1] > since}
+        first, _ = heard.get(node, (now, now))
+        if node in heard or len(heard) < _MAX_STRANGERS:
+            heard[node] = first, now
+        return first <= since
 
 
 _decode = msgpack.Decoder(NameClaim | Notice).decode

@@ -7,14 +7,22 @@ again after a stall or an outage in which a standby may have taken over.
 import asyncio
 import contextvars
 import time
+from collections import Counter
 
 from msgspec import msgpack
 
 from unknot.core.address import domain_of
-from unknot.core.errors import DomainUnreachable
+from unknot.core.errors import DomainUnreachable, StoreError
 from unknot.transport.link import Receiver
 from unknot.transport.nats import claims
-from unknot.transport.nats.claims import BEATS_TO_ANSWER, MAX_BESIDE, NameClaim, Notice, Roster
+from unknot.transport.nats.claims import (
+    BEATS_TO_ANSWER,
+    MAX_BESIDE,
+    NameClaim,
+    Notice,
+    Roster,
+    Strangers,
+)
 from unknot.transport.nats.wire import NatsWire, Settings
 from unknot.transport.reliable import packets
 from unknot.transport.reliable.link import ReliableLink
@@ -25,6 +33,7 @@ from unknot.transport.standby import Title
 _ASKS = 10
 _LOOK_SECONDS = 0.1
 _ANSWER_SECONDS = 0.05
+_ONE_STORE = "give all the processes of a domain the same store, or choose another name"
 
 
 class NatsLink(ReliableLink):
@@ -49,6 +58,11 @@ class NatsLink(ReliableLink):
             incarnation, not title.took_over, title.epoch, time.time_ns(), title.holder
         )
         self._claim_gap = BEATS_TO_ANSWER * self.heartbeat.interval
+        self._fellows = title.fellows
+        self._claim.node = "" if title.fellows is None else domain
+        self._strangers = Strangers(self._claim_gap)
+        self._answers: dict[str, NameClaim] = {}
+        """To a node's latest question, by the name of the sender's lease."""
         self._next_claim: asyncio.TimerHandle | None = None
         self._is_open = False
         self._sure_until = 0.0
@@ -57,7 +71,7 @@ class NatsLink(ReliableLink):
         self._own_links = own_links
         self._standbys = standbys
         self._is_cut_off = self._is_displaced = False
-        self._alone = False
+        self._alone = self._has_heard_nodes = False
         self._refusal: Exception | None = None
         self._answered = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
@@ -89,7 +103,8 @@ class NatsLink(ReliableLink):
             self._own_links.remove(self)
         # After a stall the name may be a successor's, whose standby must not be told to take it.
         if holds_name and not self._is_displaced and self._is_sure():
-            self.wire.send_to_own_name(msgpack.encode(Notice(self.incarnation, "released")))
+            send = self.wire.send_as_domain if self._claim.node else self.wire.send_to_own_name
+            send(msgpack.encode(Notice(self.incarnation, "released")))
 
     def abandon(self, reason: str) -> None:
         self._is_displaced = True
@@ -103,6 +118,9 @@ class NatsLink(ReliableLink):
 
     def is_connected(self) -> bool:
         return self.wire.outage is None
+
+    def has_heard_nodes(self) -> bool:
+        return self._has_heard_nodes
 
     def has_standby(self) -> bool:
         return self._standbys.has_any(self._listened_until())
@@ -132,8 +150,17 @@ class NatsLink(ReliableLink):
         if sender != domain_of(self.domain):
             if self._is_sure():
                 super().on_packet_to_domain(sender, data)
-        elif isinstance(rival := claims.read(data), NameClaim) and rival.pending and self._is_open:
-            self.wire.send_as_domain(msgpack.encode(self._claim))
+        elif not self._closed and isinstance(rival := claims.read(data), NameClaim):
+            self._has_heard_nodes |= bool(rival.node)
+            if rival.pending:
+                if self._is_open:
+                    self._claim_as_node()
+            elif self._claim.pending:
+                if rival.is_member or not rival.node:
+                    self._answers[rival.node or sender] = rival
+                    self._answered.set()
+            else:
+                self._hear_node(rival)
 
     def on_own_name(self, data: bytes) -> None:
         if self._closed or self._refusal is not None:
@@ -147,6 +174,8 @@ class NatsLink(ReliableLink):
         if isinstance(rival, Notice):
             if rival.news == "waiting":
                 self._send_claim()
+        elif rival.node and not (rival.pending or self._claim.pending):
+            self._hear_node(rival)
         elif self._claim.beats(rival):
             self._send_claim()
         elif self._claim.pending:
@@ -219,8 +248,9 @@ class NatsLink(ReliableLink):
 
     async def _ask_for_name(self) -> None:
         """With no other subscriber, the server says so at once. Otherwise a rival has a moment."""
+        strangers: Counter[str] = Counter()
         for _ in range(_ASKS):
-            self._send_claim()
+            (self._claim_as_node if self._claim.node else self._send_claim)()
             gap = self._claim_gap / _ASKS + self.wire.round_trip
             timer = self.call_later(gap, self._answered.set)
             try:
@@ -232,12 +262,38 @@ class NatsLink(ReliableLink):
                 raise self._refusal
             if self._alone:
                 return
+            if self._fellows is not None and self._answers:
+                leased = await self._fellows.leased()
+                answers, self._answers = self._answers, {}
+                if ages := [claim.started for name, claim in answers.items() if name in leased]:
+                    self._claim.started = min(self._claim.started, *ages)
+                    return
+                strangers.update(claim.holder for claim in answers.values())
+                await asyncio.sleep(gap)
+        # One answer may be the last of a node that has left since.
+        if holder := next((each for each, answers in strangers.items() if answers > 1), None):
+            raise StoreError(f"{self._other_store(holder)}: {_ONE_STORE}")
+
+    def _hear_node(self, rival: NameClaim) -> None:
+        """An ordinary owner gives way to a node of another store, and so does a younger node."""
+        members = () if self._fellows is None else self._fellows.members()
+        if rival.node in members:
+            self._claim.started = min(self._claim.started, rival.started)
+        elif rival.is_member and self._is_open:
+            is_younger = self.domain in members and rival.started < self._claim.started
+            is_worse = is_younger or self._fellows is None
+            if is_worse and self._strangers.persists(rival.node, self._loop.time()):
+                self._stop(self._other_store(rival.holder), _ONE_STORE, tell_peers=True)
+
+    def _other_store(self, holder: str) -> str:
+        name = domain_of(self.domain)
+        return f"domain {name!r} is already running in {holder}, which does not use this store"
 
     def _keep_claiming(self) -> None:
         """Rivals can meet with no reconnection, when a split cluster heals."""
         if self._is_sure():
             self._become_sure()
-            self._send_claim()
+            (self._claim_as_node if self._claim.node else self._send_claim)()
         self._next_claim = self.call_later(self._claim_gap, self._keep_claiming)
 
     def _send_claim(self) -> None:
@@ -249,6 +305,11 @@ class NatsLink(ReliableLink):
         while len(data := msgpack.encode(self._claim)) > self.wire.max_packet:
             self._claim.beside.pop()
         self.wire.send_to_own_name(data, report_absence=unsure)
+
+    def _claim_as_node(self) -> None:
+        claim = self._claim
+        claim.is_member = self._fellows is not None and self.domain in self._fellows.members()
+        self.wire.send_as_domain(msgpack.encode(claim), report_absence=claim.pending)
 
     def _give_up(self, error: Exception) -> None:
         self._refusal = error
@@ -262,10 +323,13 @@ class NatsLink(ReliableLink):
         else:
             reason = f"another process was already running a domain named {self.domain!r}"
             advice = "choose another name"
+        # After a takeover its peers talk to the winner, and a late packet could only disturb them.
+        self._stop(reason, advice, tell_peers=not is_takeover)
+
+    def _stop(self, reason: str, advice: str, *, tell_peers: bool) -> None:
         self._is_displaced = True
         peers = {peer: session.in_touch for peer, session in self._sessions.items()}
-        # After a takeover its peers talk to the winner, and a late packet could only disturb them.
-        self.sever(tell_peers=not is_takeover, reason=reason)
+        self.sever(tell_peers=tell_peers, reason=reason)
         self._closing = asyncio.create_task(self.wire.close(), context=contextvars.Context())
         self.receiver.on_displaced(f"{reason}, so this one has stopped: {advice}")
         for peer, reached in peers.items():

@@ -123,12 +123,11 @@ class NatsWire:
             subject = f"{prefix}.{to}.{domain}.{lane}{mark}{tag}"
             connection.publish(subject, self._signature + packet, reply)
 
-    def send_as_domain(self, packet: bytes) -> None:
-        """To a process that asks for the domain's whole name."""
+    def send_as_domain(self, packet: bytes, *, report_absence: bool = False) -> None:
+        """From a node, to every process that uses its domain's name."""
         if connection := self._connections.get("control"):
-            connection.publish(
-                f"{self._settings.prefix}.{self._domain}.{self._domain}.control", packet
-            )
+            subject = f"{self._settings.prefix}.{self._domain}.{self._domain}.control"
+            connection.publish(subject, packet, subject + self._tag if report_absence else "")
 
     def send_to_own_name(self, packet: bytes, *, report_absence: bool = False) -> None:
         self.send(self._node, "control", packet, report_absence=report_absence)

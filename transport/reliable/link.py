@@ -85,6 +85,9 @@ class ReliableLink:
     async def step_aside(self, seconds: float) -> None:
         pass
 
+    def has_heard_nodes(self) -> bool:
+        return True
+
     def has_standby(self) -> bool:
         return False
 
