@@ -23,6 +23,18 @@ ROUTES = [
 ]
 
 
+async def start_behind_relays(fleet, stack, nats_server, postgres_server, spread=False):
+    """A process of `shop`. It reaches each server through a relay of its own, which can be cut."""
+    to_nats = await stack.enter_async_context(Relay(nats_server))
+    to_store, store = None, ""
+    if postgres_server is not None:
+        to_store = await stack.enter_async_context(Relay(postgres_server))
+        store = postgres_server.url(port=to_store.port)
+    process = await fleet.start("shop", nats=to_nats.url, store=store, setup=0.05, spread=spread)
+    process.to_nats, process.to_store = to_nats, to_store
+    return process
+
+
 class Site:
     def __init__(self, fleet, nats_server, postgres_server, store, stack):
         self.fleet, self.store = fleet, store
@@ -33,15 +45,8 @@ class Site:
         self._stack = stack
 
     async def add_process(self):
-        """It reaches each server through a relay of its own, which can be cut."""
-        to_nats = await self._stack.enter_async_context(Relay(self.nats_server))
-        to_store, store = None, ""
-        if self.postgres_server is not None:
-            to_store = await self._stack.enter_async_context(Relay(self.postgres_server))
-            store = self.postgres_server.url(port=to_store.port)
-        process = await self.fleet.start("shop", nats=to_nats.url, store=store, setup=0.05)
-        process.to_nats, process.to_store = to_nats, to_store
-        return process
+        servers = self.nats_server, self.postgres_server
+        return await start_behind_relays(self.fleet, self._stack, *servers)
 
     @asynccontextmanager
     async def under_traffic(self):

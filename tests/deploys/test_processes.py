@@ -7,8 +7,8 @@ import urllib.request
 
 import pytest
 
-from tests.deploys import scenarios
-from tests.support.fleet import Fleet, Worker, traffic
+from tests.deploys import nodes, scenarios
+from tests.support.fleet import Fleet, Session, Worker, traffic
 from tests.tools.test_serve import refusal
 from unknot import DomainUnreachable
 
@@ -21,6 +21,23 @@ async def test_with_postgres_a_deploy_fails_no_call_and_a_kill_loses_no_money(
     async with scenarios.site(tmp_path, nats_server, postgres_server, shutdown=4) as site:
         await scenarios.deploy(site)
         await scenarios.kill(site)
+
+
+async def test_a_node_joins_and_another_leaves_with_no_failed_call_and_probes_follow(
+    tmp_path, nats_server, postgres_server
+):
+    async with nodes.site(tmp_path, nats_server, postgres_server, nodes=1) as site:
+        async with site.under_traffic() as seen:
+            new = await site.fleet.start("shop", "--health", "0", spread=True, on_stop=0.5)
+            assert await probes(new) == [200, 200, 200, 404]
+            await site.remove_node(site.nodes[0])
+            site.nodes.append(new)
+        assert seen.errors == []
+        await site.fleet.client.ref(Session, "shop/session/ann").open()
+        new.signal(signal.SIGTERM)
+        await new.until_said("shutting down")
+        assert await probes(new) == [200, 503, 503, 404]
+        assert await new.ended() == 0
 
 
 async def test_a_frozen_owner_wakes_only_to_stop(tmp_path, nats_server, postgres_server):

@@ -45,6 +45,7 @@ class Account(DurableActor[Book]):
 
 
 PAYMENT = Payment(100, date(2026, 1, 2))
+KEYS = 30
 
 
 async def main(store, stay=""):
@@ -54,6 +55,8 @@ async def main(store, stay=""):
         ann = shop.ref(Account, "shop/account/ann")
         await once(ann.pay, key="order 1")(PAYMENT)
         await ann.plan()
+        for key in range(KEYS):
+            await shop.ref(Account, f"shop/account/{key}").note(f"of {key}")
         print("ready", flush=True)
         await asyncio.sleep(60 if stay else 0)
 

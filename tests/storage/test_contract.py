@@ -1,6 +1,7 @@
 """What every store must do."""
 
 import asyncio
+import math
 import random
 
 import pytest
@@ -15,6 +16,7 @@ from unknot.storage.rows import (
     Backlog,
     Change,
     Entry,
+    Lease,
     Receipt,
     Room,
     ScheduledCall,
@@ -358,3 +360,66 @@ async def test_a_copy_is_whole_or_nothing(connect, store, lease):
     assert await target.backlog("shop") == {"chat": Backlog(2, 1)}
     with pytest.raises(StoreError, match="not empty"):
         await target.fill(store.scan(TABLES))
+
+
+def shares(epoch, domain="shop"):
+    return Lease(domain, epoch, "its nodes", math.inf, 5.0, b"\x00shares %d" % epoch)
+
+
+async def test_a_domains_leases_are_its_own_and_its_nodes(store):
+    assert await store.leases("shop") == []
+    names = ("shop", "shop~n1", "shop~n2", "shop-2", "shop_2~n1", "shops~n1", "sho", "Shop~n1")
+    held = [await store.acquire(name, "first", LONG) for name in names]
+    assert sorted(await store.leases("shop"), key=lambda row: row.domain) == held[:3]
+
+
+async def test_shares_go_from_one_version_to_the_next_and_one_writer_wins(connect):
+    stores = [await connect() for _ in range(4)]
+    assert not await stores[0].reshare(shares(2), [])
+    for epoch in (1, 2):
+        rivals = [replace(shares(epoch), clock=float(at)) for at in range(len(stores))]
+        won = await asyncio.gather(*(s.reshare(r, []) for s, r in zip(stores, rivals, strict=True)))
+        assert sum(won) == 1
+        assert await stores[0].leases("shop") == [rivals[won.index(True)]]
+    assert not await stores[0].reshare(shares(4), [])
+    assert (await stores[0].acquire("shop", "alone", LONG)).holder == "its nodes"
+
+
+async def test_a_revoked_node_commits_and_renews_nothing(store):
+    lost, kept = [await store.acquire(f"shop~n{n}", "first", LONG) for n in (1, 2)]
+    await store.commit(lost, [write(ANN, 0, schedule=(call("1", 1),))])
+    assert await store.reshare(shares(1), [lost])
+    for refused in (store.commit(lost, [write(ANN, 1)]), store.renew(lost, LONG)):
+        with pytest.raises(LeaseLost):
+            await refused
+    await store.commit(kept, [write(ANN, 1)])
+    assert {row.domain for row in await store.leases("shop")} == {"shop", kept.domain}
+    assert await store.backlog("shop") == {"chat": Backlog(1, 0)}
+
+
+async def test_a_node_that_has_renewed_since_it_was_read_is_not_revoked(store):
+    seen = [await store.acquire(f"shop~n{n}", "first", LONG) for n in (1, 2)]
+    await store.renew(seen[1], 2 * LONG)
+    assert not await store.reshare(shares(1), seen)
+    assert not any(row.shares for row in await store.leases("shop"))
+    await store.commit(seen[0], [write(ANN, 0)])
+    assert await store.reshare(shares(1), seen[:1])
+
+
+async def test_no_commit_lands_after_its_nodes_revocation(connect):
+    node, other = await connect(), await connect()
+
+    async def keep_writing(lease, address):
+        with pytest.raises(LeaseLost):  # noqa: PT012
+            for revision in range(10**6):
+                await node.commit(lease, [write(address, revision)])
+                await asyncio.sleep(0)
+
+    for epoch in range(1, 6):
+        lease, address = await node.acquire(f"shop~n{epoch}", "first", LONG), f"shop/{epoch}"
+        writing = asyncio.create_task(keep_writing(lease, address))
+        await asyncio.sleep(0.002 * epoch)
+        assert await other.reshare(shares(epoch), [lease])
+        found = await other.state(address)
+        await writing
+        assert await other.state(address) == found

@@ -1,4 +1,4 @@
-"""Real `unknot serve --standby` processes under traffic, for benchmarks and tests of deploys."""
+"""Real `unknot serve` processes under traffic, for benchmarks and tests of deploys."""
 
 import asyncio
 import itertools
@@ -7,12 +7,12 @@ import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 from typing import Self
 
-from unknot import Actor, Domain, DurableActor, Federation, UnknotError
+from unknot import Actor, Domain, DurableActor, Federation, UnknotError, resumable, step
 from unknot.transport.nats import NatsTransport
 
 _ROOT = Path(__file__).parents[2]
@@ -56,6 +56,32 @@ class Account(DurableActor[Balance]):
         self.schedule(self.domain.ref(Account, payee).add)(1)
 
 
+@dataclass
+class Lines:
+    numbers: list[int] = field(default_factory=list)
+
+
+class Ledger(DurableActor[Lines]):
+    async def add(self, number: int) -> tuple[int, int]:
+        """Returns the line's place and the process id."""
+        self.state.numbers.append(number)
+        return len(self.state.numbers) - 1, os.getpid()
+
+    async def read(self) -> list[int]:
+        return self.state.numbers
+
+    async def where(self) -> int:
+        return os.getpid()
+
+    async def post(self, to: str, number: int, after: float) -> None:
+        self.schedule(self.ref(Ledger, to).add, after=after)(number)
+
+    @resumable
+    async def errand(self, to: str, number: int, seconds: float) -> None:
+        await step("work", asyncio.sleep, seconds)
+        await step("report", self.ref(Ledger, to).add, number)
+
+
 async def setup(federation: Federation) -> None:
     for name in os.environ["FLEET_DOMAINS"].split():
         domain = await federation.domain(name)
@@ -64,6 +90,8 @@ async def setup(federation: Federation) -> None:
             await domain.spawn(Worker, actor)
         await domain.spawn(Account, "account")
         await domain.host(Session, "session")
+        await domain.host(Worker, "worker")
+        await domain.host(Ledger, "ledger")
 
 
 class Process:
@@ -144,10 +172,12 @@ class Fleet:
         store: str = "",
         setup: float = 0.0,
         on_stop: float = 0.0,
+        spread: bool = False,
     ) -> Process:
         """Returns once the process serves or stands by. `nats` and `store` replace the fleet's."""
-        command = [sys.executable, "-m", "unknot", "serve", f"{__name__}:setup", "--standby"]
+        command = [sys.executable, "-m", "unknot", "serve", f"{__name__}:setup"]
         command += [
+            "--spread" if spread else "--standby",
             "--dead-after",
             str(self.dead_after),
             "--shutdown",
@@ -190,10 +220,13 @@ class Traffic:
         self.failed: dict[int, UnknotError] = {}
         self.flowing = True
         self._numbers = numbers
+        self._crash: Exception | None = None
 
     async def flows(self, answers: int = 20) -> None:
         enough = len(self.answered) + answers
-        await until(lambda: len(self.answered) >= enough)
+        await until(lambda: len(self.answered) >= enough or self._crash)
+        if self._crash:
+            raise self._crash
 
     def longest_pause(self, since: float) -> float:
         times = [since, *(time for time in self.answered.values() if time > since)]
@@ -206,6 +239,9 @@ class Traffic:
                 self.answered[number] = monotonic()
             except UnknotError as error:
                 self.failed[number] = error
+            except Exception as error:
+                self._crash = error
+                raise
             await asyncio.sleep(gap)
 
 
