@@ -13,7 +13,16 @@ from tests.spread.test_spreading import traffic
 from tests.storage import earlier_app
 from tests.storage.test_upgrade import earlier
 from tests.transport.nats.relay import Relay
-from unknot import ActorNotFound, AlreadyRan, Federation, StoreError, once, start
+from unknot import (
+    ActorNotFound,
+    AlreadyRan,
+    DeadlockError,
+    Federation,
+    Recovery,
+    StoreError,
+    once,
+    start,
+)
 from unknot.transport.nats import NatsTransport
 
 pytestmark = pytest.mark.one_loop
@@ -201,3 +210,26 @@ async def test_work_for_a_kind_that_a_node_lacks_fails_by_name_or_waits(nats_ser
                 while not (late := await cluster.account(f"late {key}").lines()):  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
             assert late == [key]
+
+
+async def test_nodes_whose_settings_differ_lose_no_call(nats_server, tmp_path):
+    settings = iter([{}, {"dead_after": 20, "recovery": Recovery("coordinated"), "shutdown": 1}])
+
+    def node():
+        return on(nats_server, store=tmp_path / "shop.db", **next(settings))
+
+    async with open_cluster(node, lambda: on(nats_server)) as cluster:
+        await cluster.start("a")
+        async with traffic(cluster, keys=6):
+            await cluster.start("b")
+            while len(set(owners := await cluster.owners(20))) < 2:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+        one, other = (str(owners.index(each)) for each in "ab")
+        knot = (
+            cluster.account(one).pass_on([other], 0.2),
+            cluster.account(other).pass_on([one], 0.2),
+        )
+        ends = await asyncio.wait_for(asyncio.gather(*knot, return_exceptions=True), 15)
+        assert {type(end) for end in ends} == {str, DeadlockError}
+        await cluster.stop("a")
+        assert set(await cluster.owners(20)) == {"b"}

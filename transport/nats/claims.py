@@ -21,6 +21,7 @@ MAX_BESIDE = 64
 
 _MAX_STANDBYS = 64
 _MAX_STRANGERS = 256
+_LEAST_PATIENCE = 2.0
 
 
 class NameClaim(Struct, array_like=True, tag=True):
@@ -77,7 +78,7 @@ class Strangers:
     """
 
     def __init__(self, claim_gap: float) -> None:
-        self._patience = 2 * claim_gap
+        self._patience = max(2 * claim_gap, _LEAST_PATIENCE)
         self._heard: dict[str, tuple[float, float]] = {}
         """The first and the last claim of each, with no long silence between."""
 

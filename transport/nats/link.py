@@ -279,6 +279,8 @@ class NatsLink(ReliableLink):
         members = () if self._fellows is None else self._fellows.members()
         if rival.node in members:
             self._claim.started = min(self._claim.started, rival.started)
+        elif self.domain in members and (not rival.node or rival.started > self._claim.started):
+            self._claim_as_node()  # at the rival's pace, which may be quicker than this node's
         elif rival.is_member and self._is_open:
             is_younger = self.domain in members and rival.started < self._claim.started
             is_worse = is_younger or self._fellows is None
