@@ -23,6 +23,7 @@ from unknot.core.shares import partition_of
 from unknot.core.tracing import Tracer
 from unknot.policies.recovery.settings import Recovery
 from unknot.storage.rows import ScheduledCall
+from unknot.transport.standby import HandoverLink
 from unknot.values import to_json
 
 
@@ -50,6 +51,23 @@ def app_mode(
 ) -> AbstractContextManager[None]:
     """A block in which every new domain has this option, as under `unknot serve --standby`."""
     return startup.app_mode(federation.__unknot__, mode)
+
+
+async def until_dealt(federation: Federation) -> None:
+    """After `app_mode`: return when the other nodes can know that these are ready for a share."""
+    for runtime in list(federation.__unknot__.domains.values()):
+        if runtime.membership is not None:
+            await runtime.membership.until_dealt()
+
+
+def is_cut_off(federation: Federation) -> bool:
+    """Whether a spread domain's node here answers no calls, for want of its link or its store."""
+    for runtime in federation.__unknot__.domains.values():
+        link = runtime.peers.port.link
+        has_link = not isinstance(link, HandoverLink) or link.is_connected()
+        if runtime.placement.is_spread and not (has_link and runtime.placement.is_certain()):
+            return True
+    return False
 
 
 def is_closing(federation: Federation) -> bool:

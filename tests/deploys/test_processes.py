@@ -10,6 +10,7 @@ import pytest
 from tests.deploys import nodes, scenarios
 from tests.support.fleet import Fleet, Session, Worker, traffic
 from tests.tools.test_serve import refusal
+from tests.transport.nats.relay import Relay
 from unknot import DomainUnreachable
 
 pytestmark = pytest.mark.one_loop
@@ -26,14 +27,24 @@ async def test_with_postgres_a_deploy_fails_no_call_and_a_kill_loses_no_money(
 async def test_a_node_joins_and_another_leaves_with_no_failed_call_and_probes_follow(
     tmp_path, nats_server, postgres_server
 ):
-    async with nodes.site(tmp_path, nats_server, postgres_server, nodes=1) as site:
+    async with (
+        Relay(nats_server) as relay,
+        nodes.site(tmp_path, nats_server, postgres_server, nodes=1) as site,
+    ):
         async with site.under_traffic() as seen:
-            new = await site.fleet.start("shop", "--health", "0", spread=True, on_stop=0.5)
+            options = {"nats": relay.url, "spread": True, "on_stop": 0.5}
+            new = await site.fleet.start("shop", "--health", "0", **options)
             assert await probes(new) == [200, 200, 200, 404]
             await site.remove_node(site.nodes[0])
             site.nodes.append(new)
         assert seen.errors == []
         await site.fleet.client.ref(Session, "shop/session/ann").open()
+        relay.cut()
+        await new.until_said("keeps trying to reach NATS")
+        assert await probes(new) == [200, 503, 503, 404]
+        relay.is_up = True
+        await new.until_said("is back on NATS")
+        assert await probes(new) == [200, 200, 200, 404]
         new.signal(signal.SIGTERM)
         await new.until_said("shutting down")
         assert await probes(new) == [200, 503, 503, 404]

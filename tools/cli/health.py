@@ -4,16 +4,16 @@ They are answered on the app's own loop, so a process whose loop is stuck fails 
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Literal
 
 from unknot.cli.output import BadInput
 
-Phase = Literal["starting", "standby", "serving", "stopping"]
+Phase = Literal["starting", "standby", "serving", "cut off", "stopping"]
 
 _PASSES: dict[bytes, tuple[Phase, ...]] = {
-    b"/live": ("starting", "standby", "serving", "stopping"),
+    b"/live": ("starting", "standby", "serving", "cut off", "stopping"),
     b"/ready": ("standby", "serving"),
     b"/serving": ("serving",),
 }
@@ -24,9 +24,9 @@ _MAX_REQUEST_BYTES = 8192
 class Health:
     """A small HTTP server that answers `/live`, `/ready` and `/serving`."""
 
-    def __init__(self, address: str | None) -> None:
+    def __init__(self, address: str | None, is_cut_off: Callable[[], bool]) -> None:
         self.phase: Phase = "starting"
-        self._address = address
+        self._address, self._is_cut_off = address, is_cut_off
         host, _, port = (address or "0").rpartition(":")
         if not (port.isascii() and port.isdigit() and int(port) < 2**16):
             raise BadInput(f"--health takes PORT or HOST:PORT, such as 8081, not {address!r}")
@@ -63,7 +63,8 @@ class Health:
         if path not in _PASSES:
             status, body = "404 Not Found", "try /live, /ready or /serving\n"
         else:
-            status = "200 OK" if self.phase in _PASSES[path] else "503 Service Unavailable"
-            body = f"{self.phase}\n"
+            phase = "cut off" if self.phase == "serving" and self._is_cut_off() else self.phase
+            status = "200 OK" if phase in _PASSES[path] else "503 Service Unavailable"
+            body = f"{phase}\n"
         headers = f"Content-Type: text/plain\r\nContent-Length: {len(body)}\r\nConnection: close"
         return f"HTTP/1.1 {status}\r\n{headers}\r\n\r\n{'' if method == b'HEAD' else body}"

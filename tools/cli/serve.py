@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from unknot import Federation, Recovery, StoreError, UnknotError, run
-from unknot.actors.api.support import app_mode, domains_of
+from unknot.actors.api.support import app_mode, domains_of, is_cut_off, until_dealt
 from unknot.cli.health import Health
 from unknot.cli.loading import load_async, load_beside
 from unknot.cli.output import BadInput
@@ -184,7 +184,7 @@ def serve(
     if store and watching.journal and Path(store).resolve() == watching.journal.resolve():
         raise BadInput("--journal and --store name the same file: give each its own")
     watching.check()
-    probes = Health(health)
+    probes = Health(health, partial(is_cut_off, federation))
     function = _load_setup(setup)
     # After the import, so that it does nothing if the app has configured logging.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
@@ -213,6 +213,7 @@ async def _in_mode(
 ) -> None:
     with app_mode(federation, mode):
         await setup(federation)
+    await until_dealt(federation)
 
 
 async def _host(
