@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from time import process_time, thread_time
+from time import process_time, sleep, thread_time
 
 import uvloop
 
@@ -47,6 +47,14 @@ class Plain(Actor):
         first, began = await other.count(), process_time()
         check("the last total", [await other.count() for _ in range(count)][-1], first + count)
         return 1e6 * (process_time() - began) / count
+
+
+class Blocking(Plain):
+    """It holds its node's loop and leaves the core free, as if each node had a core of its own."""
+
+    async def add(self, seconds: float) -> tuple[int, str]:
+        sleep(seconds)  # noqa: ASYNC251
+        return await super().add(0)
 
 
 class Stored(DurableActor[Total]):
@@ -93,8 +101,8 @@ async def host(nats: str, store: str) -> AsyncIterator[Host]:
 
 async def obey(nats: str, store: str) -> None:
     async def setup(label: str, domain: Domain) -> None:
-        await domain.host(partial(Plain, label), "plain")
-        await domain.host(partial(Stored, label), "stored")
+        for kind in Plain, Blocking, Stored:
+            await domain.host(partial(kind, label), kind.__name__.lower())
 
     async def serve(name: str, label: str, spread: bool, stop: asyncio.Event) -> None:
         async with Federation(transport=NatsTransport(nats), store=store) as federation:

@@ -16,7 +16,7 @@ import asyncpg
 from msgspec import msgpack
 
 from benchmarks.harness import Cell, Figure, Table, check, interleave
-from benchmarks.node import Host, Plain, Stored, host
+from benchmarks.node import Blocking, Host, Plain, Stored, host
 from tests.support.nats_server import NatsServer
 from unknot import Federation
 from unknot.core.shares import PARTITIONS, Shares
@@ -161,17 +161,19 @@ def rate(samples: list[Sample]) -> Figure:
 
 async def two_nodes(bench: Bench) -> Table:
     rows: dict[str, list[Cell]] = {}
-    for kind, suffix in (Plain, ""), (Stored, ", durable"):
+    for kind, suffix in (Plain, ""), (Stored, ", durable"), (Blocking, ", asleep"):
         keys = {
             "one node": bench.keys("one", kind, 128),
             "two nodes": bench.keys("two", kind, 128),
         }
-        found = await bench.compare(keys, 32, HANDLER_SECONDS, longer=4)
+        found = await bench.compare(keys, 32, HANDLER_SECONDS, longer=3)
         for name, samples in found.items():
             gain = Figure.ratio(column(found["one node"], "seconds"), column(samples, "seconds"))
             rows[name + suffix] = [rate(samples), gain, *(micros(samples, p) for p in PROCESSES)]
     columns = ["calls/s", "× one node", *(f"{name}, µs of CPU" for name in PROCESSES)]
-    return Table("nodes-gain", "Handlers that use 2 ms of CPU, 32 calls in flight", columns, rows)
+    return Table(
+        "nodes-gain", "Handlers that hold the loop for 2 ms, 32 calls in flight", columns, rows
+    )
 
 
 async def known_owner(bench: Bench) -> Table:
