@@ -24,7 +24,7 @@ from unknot.policies.sharing import next_shares, surplus
 from unknot.storage.rows import Lease
 from unknot.storage.store import LEASE_SECONDS, LeaseLost
 from unknot.transport.inprocess import InProcessTransport
-from unknot.transport.standby import HandoverLink
+from unknot.transport.standby import HandoverLink, StandbyTransport
 
 LOOK_SECONDS: Final = 0.25
 _CUT_OFF_SECONDS: Final = 1.0
@@ -211,12 +211,24 @@ class Membership:
         staying = [each for each in owned if each.phase is SERVING]
         count = self._surplus() - (len(owned) - len(staying))
         if count > 0 and staying:
-            work = vacate(self._shared, self._runtime, staying[-count:], self._on_emptied)
+            work = vacate(
+                self._shared, self._runtime, staying[-count:], self._on_emptied, self._is_given_up
+            )
             self._shared.scheduler.start_background(self._home, self._home.name, "move", work)
 
     def _on_emptied(self, partition: Partition) -> None:
         self._emptied.add(partition)
         self.wake()
+
+    def _is_given_up(self) -> bool:
+        """Whether it has had no link for so long that its callers have failed their calls."""
+        transport, silence = self._shared.transport, self._home.time() - self._connected_at
+        is_long = isinstance(transport, StandbyTransport) and silence > transport.dead_after
+        return is_long and not self._is_connected()
+
+    def _is_connected(self) -> bool:
+        link = self._runtime.peers.port.link
+        return not isinstance(link, HandoverLink) or link.is_connected()
 
     def _surplus(self) -> int:
         return surplus(self._placement.shares, self._home.node)
@@ -225,8 +237,8 @@ class Membership:
         return next(each for each in self._placement.shares.members if each.node == self._home.node)
 
     def _state(self) -> NodeState:
-        link, now = self._runtime.peers.port.link, self._home.time()
-        if not isinstance(link, HandoverLink) or link.is_connected():
+        now = self._home.time()
+        if self._is_connected():
             self._connected_at = now
         if self._is_leaving or now - self._connected_at > _CUT_OFF_SECONDS:
             return "leaving"

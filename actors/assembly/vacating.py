@@ -42,13 +42,17 @@ def vacate(
     node: DomainRuntime,
     partitions: list[Partition],
     on_emptied: Callable[[Partition], None],
+    is_given_up: Callable[[], bool],
 ) -> Work:
-    """The partitions are moving from now on. The work that this returns does the rest."""
+    """The partitions are moving from now on. The work that this returns does the rest.
+
+    No turn is waited for once the node `is_given_up` by its callers.
+    """
     for partition in partitions:
         partition.enter(MOVING)
         for mailbox in node.directory.mailboxes(partition):
             mailbox.wind_down()
-    return partial(_Vacating(shared, node, on_emptied).run, partitions)
+    return partial(_Vacating(shared, node, on_emptied, is_given_up).run, partitions)
 
 
 class _Vacating:
@@ -57,11 +61,13 @@ class _Vacating:
         shared: FederationRuntime,
         node: DomainRuntime,
         on_emptied: Callable[[Partition], None],
+        is_given_up: Callable[[], bool],
     ) -> None:
         self._scheduler = shared.scheduler
         self._seconds = shared.closing.seconds
         self._node = node
         self._on_emptied = on_emptied
+        self._is_given_up = is_given_up
         self._stopping = 0
         self._busy: tuple[float, set[Partition]] = -1.0, set()
 
@@ -69,7 +75,8 @@ class _Vacating:
         close_at = anyio.current_time() + self._seconds / 2
         async with anyio.create_task_group() as tasks:
             while partitions:
-                busy = self._find_busy() if anyio.current_time() < close_at else ()
+                is_patient = anyio.current_time() < close_at and not self._is_given_up()
+                busy = self._find_busy() if is_patient else ()
                 closing, most = [], min(self._stopping + _MAX_AT_A_LOOK, _MAX_STOPPING)
                 for partition in partitions:
                     if partition not in busy and self._stopping < most:
@@ -84,7 +91,7 @@ class _Vacating:
         node, seen = self._node, set[Mailbox]()
         self._stopping -= count if (is_slow := partition in self._find_busy(fresh=False)) else 0
         wind_down(node.directory.mailboxes(partition))
-        if not await self._until_quiet(partition, self._seconds):
+        if not await self._until_quiet(partition, self._seconds, self._is_given_up):
             self._cut_short(partition)
             await self._until_quiet(partition, UNWIND_SECONDS)
         patience = max(self._seconds, UNWIND_SECONDS)
@@ -100,9 +107,13 @@ class _Vacating:
         self._stopping -= 0 if is_slow else count
         self._on_emptied(partition)
 
-    async def _until_quiet(self, partition: Partition, seconds: float) -> bool:
+    async def _until_quiet(
+        self, partition: Partition, seconds: float, is_in_vain: Callable[[], bool] = lambda: False
+    ) -> bool:
         with anyio.move_on_after(seconds) as limit:
-            while partition in self._find_busy(fresh=False):  # noqa: ASYNC110
+            while partition in self._find_busy(fresh=False):
+                if is_in_vain():
+                    return False
                 await asyncio.sleep(_LOOK_SECONDS)
         return not limit.cancelled_caught
 

@@ -8,7 +8,7 @@ import asyncio
 import itertools
 import random
 from collections import Counter, defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
@@ -258,6 +258,13 @@ class World:
                 self.begin(self.leave_for_later(f"shop/till/payer-{next(self.lines)}"))
             await asyncio.sleep(self.rng.uniform(0, 0.25))
 
+    async def keep_busy(self, ref):
+        """With a turn that would outlast the failover."""
+        self.slow_partitions.add(partition_of(ref.address))
+        self.unsure[ref.address].add(line := next(self.lines))
+        with suppress(UnknotError):
+            await ref.add(line, FAILOVER + 1)
+
     async def tie_knot(self, one, other, after=0.3):
         """Returns how long it stood."""
         at = self.now() + after
@@ -328,6 +335,8 @@ class World:
                 slow = self.till(self.key_at(node, "slow"))
                 self.slow_partitions.add(partition_of(slow.address))
                 self.begin(self.add(slow, seconds=3))
+        elif rng.random() < 0.3:
+            self.begin(self.keep_busy(self.till(self.key_at(node, "slow"))))
         await asyncio.sleep(0.2)
         if event == "join":
             await self.join(rng.choice((1, 1, 3)) if len(serving) < 30 else 0)

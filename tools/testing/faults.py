@@ -66,7 +66,7 @@ class Crash(Struct, frozen=True):
     """A domain dies as if its process were killed: no hook runs, and its peers are not told.
 
     Args:
-        domain: Its name. It must have started by then.
+        domain: Its name, or that of some clients. It must have started by then.
         at: When it dies, in virtual seconds.
         restart_after: The seconds after which it comes back, with the kinds that the scenario
             hosted and new instances of the actors that it spawned. None means never.
