@@ -86,7 +86,7 @@ class Membership:
         while True:
             row, shares, nodes = await self._read()
             lapsed = self._lapsed(shares, nodes)
-            rivals = [each for each in nodes if self._is_out_of_reach(each, lapsed)]
+            rivals = [each for each in nodes if each not in lapsed and self._is_away(each, shares)]
             if not row.shares and not self._lapses.has_lapsed(row.domain, LEASE_SECONDS):
                 rivals.append(row)
             for rival in rivals:
@@ -244,15 +244,22 @@ class Membership:
             return "leaving"
         return "joining" if self._placement.is_in_setup else "ready"
 
-    def _is_out_of_reach(self, node: Lease, lapsed: list[Lease]) -> bool:
-        transport = self._shared.transport
-        is_elsewhere = isinstance(transport, InProcessTransport) and not transport.has(node.domain)
-        return is_elsewhere and node not in lapsed
+    def _is_away(self, node: Lease, shares: Shares) -> bool:
+        """Whether calls could not pass between that node and this one."""
+        transport, link = self._shared.transport, self._runtime.peers.port.link
+        if isinstance(transport, InProcessTransport):
+            return not transport.has(node.domain)
+        is_ready = any(
+            each.node == node.domain and each.state == "ready" for each in shares.members
+        )
+        return is_ready and isinstance(link, HandoverLink) and not link.has_heard_nodes()
 
     def _owned_by(self, rival: Lease) -> StoreError:
         if rival.domain == self._home.name:
             remedy = "which does not spread it: stop that process first"
-        else:
+        elif isinstance(self._shared.transport, InProcessTransport):
             remedy = "and nodes need NATS to reach each other: give each a NatsTransport"
+        else:
+            remedy = "which does not answer: give all the nodes the same NATS servers and prefix"
         where = f"{rival.holder} in {self._store.name}"
         return StoreError(f"domain {self._home.name} is owned by {where}, {remedy}")

@@ -100,6 +100,11 @@ class Node:
     def serves(self):
         return self.domain is not None and not (self.stop.is_set() or self.task.done())
 
+    def has_joined(self):
+        if self.task.done():
+            raise Violation("a join ends", self.reason or repr(self.task.exception()))
+        return self.serves
+
     async def kill(self):
         self.world.bus.cut(self.process)
         self.store.away, self.store.patience = "it was killed", 0
@@ -300,7 +305,7 @@ class World:
 
     async def join(self, count=1):
         new = [Node(self) for _ in range(count)]
-        await self.until(lambda: all(node.serves for node in new), 10, "a join ends")
+        await self.until(lambda: all(map(Node.has_joined, new)), 10, "a join ends")
 
     async def leave(self, leaving):
         for node in leaving:

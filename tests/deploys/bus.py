@@ -57,11 +57,7 @@ class Bus:
     def publish(self, source, peer, lane, packet, report_absence):
         if source.outage or source not in self.wires or source.process in self.frozen:
             return
-        listeners = [
-            wire
-            for wire in self.wires
-            if peer in wire.names[lane] and wire is not source and not wire.outage
-        ]
+        listeners = self._listeners(source, peer, lane)
         can_report = peer == source.domain or not ("~" in peer or peer == domain_of(source.domain))
         if report_absence and can_report and not listeners:
             self._deliver(source, source, lane, lambda: source.owner.on_absent(peer))
@@ -73,6 +69,23 @@ class Bus:
                 if peer != wire.domain:
                     arrive = partial(wire.owner.on_packet_to_domain, source.domain, packet)
                 self._deliver(source, wire, lane, arrive)
+
+    def publish_as_domain(self, source, packet, report_absence):
+        if source.outage or source not in self.wires:
+            return
+        domain = domain_of(source.domain)
+        listeners = self._listeners(source, domain, "control")
+        if report_absence and not listeners:
+            self._deliver(source, source, "control", partial(source.owner.on_absent, source.domain))
+        for wire in listeners:
+            arrive = partial(wire.owner.on_own_name, packet)
+            if wire.domain != domain:
+                arrive = partial(wire.owner.on_packet_to_domain, domain, packet)
+            self._deliver(source, wire, "control", arrive)
+
+    def _listeners(self, source, name, lane):
+        others = (wire for wire in self.wires if wire is not source and not wire.outage)
+        return [wire for wire in others if name in wire.names[lane]]
 
     def _deliver(self, source, wire, lane, arrive):
         """In order from one connection to another, as NATS does, but the lanes race."""
@@ -128,6 +141,9 @@ class _Wire:
 
     def send(self, peer, lane, packet, *, report_absence=False):
         self.bus.publish(self, peer, lane, packet, report_absence)
+
+    def send_as_domain(self, packet, *, report_absence=False):
+        self.bus.publish_as_domain(self, packet, report_absence)
 
     def send_to_own_name(self, packet, *, report_absence=False):
         self.send(self.domain, "control", packet, report_absence=report_absence)
