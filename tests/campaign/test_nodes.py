@@ -23,7 +23,7 @@ def test_the_promises_hold_while_nodes_come_go_and_fail(seed, event):
     [
         ("fence", "freeze", {"one writer"}),
         ("telling-shares", "deploy", {"a move fails no call", "no pause"}),
-        ("adoption", "leave", {"nothing is lost", "work goes on"}),
+        ("adoption", "kill", {"nothing is lost", "work goes on"}),
     ],
 )
 def test_the_campaign_finds_a_missing_safeguard(safeguard, event, broken):
