@@ -150,7 +150,8 @@ class World:
         self.due, self.sequences = {}, []
         self.failures = []
         """For each node that has failed: its partitions, when, and when it was back or gone."""
-        self.slow_partitions = set()
+        self.slow_partitions, self.spared = set(), set()
+        """Those with a long turn, and of them the ones whose node was back in time to finish it."""
         self.flowing = True
 
     def new_federation(self, process, store=None):
@@ -216,7 +217,8 @@ class World:
             raise Violation("a move fails no call", what)
         if error is not None and is_keyed and self.is_timed and error.started is not False:
             self.counts["keyed calls in doubt"] += 1
-        if self.is_timed and failed and self.now() - seconds > max(began, *failed) + FAILOVER:
+        is_late = failed and self.now() - seconds > max(began, *failed) + FAILOVER
+        if self.is_timed and is_late and partition not in self.spared:
             raise Violation("a failover ends", what)
         is_excused = failed or partition in self.slow_partitions
         if self.is_timed and took > PAUSE and not is_excused:
@@ -372,6 +374,8 @@ class World:
             node.store.away = fault
         else:
             self.bus.cut(node.process)
+            if seconds < DEAD_AFTER:
+                self.spared |= self.slow_partitions.intersection(share)
         await asyncio.sleep(seconds)
         if seconds >= FAILOVER:
             if self.store.shares("shop").share_of(node.name):
