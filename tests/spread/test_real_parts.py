@@ -233,3 +233,12 @@ async def test_nodes_whose_settings_differ_lose_no_call(nats_server, tmp_path):
         assert {type(end) for end in ends} == {str, DeadlockError}
         await cluster.stop("a")
         assert set(await cluster.owners(20)) == {"b"}
+
+
+async def test_a_node_that_cannot_hear_the_others_takes_no_keys(nats_server, tmp_path):
+    async with cluster_on(nats_server, tmp_path / "shop.db") as cluster:
+        await cluster.start("a")
+        async with on(nats_server, prefix="other", store=tmp_path / "shop.db") as federation:
+            with pytest.raises(StoreError, match="same NATS servers and prefix"):
+                await federation.domain("shop", spread=True, setup=host_accounts)
+        assert set(await cluster.owners(20)) == {"a"}
