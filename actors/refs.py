@@ -17,7 +17,7 @@ from unknot.actors.kernel.chain import current_options
 from unknot.actors.kernel.handlers import Handler, Handlers, handlers_of
 from unknot.actors.kernel.instance import Instance
 from unknot.actors.kernel.persisting import call_with_key
-from unknot.actors.kernel.wait import Sender
+from unknot.actors.kernel.wait import Sender, current_activity
 from unknot.actors.waits.streams import open_stream
 from unknot.core.address import MAX_ACTOR_NAME, check_address
 from unknot.core.errors import InvalidCall
@@ -180,6 +180,13 @@ def as_ref(target: object) -> Ref | None:
     if isinstance(target, Instance) and (mailbox := getattr(target, "__unknot__", None)):
         return ref_class(type(target))(mailbox.address, mailbox.site.router)
     return None
+
+
+def as_caller(ref: Ref) -> Ref:
+    """A ref that calls as the running turn's domain, also from outside the turn."""
+    activity = current_activity.get()
+    site = activity.site if activity is not None else None
+    return UntypedRef(ref.address, site.router if site else ref.__unknot_router__, [])
 
 
 def require_ref(target: object, user: str) -> Ref:

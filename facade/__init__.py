@@ -12,6 +12,7 @@ from unknot.actors.api.domain import Client, Domain, Restart
 from unknot.actors.api.durable import DurableActor, Log, once
 from unknot.actors.api.federation import Federation, run
 from unknot.actors.api.lock import RWLock
+from unknot.actors.api.quota import Grant, Quota, reserve
 from unknot.actors.api.retrying import retrying
 from unknot.actors.api.runs import (
     Retracted,
@@ -80,10 +81,12 @@ __all__ = [
     "Evictable",
     "Evicted",
     "Federation",
+    "Grant",
     "HopLimitExceeded",
     "InvalidCall",
     "Log",
     "PublishedEnvelope",
+    "Quota",
     "RWLock",
     "Recovery",
     "RecoveryInterlockError",
@@ -112,6 +115,7 @@ __all__ = [
     "published_envelope",
     "reader",
     "receive",
+    "reserve",
     "residual_capacity",
     "resumable",
     "retrying",

@@ -1,44 +1,32 @@
-"""A domain's admission actor. It owns every executor's ledger, and decides every proposal.
+"""A domain's admission actor. It owns every executor's and quota's ledger, and makes each decision.
 
 Proposals and questions are messages in its inbox, and it handles one at a time, to its end. It
 never awaits, so its inbox is drained at once, and it can be in no knot.
 """
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
-from msgspec import Struct
-
 from unknot.actors.admission.decisions import Decider
+from unknot.actors.admission.keeper import Keeper, Ledgers
+from unknot.actors.admission.questions import FOR_A_QUOTA
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import Home
 from unknot.core.errors import InvalidCall, UnknotError
+from unknot.core.quotas import QuotaInfo
 from unknot.policies.admission.executor import Executor
 from unknot.policies.admission.proposers import Proposer
 from unknot.policies.admission.settings import Admission
-
-
-class _Request(Struct):
-    """A proposal or a question."""
-
-    decider: Decider
-    call: Call
-    from_turn: bool
-
-
-class _TaskEnded(Struct):
-    """So the proposer's deferred tasks may be tested."""
-
-    address: str
-    proposer: Proposer
 
 
 class AdmissionActor:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._deciders: dict[str, Decider] = {}
-        self._inbox: deque[_Request | _TaskEnded] = deque()
+        self._keepers: dict[str, Keeper] = {}
+        self._inbox: deque[Callable[[], None]] = deque()
         """Its first message is the one that is being handled."""
 
     def executors(self) -> dict[str, Executor]:
@@ -55,16 +43,35 @@ class AdmissionActor:
         on_task_ended = partial(self._task_ended, mailbox.address)
         self._deciders[mailbox.address] = Decider(mailbox, executor, capacity, on_task_ended)
 
+    def quotas(self) -> list[QuotaInfo]:
+        now, keepers = self._home.time(), self._keepers.items()
+        return [
+            keeper.policy.report(address, now) for address, keeper in keepers if keeper.is_loaded
+        ]
+
+    def register_quota(self, mailbox: Mailbox, ledgers: Ledgers) -> None:
+        self._keepers[mailbox.address] = Keeper(mailbox, ledgers, self._post)
+
     def remove(self, address: str) -> None:
         self._deciders.pop(address, None)
+        if (keeper := self._keepers.pop(address, None)) is not None:
+            keeper.close()
 
     def receive(self, mailbox: Mailbox, call: Call, from_turn: bool) -> None:
         """Take a delegation or a question. A refusal comes as the call's outcome."""
+        if call.kind == "admission" and call.method in FOR_A_QUOTA:
+            if (keeper := self._keepers.get(mailbox.address)) is None:
+                raise InvalidCall(
+                    f"{mailbox.address} is no Quota, so nothing can be reserved there"
+                )
+            mailbox.check_open()
+            self._post(partial(keeper.take, call))
+            return
         if (decider := self._deciders.get(mailbox.address)) is None:
             raise InvalidCall(
                 f"{mailbox.address} makes no promises: spawn it with admission=Admission()"
             )
-        self._post(_Request(decider, call, from_turn))
+        self._post(partial(_handle, decider, call, from_turn))
 
     def has_contract_with(self, proposer: str) -> bool:
         return any(executor.contracts.of(proposer) for executor in self.executors().values())
@@ -74,29 +81,30 @@ class AdmissionActor:
             executor.contracts.release_all(proposer)
 
     def _task_ended(self, address: str, proposer: Proposer) -> None:
-        self._post(_TaskEnded(address, proposer))
+        """So the proposer's deferred tasks may be tested."""
+        self._post(partial(self._retry_deferred, address, proposer))
 
-    def _post(self, message: _Request | _TaskEnded) -> None:
+    def _retry_deferred(self, address: str, proposer: Proposer) -> None:
+        if (decider := self._deciders.get(address)) is not None:
+            decider.retry_deferred(proposer)
+
+    def _post(self, message: Callable[[], None]) -> None:
         inbox = self._inbox
         inbox.append(message)
         if len(inbox) == 1:
             while inbox:
                 try:
-                    self._handle(inbox[0])
+                    inbox[0]()
                 finally:
                     inbox.popleft()
 
-    def _handle(self, message: _Request | _TaskEnded) -> None:
-        if isinstance(message, _TaskEnded):
-            if (decider := self._deciders.get(message.address)) is not None:
-                decider.retry_deferred(message.proposer)
-            return
-        call = message.call
-        try:
-            if call.kind == "admission":
-                call.answer(message.decider.answer(call))
-                call.finish()
-            else:
-                message.decider.decide(call, message.from_turn)
-        except UnknotError as refusal:
-            call.fail(refusal)
+
+def _handle(decider: Decider, call: Call, from_turn: bool) -> None:
+    try:
+        if call.kind == "admission":
+            call.answer(decider.answer(call))
+            call.finish()
+        else:
+            decider.decide(call, from_turn)
+    except UnknotError as refusal:
+        call.fail(refusal)

@@ -16,10 +16,9 @@ from unknot.actors.admission.wrappers import function_of, with_key
 from unknot.actors.kernel.blocks import SingleUse
 from unknot.actors.kernel.chain import changed_options
 from unknot.actors.kernel.handlers import Handler
-from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import (
     Ref,
-    UntypedRef,
+    as_caller,
     method_of,
     one_actor,
     require_ref,
@@ -180,11 +179,9 @@ class _Holder:
     @asynccontextmanager
     async def held(self, accept: Accept | None) -> AsyncIterator[Callable[..., Any]]:
         # The contract belongs to a domain, and is renewed and released outside any turn.
-        activity = current_activity.get()
-        site = activity.site if activity is not None else None
-        router = site.router if site is not None else self._ref.__unknot_router__
+        self._own_ref = as_caller(self._ref)
+        router = self._own_ref.__unknot_router__
         home = router.home
-        self._own_ref = UntypedRef(self._ref.address, router, [])
         self._number = next(home.ids)
         try:
             await self._sign(accept)

@@ -1,8 +1,9 @@
-"""What can be asked of an admission actor about one of its executors."""
+"""What can be asked of an admission actor about one of its executors or quotas."""
 
 from typing import Protocol
 
 from unknot.actors.kernel.handlers import handlers_of
+from unknot.core.quotas import Granted, Name, Named, Pause
 from unknot.core.terms import (
     SLA,
     ArrivalBound,
@@ -27,5 +28,12 @@ class Questions(Protocol):
 
     async def capacity(self) -> ResidualCapacity: ...
 
+    async def reserve(self, tenant: Name, amounts: Named, is_strict: bool) -> Granted: ...
+
+    async def settle(self, granted: Granted, used: Named) -> None: ...
+
+    async def back_off(self, seconds: Pause) -> None: ...
+
 
 QUESTIONS = handlers_of(Questions)
+FOR_A_QUOTA = frozenset({"reserve", "settle", "back_off"})

@@ -10,6 +10,7 @@ from unknot.core.terms import (
     RelaxedDeadline,
 )
 from unknot.policies.admission.executor import Refused
+from unknot.policies.quota.decisions import Refusal
 
 
 def refusal_error(what: str, refusal: Refused) -> SLALoadAssumptionUncertifiable:
@@ -25,6 +26,19 @@ def refusal_error(what: str, refusal: Refused) -> SLALoadAssumptionUncertifiable
         certified=certified,
         retry_after=refusal.retry_after,
         counters=refusal.counters,
+    )
+
+
+def quota_refusal(address: str, refusal: Refusal, left: float) -> SLALoadAssumptionUncertifiable:
+    """`left` is the time until the deadline."""
+    counters = [RelaxedDeadline(deadline=refusal.needs)] if refusal.needs else []
+    ways = [*map(str, counters), f"try again in {refusal.wait:.3g} s"]
+    return SLALoadAssumptionUncertifiable(
+        f"{address} refused the request: {refusal.reason}. You can {', or '.join(ways)}",
+        required=refusal.needs,
+        certified=left,
+        retry_after=refusal.wait,
+        counters=counters,
     )
 
 

@@ -210,6 +210,7 @@ class DomainRuntime:
             refs,
             delivery,
             spawner,
+            admission,
             on_displaced,
         )
         self.site = Site(router, watcher, make_public(self))

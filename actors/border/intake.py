@@ -303,8 +303,9 @@ class Intake:
             for reply in self.inbound.replies()
             if reply.call is not None and partition_at(reply.request.address) in partitions
         }
-        # These waited for runs that have been suspended, and will join them at the next owner.
-        taken = {call for call in replies if call.state is PARKED and call.is_cut_off}
+        # These wait at a quota, or for runs that are suspended, and can do so at the next owner.
+        parked = (call for call in replies if call.state is PARKED)
+        taken = {each for each in parked if each.is_cut_off or _reserves(each)}
         for call in [each for each in replies if each in taken]:
             call.cancel()
         for mailbox in dict.fromkeys(call.mailbox for call in replies) if unstarted else ():
@@ -325,6 +326,10 @@ def can_be_handed_back(call: Call) -> bool:
     """A delegation was promised, and a tell that was taken has been forgotten by its sender."""
     is_awaited = isinstance(call.reply, RemoteReply) and call.is_open()
     return is_awaited and call.terms is None and call.state in (BLOCKED, QUEUED, READY)
+
+
+def _reserves(call: Call) -> bool:
+    return call.kind == "admission" and call.method == "reserve"
 
 
 def _may_have_run(request: Request, why: str) -> DomainUnreachable:

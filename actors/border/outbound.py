@@ -70,6 +70,9 @@ class RemoteCall(Wait):
     def is_done(self) -> bool:
         return self.closed
 
+    def is_expected(self) -> bool:
+        return self.kind == "admission"
+
     def leave(self) -> None:
         if not self.closed:
             self.cancel()

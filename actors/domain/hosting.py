@@ -207,7 +207,8 @@ class OnDemand(Lifecycle):
         if self.work.tasks or self._hook or mailbox.guests or mailbox.readers:
             return True
         is_resting = mailbox.desk is not None and mailbox.desk.is_resting()
-        calls = (*mailbox.running, *mailbox.waiting())
+        at_quota = (call for call in mailbox.parked() if call.kind == "admission")
+        calls = (*mailbox.running, *mailbox.waiting(), *at_quota)
         return any(call.kind != "hook" and not (is_resting and call.is_run) for call in calls)
 
     def activate(self, predecessor: "OnDemand | None", *, has_instance: bool) -> None:

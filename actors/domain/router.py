@@ -170,8 +170,9 @@ class Router:
                 record_pass(owner, chain, call)
         return call
 
-    def start_background(self, name: str, work: Work) -> Task:
-        return self._scheduler.start_background(self.home, self.home.name, name, work)
+    def start_background(self, name: str, work: Work, *, awaited: bool = False) -> Task:
+        home = self.home
+        return self._scheduler.start_background(home, home.name, name, work, awaited=awaited)
 
     def is_closing(self) -> bool:
         return self._closing.begun

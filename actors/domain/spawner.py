@@ -109,6 +109,7 @@ class Spawner:
                 self._admission.register(mailbox, options.admission, options.mailbox)
         except BaseException:
             self.lifecycle_of(mailbox).work.cancel()
+            self._admission.remove(address)
             raise
         if options.restart is not None:
             self.lifecycle_of(mailbox).restart_with(factory, options.restart)

@@ -12,10 +12,13 @@ from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any, Final
 
+from unknot.actors.admission.actor import AdmissionActor
+from unknot.actors.admission.keeper import QuotaInstance
 from unknot.actors.border import values as border
 from unknot.actors.domain.lifecycle import Factory
 from unknot.actors.domain.spawner import Spawner
 from unknot.actors.durable.delivery import Delivery
+from unknot.actors.durable.ledgers import MemoryLedgers, StoredLedgers
 from unknot.actors.durable.outbox import Outbox
 from unknot.actors.durable.runs.desk import Desk
 from unknot.actors.durable.state import DurableInstance, state_type_of
@@ -67,6 +70,7 @@ class DomainStorage:
         refs: Refs,
         delivery: Delivery,
         spawner: Spawner,
+        admission: AdmissionActor,
         on_lost: Callable[[str], None],
     ) -> None:
         self.store = store
@@ -84,6 +88,8 @@ class DomainStorage:
         self._port = port
         self._placement = placement
         self._spawner = spawner
+        self._admission = admission
+        self._unstored = MemoryLedgers(home)
         self._on_lost = on_lost
         self._has_had_actors = False
         self._large: set[str] = set()
@@ -169,11 +175,18 @@ class DomainStorage:
     def adopt(self, mailbox: Mailbox, factory: Factory) -> None:
         cls = type(mailbox.actor)
         self.check(cls, mailbox.concurrency)
+        if (
+            self.store
+            and issubclass(cls, DurableInstance | QuotaInstance)
+            and not self._has_had_actors
+        ):
+            self._has_had_actors = True
+            if not self._starts_at_once(self.store):
+                self.start()
+        if issubclass(cls, QuotaInstance):
+            ledgers = StoredLedgers(self.writer) if self.store else self._unstored
+            self._admission.register_quota(mailbox, ledgers)
         if issubclass(cls, DurableInstance):
-            if not self._has_had_actors:
-                self._has_had_actors = True
-                if not self._starts_at_once(self.writer.store):
-                    self.start()
             renew = partial(self._renew, mailbox, factory)
             transactions = ActorTransactions(mailbox, state_type_of(cls), self, renew)
             mailbox.transactions = transactions

@@ -160,6 +160,9 @@ class Call(Activity):
     def is_done(self) -> bool:
         return self.state is DONE
 
+    def is_expected(self) -> bool:
+        return self.kind == "admission"
+
     # What the mailbox and the scheduler ask for.
 
     def block(self) -> None:

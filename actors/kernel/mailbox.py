@@ -62,7 +62,7 @@ class Supervisor(Protocol):
         """No turn runs, and none can start."""
 
     def on_rest(self) -> None:
-        """A run has begun to do nothing but wait."""
+        """A run has begun to do nothing but wait, or a call to a quota has ended."""
 
 
 Post = Callable[["Mailbox", Call, bool], None]

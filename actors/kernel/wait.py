@@ -280,8 +280,13 @@ class Sender(Protocol):
     ) -> Wait:
         """Send a call, or raise why it cannot start. Its waiter must `leave` it in the end."""
 
-    def start_background(self, name: str, work: Callable[[], Awaitable[object]]) -> Task:
-        """Run `work` for the domain itself, so that its calls are no turn's."""
+    def start_background(
+        self, name: str, work: Callable[[], Awaitable[object]], *, awaited: bool = False
+    ) -> Task:
+        """Run `work` for the domain itself, so that its calls are no turn's.
+
+        A shutdown waits for it only if it is `awaited`.
+        """
 
     def is_closing(self) -> bool:
         """Whether the federation has begun to shut down."""

@@ -1,0 +1,191 @@
+"""The fair order of a quota's waiters: between domains, and then between each one's tenants.
+
+Both levels use self-clocked fair queueing (Golestani, 1994). A request's cost is its largest share
+of any limit. A lane's first request is tagged with the cost at which it would end if all lanes were
+served evenly, and the least tag goes first.
+"""
+
+import bisect
+import itertools
+import math
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any, Final
+
+from msgspec import Struct
+
+from unknot.policies.quota.ledger import TINY, Amounts
+
+LIGHT: Final = 0.1
+"""A tenant is light while its use of the window is at most this share of every limit."""
+_LEAST_PRICE: Final = 1 / 16
+_MAX_COMPARED: Final = 64
+"""A forecast looks at this many of the other lanes, and takes the rest to be like them."""
+
+
+class Request(Struct, eq=False):
+    owner: Any
+    """Whoever waits. The policy only hands it back."""
+    tenant: "Tenant"
+    amounts: Amounts
+    cost: float
+    since: float
+    due: float
+    """The last moment at which a grant is of use."""
+
+
+class Lane:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.start = 0.0
+        """Where its first request begins, by the clock of its level."""
+        self.correction = 0.0
+        """What it has settled beyond its estimates, or below. Its next requests make up for it."""
+        self.waiting = 0
+        self.queued = 0.0
+        """The cost of its waiters."""
+        self.used = 0.0
+        """Its share of the window."""
+        self.size = 1.0
+        """The cost of its first request, or of its last if none waits."""
+
+    def price(self) -> float:
+        """What each unit of cost adds to its tag. One that has had little goes ahead of the rest."""
+        return 1.0 if self.used >= LIGHT else max(_LEAST_PRICE, (self.used / LIGHT) ** 2)
+
+    def tag(self) -> float:
+        return self.start + self.price() * max(0.0, self.size + self.correction)
+
+    def serve(self, cost: float) -> float:
+        """Move on past a request that is granted, and return its tag."""
+        self.start += self.price() * max(0.0, cost + self.correction)
+        self.correction = min(0.0, cost + self.correction)
+        return self.start
+
+
+class Tenant(Lane):
+    def __init__(self, name: str, domain: "CallingDomain", limits: int) -> None:
+        super().__init__(name)
+        self.domain = domain
+        self.requests: OrderedDict[Request, None] = OrderedDict()
+        self.amounts = [0.0] * limits
+        """Its use of each limit in the window."""
+        self.slots = 0
+        """How many of the ledger's slots name it."""
+        self.refused = 0
+        self.place: tuple[float, int, Tenant] | None = None
+
+    def first(self) -> Request:
+        return next(iter(self.requests))
+
+    def set_used(self, share: float) -> None:
+        for sign, each in ((-1, self.used), (1, share)):
+            self.domain.used += sign * each
+            self.domain.used_lightly += sign * each if each <= LIGHT else 0.0
+        self.used = share
+
+
+class CallingDomain(Lane):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.tenants: dict[str, Tenant] = {}
+        """Those that wait, or have had a grant in the window."""
+        self.order: list[tuple[float, int, Tenant]] = []
+        self.clock = 0.0
+        self.used_lightly = 0.0
+        """The use of its light tenants together."""
+
+
+class FairQueue:
+    def __init__(self) -> None:
+        self.domains: dict[str, CallingDomain] = {}
+        self.waiting = 0
+        self._active: dict[CallingDomain, None] = {}
+        self._clock = 0.0
+        self._serials = itertools.count()
+
+    def in_order(self) -> list[CallingDomain]:
+        return sorted(self._active, key=Lane.tag)
+
+    def add(self, request: Request) -> None:
+        tenant, domain = request.tenant, request.tenant.domain
+        if not domain.waiting:
+            domain.start, self._active[domain] = self._clock, None
+        if not tenant.waiting:
+            tenant.start = domain.clock
+        tenant.requests[request] = None
+        self._count(request, 1)
+
+    def remove(self, request: Request) -> None:
+        del request.tenant.requests[request]
+        self._count(request, -1)
+
+    def serve(self, request: Request, *, in_turn: bool) -> None:
+        """One that overtakes moves no clock, so those that it passes keep their claim."""
+        tenant, domain = request.tenant, request.tenant.domain
+        tags = domain.serve(request.cost), tenant.serve(request.cost)
+        if in_turn:
+            self._clock, domain.clock = max(self._clock, tags[0]), max(domain.clock, tags[1])
+        self.remove(request)
+        self._active.pop(domain, None)
+        if domain.waiting:
+            self._active[domain] = None  # it loses a tie with those that have waited longer
+
+    def cost_until(self, tenant: Tenant, cost: float, windows: float) -> float:
+        """The cost that would be granted up to a new request, and with it.
+
+        Each other lane is taken to ask for `windows` times its present use meanwhile.
+        """
+        domain = tenant.domain
+        own = tenant.queued + cost
+        own += _others(tenant, own, domain.clock, domain.tenants, windows)
+        return own + _others(domain, own, self._clock, self.domains, windows)
+
+    def longest(self, newcomer: Tenant) -> Tenant:
+        """The tenant that should lose a waiter when the queue is full."""
+        own = newcomer.domain
+        domain = max(self._active, key=lambda each: each.waiting)
+        if domain.waiting <= own.waiting + 1:
+            domain = own
+            if (newcomer.waiting + 1) * len(own.order) >= own.waiting:
+                return newcomer
+        return max((each for *_, each in domain.order), key=lambda each: each.waiting)
+
+    def _count(self, request: Request, sign: int) -> None:
+        tenant, domain = request.tenant, request.tenant.domain
+        self.waiting += sign
+        for lane in (tenant, domain):
+            lane.waiting += sign
+            lane.queued = lane.queued + sign * request.cost if lane.waiting else 0.0
+        if sign < 0 or tenant.waiting == 1:
+            if tenant.place is not None:
+                del domain.order[bisect.bisect_left(domain.order, tenant.place[:2])]
+                tenant.place = None
+            if tenant.waiting:
+                tenant.size = tenant.first().cost
+                tenant.place = tenant.tag(), next(self._serials), tenant
+                bisect.insort(domain.order, tenant.place)
+        if domain.waiting:
+            domain.size = domain.order[0][2].size
+        else:
+            del self._active[domain]
+
+
+def _others(
+    own: Lane,
+    cost: float,
+    clock: float,
+    lanes: dict[str, Tenant] | dict[str, CallingDomain],
+    windows: float,
+) -> float:
+    """What the other lanes are granted while `own` is granted `cost`."""
+    tag = (own.start if own.waiting else clock) + own.price() * max(0.0, cost + own.correction)
+    rivals: Iterable[Lane] = (each for each in lanes.values() if each is not own)
+    total, count = 0.0, 0
+    for lane in itertools.islice(rivals, _MAX_COMPARED):
+        # A request that comes later loses a tie.
+        span = tag - lane.start + TINY if lane.waiting else tag - clock - TINY
+        share = min(span / lane.price() - lane.correction, lane.queued + lane.used * windows + TINY)
+        total += max(0, math.floor(share / lane.size)) * lane.size
+        count += 1
+    return total * (len(lanes) - 1) / count if count else 0.0
