@@ -206,7 +206,9 @@ def main():
     for has_deadlines in (False, True):
         for provider in (SlidingWindow, TokenBucket):
             for name, method in METHODS.items():
-                label = f"{'deadlines' if has_deadlines else 'patient'}, {provider.__name__}, {name}"
+                label = (
+                    f"{'deadlines' if has_deadlines else 'patient'}, {provider.__name__}, {name}"
+                )
                 if options.only not in label:
                     continue
                 requests = azure_pair(options.traces, options.minutes, options.seed)

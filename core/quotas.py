@@ -19,6 +19,11 @@ Named = Annotated[
 Pause = Annotated[float, Meta(ge=0, le=MAX_PAUSE)]
 
 
+def is_reserving(kind: str, method: str) -> bool:
+    """Whether a call asks a quota for a grant. Such a wait may rightly be long."""
+    return kind == "admission" and method == "reserve"
+
+
 class Granted(Struct, frozen=True, array_like=True):
     """A grant. Its holder gives it back to settle, so the quota keeps no table of them."""
 

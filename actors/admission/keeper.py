@@ -102,10 +102,11 @@ class Keeper:
         policy, now, domain = self.policy, self._home.time(), call.caller_domain
         match call.method, arguments:
             case "reserve", [str(tenant), dict(amounts), bool(is_strict)]:
-                if problem := _misfit(amounts, policy.limits, is_strict=is_strict):
+                if is_strict and (problem := _misfit(amounts, policy.limits)):
                     call.fail(InvalidCall(f"{call.address} can never grant this: {problem}"))
                     return
                 asked = policy.amounts_of({REQUESTS: 1.0} | amounts)
+                asked = list(map(min, asked, policy.limits.values()))
                 deadline = math.inf if call.chain.deadline is None else call.chain.deadline
                 request, refusal = policy.arrive(call, (domain, tenant), asked, now, deadline)
                 self._waiting[call] = request
@@ -221,10 +222,10 @@ class Keeper:
         self._serve()
 
 
-def _misfit(amounts: dict[str, float], limits: Mapping[str, float], *, is_strict: bool) -> str:
+def _misfit(amounts: dict[str, float], limits: Mapping[str, float]) -> str:
     for name, amount in amounts.items():
-        if name not in limits and is_strict:
+        if name not in limits:
             return f"it has no limit called {name!r}, only {', '.join(limits)}"
-        if amount > limits.get(name, math.inf):
+        if amount > limits[name]:
             return f"{amount:,.10g} {name} is more than its limit of {limits[name]:,.10g}"
     return ""

@@ -1,9 +1,11 @@
 """Finds the turns that are stuck, and the oldest of the rest, when a snapshot is taken."""
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Container, Iterator
 from itertools import islice
+from typing import cast
 
 from unknot.actors.api.activity import THE_STORE, TurnInfo, is_held_up
 from unknot.actors.assembly.runtime import DomainRuntime
@@ -21,6 +23,7 @@ SLOW_AFTER = 5.0
 MAX_STUCK = 20
 MAX_SLOW = 10
 _MAX_NAMED = 5
+_MAX_FOLLOWED = 64
 _FOLLOWING_A_RUN = ("__run_result__", "__run_follow__")
 
 
@@ -32,12 +35,14 @@ def long_turns(
     stalled = set(_stalled(live))
     stuck: list[tuple[Call, DomainRuntime]] = []
     slow: list[tuple[Call, DomainRuntime]] = []
+    nodes, woke = {domain.home.node: domain for domain in live}, dict[Call, float]()
     for domain in live:
         now = domain.home.time()
         busy = (mailbox for mailbox in domain.directory.mailboxes() if mailbox.running)
         for turn in (turn for mailbox in busy for turn in mailbox.turns() if turn.started):
             age = turn.age(now)
-            if turn in stalled or (_is_overdue(turn, age, domain) and turn.address not in knotted):
+            is_overdue = _is_overdue(turn, age, domain) and turn.address not in knotted
+            if turn in stalled or (is_overdue and now - _woke_at(turn, nodes, woke) >= STUCK_AFTER):
                 stuck.append((turn, domain))
             elif age >= SLOW_AFTER and turn.address not in knotted:
                 slow.append((turn, domain))
@@ -63,6 +68,21 @@ def _is_overdue(turn: Call, age: float, domain: DomainRuntime) -> bool:
     if turn.is_run and any(map(_is_for_a_run, turn.waits or ())):
         return False
     return age >= TIMES_USUAL * domain.view.history.usual(turn)
+
+
+def _woke_at(
+    turn: Call, nodes: dict[str, DomainRuntime], known: dict[Call, float], depth: int = 0
+) -> float:
+    """When it, or a turn of this process that it waits behind, last had a right to wait long."""
+    if turn not in known:
+        known[turn] = turn.home.time() if turn.waits_as_expected() else turn.woke_at or -math.inf
+        for wait in turn.waits or ():
+            is_here = isinstance(wait, RemoteCall) and wait.peer in nodes
+            call = nodes[cast(RemoteCall, wait).peer].inbound.find(wait.key) if is_here else wait
+            if isinstance(call, Call) and depth < _MAX_FOLLOWED:
+                for other in [call] if call.started else call.mailbox.running:
+                    known[turn] = max(known[turn], _woke_at(other, nodes, known, depth + 1))
+    return known[turn]
 
 
 def _is_for_a_run(wait: Wait) -> bool:

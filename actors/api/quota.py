@@ -12,7 +12,9 @@ from unknot.actors.admission.attempts import ask_admission
 from unknot.actors.admission.keeper import QuotaInstance
 from unknot.actors.api.actor import Actor
 from unknot.actors.kernel.blocks import SingleUse
+from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.persisting import Persistence
+from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import Ref, as_caller, one_actor, require_ref
 from unknot.core.checks import require_positive, require_type
 from unknot.core.errors import InvalidCall
@@ -115,7 +117,7 @@ def reserve(
 def reservation(
     quota: object, tenant: str, amounts: Mapping[str, float], *, is_strict: bool
 ) -> AbstractAsyncContextManager[Grant]:
-    """As `reserve`. Unless it `is_strict`, it passes over amounts that have no limit."""
+    """As `reserve`. Unless it `is_strict`, amounts are cut to their limits, or left out."""
     ref = one_actor(require_ref(quota, "reserve"), "reserve")
     require_type("tenant", tenant, str)
     if len(tenant) > MAX_NAME or not tenant.isprintable():
@@ -132,6 +134,8 @@ async def _held(
     ask = partial(ask_admission, quota, "reserve", tenant, amounts, is_strict)
     # A repeat can only count twice, which is the safe side.
     granted = await Persistence(quota.__unknot_router__).call(ask, None)
+    if isinstance(turn := current_activity.get(), Call):
+        turn.woke_at = turn.home.time()
     try:
         yield Grant(quota, granted)
     finally:

@@ -8,17 +8,29 @@ from unknot.actors.border.values import annotation_of as annotation_of
 from unknot.actors.kernel.handlers import Handler as Handler
 from unknot.actors.kernel.handlers import Handlers
 from unknot.actors.kernel.handlers import is_protocol as is_protocol
+from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import GroupRef, target_of
 from unknot.actors.refs import Ref as Ref
 from unknot.actors.refs import UntypedRef as UntypedRef
 from unknot.actors.refs import as_ref as as_ref
 from unknot.actors.refs import require_ref as require_ref
+from unknot.core.address import check_address
 from unknot.core.errors import ActorStopped
 
 
 def ref_behind(method: object, user: str) -> Ref:
     """The ref of `ref.method`, which must reply once. `user` names the caller, for the error."""
     return target_of(method, user)[0]
+
+
+def ref_from_turn(address: str) -> Ref:
+    """A ref that calls as the domain of the running actor."""
+    if (activity := current_activity.get()) is None or activity.site is None:
+        raise RuntimeError(
+            f"outside an actor, an address such as {address} will not do: give a ref"
+        )
+    check_address(address)
+    return UntypedRef(address, activity.site.router, [])
 
 
 def handlers_behind(ref: Ref) -> Handlers:

@@ -18,10 +18,13 @@ from unknot.actors.kernel.wait import Wait
 from unknot.actors.outside.call_backs import CallBack
 from unknot.actors.waits.lock import LockWait
 from unknot.core.address import domain_of, parse
+from unknot.core.quotas import QuotaInfo, is_reserving
 from unknot.core.recovery import Ticket
 from unknot.core.terms import PublishedEnvelope, ResidualCapacity
 
-WaitState = Literal["queued", "no room", "running", "stopping", "sent", "held", "lock", "outside"]
+WaitState = Literal[
+    "queued", "no room", "running", "stopping", "sent", "held", "lock", "outside", "quota"
+]
 
 
 class WaitInfo(Struct, frozen=True):
@@ -84,6 +87,7 @@ class Snapshot(Struct, frozen=True):
         stores: The domains that have scheduled calls, or whose store is away.
         nodes: Every node of each spread domain that runs here, with its share. All the rest is of
             this process's node alone, apart from the counts of scheduled calls.
+        quotas: The use of each quota's window, and its waiters, by tenant.
     """
 
     waits: list[WaitInfo]
@@ -97,6 +101,7 @@ class Snapshot(Struct, frozen=True):
     slow: list[TurnInfo] = []
     stores: list[StoreInfo] = []
     nodes: list[NodeInfo] = []
+    quotas: list[QuotaInfo] = []
 
     def to_mermaid(self) -> str:
         """The waits as a Mermaid flowchart, grouped by domain. Presumed waits are dotted."""
@@ -132,7 +137,8 @@ def take_snapshot(domains: list[DomainRuntime], meter: Meter) -> Snapshot:
             callee = by_node.get(call.peer)
             arrived = callee.inbound.vertex(call.key) if callee is not None else None
             if call.is_open():
-                waits[call.key] = _info(domain, call, _state(arrived) if arrived else "sent")
+                away: WaitState = "quota" if is_reserving(call.kind, call.method) else "sent"
+                waits[call.key] = _info(domain, call, _state(arrived) if arrived else away)
     recoveries = [
         RecoveryInfo(
             domain.name,
@@ -155,10 +161,17 @@ def take_snapshot(domains: list[DomainRuntime], meter: Meter) -> Snapshot:
         for domain in domains
         for address, executor in domain.admission.executors().items()
     ]
+    quotas = [each for domain in domains for each in domain.admission.quotas()]
     knotted = {address for recovery in recoveries for address in recovery.cycle}
     activity = *meter.read(domains), *long_turns(domains, knotted), stores(domains)
     return Snapshot(
-        list(waits.values()), recoveries, count(domains), executors, *activity, nodes(domains)
+        list(waits.values()),
+        recoveries,
+        count(domains),
+        executors,
+        *activity,
+        nodes(domains),
+        quotas,
     )
 
 

@@ -24,6 +24,7 @@ from unknot.actors.kernel.wait import Graph, Home, Wait, WaitObserver
 from unknot.actors.waits.verdicts import IN_SETUP
 from unknot.core.address import domain_of
 from unknot.core.errors import ActorStopped, DomainUnreachable, StoreError
+from unknot.core.quotas import is_reserving
 from unknot.core.recovery import PRESUMED, Edge, Node, NodeId
 from unknot.core.shares import partition_of
 from unknot.transport.standby import HandoverLink
@@ -305,7 +306,7 @@ class Intake:
         }
         # These wait at a quota, or for runs that are suspended, and can do so at the next owner.
         parked = (call for call in replies if call.state is PARKED)
-        taken = {each for each in parked if each.is_cut_off or _reserves(each)}
+        taken = {each for each in parked if each.is_cut_off or is_reserving(each.kind, each.method)}
         for call in [each for each in replies if each in taken]:
             call.cancel()
         for mailbox in dict.fromkeys(call.mailbox for call in replies) if unstarted else ():
@@ -326,10 +327,6 @@ def can_be_handed_back(call: Call) -> bool:
     """A delegation was promised, and a tell that was taken has been forgotten by its sender."""
     is_awaited = isinstance(call.reply, RemoteReply) and call.is_open()
     return is_awaited and call.terms is None and call.state in (BLOCKED, QUEUED, READY)
-
-
-def _reserves(call: Call) -> bool:
-    return call.kind == "admission" and call.method == "reserve"
 
 
 def _may_have_run(request: Request, why: str) -> DomainUnreachable:

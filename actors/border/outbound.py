@@ -20,6 +20,7 @@ from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Wait
 from unknot.actors.waits.streams import Inlet
 from unknot.core.address import domain_of, is_spread_node
 from unknot.core.errors import DeadlockError, DomainUnreachable, InvalidCall, UnknotError
+from unknot.core.quotas import is_reserving
 from unknot.core.recovery import Node, NodeId
 from unknot.core.shares import Shares, partition_of
 from unknot.transport import workload
@@ -71,7 +72,7 @@ class RemoteCall(Wait):
         return self.closed
 
     def is_expected(self) -> bool:
-        return self.kind == "admission"
+        return is_reserving(self.kind, self.method)
 
     def leave(self) -> None:
         if not self.closed:

@@ -17,6 +17,7 @@ from unknot.actors.kernel.wait import Activity, Graph, Home, Reply, Site, Task, 
 from unknot.core.address import domain_of
 from unknot.core.errors import DeadlineExceeded, StoreError, UnknotError
 from unknot.core.keys import CallKey
+from unknot.core.quotas import is_reserving
 from unknot.core.recovery import Node
 from unknot.core.terms import Terms
 from unknot.transport.workload import CallKind
@@ -126,7 +127,7 @@ class Call(Activity):
     store_error: UnknotError | None = None
     compensations: list[Callable[[], Awaitable[Any]]] | None = None
     woke_at: float = 0.0
-    """When a run last came back from a sleep, a signal or a child run. That time was no work."""
+    """When it last came back from a quota, a sleep, a signal or a child run. That was no work."""
 
     def age(self, now: float) -> float:
         """For how long its turn has been at work, to judge whether it is stuck."""
@@ -161,7 +162,7 @@ class Call(Activity):
         return self.state is DONE
 
     def is_expected(self) -> bool:
-        return self.kind == "admission"
+        return is_reserving(self.kind, self.method)
 
     # What the mailbox and the scheduler ask for.
 

@@ -1,4 +1,4 @@
-"""A pydantic-ai agent inside a run, with each model request and tool call as a step."""
+"""A pydantic-ai agent inside a run, with its requests and tool calls as steps, or under a quota."""
 
 try:
     import pydantic_ai  # noqa: F401
@@ -9,5 +9,6 @@ except ImportError as error:
     ) from error
 
 from unknot.bridges.pydantic_ai.durability import Durability
+from unknot.bridges.pydantic_ai.quota import QuotaModel
 
-__all__ = ["Durability"]
+__all__ = ["Durability", "QuotaModel"]

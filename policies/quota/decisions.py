@@ -131,12 +131,13 @@ class QuotaPolicy:
             self._attribute(slot, tenant, less, -1)
             held = max(0.0, now - (slot.until - ledger.window))
             self._usual_hold += (1 - _MEMORY) * (held - self._usual_hold)
+        else:
+            less = [0.0] * len(less)
         if any(more):
             ledger.owe(more, now)
             self._attribute(ledger.charge([0.0] * len(more), now), tenant, more, 1)
         before, after = self._cost(counted), self._cost(used)
-        for lane in (tenant, tenant.domain):
-            lane.correction = max(-lane.queued, lane.correction + after - before)
+        self._queue.correct(tenant, max(after - before, -self._share(less)))
         self._estimated = _MEMORY * self._estimated + before
         self._settled = _MEMORY * self._settled + min(after, 1.0)
         self._drop_if_idle(tenant)
@@ -220,7 +221,9 @@ class QuotaPolicy:
 
     def _is_light(self, tenant: Tenant, more: float) -> bool:
         is_small = tenant.used < TINY or tenant.used + more <= LIGHT
-        return is_small and not self._has_had_its_fill(tenant.domain)
+        # One whose estimates are too low looks small, but has run ahead of the others.
+        is_ahead = tenant.start - tenant.domain.clock > LIGHT
+        return is_small and not is_ahead and not self._has_had_its_fill(tenant.domain)
 
     def _has_had_its_fill(self, domain: CallingDomain) -> bool:
         """A domain can make up tenants, so its light ones together have only its fair share."""

@@ -39,8 +39,6 @@ class Lane:
         self.name = name
         self.start = 0.0
         """Where its first request begins, by the clock of its level."""
-        self.correction = 0.0
-        """What it has settled beyond its estimates, or below. Its next requests make up for it."""
         self.waiting = 0
         self.queued = 0.0
         """The cost of its waiters."""
@@ -50,16 +48,15 @@ class Lane:
         """The cost of its first request, or of its last if none waits."""
 
     def price(self) -> float:
-        """What each unit of cost adds to its tag. One that has had little goes ahead of the rest."""
+        """What a unit of cost adds to its tag. One that has had little goes ahead of the rest."""
         return 1.0 if self.used >= LIGHT else max(_LEAST_PRICE, (self.used / LIGHT) ** 2)
 
     def tag(self) -> float:
-        return self.start + self.price() * max(0.0, self.size + self.correction)
+        return self.start + self.price() * self.size
 
     def serve(self, cost: float) -> float:
         """Move on past a request that is granted, and return its tag."""
-        self.start += self.price() * max(0.0, cost + self.correction)
-        self.correction = min(0.0, cost + self.correction)
+        self.start += self.price() * cost
         return self.start
 
 
@@ -110,9 +107,9 @@ class FairQueue:
     def add(self, request: Request) -> None:
         tenant, domain = request.tenant, request.tenant.domain
         if not domain.waiting:
-            domain.start, self._active[domain] = self._clock, None
+            domain.start, self._active[domain] = max(domain.start, self._clock), None
         if not tenant.waiting:
-            tenant.start = domain.clock
+            tenant.start = max(tenant.start, domain.clock)
         tenant.requests[request] = None
         self._count(request, 1)
 
@@ -130,6 +127,12 @@ class FairQueue:
         self._active.pop(domain, None)
         if domain.waiting:
             self._active[domain] = None  # it loses a tie with those that have waited longer
+
+    def correct(self, tenant: Tenant, cost: float) -> None:
+        """A grant has been settled for this much more than its estimate, or less."""
+        tenant.start += cost
+        tenant.domain.start += cost
+        self._place(tenant)
 
     def cost_until(self, tenant: Tenant, cost: float, windows: float) -> float:
         """The cost that would be granted up to a new request, and with it.
@@ -158,17 +161,21 @@ class FairQueue:
             lane.waiting += sign
             lane.queued = lane.queued + sign * request.cost if lane.waiting else 0.0
         if sign < 0 or tenant.waiting == 1:
-            if tenant.place is not None:
-                del domain.order[bisect.bisect_left(domain.order, tenant.place[:2])]
-                tenant.place = None
-            if tenant.waiting:
-                tenant.size = tenant.first().cost
-                tenant.place = tenant.tag(), next(self._serials), tenant
-                bisect.insort(domain.order, tenant.place)
-        if domain.waiting:
-            domain.size = domain.order[0][2].size
-        else:
+            self._place(tenant)
+        if not domain.waiting:
             del self._active[domain]
+
+    def _place(self, tenant: Tenant) -> None:
+        order = tenant.domain.order
+        if tenant.place is not None:
+            del order[bisect.bisect_left(order, tenant.place[:2])]
+            tenant.place = None
+        if tenant.waiting:
+            tenant.size = tenant.first().cost
+            tenant.place = tenant.tag(), next(self._serials), tenant
+            bisect.insort(order, tenant.place)
+        if order:
+            tenant.domain.size = order[0][2].size
 
 
 def _others(
@@ -179,13 +186,13 @@ def _others(
     windows: float,
 ) -> float:
     """What the other lanes are granted while `own` is granted `cost`."""
-    tag = (own.start if own.waiting else clock) + own.price() * max(0.0, cost + own.correction)
+    tag = (own.start if own.waiting else max(own.start, clock)) + own.price() * cost
     rivals: Iterable[Lane] = (each for each in lanes.values() if each is not own)
     total, count = 0.0, 0
     for lane in itertools.islice(rivals, _MAX_COMPARED):
         # A request that comes later loses a tie.
         span = tag - lane.start + TINY if lane.waiting else tag - clock - TINY
-        share = min(span / lane.price() - lane.correction, lane.queued + lane.used * windows + TINY)
+        share = min(span / lane.price(), lane.queued + lane.used * windows + TINY)
         total += max(0, math.floor(share / lane.size)) * lane.size
         count += 1
     return total * (len(lanes) - 1) / count if count else 0.0

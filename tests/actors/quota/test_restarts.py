@@ -33,7 +33,8 @@ def most_in_a_window(times, per):
 async def test_the_next_process_goes_on_from_grants_debts_and_pauses(kind, tmp_path, request):
     store = tmp_path / "app.db"
     if kind == "postgres":
-        store = request.getfixturevalue("postgres_server").new_database()
+        server = request.getfixturevalue("postgres_server")
+        store = server.url(server.empty_database())
 
     async def spawn(federation):
         llm = await federation.domain("llm")
