@@ -21,7 +21,7 @@ MAX_TENANTS: Final = 10_000
 """Of one domain, in one window. Further ones share the lane of the tenant with no name."""
 _MAX_REPORTED: Final = 20
 _SPARE: Final = 0.1
-_SPARE_IF_CONTENDED: Final = 0.5
+_SPARE_IF_CONTENDED: Final = 0.8
 _SURGE: Final = 2.0
 """A forecast allows for the other lanes to ask this many times as fast as they have of late."""
 _FORECAST_ROUNDS: Final = 4
@@ -147,7 +147,7 @@ class QuotaPolicy:
         if now + seconds <= self._paused_until:
             return []
         self._paused_until = now + seconds
-        tenants = [each for domain in self._queue.in_order() for *_, each in domain.order]
+        tenants = [each for domain in self._queue.in_order() for each in domain.active]
         late = [each for tenant in tenants for each in tenant.requests if each.due < now + seconds]
         for request in late:
             self.leave(request)
@@ -229,11 +229,11 @@ class QuotaPolicy:
         """A domain can make up tenants, so its light ones together have only its fair share."""
         return domain.used_lightly * max(2, len(self._queue.domains)) > 1
 
-    def _spare(self, tenant: Tenant, now: float, *, is_full: bool = False) -> float:
+    def _spare(self, tenant: Tenant, now: float, *, at_most: bool = False) -> float:
         if len(self._queue.domains) == len(tenant.domain.tenants) == 1:
             return _SPARE if tenant.name else 0.0  # a name suggests that there are others
-        is_full = is_full or now - self._was_full_at < self.ledger.window
-        return _SPARE_IF_CONTENDED if is_full else _SPARE
+        is_contended = now - self._was_full_at < self.ledger.window and self._queue.has_resting()
+        return _SPARE_IF_CONTENDED if is_contended or at_most else _SPARE
 
     def _wait(self, request: Request, now: float) -> float:
         """How long a request would wait at the back of its tenant's lane."""
@@ -249,7 +249,8 @@ class QuotaPolicy:
             ahead = queue.cost_until(tenant, request.cost, _SURGE * wait / self.per) - request.cost
             ahead *= overuse if wait else 1.0
             work = [own + amount * ahead / queued for amount, own in each]
-            spare = 0.0 if is_light else self._spare(tenant, now, is_full=wait > 0)
+            spare = self._spare(tenant, now, at_most=wait > 0)
+            spare *= not is_light or ahead > LIGHT  # by then it may no longer be light
             before, wait = wait, self.ledger.when(now, start, work, size, spare) - now
             if wait <= before + TINY * self.per:
                 return before

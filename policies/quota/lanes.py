@@ -9,7 +9,7 @@ import bisect
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from typing import Any, Final
 
 from msgspec import Struct
@@ -88,6 +88,7 @@ class CallingDomain(Lane):
         self.tenants: dict[str, Tenant] = {}
         """Those that wait, or have had a grant in the window."""
         self.order: list[tuple[float, int, Tenant]] = []
+        self.active: dict[Tenant, None] = {}
         self.clock = 0.0
         self.used_lightly = 0.0
         """The use of its light tenants together."""
@@ -109,7 +110,7 @@ class FairQueue:
         if not domain.waiting:
             domain.start, self._active[domain] = max(domain.start, self._clock), None
         if not tenant.waiting:
-            tenant.start = max(tenant.start, domain.clock)
+            tenant.start, domain.active[tenant] = max(tenant.start, domain.clock), None
         tenant.requests[request] = None
         self._count(request, 1)
 
@@ -140,9 +141,13 @@ class FairQueue:
         Each other lane is taken to ask for `windows` times its present use meanwhile.
         """
         domain = tenant.domain
-        own = tenant.queued + cost
-        own += _others(tenant, own, domain.clock, domain.tenants, windows)
-        return own + _others(domain, own, self._clock, self.domains, windows)
+        cost += tenant.queued
+        cost += _others(tenant, cost, domain.clock, windows, domain.tenants, domain.active)
+        return cost + _others(domain, cost, self._clock, windows, self.domains, self._active)
+
+    def has_resting(self) -> bool:
+        """Whether some tenant has had a grant in the window, and has no waiter."""
+        return any(len(each.tenants) > len(each.active) for each in self.domains.values())
 
     def longest(self, newcomer: Tenant) -> Tenant:
         """The tenant that should lose a waiter when the queue is full."""
@@ -150,9 +155,9 @@ class FairQueue:
         domain = max(self._active, key=lambda each: each.waiting)
         if domain.waiting <= own.waiting + 1:
             domain = own
-            if (newcomer.waiting + 1) * len(own.order) >= own.waiting:
+            if (newcomer.waiting + 1) * len(own.active) >= own.waiting:
                 return newcomer
-        return max((each for *_, each in domain.order), key=lambda each: each.waiting)
+        return max(domain.active, key=lambda each: each.waiting)
 
     def _count(self, request: Request, sign: int) -> None:
         tenant, domain = request.tenant, request.tenant.domain
@@ -162,6 +167,8 @@ class FairQueue:
             lane.queued = lane.queued + sign * request.cost if lane.waiting else 0.0
         if sign < 0 or tenant.waiting == 1:
             self._place(tenant)
+        if not tenant.waiting:
+            del domain.active[tenant]
         if not domain.waiting:
             del self._active[domain]
 
@@ -182,17 +189,25 @@ def _others(
     own: Lane,
     cost: float,
     clock: float,
-    lanes: dict[str, Tenant] | dict[str, CallingDomain],
     windows: float,
+    lanes: Mapping[str, Lane],
+    active: Collection[Lane],
 ) -> float:
     """What the other lanes are granted while `own` is granted `cost`."""
     tag = (own.start if own.waiting else max(own.start, clock)) + own.price() * cost
-    rivals: Iterable[Lane] = (each for each in lanes.values() if each is not own)
-    total, count = 0.0, 0
-    for lane in itertools.islice(rivals, _MAX_COMPARED):
+
+    def granted(lane: Lane) -> float:
         # A request that comes later loses a tie.
         span = tag - lane.start + TINY if lane.waiting else tag - clock - TINY
         share = min(span / lane.price(), lane.queued + lane.used * windows + TINY)
-        total += max(0, math.floor(share / lane.size)) * lane.size
-        count += 1
-    return total * (len(lanes) - 1) / count if count else 0.0
+        return max(0, math.floor(share / lane.size)) * lane.size
+
+    total = 0.0
+    resting = (each for each in itertools.islice(lanes.values(), _MAX_COMPARED) if not each.waiting)
+    for group, count in (
+        (active, len(active) - bool(own.waiting)),
+        (resting, len(lanes) - len(active) - (not own.waiting)),
+    ):
+        if some := [each for each in itertools.islice(group, _MAX_COMPARED) if each is not own]:
+            total += sum(map(granted, some)) * count / len(some)
+    return total

@@ -202,7 +202,7 @@ async def test_shares_go_by_what_is_settled(open_world):
         await asyncio.sleep(6 * WINDOW)
         await cancel(tasks)
         counts = Counter(tenant for _, tenant in granted)
-        assert max(counts.values()) < 1.15 * min(counts.values())
+        assert max(counts.values()) - min(counts.values()) < 100  # which is one window
 
 
 @pytest.mark.parametrize("floods", [1, 4])
