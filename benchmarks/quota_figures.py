@@ -26,7 +26,7 @@ OVERESTIMATE = 2
 SHARES = {"small": 2, "medium 1": 4, "medium 2": 6, "medium 3": 8, "flood": 80}
 DEADLINES = (10, 30, 120)
 PATIENCE = 600
-"""With no deadline, a request is given up after this long."""
+"""With no deadline, a request that has not been sent is given up after this long."""
 
 
 @dataclass
@@ -110,7 +110,11 @@ async def with_quota(federation, provider):
     async def send(request, deadline):
         estimate = OVERESTIMATE * request.tokens
         with call_options(timeout=deadline):
-            async with reserve(quota, tenant=request.tenant, tokens=estimate) as grant:
+            async with (
+                asyncio.timeout(PATIENCE) as patience,
+                reserve(quota, tenant=request.tenant, tokens=estimate) as grant,
+            ):
+                patience.reschedule(None)
                 await provider.complete(request)
                 grant.settle(tokens=request.tokens)
 
@@ -121,7 +125,7 @@ async def with_retries(federation, provider):
     """Exponential back-off with full jitter, from 1 s to 60 s."""
 
     async def send(request, deadline):
-        give_up_at, pause = provider.time() + (deadline or math.inf), 1
+        give_up_at, pause = provider.time() + (deadline or PATIENCE), 1
         while provider.time() < give_up_at:
             with suppress(TooManyRequests):
                 return await provider.complete(request)
@@ -132,12 +136,18 @@ async def with_retries(federation, provider):
     return send
 
 
+class Limiter(AsyncLimiter):
+    def has_capacity(self, amount=1):
+        """Virtual time stands still while it waits out a rounding error."""
+        return super().has_capacity(amount - 1e-6)
+
+
 async def with_limiter(federation, provider):
     """aiolimiter has no way to settle, so it is given the estimate."""
-    limiters = {name: AsyncLimiter(limit, PER) for name, limit in LIMITS.items()}
+    limiters = {name: Limiter(limit, PER) for name, limit in LIMITS.items()}
 
     async def send(request, deadline):
-        async with asyncio.timeout(deadline):
+        async with asyncio.timeout(deadline or PATIENCE):
             await limiters["tokens"].acquire(OVERESTIMATE * request.tokens)
             await limiters["requests"].acquire()
         await provider.complete(request)
@@ -154,8 +164,7 @@ def run(requests, method, provider_class, *, has_deadlines):
 
         async def make(request):
             try:
-                async with asyncio.timeout(PATIENCE):
-                    await send(request, request.deadline if has_deadlines else None)
+                await send(request, request.deadline if has_deadlines else None)
             except SLALoadAssumptionUncertifiable:
                 request.outcome = "refused"
             except (TimeoutError, TooManyRequests):
