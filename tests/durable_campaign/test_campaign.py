@@ -35,6 +35,10 @@ def test_a_late_retry_of_a_runs_passivation_does_not_lose_its_wake():
     assert runs.run_trial(30416)["signals"] == 1
 
 
+def test_a_passivation_stops_a_run_that_was_still_being_stored():
+    assert runs.run_trial(4412)["signals"] == 2
+
+
 @pytest.mark.parametrize("trial", [run_trial, runs.run_trial])
 def test_one_seed_gives_one_run(trial):
     assert [trial(seed) for seed in range(10)] == [trial(seed) for seed in range(10)]

@@ -4,6 +4,7 @@ A run that has begun keeps the actor's slot until it ends, through passivations 
 So when one is suspended the mailbox is paused, and when the actor starts that run goes first.
 """
 
+import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -166,6 +167,9 @@ class Desk:
 
     async def on_play(self, run: OpenRun) -> None:
         """An executor may serve runs out of order. The store must know which one has begun."""
+        if self._is_stopping:  # it was on its way to the store when the others were stopped
+            run.stop()
+            raise asyncio.CancelledError
         if next(iter(self._open)) != run.key:
             self._open = {run.key: run} | self._open
             await run.save(due=0.0)
