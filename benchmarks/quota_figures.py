@@ -137,9 +137,10 @@ async def with_retries(federation, provider):
 
 
 class Limiter(AsyncLimiter):
-    def has_capacity(self, amount=1):
+    def _leak(self):
         """Virtual time stands still while it waits out a rounding error."""
-        return super().has_capacity(amount - 1e-6)
+        super()._leak()
+        self._level = max(0.0, self._level - 1e-6)
 
 
 async def with_limiter(federation, provider):

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import pytest
 
 from tests.actors.quota.test_quota import WINDOW, now, refusal_of, take
+from tests.deploys.test_standby import open_site
 from tests.spread.cluster import simulated_cluster
+from tests.spread.test_real_parts import on
 from unknot import (
     DurableActor,
     Federation,
@@ -96,6 +98,35 @@ async def test_waiters_follow_a_quota_from_node_to_node_and_none_fails():
         times = await waits
     assert most_in_a_window(times, 60) == 3
     assert max(times) < 3 * WINDOW + 2
+
+
+@pytest.mark.virtual
+async def test_waiters_follow_a_quota_to_its_standby():
+    def spawn(domain):
+        return domain.spawn(lambda: Quota(per=60, requests=1), "provider")
+
+    async with open_site() as site:
+        for process in ("old", "new"):
+            await site.start(process, before_spawning=spawn)
+        quota = site.client.ref(Quota, "shop/provider")
+        waits = asyncio.gather(*(take(quota) for _ in range(3)))
+        await asyncio.sleep(5)
+        began = now()
+        await site.stop("old")
+        assert now() - began < 1
+        first, second, third = await waits
+    assert [second - first, third - second] == pytest.approx([WINDOW, WINDOW], abs=0.2)
+
+
+async def test_over_nats_a_client_reserves_settles_and_is_refused(nats_server):
+    async with on(nats_server) as one, on(nats_server) as other:
+        await (await one.domain("llm")).spawn(lambda: Quota(per=600, tokens=10), "provider")
+        quota = (await other.client("web")).ref(Quota, "llm/provider")
+        await take(quota, tenant="Müller & Söhne", tokens=10, used=4)
+        await take(quota, tokens=6)
+        refusal = await refusal_of(quota, 30, tokens=1)
+        assert refusal.counters[0].deadline > refusal.retry_after > 500
+        assert [each.tenant for each in one.snapshot().quotas[0].tenants] == ["", "Müller & Söhne"]
 
 
 @dataclass
