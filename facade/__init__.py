@@ -9,7 +9,7 @@ from unknot.actors.api.admission import contract, delegate, published_envelope, 
 from unknot.actors.api.calls import call_options, group, stop, tell
 from unknot.actors.api.context import CallInfo, current_call, spend
 from unknot.actors.api.domain import Client, Domain, Restart
-from unknot.actors.api.durable import DurableActor, Log, once
+from unknot.actors.api.durable import DurableActor, Log, ScheduledCallInfo, once, scheduled_calls
 from unknot.actors.api.federation import Federation, run
 from unknot.actors.api.lock import RWLock
 from unknot.actors.api.quota import Grant, Quota, reserve
@@ -102,6 +102,7 @@ __all__ = [
     "RunPaused",
     "RunStatus",
     "SLALoadAssumptionUncertifiable",
+    "ScheduledCallInfo",
     "Snapshot",
     "StoreError",
     "UnknotError",
@@ -120,6 +121,7 @@ __all__ = [
     "resumable",
     "retrying",
     "run",
+    "scheduled_calls",
     "sleep",
     "spend",
     "start",

@@ -38,6 +38,14 @@ class DomainClock:
         """Another node's clock has shown this time."""
         self._lead += max(0.0, time - self.now())
 
+    def calendar_lead(self) -> float:
+        """How far the domain's time is ahead of the calendar's.
+
+        That is the wall clock's, except for a jump forward that has not been followed yet.
+        """
+        self.now()
+        return max(self._lead, 0.0) - self._store.calendar_start
+
     def time_of(self, moment: datetime) -> float:
         """The domain's time at which the wall clock, as it is set now, will show `moment`."""
         self.now()

@@ -111,9 +111,16 @@ class ScheduledCall(Struct, frozen=True, gc=False):
     reminder: bool = False
     """Whether it was given a time or a beat. If not, it is a message."""
     delay: float | None = None
-    """The `after` that it was given, as seconds or a time. None if that was not recorded."""
+    """The `after` that it was given, as seconds or a time. None if that was not recorded.
+    With `cron`, it is the time by the calendar that this tick stands for."""
     aside: bool = False
     """Whether it has failed for a reason of its own, which need not stop other calls."""
+    cron: str | None = None
+    zone: str | None = None
+
+    @property
+    def repeats(self) -> bool:
+        return self.every is not None or self.cron is not None
 
     @property
     def place(self) -> float:
@@ -197,6 +204,13 @@ def size_of(row: Row | None) -> int:
     if isinstance(row, Receipt):
         return len(row.reply)
     return len(row.payload) if isinstance(row, ScheduledCall) else 0
+
+
+def first_calls(calls: Iterable[ScheduledCall], limit: int) -> list[ScheduledCall]:
+    """Up to `limit` pending calls and then as many dead letters, each by `send_at` and `id`."""
+    ordered = sorted(calls, key=lambda call: (call.send_at, call.id))
+    pending, dead = ([call for call in ordered if call.dead == dead] for dead in (False, True))
+    return pending[:limit] + dead[:limit]
 
 
 def batch_length(sizes: Iterable[int]) -> int:

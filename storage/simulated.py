@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import islice, takewhile
 
 from msgspec.structs import replace
@@ -34,6 +34,7 @@ from unknot.storage.rows import (
     ScheduledCall,
     State,
     Table,
+    first_calls,
 )
 from unknot.storage.store import (
     Conflict,
@@ -53,6 +54,8 @@ class SimulatedStore(Store):
     """
 
     name = "the simulated store"
+    calendar_start = datetime(2024, 1, 1, tzinfo=UTC).timestamp()
+    """A Monday. It is fixed so that a seed gives one simulation, and past so that its zones are."""
 
     def __init__(
         self,
@@ -189,6 +192,12 @@ class SimulatedStore(Store):
         call = next((each for each in self._calls.sent_by(sender) if each.name == name), None)
         await self._travel()
         return call
+
+    async def calls_of(self, sender: str, limit: int) -> list[ScheduledCall]:
+        await self._travel()
+        calls = first_calls((c for c in self._calls.sent_by(sender) if c.target != RUNS), limit)
+        await self._travel()
+        return [replace(call, payload=b"") for call in calls]
 
     async def call(self, call_id: str) -> ScheduledCall | None:
         await self._travel()

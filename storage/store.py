@@ -58,6 +58,8 @@ class Store(ABC):
     """Whether other processes may use it. If not, no lease is renewed and nothing polls."""
     needs_the_gil = False
     """Whether it commits on a Python thread, which cannot run while the event loop is busy."""
+    calendar_start = 0.0
+    """The time by the calendar, in seconds since 1970, at which `now` is 0."""
 
     def now(self) -> float:
         """The wall clock, which may be set to any time at any moment."""
@@ -155,6 +157,13 @@ class Store(ABC):
 
     @abstractmethod
     async def named_call(self, sender: str, name: str) -> ScheduledCall | None: ...
+
+    @abstractmethod
+    async def calls_of(self, sender: str, limit: int) -> list[ScheduledCall]:
+        """The actor's `first_calls`, without its runs, as of one moment.
+
+        Their payloads are left empty, so the answer is small. `call` gives a whole one.
+        """
 
     @abstractmethod
     async def due(

@@ -1,4 +1,4 @@
-"""The base class of actors whose state outlives their process, and `once`."""
+"""The base class of actors whose state outlives their process, `once` and `scheduled_calls`."""
 
 import sys
 import warnings
@@ -6,16 +6,23 @@ from collections.abc import Awaitable, Callable, Coroutine
 from datetime import datetime
 from types import FrameType
 from typing import Any, Generic, ParamSpec, TypeVar
+from zoneinfo import ZoneInfo
 
 from unknot.actors.admission.wrappers import function_of, with_key
 from unknot.actors.api.actor import Actor
+from unknot.actors.durable import calendars
+from unknot.actors.durable.listing import MAX_LISTED, info_of
+from unknot.actors.durable.listing import ScheduledCallInfo as ScheduledCallInfo
 from unknot.actors.durable.log import Log as Log
 from unknot.actors.durable.runs.questions import RunQuestions
 from unknot.actors.durable.scheduled import check_times
 from unknot.actors.durable.state import DurableInstance
 from unknot.actors.durable.transaction import outside_turn
 from unknot.actors.durable.transactions import ActorTransactions
+from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.instance import mailbox_of
+from unknot.actors.kernel.mailbox import Mailbox
+from unknot.actors.kernel.wait import current_activity
 from unknot.actors.refs import method_of, one_actor, target_of
 from unknot.core.address import parse
 from unknot.core.keys import check_key_text
@@ -105,12 +112,15 @@ class DurableActor(Actor, RunQuestions, DurableInstance[S]):
         *,
         after: float | datetime = 0,
         every: float | None = None,
+        cron: str | None = None,
+        zone: str | ZoneInfo | None = None,
         name: str | None = None,
     ) -> Callable[P, None]:
         """A plain function that schedules a call of `method`, as a part of this turn's commit.
 
             self.schedule(other.deposit)(amount)
             self.schedule(self.expire, after=3600, name="expiry")()
+            self.schedule(self.report, cron="0 16 * * FRI", zone="Europe/Paris", name="report")()
 
         Nothing is scheduled until that function is called. The call is then sent, through restarts
         too, until its handler has returned. A durable receiver commits it exactly once, and any
@@ -121,17 +131,22 @@ class DurableActor(Actor, RunQuestions, DurableInstance[S]):
             method: A handler of a ref or of `self`, not yet called.
             after: The seconds until it is due, or an aware `datetime`.
             every: Repeat it at this interval, in seconds. Missed ticks run once.
+            cron: Repeat it at the times of this five-field expression, in place of `after` and
+                `every`. A time that a clock change skips or repeats runs once.
+            zone: The time zone of `cron`, which needs one.
             name: It replaces this actor's earlier call of the name, and `unschedule` removes it.
                 If that is the very same repeating call, it keeps its beat.
 
         Raises:
-            TypeError, ValueError: An option is of the wrong type, or out of range.
+            TypeError, ValueError: An option is of the wrong type, out of range or malformed,
+                or does not go with another.
             InvalidCall: From the function, if the arguments do not fit or cannot be stored.
             RuntimeError: No turn of this actor is running here.
         """
         ref, handler = target_of(method, "schedule")
         one_actor(ref, "schedule")
-        check_times(after, every)
+        check_times(after, every, cron)
+        calendar = None if cron is None and zone is None else calendars.checked(cron, zone)
         if name is not None:
             check_key_text("name", name)
         transactions = _transactions(self, "self.schedule()")
@@ -141,8 +156,9 @@ class DurableActor(Actor, RunQuestions, DurableInstance[S]):
         def add(*args: P.args, **kwargs: P.kwargs) -> None:
             turn, transaction = transactions.current("self.schedule()")
             payload = storage.delivery.payload_for(turn, ref.address, handler, args, kwargs)
+            when = after, every, calendar
             transaction.schedule(
-                storage.new_call(turn.address, name, ref.address, handler, payload, after, every)
+                storage.new_call(turn.address, name, ref.address, handler, payload, *when)
             )
 
         return _WarnsIfDropped(add, f"self.schedule({handler.name})", sys._getframe(1))
@@ -183,6 +199,36 @@ def once(method: Callable[P, Awaitable[T]], /, *, key: str) -> Callable[P, Corou
     inner = method_of(method, "once")
     one_actor(inner.ref, "once")
     return function_of(with_key(inner, "once", key))
+
+
+async def scheduled_calls(*, limit: int = 1000) -> list[ScheduledCallInfo]:
+    """The running durable actor's pending calls, soonest first, and then its dead letters.
+
+        reminders = {call.name: call.due for call in await scheduled_calls() if not call.dead}
+
+    A turn sees what it has scheduled and unscheduled so far, and a reader sees the last commit.
+    A call is pending until its handler has returned. The actor's runs are left out.
+
+    Args:
+        limit: The most pending calls, and also the most dead letters. It is at most 10,000.
+
+    Raises:
+        TypeError, ValueError: `limit` is not an int in that range.
+        RuntimeError: No turn of a durable actor is running here.
+        StoreError: The store could not be read.
+    """
+    if not isinstance(limit, int) or isinstance(limit, bool):
+        raise TypeError(f"limit must be an int, not {type(limit).__name__}")
+    if not 1 <= limit <= MAX_LISTED:
+        raise ValueError(f"limit must be from 1 to {MAX_LISTED:,}, not {limit}")
+    turn = current_activity.get()
+    mailbox = turn.mailbox if isinstance(turn, Call) else None
+    transactions = mailbox.transactions if isinstance(mailbox, Mailbox) else None
+    if not isinstance(transactions, ActorTransactions):
+        raise outside_turn("scheduled_calls()", "a DurableActor")
+    calls = await transactions.scheduled_calls(limit)
+    lead = transactions.storage.writer.lease.clock.calendar_lead()
+    return [info_of(call, lead) for call in calls]
 
 
 class _WarnsIfDropped(Generic[P]):

@@ -7,6 +7,8 @@
 - `transactions`: one actor's turns, from loading to commit or rollback.
 - `receipts`: how a repeated call is known.
 - `scheduled`: a scheduled call's payload, and the rules for sending it again.
+- `calendars`: the times that a cron expression names in a time zone.
+- `listing`: a scheduled call as an app is shown it.
 - `delivery`: a scheduled call's arguments and baggage, on their way to the router.
 - `window`: the scheduled calls that are on their way, and each destination's share of them.
 - `outbox`: the loop that sends a domain's scheduled calls.

@@ -160,8 +160,9 @@ class Outbox:
 
     async def _attempt(self, call: ScheduledCall) -> None:
         partition = self._placement.partition_of(call.sender)
-        if scheduled.instead_of_attempt(call, self.now()) is not None:
-            if (left := await self._record(call, scheduled.instead_of_attempt)) is not None:
+        instead = self._with_lead(scheduled.instead_of_attempt)
+        if instead(call, self.now()) is not None:
+            if (left := await self._record(call, instead)) is not None:
                 await self._report(left, None)
             return
         # On disk first, so that an attempt counts even if it ends the process.
@@ -176,10 +177,15 @@ class Outbox:
         except _LeftToSuccessor:
             await self._record(begun, scheduled.taken_back)
         except Exception as error:
-            failed = partial(scheduled.after_failure, error)
+            failed = self._with_lead(partial(scheduled.after_failure, error))
             await self._report(await self._record(begun, failed) or begun, error)
         else:
-            await self._record(begun, scheduled.after_success)
+            await self._record(begun, self._with_lead(scheduled.after_success))
+
+    def _with_lead(
+        self, step: Callable[[ScheduledCall, float, float], ScheduledCall | None]
+    ) -> Step:
+        return lambda call, now: step(call, now, self._writer.lease.clock.calendar_lead())
 
     async def _record(self, call: ScheduledCall, step: Step) -> ScheduledCall | None:
         """Commit what `step` makes of the call, and return that.
@@ -191,7 +197,7 @@ class Outbox:
                 if call.name is not None:  # its sender may have given its name to another call
                     if (stored := await self._store.call(call.id)) is None:
                         break
-                    call = replace(call, name=stored.name, every=stored.every)
+                    call = replace(call, name=stored.name, every=stored.every, cron=stored.cron)
                 after = step(call, self.now())
                 change = Change(call.sender, update=after, finish=None if after else call.id)
                 if await self._writer.commit(change) is None:

@@ -2,6 +2,8 @@
 
 The invariant: a call is never sent later than `SENDABLE_SECONDS` after it was first sent, and a
 durable receiver remembers it for longer than that. So no repeat can find its receipt gone.
+
+Times are by the domain's clock, and `lead` is how far that is ahead of the calendar.
 """
 
 import math
@@ -12,6 +14,7 @@ from typing import Final, Literal
 from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import replace
 
+from unknot.actors.durable import calendars
 from unknot.core.backoff import backoff
 from unknot.core.checks import require_positive
 from unknot.core.errors import (
@@ -42,6 +45,8 @@ _FIRST_BACKOFF: Final = 0.25
 _MAX_BACKOFF: Final = 300.0
 _FIRST_HANDLER_BACKOFF: Final = 5.0
 """Each pause is four times the last, so the five come to 28 minutes."""
+_CORRECTION: Final = 3 * 3600.0
+"""A wall clock that is set back by more was simply wrong, and its ticks are not held against it."""
 _MAX_ERROR_TEXT: Final = 1000
 _MAY_PASS: Final = (
     ActorNotFound,
@@ -93,13 +98,27 @@ def payload_of(call: ScheduledCall) -> Payload:
         ) from None
 
 
-def check_times(after: float | datetime, every: float | None) -> None:
+def check_times(after: float | datetime, every: float | None, cron: object) -> None:
+    if cron is not None and (after != 0 or every is not None):
+        other = "after" if every is None else "every"
+        raise ValueError(f"cron gives all of a call's times, so it cannot go with {other}")
     if not isinstance(after, datetime):
         require_positive("after", after, or_zero=True)
     elif after.utcoffset() is None:
         raise ValueError(f"after={after} has no time zone: give one, as in datetime.now(UTC)")
     if every is not None:
         require_positive("every", every)
+
+
+def on_calendar(call: ScheduledCall, now: float, lead: float) -> ScheduledCall:
+    """The call at the next time that its `cron` names. Raises `ValueError`."""
+    assert call.cron is not None
+    assert call.zone is not None
+    after = round(now - lead, 3)  # or an error of rounding could put it just before this tick
+    if call.delay is not None and after < call.delay < after + _CORRECTION:
+        after = call.delay  # the wall clock is behind the tick that has just run
+    time = calendars.next_time(call.cron, call.zone, after)
+    return replace(_untried(call, time + lead), delay=time, reminder=True)
 
 
 def is_too_old(call: ScheduledCall, now: float) -> bool:
@@ -111,10 +130,15 @@ def is_same_beat(call: ScheduledCall, other: ScheduledCall) -> bool:
     ours, theirs = payload_of(call), payload_of(other)
     return (
         not other.dead
-        and other.delay in (call.delay, None)
+        and _calendar_of(call) == _calendar_of(other)
+        and (call.cron is not None or other.delay in (call.delay, None))
         and (call.target, call.method, call.every) == (other.target, other.method, other.every)
         and (ours.args, ours.kwargs) == (theirs.args, theirs.kwargs)
     )
+
+
+def _calendar_of(call: ScheduledCall) -> tuple[str, str | None]:
+    return calendars.plain(call.cron or ""), call.zone
 
 
 def not_woken(call: ScheduledCall, now: float) -> ScheduledCall:
@@ -136,25 +160,30 @@ def taken_back(call: ScheduledCall, now: float) -> ScheduledCall:
     return replace(call, attempts=call.attempts - 1, crashes=call.crashes - 1)
 
 
-def instead_of_attempt(call: ScheduledCall, now: float) -> ScheduledCall | None:
+def instead_of_attempt(call: ScheduledCall, now: float, lead: float) -> ScheduledCall | None:
     """What is left of a call that must not be sent again. None if it may be."""
+    if call.cron is not None:
+        try:
+            on_calendar(call, now, lead)
+        except ValueError as error:  # the process that scheduled it may have known more zones
+            return replace(call, dead=True, error=f"this process cannot read its calendar: {error}")
     if is_too_old(call, now):
         why = "it was first sent over 28 days ago, so its receiver may have run it and forgotten"
-        return _given_up(replace(call, error=why), now)
+        return _given_up(replace(call, error=why), now, lead)
     if call.crashes < MAX_CRASHES or not call.attempts:
         return None
     why = f"a process was lost {call.crashes} times while it ran, so it may be the cause"
     # A repeating call gets one attempt at its next tick. If that is lost too, the tick is not to
     # blame, and going on would keep the process down.
-    return _given_up(replace(call, error=why), now, for_good=call.crashes > MAX_CRASHES)
+    return _given_up(replace(call, error=why), now, lead, for_good=call.crashes > MAX_CRASHES)
 
 
-def after_success(call: ScheduledCall, now: float) -> ScheduledCall | None:
+def after_success(call: ScheduledCall, now: float, lead: float) -> ScheduledCall | None:
     """The next tick, if the call repeats."""
-    return None if call.every is None else replace(_next_tick(call, now), crashes=0, error="")
+    return replace(_next_tick(call, now, lead), crashes=0, error="") if call.repeats else None
 
 
-def after_failure(error: Exception, call: ScheduledCall, now: float) -> ScheduledCall:
+def after_failure(error: Exception, call: ScheduledCall, now: float, lead: float) -> ScheduledCall:
     """The call with its next attempt set, or given up."""
     text = f"{type(error).__name__}: {text_of(error)}"
     if isinstance(error, AlreadyRan) and call.error:
@@ -171,7 +200,7 @@ def after_failure(error: Exception, call: ScheduledCall, now: float) -> Schedule
         aside=call.aside or not _befalls_others(error),
     )
     if _is_final(error):
-        return _given_up(call, now)
+        return _given_up(call, now, lead)
     if _may_pass(error):
         pause = backoff(_FIRST_BACKOFF, _MAX_BACKOFF, doublings=call.attempts - 1) * _jitter(call)
         too_long = call.first_sent is not None and now - call.first_sent >= RETRY_SECONDS
@@ -180,8 +209,9 @@ def after_failure(error: Exception, call: ScheduledCall, now: float) -> Schedule
     else:
         pause = backoff(_FIRST_HANDLER_BACKOFF, math.inf, doublings=2 * call.failures)
         call = replace(call, failures=call.failures + 1)
-        is_over = call.failures > HANDLER_RETRIES or now + pause >= _next_due(call, now)
-    return _given_up(call, now) if is_over else replace(call, send_at=now + pause)
+        is_overtaken = call.repeats and now + pause >= _next_tick(call, now, lead).due
+        is_over = call.failures > HANDLER_RETRIES or is_overtaken
+    return _given_up(call, now, lead) if is_over else replace(call, send_at=now + pause)
 
 
 def is_unavailable(error: Exception | None) -> bool:
@@ -195,22 +225,23 @@ def resent(call: ScheduledCall, now: float) -> ScheduledCall:
     return replace(_untried(call, call.due), dead=False, first_sent=first_sent, crashes=0)
 
 
-def _given_up(call: ScheduledCall, now: float, *, for_good: bool = False) -> ScheduledCall:
+def _given_up(
+    call: ScheduledCall, now: float, lead: float, *, for_good: bool = False
+) -> ScheduledCall:
     """A dead letter or, if the call repeats, its next tick."""
-    return replace(call, dead=True) if for_good or call.every is None else _next_tick(call, now)
+    return (
+        _next_tick(call, now, lead) if call.repeats and not for_good else replace(call, dead=True)
+    )
 
 
-def _next_tick(call: ScheduledCall, now: float) -> ScheduledCall:
-    return _untried(call, _next_due(call, now))
-
-
-def _next_due(call: ScheduledCall, now: float) -> float:
+def _next_tick(call: ScheduledCall, now: float, lead: float) -> ScheduledCall:
     """Ticks that were missed meanwhile are skipped."""
-    if call.every is None:
-        return math.inf
     now = max(now, call.due)
+    if call.every is None:
+        return on_calendar(call, now, lead)
     due = now - (now - call.due) % call.every + call.every
-    return max(due, math.nextafter(now, math.inf))  # the receiver tells ticks apart by their times
+    # The receiver tells ticks apart by their times.
+    return _untried(call, max(due, math.nextafter(now, math.inf)))
 
 
 def _untried(call: ScheduledCall, due: float) -> ScheduledCall:

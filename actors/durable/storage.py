@@ -12,6 +12,8 @@ from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any, Final
 
+from msgspec.structs import replace
+
 from unknot.actors.admission.actor import AdmissionActor
 from unknot.actors.admission.keeper import QuotaInstance
 from unknot.actors.border import values as border
@@ -21,6 +23,7 @@ from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.ledgers import MemoryLedgers, StoredLedgers
 from unknot.actors.durable.outbox import Outbox
 from unknot.actors.durable.runs.desk import Desk
+from unknot.actors.durable.scheduled import on_calendar
 from unknot.actors.durable.state import DurableInstance, state_type_of
 from unknot.actors.durable.transactions import ActorTransactions
 from unknot.actors.kernel.call import Call
@@ -220,6 +223,7 @@ class DomainStorage:
         payload: bytes,
         after: float | datetime,
         every: float | None,
+        calendar: tuple[str, str] | None = None,
     ) -> ScheduledCall:
         clock = self.writer.lease.clock
         now = clock.now()
@@ -232,11 +236,15 @@ class DomainStorage:
             self._outbox.new_id(self.epoch(sender)),
             None if every is None else float(every),
         )
-        return ScheduledCall(
+        call = ScheduledCall(
             *(call_id, sender, name, target, handler.name, payload, due, every, due),
             reminder=bool(delay or every),
             delay=delay,
         )
+        if calendar is None:
+            return call
+        call = replace(call, cron=calendar[0], zone=calendar[1])
+        return on_calendar(call, now, clock.calendar_lead())
 
     def keep_for_later(self, tell: Call) -> None:
         """Store a tell that cannot run here as a message from its actor to itself."""

@@ -93,7 +93,9 @@ class Transaction(Struct, eq=False):
         """The new repeating calls that may be pending already, as each start of an actor asks."""
         calls = () if self.forget else self.calls.values()
         return [
-            each for each in calls if each.every and each.name and each.name not in self.unscheduled
+            each
+            for each in calls
+            if each.repeats and each.name and each.name not in self.unscheduled
         ]
 
     def removes(self, call: ScheduledCall) -> bool:

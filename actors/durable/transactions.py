@@ -5,7 +5,7 @@ No turn starts or answers unless the domain's lease is certain.
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, Final
 
@@ -21,7 +21,7 @@ from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity, deadline_error
 from unknot.core.errors import AlreadyRan, InvalidCall, RunPaused, StoreError, UnknotError
 from unknot.core.keys import CallKey
-from unknot.storage.rows import Receipt
+from unknot.storage.rows import Receipt, ScheduledCall, first_calls
 from unknot.storage.store import OutcomeUnknown
 from unknot.storage.writer import InDoubt
 from unknot.values import Unfit, encode
@@ -139,6 +139,19 @@ class ActorTransactions:
             committed.join_logs(transaction)
         return transaction.state
 
+    async def scheduled_calls(self, limit: int) -> list[ScheduledCall]:
+        """The actor's `first_calls`, as they would be if the running turn committed now."""
+        _, transaction = self.current("scheduled_calls()", writes=False)
+        store, address = self.storage.writer.store, self._mailbox.address
+        # During an early commit, the turn's calls are in neither the transaction nor the store.
+        async with nullcontext() if transaction.is_reader else self._committed.lock:
+            kept = await self._kept_beats(transaction)
+            most_removed = len(transaction.unscheduled) + len(transaction.calls)
+            stored = await store.calls_of(address, limit + most_removed)
+            calls = [each for each in stored if not transaction.removes(each)]
+            calls += (kept.get(each.name or "", each) for each in transaction.calls.values())
+        return first_calls(calls, limit)
+
     def renew(self) -> None:
         self._on_doubt()
 
@@ -201,11 +214,8 @@ class ActorTransactions:
     async def _spare_pending_calls(self, turn: Call, transaction: Transaction) -> None:
         """Keep the beat of a call that is scheduled again, and the call that woke the actor."""
         store = self.storage.writer.store
-        for call in transaction.beats():
-            assert call.name is not None
-            pending = await store.named_call(call.sender, call.name)
-            if pending is not None and is_same_beat(call, pending):
-                transaction.calls.pop(("name", call.name), None)
+        for name in await self._kept_beats(transaction):
+            transaction.calls.pop(("name", name), None)
         if turn.kind != "hook" or turn.method != "on_start":
             return
         cause = next(self._mailbox.waiting(), None)
@@ -214,7 +224,17 @@ class ActorTransactions:
             if pending and pending.sender == turn.address and transaction.removes(pending):
                 # It gives its name and its beat up to its successor, and runs this last time.
                 transaction.unscheduled |= dict.fromkeys(filter(None, [pending.name]))
-                transaction.schedule(replace(pending, name=None, every=None))
+                transaction.schedule(replace(pending, name=None, every=None, cron=None))
+
+    async def _kept_beats(self, transaction: Transaction) -> dict[str, ScheduledCall]:
+        """By name, the pending calls that the transaction has only scheduled again."""
+        kept = {}
+        for call in transaction.beats():
+            assert call.name is not None
+            pending = await self.storage.writer.store.named_call(call.sender, call.name)
+            if pending is not None and is_same_beat(call, pending):
+                kept[call.name] = pending
+        return kept
 
     def _join(self, call: Call) -> Transaction:
         if self._joined:

@@ -45,7 +45,7 @@ CREATE TABLE unknot.calls (
     due float8 NOT NULL, every float8, send_at float8 NOT NULL, first_sent float8,
     attempts bigint NOT NULL, failures bigint NOT NULL, error bytea NOT NULL,
     dead boolean NOT NULL, crashes bigint NOT NULL, reminder boolean NOT NULL, delay float8,
-    aside boolean NOT NULL);
+    aside boolean NOT NULL, cron text, zone text);
 CREATE INDEX calls_by_sender ON unknot.calls (dead, sender);
 CREATE INDEX messages ON unknot.calls (dead, sender, target, due, id) WHERE NOT reminder;
 CREATE INDEX reminders ON unknot.calls (dead, sender, target, {_PLACE}, id) WHERE reminder;
@@ -283,7 +283,8 @@ _CREATION_LOCK = int.from_bytes(b"unknot")
 # Version 1 did not say which calls are reminders. One that has no name or beat, and is due already,
 # is taken for a message.
 _CALLS_OF_VERSION_1 = """SELECT *, 0,
-    name IS NOT NULL OR every IS NOT NULL OR due > extract(epoch FROM now()), NULL, failures > 0"""
+    name IS NOT NULL OR every IS NOT NULL OR due > extract(epoch FROM now()), NULL, failures > 0,
+    NULL, NULL"""
 VIEWS_OF_VERSION_1 = {
     "calls": f"({_CALLS_OF_VERSION_1} FROM unknot.calls) calls",
     "entries": "(SELECT address, '' AS log, 0 AS nth FROM unknot.states WHERE false) entries",

@@ -86,6 +86,12 @@ _ADDRESSES = " UNION ".join(
         ("sender", "calls WHERE NOT dead"),
     )
 )
+_CALLS_OF = " UNION ALL ".join(
+    f"""(SELECT {", ".join(ScheduledCall.__struct_fields__).replace("payload", "''::bytea")}
+        FROM unknot.calls WHERE {which} AND sender = $1 AND target <> '{RUNS}'
+        AND {schema.ON_PRIMARY} ORDER BY send_at, id LIMIT $2)"""
+    for which in ("NOT dead", "dead")
+)
 _SCANS: dict[Table, tuple[type[Row], str]] = {
     "leases": (Lease, "WHERE domain BETWEEN $1 AND $2 ORDER BY domain"),
     "states": (State, "WHERE address BETWEEN $1 AND $2 ORDER BY address"),
@@ -233,6 +239,11 @@ class PostgresStore(Store):
             ScheduledCall, "sender = $1 AND name = $2", sender, encode_text(name)
         )
         return call
+
+    async def calls_of(self, sender: str, limit: int) -> list[ScheduledCall]:
+        query = f"{_CALLS_OF} ORDER BY dead, send_at, id"
+        records = await self._fetch(self._readers, query, sender, limit)
+        return [from_columns(ScheduledCall, record) for record in records]
 
     async def due(
         self, domain: str, now: float, room: Room

@@ -49,6 +49,12 @@ _DUE = f"""SELECT {_CALL} FROM queues CROSS JOIN calls ON id = head
 _NEXT_DUE = f"""SELECT head_send_at FROM queues
     WHERE domain = ? AND destination = ? AND head_send_at > ? AND {_IS_IN.format("sender")}
     ORDER BY head_send_at LIMIT 1"""
+_CALLS_OF = " UNION ALL ".join(
+    f"""SELECT * FROM (SELECT {_CALL_FIELDS.replace("payload", "x''")} FROM calls
+    WHERE dead = {dead} AND sender = :sender AND target != '{RUNS}'
+    ORDER BY send_at, id LIMIT :limit)"""
+    for dead in (0, 1)
+)
 _SEND_AT = attrgetter("send_at")
 _MAKE = {"leases": Lease, "states": State, "entries": Entry, "receipts": Receipt}
 _SCANS: dict[Table, str] = {
@@ -278,6 +284,11 @@ def named_call(db: Connection, sender: str, name: str) -> ScheduledCall | None:
     query = f"SELECT {_CALL} FROM calls WHERE sender = ? AND name = ?"
     row = db.execute(query, (sender, name)).fetchone()
     return _call(*row) if row else None
+
+
+def calls_of(db: Connection, sender: str, limit: int) -> list[ScheduledCall]:
+    query = f"{_CALLS_OF} ORDER BY dead, send_at, id"
+    return list(starmap(_call, db.execute(query, {"sender": sender, "limit": limit})))
 
 
 def _call(*columns: Any) -> ScheduledCall:

@@ -39,7 +39,8 @@ _CALLS = (
         send_at REAL NOT NULL, first_sent REAL, attempts INTEGER NOT NULL,
         failures INTEGER NOT NULL, error TEXT NOT NULL, dead INTEGER NOT NULL,
         domain TEXT NOT NULL, kind TEXT NOT NULL, destination TEXT NOT NULL,
-        crashes INTEGER NOT NULL, reminder INTEGER NOT NULL, delay REAL, aside INTEGER NOT NULL)""",
+        crashes INTEGER NOT NULL, reminder INTEGER NOT NULL, delay REAL, aside INTEGER NOT NULL,
+        cron TEXT, zone TEXT)""",
     "CREATE INDEX calls_by_sender ON calls (dead, sender)",
     f"""CREATE INDEX runs_to_resume ON calls (domain)
         WHERE target = '{RUNS}' AND (dead = 1 OR send_at > 1e308)""",
@@ -92,7 +93,7 @@ _CALLS_OF_VERSION_1 = f"""SELECT *,
     CASE WHEN {_PEER} = domain THEN domain || '/' || substr({_REST}, 1, instr({_REST}, '/') - 1)
         ELSE {_PEER} END AS destination,
     0 AS crashes, name IS NOT NULL OR every IS NOT NULL OR due > strftime('%s') + 1 AS reminder,
-    NULL AS delay, failures > 0 AS aside"""
+    NULL AS delay, failures > 0 AS aside, NULL AS cron, NULL AS zone"""
 VIEWS_OF_VERSION_1 = f"""
     CREATE TEMP VIEW calls AS {_CALLS_OF_VERSION_1} FROM main.calls;
     CREATE TEMP TABLE entries (address, log, nth, state_version, data);

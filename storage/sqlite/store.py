@@ -114,6 +114,9 @@ class SqliteStore(Store):
     async def named_call(self, sender: str, name: str) -> ScheduledCall | None:
         return await self._opened(self._reader).run(queries.named_call, sender, name)
 
+    async def calls_of(self, sender: str, limit: int) -> list[ScheduledCall]:
+        return await self._opened(self._reader).run(queries.calls_of, sender, limit)
+
     async def due(
         self, domain: str, now: float, room: Room
     ) -> tuple[list[ScheduledCall], float | None]:

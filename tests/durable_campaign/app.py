@@ -105,7 +105,10 @@ def release(number, hooks):
         def _send(self, step):
             perform = self.ref(Account, step.address).perform
             name = f"tick {step.mark}" if step.every else None
-            self.schedule(perform, every=step.every, name=name)(Order(step.mark))
+            when = (
+                {"cron": step.cron, "zone": "Europe/Paris"} if step.cron else {"every": step.every}
+            )
+            self.schedule(perform, name=name, **when)(Order(step.mark))
 
         async def _wait(self, step, run):
             if step.pause:

@@ -181,6 +181,7 @@ def _check_scheduled_calls(plan, world, sender, histories):
                 on_beat = target.times[kept[1]] > made_at + step.every - 1
                 require(on_beat, "a repeating call keeps its beat", *story)
             free_at = max(made_at, last_try[step.address]) if is_message else made_at
+            free_at += step.every if step.cron else 0
             require(runs[0].began < free_at + PROMPTLY, "no call is held up", made_at, *story)
         elif target is sender:
             is_late = max(kept + early, default=0) > removed[step.mark]

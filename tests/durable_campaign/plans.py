@@ -23,6 +23,8 @@ class Step:
     """Scheduled for the actor itself, under a name that every reminder shares."""
     every: float | None = None
     """It is scheduled to repeat, and its second tick that is kept unschedules it."""
+    cron: str | None = None
+    """The same beat by the calendar, so its first tick comes up to `every` later."""
     renews: bool = False
     """Each tick before that schedules the same repeating call again."""
     undo_at: str | None = None
@@ -139,6 +141,7 @@ def random_plan(rng):
         if chance(0.04):
             made.sends.append(tick := work(address, (1,)))
             tick.every, tick.forgets = rng.choice((5 * PACE, 600)), False
+            tick.cron = "*/10 * * * *" if tick.every == 600 and tick.mark % 2 else None
             tick.failures, tick.renews = rng.choice((0, 1, 7)), chance(0.5)
         made.cancels_reminder = chance(0.15)
         made.reminder = work(address, (1, math.inf)) if chance(0.15) else None

@@ -423,3 +423,16 @@ async def test_no_commit_lands_after_its_nodes_revocation(connect):
         found = await other.state(address)
         await writing
         assert await other.state(address) == found
+
+
+async def test_an_actors_first_calls_are_listed_without_runs_or_payloads(store):
+    lease = await store.acquire("shop", "me", LONG)
+    weekly = call("b", 2, name="é", cron="0 16 * * FRI", zone="Europe/Paris", reminder=True)
+    retried = replace(call("a", 1, error="no", attempts=1), send_at=3)
+    dead = [call(f"d{n}", n, dead=True) for n in range(3)]
+    own = schedule(retried, weekly, call("c", 3), call("run", 0, target=RUNS), *dead)
+    await store.commit(lease, [own, schedule(call("other", 0, sender=ANN + "e"))])
+    expected = [replace(each, payload=b"") for each in (weekly, retried, *dead[:2])]
+    assert await store.calls_of(ANN, 2) == expected
+    assert len(await store.calls_of(ANN, 9)) == 6
+    assert (await store.calls_of(BOB, 9), await store.call("b")) == ([], weekly)

@@ -80,6 +80,8 @@ class CallLine(Struct):
     kwargs: dict[str, Any]
     due: datetime
     every: float | None
+    cron: str | None
+    zone: str | None
     attempts: int
     error: str
     dead: bool
@@ -305,6 +307,8 @@ def _call_line(call: ScheduledCall) -> CallLine:
         kwargs,
         datetime.fromtimestamp(min(call.due, _LAST_DATE), UTC),
         call.every,
+        call.cron,
+        call.zone,
         call.attempts,
         call.error,
         call.dead,

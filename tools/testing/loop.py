@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import heapq
 import itertools
+import math
 import random
 import selectors
 from collections.abc import Callable, Iterator
@@ -20,8 +21,9 @@ _LATE_WAKE_UP_SHARE = 0.2
 class _JumpingSelector(selectors.SelectSelector):
     """A selector that moves the clock on instead of sleeping."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_jump: Callable[[], None]) -> None:
         super().__init__()
+        self._on_jump = on_jump
         self.now = 0.0
         self.threads = 0
         self.on_spin: Callable[[int], object] = lambda passes: None
@@ -39,6 +41,7 @@ class _JumpingSelector(selectors.SelectSelector):
             return super().select(None)
         self._passes = 0
         self.now += timeout
+        self._on_jump()
         return []
 
 
@@ -48,9 +51,16 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     _scheduled: list[Any]
 
     def __init__(self) -> None:
-        self._jumper = _JumpingSelector()
+        self._jumper = _JumpingSelector(self._fit_resolution)
         super().__init__(self._jumper)
-        self._clock_resolution = 1e-9
+        self._fit_resolution()
+
+    def _fit_resolution(self) -> None:
+        """asyncio runs the timers before `time() + resolution`, so that sum must exceed the time.
+
+        After 194 days a float no longer holds nanoseconds.
+        """
+        self._clock_resolution = max(1e-9, math.ulp(self._jumper.now))
 
     def time(self) -> float:
         return self._jumper.now
