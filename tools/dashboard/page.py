@@ -9,26 +9,15 @@ import msgspec
 
 from unknot.dashboard.view import Recording
 
-_SCRIPTS = (
-    "dom",
-    "graph",
-    "charts",
-    "executors",
-    "trouble",
-    "actors",
-    "nodes",
-    "lists",
-    "run",
-    "main",
-)
-"""They are joined into one module, in this order."""
+_STATIC = files("unknot.dashboard") / "static"
+_PLACES = {"page.css": -1, "dom.js": -1, "main.js": 1}
+"""What the others build on comes first, and what starts them last. The rest go by name."""
 
 
 def render(recording: Recording | None) -> bytes:
     """The page's HTML. With no recording, the page asks its server for a live run."""
-    static = files("unknot.dashboard") / "static"
     plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
-    script = "\n".join((static / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    script = _joined(".js")
     policy = [
         "default-src 'none'",
         f"script-src {_hash(plotly)} {_hash(script)}",
@@ -38,15 +27,22 @@ def render(recording: Recording | None) -> bytes:
         "form-action 'none'",
         *(["connect-src 'self'"] if recording is None else []),
     ]
-    page = Template((static / "page.html").read_text("utf-8")).substitute(
+    page = Template((_STATIC / "page.html").read_text("utf-8")).substitute(
         policy="; ".join(policy),
-        style=(static / "page.css").read_text("utf-8"),
+        style=_joined(".css"),
         plotly=plotly,
         script=script,
         # With no "<" in it, no name can end its script element.
         recording=msgspec.json.encode(recording).decode().replace("<", "\\u003c"),
     )
     return page.encode()
+
+
+def _joined(suffix: str) -> str:
+    """Every static file of one kind, as one text. So the scripts share one module's names."""
+    names = [file.name for file in _STATIC.iterdir() if file.name.endswith(suffix)]
+    names.sort(key=lambda name: (_PLACES.get(name, 0), name))
+    return "\n".join((_STATIC / name).read_text("utf-8") for name in names)
 
 
 def _hash(script: str) -> str:

@@ -2,6 +2,23 @@
 
 const PLAY_MILLISECONDS = 350;
 
+/** The panels, in reading order. Each is an `element`, and a `show(run, moment)` that fills or hides it. */
+function panelsOf(run, { waits, peers, goToTime, goToMoment }) {
+  const ofAnApp = () => [
+    troublePanel(run.live),
+    waits,
+    actorsPanel(),
+    progressPanel(goToTime),
+    nodesPanel(),
+    ticketsPanel(goToMoment),
+  ];
+  return [
+    ...(waits ? ofAnApp() : []), // a replay has only its executor
+    executorsPanel(goToTime, peers),
+    eventsPanel(goToTime, goToMoment),
+  ];
+}
+
 /** Appends the run to `parent`. `peers` share its clock, and `onMove` is told where it goes. */
 function runView(parent, run, { peers = [], onMove = () => {}, onShow = () => {} }) {
   let moment = run.moments.find((each) => each.id === run.opens_at);
@@ -23,12 +40,9 @@ function runView(parent, run, { peers = [], onMove = () => {}, onShow = () => {}
     goTo(run.moments.find((each) => each.id === id));
     waits.reveal();
   };
-  const panels = [
-    ...(waits ? [troublePanel(run.live), waits, actorsPanel(), progressPanel(goToTime), nodesPanel(), ticketsPanel(goToMoment)] : []),
-    executorsPanel(goToTime, peers),
-    eventsPanel(goToTime, goToMoment),
-  ];
-  parent.append(html("article", { class: "run" },
+  const panels = panelsOf(run, { waits, peers, goToTime, goToMoment });
+  panels.forEach(({ element }, index) => element.style.setProperty("--place", index));
+  parent.append(html("article", { class: "run", style: `--panels: ${panels.length}` },
     html("header", {}, html("h2", {}, run.title, " ", soft(run.subtitle)), verdict, caveats),
     html("div", { class: "clock" }, button, slider, readout),
     panels.map((panel) => panel.element)));
