@@ -10,7 +10,11 @@ from heapq import nlargest
 
 from unknot.policies.admission.jobs import Job, Promise
 from unknot.policies.admission.ledger import USABLE_SHARE, Ledger, Outlook, Reserve, Slots
-from unknot.policies.admission.probes import LONGEST_PAUSE, SHARE_OF_BUDGET
+from unknot.policies.admission.probes import SHARE_OF_BUDGET
+from unknot.policies.admission.trouble import LONGEST_PAUSE
+
+_LIKE_THE_LATEST = 0.25
+"""Runs of this share of the latest one, or more, are part of its trouble."""
 
 
 def room_for_contracts(
@@ -45,14 +49,16 @@ def next_try_beside_contracts(
     """When a task that seems to crowd out a contract may run all the same, to show if it does.
 
     Otherwise one slow spell would bar its method for good. While the executor is in use, such tries
-    hold a slot for no more of the time than the contracts' error `budget` can bear.
+    hold a slot for no more of the time than the contracts' error `budget` can bear. A hiccup bars
+    the method only for the pause that follows it.
     """
     pool = job.pool
     if not crowds_out_a_contract(pool.latest, ledger, outlook):
         return -math.inf
     holds = min(promise.work, promise.sla.deadline)
     paid_for = pool.latest_ended_at + max(LONGEST_PAUSE, holds / (SHARE_OF_BUDGET * budget))
-    return paid_for if ledger.running else min(paid_for, ledger.last_run_ended + LONGEST_PAUSE)
+    idle_enough = math.inf if ledger.running else ledger.last_run_ended + LONGEST_PAUSE
+    return min(paid_for, idle_enough, pool.wary_until(_LIKE_THE_LATEST * pool.latest))
 
 
 class LongTaskLimit:

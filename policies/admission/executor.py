@@ -291,7 +291,7 @@ class Executor:
         allowed = planned_time(sla) if latest is None else min(latest - now, planned_time(sla))
         due = ends_by = now + allowed
         forecast = self._ends.forecast(method, size, allowed, caution.quantile, now)
-        work, risk = forecast.mean if job.pool.count else self.model.mean, forecast.risk
+        work, risk = forecast.history.mean if job.pool.count else self.model.mean, forecast.risk
         if sla.first_item is not None and sla.first_item < allowed:
             first = self._first_items.forecast(method, size, sla.first_item, caution.quantile, now)
             due, risk = now + sla.first_item, max(risk, first.risk)
@@ -354,7 +354,7 @@ class Executor:
     def _wait_to_probe(self, proposal: _Proposal) -> float:
         forecast, now = proposal.forecast, proposal.outlook.now
         next_at = forecast.probes.next_at(
-            proposal.job, forecast.allowed, forecast.mean, self.ledger.running, now
+            proposal.job, forecast.allowed, forecast.history, self.ledger.running, now
         )
         return next_at - now + _TIMER_ERROR if next_at >= now else 0.0
 

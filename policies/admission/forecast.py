@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from unknot.policies.admission.probes import Probes
-from unknot.policies.admission.service import ServiceModel
+from unknot.policies.admission.service import Durations, ServiceModel
 
 
 class Forecast(Struct, frozen=True):
@@ -14,7 +14,7 @@ class Forecast(Struct, frozen=True):
     allowed: float
     slow_run: float
     """The running time that is planned for."""
-    mean: float
+    history: Durations
     risk: float
     """The share of runs that would miss even if they started at once."""
     runs: int
@@ -40,7 +40,7 @@ class Milestone:
         known, drift = self.model.estimate(method, size), self.model.drift(now)
         slow_run, risk = drift * known.quantile(quantile), known.share_over(allowed / drift)
         runs = self.model.pool(method).count
-        return Forecast(self._words, allowed, slow_run, known.mean, risk, runs, self.probes(method))
+        return Forecast(self._words, allowed, slow_run, known, risk, runs, self.probes(method))
 
     def probes(self, method: str) -> Probes:
         return self._probes.get(method) or self._probes.setdefault(method, Probes())

@@ -1,7 +1,8 @@
 """Owns the pace of probes: tasks that are let in although their history says they would miss.
 
 An estimate that refused everything would never learn better. So a pause between probes always ends
-within five minutes, and sooner once the refused tasks have paid for one more miss.
+within five minutes. It ends sooner after a short trouble, or once the refused tasks have paid for
+one more miss.
 
 A task counts as *tried* if a probe like it has failed. After two failures in one pause, all tried
 tasks wait for the pause to end. Untried tasks do not, so hopeless tasks cannot keep them out.
@@ -14,10 +15,9 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from unknot.policies.admission.jobs import Job
-from unknot.policies.admission.service import OWN_ESTIMATE_FROM, estimate
+from unknot.policies.admission.service import OWN_ESTIMATE_FROM, Durations, estimate
+from unknot.policies.admission.trouble import LONGEST_PAUSE
 
-LONGEST_PAUSE = 240.0
-"""From the start of the run that failed, which leaves a minute of the five that are promised."""
 SHARE_OF_BUDGET = 0.5
 """How much of an error budget may be spent on probes."""
 
@@ -95,11 +95,11 @@ class Probes:
             self._all_paused_until = -math.inf
 
     def next_at(
-        self, job: Job, allowed: float, mean: float, running: Iterable[Job], now: float
+        self, job: Job, allowed: float, history: Durations, running: Iterable[Job], now: float
     ) -> float:
-        """When `job` may be a probe. It has `allowed` seconds, and such runs take `mean`."""
+        """When `job` may be a probe. It has `allowed` seconds, and is judged by `history`."""
         assert job.promise is not None
-        size, usually_fits = job.size or 0, mean <= allowed
+        size, usually_fits = job.size or 0, history.mean <= allowed
         was_tried = any(run.is_like(size, allowed) for run in self._failed)
         times = [self._paused_until(size, allowed, usually_fits=usually_fits)]
         if was_tried:
@@ -107,6 +107,10 @@ class Probes:
         if job.promise.caution.margin > 1 and usually_fits:
             has_own_history = job.kind.count >= OWN_ESTIMATE_FROM
             times.append(self._needless_until(job.size if has_own_history else None))
+        if max(times) >= now:
+            failures = self._last_two_failed if was_tried else ()
+            slow = _NEARLY * min([allowed, *(run.seconds for run in failures)])
+            times = [min(max(times), history.wary_until(slow))]
         seems_slow = not usually_fits or job.pool.latest >= allowed
         for other in running:
             if other.kind is job.kind and not _may_never_end(other, allowed, now):

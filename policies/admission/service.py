@@ -6,25 +6,31 @@ A history holds at most `HISTORY` runs. A run that was cut short counts as longe
 import math
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from itertools import accumulate
 from statistics import fmean
 
 from unknot.policies.admission.spells import find_spell
+from unknot.policies.admission.trouble import SHORTEST_PAUSE, pause_after, wary_until
 
 HISTORY = 1024
 COLD_BELOW = 20
 OWN_ESTIMATE_FROM = 100
 """A size class uses its method's pool until it has this many samples."""
 SPELL_IS_OVER_AFTER = 120.0
+"""At the latest. A short spell is over when its pause is."""
 
 _LOOK_FOR_SPELLS_EVERY = 30.0
+_LOOK_IN_MEDIANS = 10
+"""Quick work is looked at more often, so that a short spell is not kept for want of a look."""
 _SPELL_SLOWER_BY = 1.5
 _QUIET_SECONDS, _QUIET_RUNS = 240.0, 12
 _QUIET_SHARE = 1 / 3
 _QUIET_SPREAD = 5.0
 """A quiet time's longest run is within this share of the deadline, and this many times its mean.
 A heavy tail seldom looks so."""
+_QUIET_KEEPS = 2.0
+"""Runs of up to this many times a quiet time's longest stay in the history."""
 _RELAPSE_WITHIN = 3600.0
 _LARGEST_CLASS = 62
 _DRIFT_WEIGHT = 1 / 32
@@ -65,35 +71,46 @@ class Durations:
 
     def forget_spell(self, now: float) -> int:
         """Drop a slow spell that is over. Returns how many runs were dropped."""
-        if now - self._looked_at < _LOOK_FOR_SPELLS_EVERY:
+        if now - self._looked_at < self.between_looks():
             return 0
         self._looked_at = now
-        old = bisect_right(self._ended_at, now - SPELL_IS_OVER_AFTER)
-        if not old or (spell := find_spell(list(self._lasted), old)) is None:
+        old = bisect_right(self._ended_at, now - SHORTEST_PAUSE)
+        lasted, ended_at = list(self._lasted), list(self._ended_at)
+
+        def is_over(first: int, last: int) -> bool:
+            pause = pause_after(ended_at[last] - ended_at[first] + lasted[first])
+            return now - ended_at[last] >= min(pause, SPELL_IS_OVER_AFTER)
+
+        if not old or (spell := find_spell(lasted, old, is_over)) is None:
             return 0
         runs = list(self._recent)
         during, since = fmean(runs[spell.start : spell.stop]), fmean(runs[spell.stop :])
         return self._drop(spell) if during > _SPELL_SLOWER_BY * since else 0
 
+    def between_looks(self) -> float:
+        often = max(_LOOK_IN_MEDIANS * self.quantile(0.5), SHORTEST_PAUSE)
+        return min(often, _LOOK_FOR_SPELLS_EVERY)
+
+    def wary_until(self, slow: float) -> float:
+        """When the pause after the runs of `slow` seconds or more ends, if it is a short one."""
+        return wary_until(self._newest_first(), slow)
+
     def longest_of_quiet_time(self, allowed: float, now: float) -> float | None:
-        """The longest of the recent runs, if each of them took a small part of `allowed`."""
+        """The longest of the recent runs, if each of them took a small part of `allowed`.
+
+        A short quiet time is enough once the pause after the runs that it would drop is over.
+        """
         if now - self._trusted_at > _RELAPSE_WITHIN:
             self._quiet_runs_needed = _QUIET_RUNS
-        longest = total = 0.0
-        newest_first = zip(reversed(self._recent), reversed(self._ended_at), strict=True)
-        for seen, (seconds, ended_at) in enumerate(newest_first):
-            if seen >= self._quiet_runs_needed and now - ended_at > _QUIET_SECONDS:
-                return longest if longest * seen <= _QUIET_SPREAD * total else None
-            total += seconds
-            if (longest := max(longest, seconds)) > _QUIET_SHARE * allowed:
-                break
-        return None
+        longest = self._longest_if_quiet(SHORTEST_PAUSE, allowed, now)
+        if longest is not None and now >= self.wary_until(_QUIET_KEEPS * longest):
+            return longest
+        return self._longest_if_quiet(_QUIET_SECONDS, allowed, now)
 
     def note_trusted(self, now: float) -> None:
         """If slow runs come back after all, the next quiet time must be twice as long."""
-        if now - self._trusted_at > _QUIET_SECONDS:  # or it is another size, in the same quiet time
-            self._trusted_at = now
-            self._quiet_runs_needed *= 2
+        self._trusted_at = now
+        self._quiet_runs_needed *= 2
 
     def forget_longer_than(self, seconds: float) -> int:
         return self._drop({place for place, run in enumerate(self._recent) if run > seconds})
@@ -113,6 +130,19 @@ class Durations:
         if shorter == len(values):
             return self.mean
         return (self._sums[-1] - self._sums[shorter]) / (len(values) - shorter) - age
+
+    def _longest_if_quiet(self, window: float, allowed: float, now: float) -> float | None:
+        longest = total = 0.0
+        for seen, (seconds, ended_at) in enumerate(self._newest_first()):
+            if seen >= self._quiet_runs_needed and now - ended_at > window:
+                return longest if longest * seen <= _QUIET_SPREAD * total else None
+            total += seconds
+            if (longest := max(longest, seconds)) > _QUIET_SHARE * allowed:
+                break
+        return None
+
+    def _newest_first(self) -> Iterator[tuple[float, float]]:
+        return zip(reversed(self._recent), reversed(self._ended_at), strict=True)
 
     def _drop(self, places: Container[int]) -> int:
         before = self.count
@@ -191,7 +221,7 @@ class ServiceModel:
 
     def age(self, method: str, size: int | None, now: float) -> int:
         """Forget a spell that has grown old since the last run. Returns how many runs it had."""
-        if now - (pool := self.pool(method)).latest_ended_at < _LOOK_FOR_SPELLS_EVERY:
+        if now - (pool := self.pool(method)).latest_ended_at < pool.between_looks():
             return 0
         return self._forget_spell(pool, self.kind(method, size), now)
 
@@ -205,9 +235,9 @@ class ServiceModel:
             return False
         if (longest := pool.longest_of_quiet_time(allowed, now)) is None:
             return False
-        pool.forget_longer_than(2 * longest)
-        kind.forget_longer_than(2 * longest)
-        pool.note_trusted(now)
+        if pool.forget_longer_than(_QUIET_KEEPS * longest):  # none, if another size has shown it
+            pool.note_trusted(now)
+        kind.forget_longer_than(_QUIET_KEEPS * longest)
         self._slowness = 1.0
         return True
 

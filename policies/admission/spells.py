@@ -4,7 +4,7 @@ Age alone cannot tell what to drop. A heavy tail's slow runs are old too, and th
 They are scattered through the history, though, while a spell's stand together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import lgamma, log
 
 _LEAST_RUNS_SINCE = 5
@@ -20,11 +20,14 @@ _FLUKE_RUNS_SINCE = 15
 _FLUKE_HISTORY = 200
 
 
-def find_spell(runs: Sequence[float], old: int) -> range | None:
+def find_spell(
+    runs: Sequence[float], old: int, is_over: Callable[[int, int], bool]
+) -> range | None:
     """The places of a spell within the first `old` of `runs`, which are seconds, oldest first.
 
     It takes the longest run, then the two longest, and so on, and asks whether they stand closer
     together than chance would put them. It returns the stretch that is the least likely by chance.
+    `is_over` says whether a spell from one place to another ended long enough ago.
     """
     total = len(runs)
     longest = sorted(range(total), key=runs.__getitem__, reverse=True)
@@ -37,6 +40,8 @@ def find_spell(runs: Sequence[float], old: int) -> range | None:
         this, shorter = runs[place], runs[longest[slow]]
         if shorter >= _TIE * this:
             continue  # equal runs are sorted by place, so they would seem to stand together
+        if not is_over(first, last):
+            continue
         chance = log(total) + _log_choose(width - 1, slow - 1) - _log_choose(total, slow)
         is_clear = chance < _BY_CHANCE_IF_SPARSE or 2 * slow >= width
         if is_clear and chance < least_chance and (1 - slow / width) ** since < _STILL_GOING:

@@ -149,7 +149,7 @@ def test_a_warm_up_does_not_bar_a_method_for_as_long_as_a_contract_lasts(contrac
         worker = await spawn(federation, slots=1)
         for _ in range(20):
             await worker.run(0.5)
-        await worker.spare(60.0)
+        await worker.spare(120.0)
         spare = delegate(worker.spare, SLA(5.0))
         async with contract(worker.run, SLA(5.0), ArrivalBound(0.1, 1)) as run:
             assert 200 < (await outcome(spare(0.1))).retry_after < 241
