@@ -48,7 +48,11 @@ def long_turns(
                 slow.append((turn, domain))
     worst = heapq.nsmallest(MAX_STUCK, stuck, key=lambda each: _rank(each[0]))
     oldest = heapq.nsmallest(MAX_SLOW, slow, key=lambda each: each[0].started_at)
-    return [_info(*it) for it in worst], len(stuck) - len(worst), [_info(*it) for it in oldest]
+    return (
+        [turn_info(*it) for it in worst],
+        len(stuck) - len(worst),
+        [turn_info(*it) for it in oldest],
+    )
 
 
 def _stalled(domains: list[DomainRuntime]) -> Iterator[Activity | None]:
@@ -107,7 +111,7 @@ def _waits_for(turn: Call) -> Iterator[str]:
             yield "a lock" if isinstance(wait, LockWait) else wait.label
 
 
-def _info(turn: Call, domain: DomainRuntime) -> TurnInfo:
+def turn_info(turn: Call, domain: DomainRuntime) -> TurnInfo:
     mailbox, where = turn.mailbox, trace(turn.runner)
     behind = Counter(
         f"{call.method} from {(call.owner and call.owner.address) or call.caller_domain}"

@@ -80,7 +80,7 @@ class History:
             self._modes[record.mode] = None
         elif isinstance(record, Dropped):
             self._logbook.add_gap(record.count, situation.now)
-        else:
+        elif isinstance(record, events.Event):
             process = situation.processes[source]
             if record.domain in process.nodes:
                 record = replace(record, domain=process.nodes[record.domain])

@@ -232,7 +232,7 @@ class Situation:
         dead: dict[str, int] = {}
         for sample, _ in self.stalest_first():
             dead |= dict.fromkeys((each.domain for each in sample.nodes), 0)
-            dead |= {store.domain: store.dead for store in sample.stores}
+            dead |= {store.domain: store.dead or 0 for store in sample.stores}
         return sum(dead.values())
 
     def nodes(self) -> list[NodeInfo]:

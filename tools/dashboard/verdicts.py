@@ -119,7 +119,8 @@ def _of_dead_letters(situation: Situation) -> Verdict | None:
     if not (dead := situation.dead_letters()):
         return None
     headline = counted(dead, "scheduled call is dead", "scheduled calls are dead")
-    return Verdict("warning", headline, "`unknot store` lists dead calls, and can resend them.")
+    sentence = "Each is a dead letter or a paused run, and is listed below with its cause."
+    return Verdict("warning", headline, sentence)
 
 
 def _of_calm(situation: Situation, open_calls: int) -> Verdict:

@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from unknot.actors.api.activity import NodeInfo
+from unknot.actors.api.activity import NodeInfo, StoreInfo
+from unknot.core.quotas import QuotaInfo
 from unknot.core.terms import PublishedEnvelope, ResidualCapacity
 from unknot.journal.status import Knot, Row, Tone, Turn, Verdict
 
@@ -107,6 +108,9 @@ class Moment(Struct, frozen=True, kw_only=True):
     table: list[Row] = []
     nodes: list[NodeInfo] = []
     executors: list[Executor] = []
+    stores: list[StoreInfo] = []
+    quotas: list[QuotaInfo] = []
+    quotas_omitted: int = 0
 
 
 class Ticket(Struct, frozen=True):

@@ -8,8 +8,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from unknot.actors.api.activity import NodeInfo
+from unknot.actors.api.activity import NodeInfo, StoreInfo
 from unknot.actors.api.snapshot import WaitInfo
+from unknot.core.quotas import QuotaInfo
 
 VERSION = 1
 TOKEN_VARIABLE = "UNKNOT_OPERATOR_TOKEN"
@@ -80,6 +81,9 @@ class Status(Struct, frozen=True, kw_only=True):
     blocked_at: tuple[str, ...] = ()
     """The stack of the event loop's thread, while it is blocked."""
     nodes: list[NodeInfo] = []
+    stores: list[StoreInfo] = []
+    quotas: list[QuotaInfo] = []
+    quotas_omitted: int = 0
 
 
 class Aborted(Struct, frozen=True, omit_defaults=True):
