@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from unknot.actors.api.activity import ActorInfo
 from unknot.actors.api.snapshot import RecoveryInfo, WaitInfo
 from unknot.core.address import domain_of, parse
+from unknot.dashboard import bystanders
 from unknot.dashboard.situation import Cycle, Pair, Situation, pairs
 from unknot.dashboard.view import Graph, Link, Node, Role
 from unknot.journal.phrases import clipped, counted, duration, listed
@@ -94,15 +95,10 @@ class _Web:
                 self._waits.setdefault((wait.caller, wait.callee), []).append(wait)
         self._name_remote_callers()
         self._graph: nx.DiGraph[str] = nx.DiGraph(list(self._waits))
-        members = list(dict.fromkeys(caller for caller, _ in self._knotted))
-        # NetworkX puts the first layer through a set, which would reorder them from run to run.
-        _, *layers = nx.bfs_layers(self._graph.reverse(copy=False), members) if members else [[]]
-        behind = list(chain(members, *map(sorted, layers)))
-        self._roles: dict[str, Role] = dict.fromkeys(behind, "bystander")
-        self._roles.update(dict.fromkeys(members, "knot"))
+        self._roles: dict[str, Role] = {**bystanders.parts(self._waits, knots)}
         self._in_full = _drawn_in_full(knots)
         others = self._most_awaited_first(drawn)
-        self.order = list(dict.fromkeys(chain(self._in_full, behind, others)))
+        self.order = list(dict.fromkeys(chain(self._in_full, self._roles, others)))
 
     def _name_remote_callers(self) -> None:
         """A callee's process knows only the caller's domain. A knot says which actor it is."""

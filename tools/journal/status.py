@@ -17,6 +17,7 @@ TOKEN_VARIABLE = "UNKNOT_OPERATOR_TOKEN"
 _TOKEN = re.compile(r"[!-~]{16,512}")
 
 Tone = Literal["calm", "good", "warning", "alarm"]
+Part = Literal["knot", "bystander"]
 
 
 class Verdict(Struct, frozen=True):
@@ -33,6 +34,7 @@ class Knot(Struct, frozen=True):
     cycle: tuple[str, ...]
     age: float
     calls: list[WaitInfo]
+    calls_omitted: int = 0
 
 
 class Turn(Struct, frozen=True):
@@ -47,6 +49,8 @@ class Turn(Struct, frozen=True):
     waits_for: tuple[str, ...]
     awaits_at: str
     stack: tuple[str, ...]
+    is_bystander: bool = False
+    """Whether it only waits behind a knot."""
 
 
 class Row(Struct, frozen=True, omit_defaults=True):
@@ -61,6 +65,8 @@ class Row(Struct, frozen=True, omit_defaults=True):
     active: int | None = None
     pending: int | None = None
     dead: int | None = None
+    part: Part | None = None
+    """Whether the actor is in a knot, or waits behind one."""
 
 
 class Status(Struct, frozen=True, kw_only=True):
