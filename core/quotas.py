@@ -58,3 +58,6 @@ class QuotaInfo(Struct, frozen=True):
     waiting: int
     tenants: list[TenantInfo]
     omitted: int
+    granted: int = 0
+    """Requests since the quota was spawned."""
+    refused: int = 0

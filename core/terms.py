@@ -190,10 +190,14 @@ class Account(Struct, omit_defaults=True):
         evicted: `Evictable` tasks that lost their slot.
         penalty: The sum that was charged for misses beyond the budget.
         taken: The refusals whose counter-proposal was then taken.
+        on_time: Accepted tasks that returned a result by their deadline. It is None only in a
+            journal from before these were counted.
+        failed: Accepted tasks that raised, or that ran out of time with no promise broken.
+        cancelled: Accepted tasks that their caller, an operator or a stop ended.
     """
 
-    # A default from a factory is always written. Only `taken` is left out while it is 0, so that a
-    # journal of the first release is written back as it was read.
+    # A default from a factory is always written. The later fields are left out at their defaults,
+    # so that a journal of an earlier release is written back as it was read.
     accepted: int = field(default_factory=int)
     refused: int = field(default_factory=int)
     countered: int = field(default_factory=int)
@@ -201,6 +205,9 @@ class Account(Struct, omit_defaults=True):
     evicted: int = field(default_factory=int)
     penalty: float = field(default_factory=float)
     taken: int = 0
+    on_time: int | None = None
+    failed: int = 0
+    cancelled: int = 0
 
 
 class ResidualCapacity(Struct, frozen=True):
@@ -229,4 +236,6 @@ class ResidualCapacity(Struct, frozen=True):
     account: Account
 
 
+TaskEnding = Literal["on_time", "failed", "cancelled"]
+"""How an accepted task ended, if it was neither missed nor evicted."""
 Basis = Literal["certified", "contract", "cold start", "probe", "evictable"]

@@ -14,6 +14,7 @@ from unknot.actors.kernel.shared import SharedCall
 from unknot.actors.waits.streams import StreamCall
 from unknot.core.errors import DeadlineExceeded, Evicted, SLALoadAssumptionUncertifiable
 from unknot.core.events import DelegationEvicted, DelegationMissed
+from unknot.core.terms import TaskEnding
 from unknot.policies.admission.executor import Accepted, Executor
 from unknot.policies.admission.jobs import Job
 from unknot.policies.admission.proposers import Proposer
@@ -97,8 +98,9 @@ class DeadlineOrder:
 
     def ended(self, call: Call, error: BaseException | None) -> None:
         self._revocable.pop(call, None)
+        was_evicted = call in self._evicting and call.cancelled
         self._evicting.discard(call)
-        self._end(call, error)
+        self._end(call, error, was_evicted=was_evicted)
 
     def preempt(self) -> None:
         while self._revocable and len(self._executor.ledger.queue) > len(self._evicting):
@@ -127,7 +129,7 @@ class DeadlineOrder:
             problem += " under a new key: this one keeps the eviction as its outcome"
         call.fail(Evicted(problem, started=call.started))
 
-    def _end(self, call: Call, error: BaseException | None) -> None:
+    def _end(self, call: Call, error: BaseException | None, *, was_evicted: bool = False) -> None:
         if (stream := self._streams.pop(call, None)) is not None:
             stream.end()
         if (job := self._jobs.pop(call, None)) is None:
@@ -157,8 +159,19 @@ class DeadlineOrder:
                 started=job.started_at is not None,
                 penalty=penalty,
             )
+        elif not was_evicted:
+            is_late = _is_late(call, now) or (stream is not None and stream.first_item_was_late)
+            ending = _ending(finished=finished, is_late=is_late, error=error)
+            self._executor.count_ending(promise, ending)
+            call.home.events.count(f"task.{ending}")
         if promise.proposer in self.deferred:
             self._on_task_ended(promise.proposer)
+
+
+def _ending(*, finished: bool, is_late: bool, error: BaseException | None) -> TaskEnding:
+    if not finished and not is_late:
+        return "cancelled"
+    return "failed" if is_late or error is not None else "on_time"
 
 
 def _inner_failure(error: BaseException | None) -> BaseException | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from unknot.core.shares import NodeState
 from unknot.transport.outside import OUTSIDE
@@ -44,7 +44,7 @@ class KindInfo(Struct, frozen=True):
     """Scheduled calls that were given up, and are kept as dead letters."""
 
 
-class TurnInfo(Struct, frozen=True):
+class TurnInfo(Struct, frozen=True, omit_defaults=True):
     """A turn that has run for long. It holds no argument or value."""
 
     call_id: str
@@ -55,12 +55,15 @@ class TurnInfo(Struct, frozen=True):
     queued: int
     behind: tuple[str, ...]
     """The commonest of the queued calls, as in `"3 × method from caller"`."""
-    waits_for: tuple[str, ...] = ()
+    # A default from a factory is always written, so an earlier journal is written back as read.
+    waits_for: tuple[str, ...] = field(default_factory=tuple)
     """The first few things that it is known to wait for: calls, locks, outside parties, a store."""
-    awaits_at: str = ""
+    awaits_at: str = field(default_factory=str)
     """The innermost line of the app's own code, as `"file:line in function"`, if it is in any."""
-    stack: tuple[str, ...] = ()
+    stack: tuple[str, ...] = field(default_factory=tuple)
     """Every frame from the handler inwards, in the same form."""
+    cancelled: bool = False
+    """Whether it has been cancelled, and runs on: its clean-up hangs, or it has swallowed that."""
 
 
 def is_held_up(waits_for: Iterable[str]) -> bool:

@@ -5,11 +5,12 @@ import inspect
 import os
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 from unknot.actors.api.domain import Client, Domain
+from unknot.actors.api.long_turns import warn_of_unended
 from unknot.actors.api.meter import Meter
 from unknot.actors.api.snapshot import Snapshot, take_snapshot
 from unknot.actors.assembly import open_calls, startup
@@ -233,24 +234,35 @@ class Federation:
     async def abort(self, call_id: str) -> bool:
         """Fail one call with `DeadlockError`, and cancel its turn if that has started.
 
+        A turn that has not ended 2 s later is logged, and is in `snapshot().stuck`. Aborting it
+        again then interrupts its clean-up.
+
         Args:
             call_id: From `snapshot().waits` or `snapshot().stuck`.
 
         Returns:
-            False if the call is not open.
+            False if the call is not open, even if its turn still runs.
         """
         require_type("call_id", call_id, str)
-        if aborted := open_calls.abort(self._running(), call_id):
-            await asyncio.sleep(0)
+        aborted = open_calls.abort(self._running(), call_id)
+        await self._watch_turns_end(call_id)
         return aborted
 
     async def drain(self) -> None:
         """Fail every open call with `DeadlockError`, abandon every recovery, and carry on.
 
-        Hooks and ticks run on, but the calls and locks that they wait for fail.
+        Hooks and ticks run on, but the calls and locks that they wait for fail. A turn that
+        has not ended 2 s later is logged, and is in `snapshot().stuck`.
         """
         open_calls.drain(self._running())
+        await self._watch_turns_end(None)
+
+    async def _watch_turns_end(self, call_id: str | None) -> None:
         await asyncio.sleep(0)
+        if turns := list(open_calls.aborted_turns(self._running(), call_id)):
+            asyncio.get_running_loop().call_later(
+                open_calls.SECONDS_TO_END, warn_of_unended, turns, context=Context()
+            )
 
     def _running(self) -> list[DomainRuntime]:
         return list(self.__unknot__.domains.values())

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import cast
 
 from unknot.actors.api.activity import THE_STORE, TurnInfo, is_held_up
+from unknot.actors.assembly import open_calls
 from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.border.outbound import RemoteCall
 from unknot.actors.kernel.call import Call
@@ -15,6 +16,7 @@ from unknot.actors.kernel.wait import Activity, Wait
 from unknot.actors.waits.lock import LockWait
 from unknot.actors.waits.stacks import activity_behind, trace
 from unknot.actors.waits.streams import ItemWait, RoomWait
+from unknot.core.log import log
 from unknot.policies.recovery.stalls import TIMES_USUAL
 
 STUCK_AFTER = 120.0
@@ -38,8 +40,13 @@ def long_turns(
     nodes, woke = {domain.home.node: domain for domain in live}, dict[Call, float]()
     for domain in live:
         now = domain.home.time()
-        busy = (mailbox for mailbox in domain.directory.mailboxes() if mailbox.running)
+        busy = (each for each in domain.directory.mailboxes() if each.running or each.readers)
         for turn in (turn for mailbox in busy for turn in mailbox.turns() if turn.started):
+            if turn.aborted_at is not None and now - turn.aborted_at >= open_calls.SECONDS_TO_END:
+                stuck += [] if turn.address in knotted else [(turn, domain)]
+                continue
+            if not turn.mailbox.running:
+                continue
             age = turn.age(now)
             is_overdue = _is_overdue(turn, age, domain) and turn.address not in knotted
             if turn in stalled or (is_overdue and now - _woke_at(turn, nodes, woke) >= STUCK_AFTER):
@@ -52,6 +59,37 @@ def long_turns(
         [turn_info(*it) for it in worst],
         len(stuck) - len(worst),
         [turn_info(*it) for it in oldest],
+    )
+
+
+def unended(domains: list[DomainRuntime], call_id: str | None) -> tuple[list[TurnInfo], int]:
+    """The first turns that still run after an abort or a drain, and how many more do."""
+    turns = list(open_calls.aborted_turns(domains, call_id))
+    worst = heapq.nsmallest(MAX_STUCK, turns, key=lambda each: _rank(each[0]))
+    return [turn_info(*it) for it in worst], len(turns) - len(worst)
+
+
+def warn_of_unended(aborted: list[tuple[Call, DomainRuntime]]) -> None:
+    """Log the first of these turns that still run."""
+    running = (each for each in aborted if each[0].started and not each[1].home.halted)
+    for turn in (turn_info(*each) for each in islice(running, MAX_STUCK)):
+        log.warning(
+            "the turn of %s.%s (%s) has not ended since an operator failed its call%s. %s",
+            turn.address,
+            turn.method,
+            turn.call_id,
+            f", and awaits at {turn.awaits_at}" if turn.awaits_at else "",
+            advice_for(cancelled=turn.cancelled),
+        )
+
+
+def advice_for(*, cancelled: bool) -> str:
+    """What an operator can do about a turn that still runs after an abort or a drain."""
+    if not cancelled:
+        return "Its commit is under way and is never interrupted, so it ends when the store answers"
+    return (
+        "Its clean-up hangs, or it has swallowed the cancellation. Abort it again to interrupt it. "
+        "If it outlives that too, only a restart of the process ends it"
     )
 
 
@@ -111,6 +149,13 @@ def _waits_for(turn: Call) -> Iterator[str]:
             yield "a lock" if isinstance(wait, LockWait) else wait.label
 
 
+def _first_few(names: list[str]) -> tuple[str, ...]:
+    """If some are left out, the last says how many."""
+    if (more := len(names) - _MAX_NAMED) <= 0:
+        return tuple(names)
+    return (*names[: _MAX_NAMED - 1], f"{names[_MAX_NAMED - 1]} and {more:,} more")
+
+
 def turn_info(turn: Call, domain: DomainRuntime) -> TurnInfo:
     mailbox, where = turn.mailbox, trace(turn.runner)
     behind = Counter(
@@ -119,13 +164,15 @@ def turn_info(turn: Call, domain: DomainRuntime) -> TurnInfo:
     )
     waits_for = dict.fromkeys([THE_STORE] if where.is_in_store else _waits_for(turn))
     return TurnInfo(
-        call_id=domain.view.key_of(turn),
+        call_id=(open_calls.was_told_to_end(turn) and (turn.key or turn.id))
+        or domain.view.key_of(turn),
         address=turn.address,
         method=turn.method,
         since=turn.started_at,
         queued=behind.total(),
-        behind=tuple(f"{n:,} × {it}" if n > 1 else it for it, n in behind.most_common(_MAX_NAMED)),
-        waits_for=tuple(islice(waits_for, _MAX_NAMED)),
+        behind=_first_few([f"{n:,} × {it}" if n > 1 else it for it, n in behind.most_common()]),
+        waits_for=_first_few(list(waits_for)),
         awaits_at=where.awaits_at,
         stack=where.stack,
+        cancelled=turn.cancelled,
     )

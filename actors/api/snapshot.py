@@ -69,6 +69,14 @@ class ExecutorInfo(Struct, frozen=True):
     capacity: ResidualCapacity
 
 
+class FailedActor(Struct, frozen=True):
+    """An actor that stopped for good at `since`, on an error of `error_type`."""
+
+    address: str
+    since: float
+    error_type: str
+
+
 class Snapshot(Struct, frozen=True):
     """This process's domains at one instant, from `Federation.snapshot`.
 
@@ -88,6 +96,8 @@ class Snapshot(Struct, frozen=True):
         nodes: Every node of each spread domain that runs here, with its share. All the rest is of
             this process's node alone, apart from the counts of scheduled calls.
         quotas: The use of each quota's window, and its waiters, by tenant.
+        failed: The actors that a failure has stopped for good, the latest last. Each is listed
+            until its address is spawned again.
     """
 
     waits: list[WaitInfo]
@@ -102,6 +112,7 @@ class Snapshot(Struct, frozen=True):
     stores: list[StoreInfo] = []
     nodes: list[NodeInfo] = []
     quotas: list[QuotaInfo] = []
+    failed: list[FailedActor] = []
 
     def to_mermaid(self) -> str:
         """The waits as a Mermaid flowchart, grouped by domain. Presumed waits are dotted."""
@@ -172,7 +183,19 @@ def take_snapshot(domains: list[DomainRuntime], meter: Meter) -> Snapshot:
         *activity,
         nodes(domains),
         quotas,
+        failed=failed_actors(domains),
     )
+
+
+def failed_actors(domains: list[DomainRuntime]) -> list[FailedActor]:
+    """An actor whose address has moved to another node has been started afresh there."""
+    found = (
+        FailedActor(address, *failure)
+        for domain in domains
+        for address, failure in domain.directory.failed.items()
+        if not domain.home.halted and domain.placement.owns(address)
+    )
+    return sorted(found, key=lambda each: each.since)
 
 
 def nodes(domains: list[DomainRuntime]) -> list[NodeInfo]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
@@ -20,6 +20,7 @@ from unknot.actors.kernel.wait import current_activity
 from unknot.core.address import parse
 from unknot.core.errors import DomainUnreachable
 from unknot.core.shares import partition_of
+from unknot.core.terms import TaskEnding
 from unknot.core.tracing import Tracer
 from unknot.policies.recovery.settings import Recovery
 from unknot.storage.rows import ScheduledCall
@@ -100,6 +101,8 @@ class DomainLevels(Struct, frozen=True):
     queued: int
     recoveries: int
     is_stalled: bool
+    tasks: dict[TaskEnding, int]
+    """The accepted tasks that have ended so, at all its executors."""
 
 
 def levels_of(federation: Federation) -> list[DomainLevels]:
@@ -119,6 +122,7 @@ def levels_of(federation: Federation) -> list[DomainLevels]:
                 directory.calls_queued(),
                 len(detector.recoveries()) if is_up else 0,
                 is_up and detector.is_stalled(),
+                {it: runtime.home.events.counts[f"task.{it}"] for it in get_args(TaskEnding)},
             )
         )
     return levels

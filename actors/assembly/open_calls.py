@@ -11,6 +11,9 @@ from unknot.actors.waits.verdicts import operator_error
 from unknot.core.errors import UnknotError
 from unknot.core.events import OperatorAborted, OperatorDrained
 
+SECONDS_TO_END = 2.0
+"""A turn that outlives an operator's abort or drain by this long is stuck."""
+
 
 def open_calls(domains: list[DomainRuntime]) -> Iterator[Call | RemoteCall]:
     yield from calls_in([each for domain in domains for each in domain.directory.mailboxes()])
@@ -49,6 +52,16 @@ def fail_open_calls(
 
 
 def abort(domains: list[DomainRuntime], call_id: str) -> bool:
+    """False if the call is not open. A turn that has outlived it is then interrupted again."""
+    if (turn := turn_of(domains, call_id)) is not None:
+        since, was_told = turn.aborted_at, was_told_to_end(turn)
+        turn.note_abort()
+        if was_told:
+            # An abort that is merely sent twice must not cut a sound clean-up short.
+            if turn.cancelled and (since is None or turn.home.time() - since >= SECONDS_TO_END):
+                turn.home.events.emit(OperatorAborted, call_id=call_id, call=turn.label)
+                turn.cancel_again()
+            return False
     found = [(domain.view.find(call_id), domain) for domain in domains]
     # The callee's side comes first, since it knows whether the call has started.
     for wait, domain in sorted(found, key=lambda each: isinstance(each[0], RemoteCall)):
@@ -61,6 +74,37 @@ def abort(domains: list[DomainRuntime], call_id: str) -> bool:
     return False
 
 
+def turn_of(domains: list[DomainRuntime], call_id: str) -> Call | None:
+    """The turn of that call, while it runs."""
+    return next((turn for turn, _ in _turns(domains) if _is_named(turn, call_id)), None)
+
+
+def aborted_turns(
+    domains: list[DomainRuntime], call_id: str | None = None
+) -> Iterator[tuple[Call, DomainRuntime]]:
+    """The turns that still run after an abort or a drain, or only that of one call."""
+    for turn, domain in _turns(domains):
+        if turn.aborted_at is not None and (call_id is None or _is_named(turn, call_id)):
+            yield turn, domain
+
+
+def was_told_to_end(turn: Call) -> bool:
+    """Whether it was told to end. A turn that is committing is aborted, but never cancelled."""
+    return turn.cancelled or turn.aborted_at is not None
+
+
+def _turns(domains: list[DomainRuntime]) -> Iterator[tuple[Call, DomainRuntime]]:
+    for domain in domains:
+        for mailbox in domain.directory.mailboxes():
+            if not mailbox.is_idle():
+                yield from ((turn, domain) for turn in mailbox.turns() if turn.started)
+
+
+def _is_named(turn: Call, call_id: str) -> bool:
+    """A call from another domain loses its key when it fails, but keeps its id."""
+    return bool(call_id) and call_id in (turn.key, turn.id if was_told_to_end(turn) else "")
+
+
 def _runs_unawaited(wait: Wait) -> bool:
     """The turn of a tell or a tick can be stuck too."""
     return isinstance(wait, Call) and wait.state is RUNNING and not wait.cancelled
@@ -70,7 +114,13 @@ def drain(domains: list[DomainRuntime]) -> None:
     for domain in domains:
         # Both ends of a node's call to itself are here, under one key.
         calls = {call.key or call for call in open_calls([domain]) if call.kind != "hook"}
-        domain.home.events.emit(OperatorDrained, calls=len(calls))
+        held = [reply.held for reply in domain.inbound.replies() if reply.held]
+        domain.home.events.emit(OperatorDrained, calls=len(calls | {each.key for each in held}))
+        for each in held:
+            each.fail(operator_error(each.label, "drain", started=False))
+    for turn, _ in _turns(domains):
+        if turn.kind != "hook":
+            turn.note_abort()
     # Hooks and ticks are not cancelled, so whatever else they wait for must fail instead.
     hooks = [call for call in open_calls(domains) if isinstance(call, Call) and call.kind == "hook"]
     waits = [wait for hook in hooks for wait in hook.waits or () if not isinstance(wait, Call)]

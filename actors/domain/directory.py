@@ -25,6 +25,8 @@ class Directory:
         self.find: Callable[[str], Mailbox | None] = self._mailboxes.get
         self._stopped: OrderedDict[str, None] = OrderedDict()
         """Recent addresses, so that a late caller hears "stopped" and not "check the name"."""
+        self.failed: dict[str, tuple[float, str]] = {}
+        """When each actor stopped for good, and on what error, until it is spawned again."""
         self._turns_of_removed = 0
 
     def __len__(self) -> int:
@@ -38,6 +40,7 @@ class Directory:
     def add(self, mailbox: Mailbox) -> None:
         assert mailbox.address not in self._mailboxes, mailbox.address
         self._mailboxes[mailbox.address] = mailbox
+        self.failed.pop(mailbox.address, None)
         if self._by_partition is not None:
             self._by_partition[partition_of(mailbox.address)][mailbox] = None
 
@@ -53,6 +56,12 @@ class Directory:
             self._stopped[mailbox.address] = None
             if len(self._stopped) > _MAX_REMEMBERED_STOPS:
                 self._stopped.popitem(last=False)
+
+    def note_failed(self, address: str, error_type: str) -> None:
+        if parse(address).key is None:  # a hosted actor's next call starts it again
+            self.failed[address] = self._home.time(), error_type
+            if len(self.failed) > _MAX_REMEMBERED_STOPS:
+                del self.failed[next(iter(self.failed))]
 
     def no_such_actor(self, address: str) -> UnknotError:
         name, closing = self._home.name, self._closing.begun

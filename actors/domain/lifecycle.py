@@ -324,6 +324,8 @@ class Lifecycle:
             if self._goal != "abandon":
                 self.mailbox.resume()
         elif hook.method != "restart" or (hook.cancelled and not is_fault(error)):
+            if hook.method == "restart" and not self.stopping:
+                self._directory.note_failed(self.mailbox.address, type(error).__name__)
             self._fail_to_start(error)
         elif not self._renewing:
             self._replace_instance(type(error).__name__)
@@ -359,6 +361,7 @@ class Lifecycle:
         if self._restart_delay is not None:
             home.events.emit(ActorRestarted, address=address, error_type=error_type)
         else:
+            self._directory.note_failed(address, error_type)
             home.events.emit(ActorFailed, address=address, error_type=error_type)
             self.abandon("stopped after failing more often than its Restart allows")
 
@@ -374,6 +377,7 @@ class Lifecycle:
             return
         log.error("a task group or timeout that %s opened was cancelled", self.mailbox.address)
         if self._restarts is None:
+            self._directory.note_failed(self.mailbox.address, "CancelledError")
             self.stop()
         else:
             self._replace_instance("CancelledError")

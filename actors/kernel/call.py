@@ -128,6 +128,8 @@ class Call(Activity):
     compensations: list[Callable[[], Awaitable[Any]]] | None = None
     woke_at: float = 0.0
     """When it last came back from a quota, a sleep, a signal or a child run. That was no work."""
+    aborted_at: float | None = None
+    """When an operator first tried to end its turn."""
 
     def age(self, now: float) -> float:
         """For how long its turn has been at work, to judge whether it is stuck."""
@@ -248,6 +250,15 @@ class Call(Activity):
             if self.reply is None and not is_suspended:
                 self.home.events.report_lost(self.address, self.method, error)
         self.cancel()
+
+    def note_abort(self) -> None:
+        if self.aborted_at is None:
+            self.aborted_at = self.home.time()
+
+    def cancel_again(self) -> None:
+        """Interrupt a turn that has outlived its cancellation, and so its clean-up too."""
+        if self.cancelled and self.runner is not None:
+            self.runner.cancel()
 
     def truthful(self, error: BaseException) -> BaseException:
         """What to tell a caller that is cut off with `error`. A commit is not cut off with it."""

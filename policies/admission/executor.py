@@ -21,6 +21,7 @@ from unknot.core.terms import (
     Evictable,
     ReducedConcurrency,
     ResidualCapacity,
+    TaskEnding,
     Terms,
 )
 from unknot.policies.admission.caution import Cautions, planned_budget, planned_time
@@ -99,7 +100,7 @@ class Executor:
         self.contracts = Contracts(self._cautions, ids)
         self.proposers = Proposers()
         self.envelope = Envelope(slots, now)
-        self.total = Account()
+        self.total = Account(on_time=0)
 
     # Proposals
 
@@ -139,6 +140,12 @@ class Executor:
     def count_eviction(self, promise: Promise) -> None:
         promise.proposer.account.evicted += 1
         self.total.evicted += 1
+
+    def count_ending(self, promise: Promise, ending: TaskEnding) -> None:
+        for account in (promise.proposer.account, self.total):
+            account.on_time = (account.on_time or 0) + (ending == "on_time")
+            account.failed += ending == "failed"
+            account.cancelled += ending == "cancelled"
 
     # Plain calls
 

@@ -53,7 +53,7 @@ class Proposer:
 
     def __init__(self, name: str, now: float) -> None:
         self.name = name
-        self.account = Account()
+        self.account = Account(on_time=0)
         self.arrivals = Arrivals(now)
         self.open_tasks = 0
         self.queued_tasks = 0

@@ -59,6 +59,7 @@ class QuotaPolicy:
         self._usual_hold = 0.0
         """From a grant to its settlement, which a deadline must leave time for."""
         self._estimated = self._settled = 0.0
+        self._granted = self._refused = 0
 
     def arrive(
         self, owner: object, who: tuple[str, str], amounts: Amounts, now: float, deadline: float
@@ -110,6 +111,7 @@ class QuotaPolicy:
             self._queue.serve(request, in_turn=in_turn)
             add(self._queued, request.amounts, -1)
             granted.append((request, slot.opened))
+            self._granted += 1
         return granted, None
 
     def sent(self, now: float) -> None:
@@ -190,6 +192,8 @@ class QuotaPolicy:
             self._queue.waiting,
             [self._describe(each, now) for each in shown],
             len(tenants) - len(shown),
+            self._granted,
+            self._refused,
         )
 
     def amounts_of(self, named: Mapping[str, float]) -> list[float]:
@@ -258,6 +262,7 @@ class QuotaPolicy:
 
     def _refuse(self, request: Request, why: str, wait: float, *, is_late: bool = False) -> Refusal:
         request.tenant.refused += 1
+        self._refused += 1
         self._drop_if_idle(request.tenant)
         needs = wait + self._usual_hold + 2 * self.ledger.margin if is_late else 0.0
         return Refusal(request.owner, why, wait, needs)

@@ -8,7 +8,7 @@ from contextlib import closing
 from datetime import datetime
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from typing import Annotated, TypeVar
+from typing import Annotated, NoReturn, TypeVar
 from urllib.parse import SplitResult, urlencode, urlsplit
 
 import msgspec
@@ -19,6 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from unknot.actors.api.activity import NodeInfo
+from unknot.actors.api.long_turns import advice_for
 from unknot.cli.output import BadInput, JsonFlag, show
 from unknot.journal.phrases import circle, counted, duration, listed, share
 from unknot.journal.status import (
@@ -58,7 +59,7 @@ def ps(
 def abort(url: str, call_id: str, /) -> None:
     """Fail one call with DeadlockError. It needs the app's token in UNKNOT_OPERATOR_TOKEN.
 
-    Exits with 1 if the call is not open.
+    Exits with 1 if the call is not open, and with 3 if its turn has not ended after 2 s.
 
     Args:
         url: The app's live dashboard.
@@ -68,20 +69,42 @@ def abort(url: str, call_id: str, /) -> None:
     if not answer.aborted:
         why = f". {answer.elsewhere}" if answer.elsewhere else "; it may have ended"
         sys.exit(_plain(f"unknot: no call {call_id} is open there{why}"))
+    if answer.unended:
+        print(f"not ended: the call {_plain(call_id)} has failed, but its turn still runs")
+        _exit_on_unended(answer.unended)
     print(f"aborted {_plain(call_id)}")
+    if answer.is_remote:
+        print("Its callee is in another process. If its turn does not end, abort it there too.")
 
 
 def drain(url: str, /) -> None:
     """Fail every open call with DeadlockError. It needs the app's token in UNKNOT_OPERATOR_TOKEN.
 
+    Exits with 3 if some turn has not ended after 2 s.
+
     Args:
         url: The app's live dashboard.
     """
-    if others := _act(url, "drain", Drained).other_nodes:
+    answer = _act(url, "drain", Drained)
+    if count := len(answer.unended) + answer.unended_omitted:
+        turns = counted(count, "turn still runs", "turns still run")
+        print(f"not ended: every open call in this process has failed, but {turns}")
+    elif answer.other_nodes:
         print("drained: every call that was open on this node has failed, and it carries on")
-        print(f"not drained: {_plain(', '.join(others))}")
     else:
         print("drained: every open call has failed, and the app carries on")
+    if answer.other_nodes:
+        print(f"not drained: {_plain(', '.join(answer.other_nodes))}")
+    if answer.unended:
+        _exit_on_unended(answer.unended)
+
+
+def _exit_on_unended(turns: list[Turn]) -> NoReturn:
+    for turn in turns:
+        print("", *(line.plain for line in _turn("Running", turn, stacks=False)), sep="\n")
+        if not turn.cancelled:
+            print(f"  {advice_for(cancelled=False)}.")
+    sys.exit(3)
 
 
 def _parse(url: str) -> SplitResult:
@@ -195,6 +218,8 @@ def _turn(state: str, turn: Turn, stacks: bool) -> Iterator[Text]:
         yield _line(f"waits for  {listed(turn.waits_for)}", indent=2)
     if turn.awaits_at:
         yield _line(f"awaits at  {turn.awaits_at}", indent=2)
+    if turn.cancelled:
+        yield _line(f"cancelled  but it has not ended. {advice_for(cancelled=True)}.", indent=2)
     yield from _stack(turn.stack) if stacks else ()
 
 

@@ -15,10 +15,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from unknot.actors.api import aborts
+from unknot.actors.api.activity import TurnInfo
 from unknot.actors.api.federation import Federation
 from unknot.actors.api.support import nodes_of, owner_of
+from unknot.dashboard.moments import aged
 from unknot.journal.phrases import clipped, listed
-from unknot.journal.status import TOKEN_VARIABLE, Aborted, Drained, check_token
+from unknot.journal.status import TOKEN_VARIABLE, Aborted, Drained, Turn, check_token
 
 T = TypeVar("T")
 
@@ -47,8 +50,9 @@ class Controls:
             raise HTTPException(400, "name the call, as in /abort?call_id=ID")
 
         async def abort() -> Aborted:
-            if await self._federation.abort(call_id):
-                return Aborted(True)
+            outcome = await aborts.abort(self._federation, call_id)
+            if outcome.was_found:
+                return Aborted(True, "", outcome.is_remote, self._aged(outcome.unended))
             return Aborted(False, clipped(self._whereabouts(call_id)))
 
         return JSONResponse(to_builtins(await self._run(abort)))
@@ -57,10 +61,13 @@ class Controls:
         self._authorise(request)
 
         async def drain() -> Drained:
-            await self._federation.drain()
-            return Drained(True, self._other_nodes())
+            unended, omitted = await aborts.drain(self._federation)
+            return Drained(True, self._other_nodes(), self._aged(unended), omitted)
 
         return JSONResponse(to_builtins(await self._run(drain)))
+
+    def _aged(self, turns: list[TurnInfo]) -> list[Turn]:
+        return [aged(turn, self._loop.time()) for turn in turns]
 
     def _other_nodes(self) -> list[str]:
         return [each.node for each in nodes_of(self._federation) if not each.here]

@@ -16,13 +16,15 @@ from unknot.dashboard.moments import KnotEvent, describe
 from unknot.dashboard.situation import Situation
 from unknot.dashboard.thinning import Rank, Thinned
 from unknot.dashboard.throughput import Throughput
-from unknot.dashboard.view import Entry, Mark, Moment, Run
+from unknot.dashboard.view import Death, Entry, Mark, Moment, Run
 from unknot.journal.phrases import clipped, listed
-from unknot.journal.records import Dropped, Record, Sample, Start
+from unknot.journal.records import Alive, Dropped, Record, Sample, Start
+from unknot.journal.status import Verdict
 
 MAX_MOMENTS = 400
 MAX_MARKS = 100
 MAX_ALARMS = 200
+_FEWER_MARKS = "Only the latest kills, restarts, aborts and drains are marked."
 _LONGEST_GAP = 30.0
 _STARTS_TOGETHER = 1.0
 """A process that begins within this many seconds of the first gets no mark of its own."""
@@ -35,11 +37,15 @@ _ALARMS = (
     | events.TurnStalled
 )
 
-Ending = Literal["killed", "stopped", "cut off", "ended"]
+Ending = Literal["killed", "stopped", "cut off", "running", "ended"]
 _ENDINGS: dict[Ending, str] = {
-    "killed": "The process was killed, or crashed. This is its last recorded state.",
+    "killed": "It was killed, crashed or froze. This is its last recorded state.",
     "stopped": "The process stopped.",
-    "cut off": "The journal ends with no shutdown: the process was killed, or is still running.",
+    "cut off": (
+        "Its journal ends with no shutdown, and this is its last recorded state. "
+        "A copy that was made while it ran would end so too."
+    ),
+    "running": "The journal ends with no shutdown: the process is still running, or has just died.",
     "ended": "The process stopped, or was killed. This is its last recorded state.",
 }
 
@@ -80,19 +86,26 @@ class History:
             self._modes[record.mode] = None
         elif isinstance(record, Dropped):
             self._logbook.add_gap(record.count, situation.now)
-        elif isinstance(record, events.Event):
+        elif isinstance(record, Alive):
+            self.advance(situation.now)
+        else:
             process = situation.processes[source]
             if record.domain in process.nodes:
                 record = replace(record, domain=process.nodes[record.domain])
             self._add_event(record, process.start.mode)
 
-    def mark_end(self, source: int, ending: Ending) -> None:
-        """Keeps the state in which the process was last seen."""
+    def mark_end(self, source: int, ending: Ending, within: float | None = None) -> None:
+        """Keeps the state in which the process was last seen. A death came `within` seconds."""
         process = self._situation.processes[source]
         sample = process.sample
         domains = clipped(listed([*map(process.node_of, sample.domains)])) if sample else ""
         tone: Literal["calm", "warning"] = "calm" if ending == "stopped" else "warning"
-        self._mark(ending, Entry(0, "journal.end", domains, _ENDINGS[ending], tone))
+        entry, now = Entry(0, "journal.end", domains, _ENDINGS[ending], tone), self._situation.now
+        if ending in ("killed", "cut off"):
+            death = Death(now, None if within is None else now + within)
+            self._mark("killed", replace(entry, tone="alarm"), death)
+        else:
+            self._mark("cut off" if ending == "running" else ending, entry)
 
     def end(self, source: int) -> None:
         """The process has gone while time goes on, so its last sample no longer stands."""
@@ -134,6 +147,7 @@ class History:
             moments=[replace(each, plan=plans[each.id]) for each in moments],
             opens_at=_most_telling(moments, endings).id,
             thinned=bool(self._moments.width),
+            notes=[_FEWER_MARKS] if len(self._marks) == MAX_MARKS else [],
             alarms=self._alarms.copy(),
             throughput=self._throughput.bars(),
             marks=[mark for mark, _ in self._marks if mark],
@@ -182,10 +196,21 @@ class History:
             shown_by = self._marks[-1][1].id
         self._logbook.add(event, self._situation.now, shown_by)
 
-    def _mark(self, label: str, entry: Entry) -> None:
+    def _mark(self, label: str, entry: Entry, death: Death | None = None) -> None:
         self._is_quiet = False
         moment = self._new_moment()
-        if entry.tone != "calm":
+        if death is not None:
+            is_one_of_several = len(self._situation.processes) > 1 and entry.domain
+            trouble = [Verdict(moment.tone, moment.headline, moment.sentence), *moment.also]
+            moment = self._latest = replace(
+                moment,
+                tone="alarm",
+                headline=f"The process {f'of {entry.domain} ' if is_one_of_several else ''}died",
+                sentence=entry.text,
+                also=[each for each in trouble if each.tone != "calm"],
+                death=death,
+            )
+        elif entry.tone != "calm":
             moment = self._latest = replace(moment, caveats=[entry.text, *moment.caveats])
         self._marks.append(
             (Mark(label, replace(entry, time=moment.time, moment=moment.id)), moment)
@@ -230,7 +255,9 @@ def _visible(sample: Sample) -> Sample:
 
 
 def _most_telling(moments: list[Moment], endings: list[Moment]) -> Moment:
-    """A run that ends frozen opens there. An alarm that ends is shown well clear of its end."""
+    """The last death, or a frozen end. An alarm that ends is shown well clear of its end."""
+    if deaths := [moment for moment in endings if moment.death]:
+        return deaths[-1]
     if moments[-1].tone == "alarm" or moments[-1].standing:
         return moments[-1]
     best = max(moments, key=_interest)

@@ -7,7 +7,10 @@ import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,6 +28,10 @@ Window = Callable[[float, float], tuple[float, float]]
 _MAX_SECONDS = 1e12
 _ENDS_TOGETHER = 1.0
 """Processes that are stopped together close their journals about this many seconds apart."""
+_LATE_BEAT = 1.0
+"""Seconds by which a heartbeat may be late to reach its file."""
+_SILENCE_WITH_NO_BEAT = 60.0
+"""After this long, a journal that has no heartbeat is taken for a dead process's."""
 
 
 @dataclass
@@ -57,7 +64,24 @@ class _Run:
     def ending(self, *, is_last: bool) -> Ending:
         if not self.start.detailed:
             return "ended"
-        return "stopped" if self.is_closed else "cut off" if is_last else "killed"
+        if self.is_closed or not is_last:
+            return "stopped" if self.is_closed else "killed"
+        silent_for = datetime.now(UTC).timestamp() - self.start.unix_time - self.seconds
+        return (
+            "cut off" if silent_for > (self.longest_silence or _SILENCE_WITH_NO_BEAT) else "running"
+        )
+
+    @property
+    def longest_silence(self) -> float | None:
+        """For how long it can have lived after its last record. None if that is not known."""
+        return None if self.start.heartbeat is None else self.start.heartbeat + _LATE_BEAT
+
+
+class _End(NamedTuple):
+    """How a run ended, and within how many seconds of its last record."""
+
+    ending: Ending
+    within: float | None
 
 
 def merge(paths: Sequence[Path], window: Window = lambda first, last: (first, last)) -> Recording:
@@ -77,7 +101,7 @@ def merge(paths: Sequence[Path], window: Window = lambda first, last: (first, la
         if run.shift
     ]
     shown = history.run(title, unix_time=began)
-    return Recording(title, [replace(shown, notes=list(dict.fromkeys(notes))[:5])])
+    return Recording(title, [replace(shown, notes=shown.notes + list(dict.fromkeys(notes))[:5])])
 
 
 def _name(path: Path) -> str:
@@ -120,10 +144,10 @@ def _play(files: list[list[_Run]], began: float, since: float, until: float) -> 
         if history is not None and time > until:
             history.advance(until)
             break
-        if isinstance(record, str):
+        if isinstance(record, _End):
             ended[source] = time
-            if history is not None and (record != "ended" or _goes_on(files, began + time)):
-                history.mark_end(source, record)
+            if history is not None and (record.ending != "ended" or _goes_on(files, began + time)):
+                history.mark_end(source, *record)
         elif history is None:
             situation.note(record, source, time)
         else:
@@ -143,17 +167,20 @@ def _goes_on(files: list[list[_Run]], time: float) -> bool:
 
 def _timed(
     runs: list[_Run], source: int, began: float
-) -> Iterator[tuple[float, int, Record | Ending]]:
+) -> Iterator[tuple[float, int, Record | _End]]:
     """Each run's records, and then how it ended. A file's runs never overlap.
 
     What a running app has appended since the survey is left out.
     """
     records, time = read(runs[0].path), 0.0
-    for run in runs:
+    for run, following in zip_longest(runs, runs[1:]):
         offset = max(time, run.begins - began) - run.start.time
         for _, record in zip(range(run.records), records, strict=False):
             if not run.is_copy:
                 time = max(time, record.time + offset)
                 yield time, source, record
         if not run.is_copy:
-            yield time, source, run.ending(is_last=run is runs[-1])
+            # A run's successor in its file bounds its death, if no heartbeat does so better.
+            gap = following.begins - began - time if following else 0.0
+            bounds = filter(None, (run.longest_silence, max(0.0, gap)))
+            yield time, source, _End(run.ending(is_last=not following), min(bounds, default=None))

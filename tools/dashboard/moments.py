@@ -8,13 +8,14 @@ from msgspec.structs import asdict, replace
 from unknot.actors.api.activity import KindInfo, TurnInfo
 from unknot.actors.api.snapshot import ExecutorInfo, WaitInfo
 from unknot.core.address import parse
-from unknot.core.terms import PublishedEnvelope
-from unknot.dashboard import verdicts
+from unknot.core.terms import PublishedEnvelope, ResidualCapacity
+from unknot.dashboard import bystanders, verdicts
 from unknot.dashboard.graph import draw
 from unknot.dashboard.situation import Cycle, Pair, Situation, pairs
 from unknot.dashboard.view import Executor, Moment, Requests
 from unknot.events import DeadlockBroken, DeadlockDetected, RecoveryEscalated
-from unknot.journal.status import Knot, Row, Turn
+from unknot.journal.phrases import counted
+from unknot.journal.status import Knot, Part, Row, Turn
 
 KnotEvent = DeadlockBroken | DeadlockDetected | RecoveryEscalated
 
@@ -41,11 +42,17 @@ def describe(
             knots.insert(0, about.cycle)
     found = verdicts.judge(situation, knots, len(waits))
     standing = _standing(situation, knots[:MAX_KNOTS], waits)
+    own, behind = bystanders.stuck_turns(situation)
+    stuck = [aged(turn, situation.now) for turn in own]
+    stuck += [replace(aged(turn, situation.now), is_bystander=True) for turn in behind]
+    cut = (len(knots) - MAX_KNOTS, "more knot"), (len(stuck) - MAX_STUCK, "more stuck turn")
     if isinstance(about, DeadlockBroken):
         found = [verdicts.of_break(about, len(knots)), *verdicts.troubles(situation, [])]
         knots, victim = [about.cycle, *knots], (about.cycle[-1], about.cycle[0])
     executors = _busiest(situation.executors())
     caveats = verdicts.caveats(situation, found[0].headline, len(executors))
+    caveats += [f"Not listed: {counted(*each)}." for each in cut if each[0] > 0]
+    table = _table(situation, bystanders.parts(((it.caller, it.callee) for it in waits), knots))
     if about is not None and len(waits) > _MAX_WAITS_BESIDE_A_KNOT:
         members = set(about.cycle)
         waits = [wait for wait in waits if wait.callee in members]
@@ -65,9 +72,9 @@ def describe(
         broken=situation.broken,
         completed=situation.completed,
         standing=standing,
-        stuck=[_aged(turn, situation.now) for turn in situation.stuck()[:MAX_STUCK]],
-        slow=[_aged(turn, now) for sample, now in situation.sampled() for turn in sample.slow],
-        table=_table(situation),
+        stuck=stuck[:MAX_STUCK],
+        slow=[aged(turn, now) for sample, now in situation.sampled() for turn in sample.slow],
+        table=table,
         nodes=situation.nodes(),
         executors=executors,
     )
@@ -96,31 +103,36 @@ def _standing(situation: Situation, knots: list[Cycle], waits: list[WaitInfo]) -
         """Each step of the circle gets its share of the list, which one pool's calls could fill."""
         steps = dict.fromkeys(pairs(knot))
         share = max(1, _MAX_CALLS_OF_A_KNOT // len(steps))
-        listed = [wait for step in steps for wait in calls(*step)[:share]]
+        listed = [wait for step in steps for wait in calls(*step)[:share]][:_MAX_CALLS_OF_A_KNOT]
         age = situation.now - began.get(frozenset(knot), situation.now)
-        return Knot(knot, age, listed[:_MAX_CALLS_OF_A_KNOT])
+        return Knot(knot, age, listed, sum(len(calls(*step)) for step in steps) - len(listed))
 
     return list(map(standing, knots))
 
 
-def _aged(turn: TurnInfo, now: float) -> Turn:
+def aged(turn: TurnInfo, now: float) -> Turn:
+    """The turn as an operator is told of it."""
     fields = asdict(turn)
     return Turn(age=now - fields.pop("since"), **fields)
 
 
-def _table(situation: Situation) -> list[Row]:
-    """The most backed-up come first, then the busiest."""
+def _table(situation: Situation, parts: dict[str, Part]) -> list[Row]:
+    """Those in knots come first, then the most backed-up, then the busiest."""
     actors: dict[str, Row] = {}  # one that has just moved may be in two nodes' samples
     kinds: dict[str, list[tuple[KindInfo, float]]] = defaultdict(list)
     for sample, now in situation.stalest_first():
         for actor in sample.actors:
             age = None if actor.since is None else round(now - actor.since, 3)
             load = actor.turns_per_second, actor.running, actor.queued, age
-            actors[actor.address] = Row(actor.address, *load, slots=actor.slots)
+            actors[actor.address] = Row(
+                actor.address, *load, slots=actor.slots, part=parts.get(actor.address)
+            )
         for kind in sample.kinds:
             kinds[kind.address].append((kind, now))
     rows = [*actors.values(), *map(_row_of_kind, kinds.values())]
-    return sorted(rows, key=lambda row: (-row.queued, -row.turns_per_second, row.address))
+    return sorted(
+        rows, key=lambda row: (row.part != "knot", -row.queued, -row.turns_per_second, row.address)
+    )
 
 
 def _row_of_kind(parts: list[tuple[KindInfo, float]]) -> Row:
@@ -150,14 +162,19 @@ def _busiest(executors: Iterable[ExecutorInfo]) -> list[Executor]:
 
 def executor_of(info: ExecutorInfo) -> Executor:
     """An executor's figures as the page shows them."""
-    account, unfinished = info.capacity.account, info.capacity.running + info.capacity.queued
-    on_time = max(0, account.accepted - account.missed - account.evicted - unfinished)
+    account = info.capacity.account
     # An account counts a request whose counter-offer was taken both as refused and as accepted.
     counts = account.accepted, account.refused - account.taken, account.taken, account.missed
-    return Executor(info.address, trimmed(info.envelope), info.capacity, Requests(*counts, on_time))
+    requests = Requests(
+        *counts, account.on_time, account.failed, account.cancelled, account.evicted
+    )
+    return shown_executor(info.address, info.envelope, info.capacity, requests)
 
 
-def trimmed(envelope: PublishedEnvelope) -> PublishedEnvelope:
-    """The envelope with only its slowest methods."""
+def shown_executor(
+    address: str, envelope: PublishedEnvelope, capacity: ResidualCapacity | None, requests: Requests
+) -> Executor:
+    """An executor with only the slowest methods of its envelope."""
     slowest = sorted(envelope.methods.items(), key=lambda each: -each[1].p99)
-    return replace(envelope, methods=dict(slowest[:_MAX_METHODS]))
+    envelope = replace(envelope, methods=dict(slowest[:_MAX_METHODS]))
+    return Executor(address, envelope, capacity, requests, None, len(slowest[_MAX_METHODS:]))

@@ -12,7 +12,7 @@ from unknot.actors.api.federation import Federation
 from unknot.dashboard import verdicts
 from unknot.dashboard.history import MAX_MOMENTS, History
 from unknot.dashboard.logbook import Logbook
-from unknot.dashboard.moments import executor_of, trimmed
+from unknot.dashboard.moments import executor_of, shown_executor
 from unknot.dashboard.situation import Situation
 from unknot.dashboard.thinning import Thinned
 from unknot.dashboard.view import Executor, Moment, Recording, Requests, Run
@@ -137,4 +137,4 @@ def _baseline(
             finished += 1
         refused = fates[REFUSED]
         requests = Requests(arrived - refused, refused, 0, fates[MISSED], fates[ON_TIME])
-        yield time, Executor(EXECUTOR, trimmed(envelope.publish(time)), None, requests)
+        yield time, shown_executor(EXECUTOR, envelope.publish(time), None, requests)

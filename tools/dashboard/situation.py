@@ -11,8 +11,10 @@ from msgspec.structs import replace
 
 from unknot import events
 from unknot.actors.api.activity import NodeInfo, TurnInfo, is_held_up
-from unknot.actors.api.snapshot import ExecutorInfo, RecoveryInfo, WaitInfo
+from unknot.actors.api.snapshot import ExecutorInfo, FailedActor, RecoveryInfo, WaitInfo
 from unknot.core.address import parse
+from unknot.core.quotas import QuotaInfo
+from unknot.dashboard.strain import Decided, Queue, Strain
 from unknot.journal.records import Record, Sample, Start
 from unknot.policies.recovery.thrashing import REPEAT_AFTER
 
@@ -46,13 +48,14 @@ class Process:
     """Counter-offers taken, by executor. Also only for a run whose samples are not detailed."""
     nodes: dict[str, str] = field(default_factory=dict)
     """Its own node of each spread domain. It is kept after the node has stopped."""
+    strain: Strain = field(default_factory=Strain)
 
     def node_of(self, domain: str) -> str:
         return self.nodes.get(domain, domain)
 
     def frozen(self) -> "Process":
-        tables = self.alarms.copy(), self.interlocks.copy(), self.stalls.copy()
-        return Process(self.offset, self.start, self.sample, *tables, self.taken.copy(), self.nodes)
+        tables = self.alarms.copy(), self.interlocks.copy(), self.stalls.copy(), self.taken.copy()
+        return Process(self.offset, self.start, self.sample, *tables, self.nodes, self.strain)
 
     def executors(self) -> Iterator[ExecutorInfo]:
         """The first release's accounts do not say how many counter-offers were taken."""
@@ -66,6 +69,7 @@ class Process:
 
     def note_sample(self, sample: Sample) -> None:
         self.sample = sample
+        self.strain = self.strain.after(sample, self.executors())
         self.nodes = self.nodes | {each.domain: each.node for each in sample.nodes if each.here}
         # No event ends an alarm. It is over once the recoveries that raised it are.
         for domain, raised in list(self.alarms.items()):
@@ -208,6 +212,42 @@ class Situation:
         return sorted(
             turns, key=lambda turn: (is_held_up(turn.waits_for), -turn.queued, turn.since)
         )
+
+    def failed(self) -> list[FailedActor]:
+        """The actors that have stopped for good, on the common clock, the latest last."""
+        actors = (
+            replace(actor, since=actor.since + each.offset)
+            for each in self.processes.values()
+            for actor in (each.sample.failed if each.sample else ())
+        )
+        return sorted(actors, key=lambda actor: actor.since)
+
+    def backed_up(self) -> list[Queue]:
+        """The longest first. The nodes' queues for a hosted kind add up."""
+        queues: dict[str, Queue] = {}
+        for each in self.processes.values():
+            for address, calls, rate in each.strain.backed_up(self.now - each.offset):
+                _, more, faster = queues.get(address, Queue(address, 0, 0.0))
+                queues[address] = Queue(address, calls + more, rate + faster)
+        return sorted(queues.values(), key=lambda queue: -queue.calls)
+
+    def decided(self) -> dict[str, Decided]:
+        """The last minute's requests to each executor and quota."""
+        return {
+            address: decided
+            for each in self.processes.values()
+            for address, decided in each.strain.decided(self.now - each.offset).items()
+        }
+
+    def paused_quotas(self) -> list[QuotaInfo]:
+        """With what is left of each one's pause, the longest first."""
+        paused = (
+            replace(quota, paused_for=left)
+            for sample, now in self.sampled()
+            for quota in sample.quotas
+            if (left := quota.paused_for - max(0.0, now - sample.time)) > 0
+        )
+        return sorted(paused, key=lambda quota: -quota.paused_for)
 
     def stores_away(self) -> dict[str, float]:
         """For how long each domain, or node of a spread one, has been without its store."""

@@ -1,8 +1,8 @@
 """The headline: what is wrong at one moment, the worst first."""
 
 from unknot import events
-from unknot.actors.api.activity import THE_STORE
-from unknot.dashboard import wording
+from unknot.actors.api.activity import THE_STORE, TurnInfo
+from unknot.dashboard import bystanders, wording
 from unknot.dashboard.situation import Cycle, Situation
 from unknot.dashboard.view import Executor
 from unknot.journal.phrases import circle, clipped, counted, duration, listed
@@ -10,6 +10,10 @@ from unknot.journal.status import Verdict
 
 DETECTION_IS_OFF = "Deadlock detection is off"
 _BRIEF = 2.0
+_MANY_CALLS = 50
+"""In long queues. Fewer get no headline."""
+_MANY_REFUSALS, _LARGE_SHARE = 5, 0.2
+"""An executor or a quota gets a headline if it has refused both so many and such a share."""
 
 
 def judge(situation: Situation, knots: list[Cycle], open_calls: int) -> list[Verdict]:
@@ -25,7 +29,9 @@ def troubles(situation: Situation, knots: list[Cycle]) -> list[Verdict]:
         headline = f"{standing.headline}, and recovery has stalled"
         recovery, standing = Verdict("alarm", headline, standing.sentence), None
     thrashing = _of_thrashing(situation)
-    stuck, store = _of_stuck_turns(situation), _of_stores(situation)
+    own, behind = bystanders.stuck_turns(situation)
+    omitted = sum(sample.stuck_omitted for sample in situation.samples())
+    stuck, store = _of_stuck_turns(situation, own, 0 if behind else omitted), _of_stores(situation)
     is_store_the_cause = any(THE_STORE in turn.waits_for for turn in situation.stuck())
     # Thrashing is an endless run of brief knots, each of which would take the headline from it.
     is_brief = all(each.since > situation.now - _BRIEF for each in situation.recoveries())
@@ -33,8 +39,13 @@ def troubles(situation: Situation, knots: list[Cycle]) -> list[Verdict]:
         recovery,
         *((thrashing, standing) if is_brief else (standing, thrashing)),
         *((store, stuck) if is_store_the_cause else (stuck, store)),
+        _of_failed_actors(situation),
+        _of_queues(situation, knots),
         _of_promises(situation),
+        _of_paused_quotas(situation),
+        _of_refusals(situation),
         _of_dead_letters(situation),
+        _of_bystanders(len(behind), omitted),
     )
     return [Verdict(each.tone, each.headline, clipped(each.sentence)) for each in found if each]
 
@@ -81,13 +92,22 @@ def _of_thrashing(situation: Situation) -> Verdict | None:
     return Verdict("alarm", "Recovery is thrashing", f"{wording.thrashing(event)}.")
 
 
-def _of_stuck_turns(situation: Situation) -> Verdict | None:
-    if not (turns := situation.stuck()):
+def _of_bystanders(count: int, omitted: int) -> Verdict | None:
+    if not count:
         return None
-    worst, count = turns[0], len(turns) + sum(each.stuck_omitted for each in situation.samples())
+    headline = f"{'At least ' if omitted else ''}{counted(count, 'turn waits', 'turns wait')}"
+    return Verdict("calm", f"{headline} behind a knot", "Ending the knot is enough.")
+
+
+def _of_stuck_turns(situation: Situation, turns: list[TurnInfo], omitted: int) -> Verdict | None:
+    if not turns:
+        return None
+    worst, count = turns[0], len(turns) + omitted
     sentence = f"{worst.address}.{worst.method} has run for {duration(situation.now - worst.since)}"
     if worst.queued:
         sentence += f", with {counted(worst.queued, 'call')} behind it"
+    if worst.cancelled:
+        sentence += ". It was cancelled, but has not ended"
     if worst.waits_for:
         sentence += f". It waits for {listed(worst.waits_for)}"
     return Verdict("alarm", counted(count, "turn is stuck", "turns are stuck"), sentence + ".")
@@ -101,6 +121,67 @@ def _of_stores(situation: Situation) -> Verdict | None:
         "No durable turn can commit until it does."
     )
     return Verdict("alarm", "The store is away", sentence)
+
+
+def _of_failed_actors(situation: Situation) -> Verdict | None:
+    if not (actors := situation.failed()):
+        return None
+    last, count = actors[-1], len(actors) + sum(it.failed_omitted for it in situation.samples())
+    sentence = (
+        f"{last.address} stopped {duration(max(0.0, situation.now - last.since))} ago on "
+        f"{last.error_type}, and every call to it fails until it is spawned again."
+    )
+    if others := [actor.address for actor in reversed(actors[:-1])]:
+        sentence += f" Before it: {listed(others, count - 1)}."
+    return Verdict(
+        "alarm", f"{counted(count, 'actor has', 'actors have')} stopped for good", sentence
+    )
+
+
+def _of_queues(situation: Situation, knots: list[Cycle]) -> Verdict | None:
+    """The calls behind a knot or a stuck turn are part of that verdict."""
+    told = {*(name for knot in knots for name in knot), *(it.address for it in situation.stuck())}
+    queues = [queue for queue in situation.backed_up() if queue.address not in told]
+    if (calls := sum(queue.calls for queue in queues)) < _MANY_CALLS:
+        return None
+    address, longest, rate = queues[0]
+    outlook = (
+        f"which at its present rate will take {duration(longest / rate)}"
+        if rate
+        else "and it has ended no turn in the last few seconds"
+    )
+    sentence = f"{address} has {counted(longest, 'call')} queued, {outlook}."
+    if others := [queue.address for queue in queues[1:]]:
+        sentence += f" The rest wait for {listed(others)}."
+    return Verdict("warning", f"{calls:,} calls are backed up", sentence)
+
+
+def _of_paused_quotas(situation: Situation) -> Verdict | None:
+    if not (quotas := situation.paused_quotas()):
+        return None
+    worst = quotas[0]
+    sentence = f"{worst.address} grants nothing for another {duration(worst.paused_for)}"
+    if worst.waiting:
+        sentence += f", and {counted(worst.waiting, 'request waits', 'requests wait')} for it"
+    headline = counted(len(quotas), "quota is paused", "quotas are paused")
+    return Verdict("warning", headline, f"{sentence}.")
+
+
+def _of_refusals(situation: Situation) -> Verdict | None:
+    refusing = {
+        address: each
+        for address, each in situation.decided().items()
+        if each.refused >= max(_MANY_REFUSALS, _LARGE_SHARE * each.requests)
+    }
+    if not refusing:
+        return None
+    address, *others = sorted(refusing, key=lambda address: -refusing[address].refused)
+    requests, refused = refusing[address]
+    headline = f"{refused / max(requests, refused):.0%} of requests to {address} are refused"
+    sentence = f"It refused {refused:,} of {requests:,} in the last minute."
+    if others:
+        sentence += f" A large share is also refused by {listed(others)}."
+    return Verdict("warning", clipped(headline), sentence)
 
 
 def _of_promises(situation: Situation) -> Verdict | None:

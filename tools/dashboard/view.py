@@ -69,7 +69,11 @@ class Requests(Struct, frozen=True):
     countered: int
     """Of the accepted, those that took a counter-offer."""
     missed: int
-    on_time: int
+    on_time: int | None
+    """Those that returned a result in time. None if the journal is too old to tell."""
+    failed: int = 0
+    cancelled: int = 0
+    evicted: int = 0
 
 
 class Executor(Struct, frozen=True):
@@ -82,6 +86,15 @@ class Executor(Struct, frozen=True):
     requests: Requests
     load: float | None = None
     """The work offered so far, as a share of what the slots can do. Only a replay knows it."""
+    methods_omitted: int = 0
+    """From `envelope`, which has only the slowest."""
+
+
+class Death(Struct, frozen=True):
+    """The times between which a process died. `before` is None if its journal cannot tell."""
+
+    after: float
+    before: float | None
 
 
 class Moment(Struct, frozen=True, kw_only=True):
@@ -94,6 +107,8 @@ class Moment(Struct, frozen=True, kw_only=True):
     sentence: str
     also: list[Verdict] = []
     """What else is wrong, the worst first."""
+    death: Death | None = None
+    """The page adds its times to the headline."""
     caveats: list[str] = []
     graph: Graph | None = None
     plan: Plan | None = None

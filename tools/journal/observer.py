@@ -15,6 +15,7 @@ from unknot.actors.api.snapshot import Snapshot, WaitInfo
 from unknot.actors.api.support import domains_of, levels_of, recovery_of
 from unknot.core.checks import require_positive, require_type
 from unknot.core.events import DeadlockDetected, Event, RecoveryStalled, StoreAway, TurnStalled
+from unknot.core.quotas import QuotaInfo
 from unknot.journal.records import VERSION, Record, Sample, Start
 from unknot.policies.recovery.alarm import STALL_IN_TIMEOUTS
 
@@ -22,6 +23,8 @@ DEFAULT_INTERVAL = 0.5
 MAX_WAITS = 2000
 MAX_RECOVERIES = 500
 MAX_KINDS = 100
+MAX_QUOTAS = 10
+MAX_FAILED = 20
 TOP_ACTORS = 25
 """Of the most backed-up, of the busiest, and of those with the oldest turns."""
 
@@ -140,7 +143,16 @@ def _as_sample(snapshot: Snapshot, domains: list[str], now: float) -> Sample:
         slow=snapshot.slow,
         stores=snapshot.stores,
         nodes=snapshot.nodes,
+        quotas=heapq.nlargest(MAX_QUOTAS, snapshot.quotas, _pressure),
+        quotas_omitted=max(0, len(snapshot.quotas) - MAX_QUOTAS),
+        failed=snapshot.failed[-MAX_FAILED:],
+        failed_omitted=max(0, len(snapshot.failed) - MAX_FAILED),
     )
+
+
+def _pressure(quota: QuotaInfo) -> tuple[int, float]:
+    shares = (quota.used.get(name, 0.0) / limit for name, limit in quota.limits.items())
+    return quota.waiting, max(shares, default=0.0)
 
 
 def _most_telling(actors: list[ActorInfo]) -> list[ActorInfo]:

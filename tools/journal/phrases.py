@@ -32,9 +32,9 @@ def clipped(text: str) -> str:
     return text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 1] + "…"
 
 
-def listed(names: Sequence[str]) -> str:
-    """The first few names, and a count of the rest."""
-    more = len(names) - _MAX_LISTED
+def listed(names: Sequence[str], total: int = 0) -> str:
+    """The first few names, and a count of the rest, of `total` if these are not all."""
+    more = max(total, len(names)) - min(len(names), _MAX_LISTED)
     return ", ".join(names[:_MAX_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 

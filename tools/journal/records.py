@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from unknot import events
 from unknot.actors.api.activity import ActorInfo, KindInfo, NodeInfo, StoreInfo, TurnInfo
-from unknot.actors.api.snapshot import Counters, ExecutorInfo, RecoveryInfo, WaitInfo
+from unknot.actors.api.snapshot import Counters, ExecutorInfo, FailedActor, RecoveryInfo, WaitInfo
+from unknot.core.quotas import QuotaInfo
 
 VERSION = 1
 MAX_LINE_BYTES = 16 * 1024 * 1024
@@ -27,6 +28,8 @@ class Start(_Record, frozen=True, tag="journal.start"):
     mode: str
     detailed: bool = False
     """Whether its samples have the fields with defaults. The first release wrote none of them."""
+    heartbeat: float | None = None
+    """The seconds after which a silent run writes an `Alive`, if it does."""
 
 
 class Sample(_Record, frozen=True, tag="journal.sample"):
@@ -47,6 +50,12 @@ class Sample(_Record, frozen=True, tag="journal.sample"):
     slow: list[TurnInfo] = []
     stores: list[StoreInfo] = []
     nodes: list[NodeInfo] = []
+    quotas: list[QuotaInfo] = []
+    """Those with the most waiters, and then the fullest."""
+    quotas_omitted: int = 0
+    failed: list[FailedActor] = []
+    """The latest."""
+    failed_omitted: int = 0
     last: bool = False
     """The run was closed in good order. One that was killed has no such sample."""
 
@@ -57,10 +66,14 @@ class Dropped(_Record, frozen=True, tag="journal.dropped"):
     count: int
 
 
-Record = Start | Sample | Dropped | events.Event
+class Alive(_Record, frozen=True, tag="journal.alive"):
+    """The process has nothing to record, or its loop is blocked, but it has not died."""
+
+
+Record = Start | Sample | Dropped | Alive | events.Event
 
 KINDS: dict[Any, Any] = {
     cls.__struct_config__.tag: cls
-    for cls in (Start, Sample, Dropped, *(getattr(events, name) for name in events.__all__))
+    for cls in (Start, Sample, Dropped, Alive, *(getattr(events, name) for name in events.__all__))
     if cls is not events.Event
 }

@@ -51,6 +51,7 @@ class Turn(Struct, frozen=True):
     stack: tuple[str, ...]
     is_bystander: bool = False
     """Whether it only waits behind a knot."""
+    cancelled: bool = False
 
 
 class Row(Struct, frozen=True, omit_defaults=True):
@@ -98,6 +99,10 @@ class Aborted(Struct, frozen=True, omit_defaults=True):
     aborted: bool
     elsewhere: str = ""
     """For a call that is not open here, a sentence on which other node may have it."""
+    is_remote: bool = False
+    """Whether its callee is in another process, where its turn may run on unseen."""
+    unended: list[Turn] = []
+    """Its turn, if that still runs."""
 
 
 class Drained(Struct, frozen=True, omit_defaults=True):
@@ -106,6 +111,9 @@ class Drained(Struct, frozen=True, omit_defaults=True):
     drained: bool
     other_nodes: list[str] = []
     """The nodes of its spread domains that were not drained."""
+    unended: list[Turn] = []
+    """The first of the turns that still run."""
+    unended_omitted: int = 0
 
 
 def check_token(name: str, token: object) -> None:

@@ -3,19 +3,23 @@
 import asyncio
 import os
 import threading
+import time
 from pathlib import Path
 from typing import BinaryIO, Self
 
 import anyio
 import msgspec
+from msgspec.structs import replace
 
 from unknot.actors.api.federation import Federation
 from unknot.core.checks import require_count
 from unknot.core.gil import GilSharing
 from unknot.core.log import log
 from unknot.journal.observer import DEFAULT_INTERVAL, Observer, check_settings
-from unknot.journal.records import MAX_LINE_BYTES, Dropped, Record, Start
+from unknot.journal.records import MAX_LINE_BYTES, Alive, Dropped, Record, Start
 
+HEARTBEAT = 2.0
+"""The longest that a living process leaves its journal silent, which bounds the time of a death."""
 _SECONDS_BETWEEN_WRITES = 0.1
 """Waking the thread for each event would slow the loop."""
 
@@ -54,7 +58,8 @@ class Journal:
         self._lock = threading.Lock()
         self._unwritten = bytearray()
         self._dropped = self._noted = 0
-        self._now = 0.0
+        self._now = self._put_at = 0.0
+        """The time of the last record, by the loop's clock and by the monotonic one."""
         self._entered = False
         self._closing = threading.Event()
         self._sharing = GilSharing(DEFAULT_INTERVAL)
@@ -83,9 +88,11 @@ class Journal:
             await asyncio.to_thread(self._thread.join)
 
     def _put(self, record: Record) -> None:
+        if isinstance(record, Start):
+            record = replace(record, heartbeat=HEARTBEAT)
         line = msgspec.json.encode(record) + b"\n"
         with self._lock:
-            self._now = record.time
+            self._now, self._put_at = record.time, time.monotonic()
             fits = len(self._unwritten) + len(line) <= self._buffer and len(line) <= MAX_LINE_BYTES
             if fits or isinstance(record, Start):
                 self._note_drops()
@@ -98,12 +105,21 @@ class Journal:
             self._noted += count
             self._unwritten += msgspec.json.encode(Dropped(time=self._now, count=count)) + b"\n"
 
+    def _beat(self) -> None:
+        """The thread does this, or a blocked loop would pass for a dead process."""
+        with self._lock:
+            silence = time.monotonic() - self._put_at
+            if silence >= HEARTBEAT and not self._unwritten:
+                self._now, self._put_at = self._now + silence, self._put_at + silence
+                self._unwritten += msgspec.json.encode(Alive(time=round(self._now, 3))) + b"\n"
+
     def _write(self, file: BinaryIO) -> None:
         """What a full disk refuses stays in the buffer, and is tried again."""
         failing = last = False
         with file:
             while not last:
                 last = self._closing.wait(_SECONDS_BETWEEN_WRITES)
+                self._beat()
                 try:
                     self._flush(file)
                     failing = False

@@ -83,7 +83,7 @@ class Measures:
     def __init__(self, federation: Federation, instruments: Instruments) -> None:
         self._federation, self._instruments = federation, instruments
         self._loop = asyncio.get_running_loop()
-        self._counted = {domain.name: domain.completed for domain in levels_of(federation)}
+        self._counted = {domain.name: domain for domain in levels_of(federation)}
         self._unsubscribe = federation.subscribe(self._count)
         self._tick()
 
@@ -114,11 +114,13 @@ class Measures:
         """Returns the number of actors."""
         reading, domains = Counter[tuple[str, str]](), levels_of(self._federation)
         for domain in domains:
-            label, completed = self._instruments.label(domain.name), domain.completed
-            self._instruments.completed.add(
-                completed - self._counted.get(domain.name, 0), {"domain": label}
-            )
-            self._counted[domain.name] = completed
+            label, before = self._instruments.label(domain.name), self._counted.get(domain.name)
+            turns = domain.completed - (before.completed if before else 0)
+            self._instruments.completed.add(turns, {"domain": label})
+            for ending, tasks in domain.tasks.items():
+                if (new := tasks - (before.tasks[ending] if before else 0)) > 0:
+                    self._instruments.outcomes.add(new, {"domain": label, "outcome": ending})
+            self._counted[domain.name] = domain
             if domain.is_up:
                 reading["unknot.recoveries.in_progress", label] += domain.recoveries
                 reading["unknot.recovery.stalled", label] += domain.is_stalled

@@ -74,8 +74,8 @@ def test_an_operator_sees_a_backlog_then_its_stuck_turn_and_copies_its_id(watch,
         watch(url, permissions=clipboard) as page,
     ):
         play(backlog)
-        expect(page.locator(".verdict strong")).to_have_text("Deadlock detection is off")
-        expect(page.locator(".verdict")).to_contain_text("500 calls are queued")
+        expect(page.locator(".verdict strong")).to_have_text("500 calls are backed up")
+        expect(page.locator(".verdict")).to_contain_text("a/slow has 500 calls queued")
         names = page.locator(".actors td:first-child")
         expect(page.locator(".actors tbody tr").first).to_contain_text("a/slow01 of 1500")
         page.get_by_role("button", name="actor", exact=True).click()

@@ -226,7 +226,7 @@ def test_ten_thousand_actors_fold_into_a_few_nodes(run_of, tmp_path):
     assert [node["label"] for node in nodes.values() if node["role"] == "bystander"] == [
         "1,920 actors"
     ]
-    assert moment["caveats"] == ["The sample left out 500 waits."]
+    assert moment["caveats"] == ["The sample left out 500 waits.", "Not listed: 30 more knots."]
 
 
 def test_a_knot_too_long_to_draw_is_still_closed(run_of, tmp_path):

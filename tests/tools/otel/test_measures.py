@@ -90,3 +90,18 @@ def test_the_documented_alert_fires_in_the_interlock_alone(provider, mode, stuck
     assert (600 in seen) == stuck
     if stuck:
         assert [set(gauge.values()) for gauge in seen[600]] == [{1}, {2}]
+
+
+@pytest.mark.virtual
+async def test_tasks_that_are_cancelled_or_raise_are_not_on_time(provider):
+    async with Federation() as federation:
+        instrument(federation, meter_provider=provider)
+        executor = await spawn(federation, "a", admission=Admission())
+        run = delegate(executor.rest, SLA(deadline=60))
+        await run(0.1)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(run(1.0), 0.5)
+        with pytest.raises(TypeError):
+            await run("no number")
+    outcomes = scrape("unknot_admission_outcomes_total", by="outcome")
+    assert outcomes == {"accepted": 3, "on_time": 1, "cancelled": 1, "failed": 1}

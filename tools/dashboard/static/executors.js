@@ -3,7 +3,8 @@
 const percent = (part, of, digits) => `${(of ? 100 * part / of : 0).toFixed(digits)}%`;
 
 /** The figures of `unknot replay`'s table, with its words and its rounding. */
-function requestTiles({ requests: { accepted, refused, countered, missed, on_time }, load }) {
+function requestTiles({ requests, load }) {
+  const { accepted, refused, countered, missed, on_time } = requests;
   const offered = accepted + refused;
   return terms([
     ["offered", whole(offered)],
@@ -11,7 +12,8 @@ function requestTiles({ requests: { accepted, refused, countered, missed, on_tim
     [`refused, ${percent(refused, offered, 1)}`, whole(refused)],
     [`countered, ${percent(countered, offered, 1)}`, whole(countered)],
     [`missed, ${percent(missed, accepted, 2)}`, whole(missed)],
-    ["goodput", percent(on_time, offered, 1)],
+    ...["failed", "cancelled", "evicted"].filter((name) => requests[name]).map((name) => [name, whole(requests[name])]),
+    ["goodput", on_time === null ? "not recorded" : percent(on_time, offered, 1)],
     ...(load === null ? [] : [["load", load.toFixed(2)]]),
   ].map(([name, value]) => [soft(name), value]), { class: "tiles" });
 }
@@ -21,7 +23,7 @@ function executorsPanel(goToTime, peers) {
   const list = html("div");
   const note = html("p", { class: "soft" },
     "Each request counts once. A countered one was accepted on a counter-offer. Missed is a share of the accepted, "
-    + "and the rest are shares of the offered. Goodput is what finished on time.");
+    + "and the rest are shares of the offered. Goodput is what has returned a result on time.");
   const element = html("section", { class: "executors" }, heading("Admission"), list, note);
   const cards = new Map();
 
@@ -52,10 +54,10 @@ function executorCard(address, goToTime, peers) {
   const isThis = (executor) => executor.address === address;
 
   function show(run, moment, executor) {
-    const { envelope, capacity } = executor;
+    const { envelope, capacity, methods_omitted } = executor;
     figures.replaceChildren(
       requestTiles(executor),
-      html("div", { class: "figures" }, envelopeFigures(envelope), capacityFigures(capacity)));
+      html("div", { class: "figures" }, envelopeFigures(envelope, methods_omitted), capacityFigures(capacity)));
     const series = (read, of = run) => charted(of).flatMap(({ time, executors }) =>
       executors.filter(isThis).map((each) => [time, read(each)]));
     const counts = (title, name, tint) => {
@@ -92,7 +94,7 @@ function executorCard(address, goToTime, peers) {
 // Slot-seconds alone would rise in a burst, with the horizon.
 const spareShare = ({ envelope, capacity }) => capacity.slot_seconds / (envelope.slots * capacity.horizon);
 
-function envelopeFigures({ slots, window, throughput, load, methods }) {
+function envelopeFigures({ slots, window, throughput, load, methods }, omitted) {
   return html("div", {},
     html("h4", {}, "Published envelope"),
     html("p", { class: "soft" }, `how the last ${duration(window)} went; no promise`),
@@ -100,7 +102,8 @@ function envelopeFigures({ slots, window, throughput, load, methods }) {
       ["busy", `${whole(100 * load)}% of ${whole(slots)} slots`],
       ["throughput", `${rounded(throughput)} a second`],
       ...Object.entries(methods).map(([name, { p50, p99 }]) => [name, `p50 ${duration(p50)}, p99 ${duration(p99)}`]),
-    ]));
+    ]),
+    omitted > 0 && html("p", { class: "soft" }, `and ${whole(omitted)} more, which are quicker`));
 }
 
 function capacityFigures(capacity) {

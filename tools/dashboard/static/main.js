@@ -41,6 +41,7 @@ function sayHow(run, update, isFollowing) {
   const latest = run?.moments.at(-1);
   const isTroubled = latest?.tone === "alarm" || latest?.tone === "warning";
   document.title = isTroubled ? `${latest.headline} · unknot` : "unknot";
+  document.body.classList.toggle("gone", update === null);
   if (update === null) {
     const last = run ? ` It was last heard at ${toTheSecond(run, latest.time)} on ${dateAndZone(run, latest.time)}.` : "";
     say("alarm", "disconnected", `The app has gone, or cannot be reached.${last}`);

@@ -21,6 +21,7 @@ function panelsOf(run, { waits, peers, goToTime, goToMoment }) {
 
 /** Appends the run to `parent`. `peers` share its clock, and `onMove` is told where it goes. */
 function runView(parent, run, { peers = [], onMove = () => {}, onShow = () => {} }) {
+  run = withTimesOfDeath(run);
   let moment = run.moments.find((each) => each.id === run.opens_at);
   let following = Boolean(run.live);
   let player = null;

@@ -15,19 +15,23 @@ function callId(id) {
 
 const stackOf = (frames) => html("pre", { class: "stack" }, frames.join("\n"));
 
-function knotCard({ cycle, calls }) {
+function knotCard({ cycle, calls, calls_omitted }) {
   const names = cycle.length > 6 ? [...cycle.slice(0, 5), `${whole(cycle.length - 5)} more`] : cycle;
   return html("div", { class: "card knot-card warning" },
     html("h4", {}, [...names, cycle[0]].join(" → "), " ", html("span", { class: "age" })),
     calls.map((call) => html("p", { class: "call" },
-      html("span", {}, `${call.caller} → ${call.callee}.${call.method} `, soft(call.state)), callId(call.call_id))));
+      html("span", {}, `${call.caller} → ${call.callee}.${call.method} `, soft(call.state)), callId(call.call_id))),
+    calls_omitted > 0 && soft(`and ${whole(calls_omitted)} more between these actors`));
 }
 
-function turnCard(state, { call_id, address, method, waits_for, awaits_at, stack }) {
+function turnCard(state, { call_id, address, method, waits_for, awaits_at, stack, is_bystander, cancelled }) {
   const line = (name, ...content) => html("p", { class: "fact" }, soft(`${name} `), html("span", {}, content));
-  return html("div", { class: state === "stuck" ? "card stuck-card alarm" : "card slow-card calm" },
+  const look = is_bystander ? "bystander-card calm" : state === "stuck" ? "stuck-card alarm" : "slow-card calm";
+  return html("div", { class: `card ${look}` },
     html("div", { class: "call" },
-      html("h4", {}, `${address}.${method} `, html("span", { class: "age" })), callId(call_id)),
+      html("h4", {}, `${address}.${method} `, html("span", { class: "age" }), is_bystander && soft(" behind a knot")), callId(call_id)),
+    cancelled && line("cancelled", "but it has not ended: its clean-up hangs, or it has swallowed that.",
+      html("span", { class: "advice" }, " An abort interrupts it again. If it outlives that too, restart the process.")),
     awaits_at && line("awaits at", html("code", { class: "awaits" }, awaits_at)),
     waits_for.length > 0 && line("waits for", waits_for.join(", ")),
     line("behind it", html("span", { class: "behind" })),
@@ -46,8 +50,8 @@ function cardList() {
 
   function show(knots, turns, state) {
     const subjects = [
-      ...knots.map((knot) => [JSON.stringify([knot.cycle, knot.calls]), knot, knotCard]),
-      ...turns.map((turn) => [JSON.stringify([turn.call_id, turn.stack, turn.waits_for]), turn, () => turnCard(state, turn)]),
+      ...knots.map((knot) => [JSON.stringify([knot.cycle, knot.calls, knot.calls_omitted]), knot, knotCard]),
+      ...turns.map((turn) => [JSON.stringify([turn.call_id, turn.stack, turn.waits_for, turn.is_bystander, turn.cancelled]), turn, () => turnCard(state, turn)]),
     ];
     const kept = cards;
     cards = new Map(subjects.map(([key, subject, make]) => [key, kept.get(key) ?? make(subject)]));
@@ -62,16 +66,16 @@ function cardList() {
 
 function troublePanel(isLive) {
   const list = cardList();
-  const advice = html("p", { class: "soft" }, "To end one: ",
-    html("code", {}, `unknot abort ${isLive ? location.href : "URL"} CALL_ID`), ". The app needs an operator’s token for that.");
+  const advice = html("p", { class: "soft advice" }, "To end one: ",
+    html("code", {}, `unknot abort ${location.href} CALL_ID`), ". The app needs an operator’s token for that.");
   const element = html("section", { class: "trouble" }, heading("What is stuck"), list.element, advice);
+  element.classList.toggle("gone", !isLive); // a recording has no app to act on
 
   function show(run, moment) {
     // A knot that is about to be broken would only make a live page jump.
     const [standing, stuck] = [moment.standing.filter((knot) => !run.live || knot.age >= 1), moment.stuck];
     list.show(standing, stuck, "stuck");
     element.hidden = !standing.length && !stuck.length;
-    advice.hidden = run.unix_time === null;
   }
   return { element, show };
 }
