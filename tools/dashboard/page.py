@@ -2,12 +2,13 @@
 
 import base64
 import hashlib
+from html import escape
 from importlib.resources import files
 from string import Template
 
 import msgspec
 
-from unknot.dashboard.view import Recording
+from unknot.dashboard.view import Recording, Story
 
 _STATIC = files("unknot.dashboard") / "static"
 _PLACES = {"page.css": -1, "dom.js": -1, "main.js": 1}
@@ -30,12 +31,18 @@ def render(recording: Recording | None) -> bytes:
     page = Template((_STATIC / "page.html").read_text("utf-8")).substitute(
         policy="; ".join(policy),
         style=_joined(".css"),
+        story=_told(recording.story) if recording and recording.story else "",
         plotly=plotly,
         script=script,
         # With no "<" in it, no name can end its script element.
         recording=msgspec.json.encode(recording).decode().replace("<", "\\u003c"),
     )
     return page.encode()
+
+
+def _told(story: Story) -> str:
+    paragraphs = "".join(f"<p>{escape(text)}</p>" for text in story.paragraphs)
+    return f'<section class="story"><h2>{escape(story.headline)}</h2>{paragraphs}</section>'
 
 
 def _joined(suffix: str) -> str:

@@ -191,6 +191,13 @@ class Run(Struct, frozen=True, kw_only=True):
     dropped: int = 0
 
 
+class Story(Struct, frozen=True):
+    """What a reader must know first, set above the runs."""
+
+    headline: str
+    paragraphs: list[str]
+
+
 class Recording(Struct, frozen=True):
     """The runs that a page with no server holds."""
 
@@ -198,6 +205,7 @@ class Recording(Struct, frozen=True):
     runs: list[Run]
     same_clock: bool = False
     """Whether the runs' sliders move together."""
+    story: Story | None = None
 
 
 class Update(Struct, frozen=True):

@@ -89,6 +89,16 @@ def least_contrast(page):
     }""")
 
 
+def expect_fit_for_a_phone(page):
+    """Nothing is cropped, and every control can be hit with a thumb."""
+    page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
+    for stage in page.locator(".stage").all():
+        assert stage.evaluate("it => it.scrollWidth <= it.clientWidth")
+    controls = page.locator("button, input, select, summary").filter(visible=True)
+    heights = controls.evaluate_all("all => all.map(it => [it.offsetHeight, it.outerHTML])")
+    assert min(heights)[0] >= 44, min(heights)
+
+
 async def hostile(cast):
     await cast.ring(f"constructor/{HOSTILE}", "toString/__proto__")
     await cast.overload(f"constructor/x{HOSTILE}")

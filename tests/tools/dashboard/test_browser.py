@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from tests.tools.dashboard.apps import HOSTILE_ERROR, record, tangle, write
 from tests.tools.dashboard.pages import (
     PLACES,
+    expect_fit_for_a_phone,
     expect_only_text,
     expect_readable_graph,
     hostile,
@@ -36,6 +37,9 @@ def demo(tmp_path_factory):
 def test_the_demo_opens_on_the_interlock_beside_its_cure(visit, demo):
     page = visit(demo)
     failure, cure = page.locator(".run").nth(0), page.locator(".run").nth(1)
+    story = page.locator(".story")
+    expect(story).to_contain_text(re.compile(r"6 jobs finish in 3.7 s.* 41 minutes.*A ticket is"))
+    expect(cure.locator("output")).to_contain_text("of 3.66 s")
     expect(failure.locator(".verdict")).to_contain_text(
         re.compile(r"alpha → beta → gamma → alpha\), and nothing has completed for 2\d min")
     )
@@ -163,6 +167,7 @@ def test_a_replay_has_the_reports_figures_under_the_traces_names(
         {"time": n / 4, "duration_s": 1 + n % 7, "deadline_s": 9, "method": HOSTILE_ERROR}
         for n in range(300)
     ]
+    rows[2]["duration_s"] = 100  # the rule runs it to its end, and so ends later
     trace = tmp_path / "<i>.jsonl"
     trace.write_text("\n".join(map(json.dumps, rows)))
     page = visit(off_this_thread(write_page, "replay", trace, "--json", *options).as_uri())
@@ -192,8 +197,13 @@ def test_a_replay_has_the_reports_figures_under_the_traces_names(
     assert (
         policies["rule_60s_fifo"]["total"]["missed"] > 0 < policies["admission"]["total"]["refused"]
     )
-    runs[1].get_by_role("slider").press("Home")
-    expect(runs[0].locator("output b")).to_have_text("0.00 s")
+    totals = page.locator(".tiles").all_inner_texts()
+    assert len(set(page.locator("output b").all_inner_texts())) == 2  # they end at different times
+    for moved, other in (runs, runs[::-1]):
+        moved.get_by_role("slider").press("Home")
+        expect(other.locator("output b")).to_have_text("0.00 s")
+        moved.get_by_role("slider").press("End")
+        assert page.locator(".tiles").all_inner_texts() == totals
     assert page.locator("img, a, i, main script").count() == 0
 
 
@@ -276,6 +286,14 @@ def test_journals_with_skewed_clocks_are_lined_up_by_their_shared_calls(
 
 def test_on_a_phone_a_swipe_over_a_chart_scrolls_and_a_tap_moves_the_time(visit, demo):
     page = visit(demo, viewport={"width": 390, "height": 800}, has_touch=True, is_mobile=True)
+    expect_fit_for_a_phone(page)
+    waits = page.locator(".waits").first
+    assert waits.locator(".node.actor text").first.bounding_box()["height"] >= 12
+    expect(waits.locator(".node.actor")).not_to_contain_text(["…"])
+    waits.get_by_role("button", name="Enlarge").tap()
+    expect_readable_graph(waits)
+    waits.get_by_role("button", name="Fit").tap()
+    expect_fit_for_a_phone(page)
     chart, readout = page.locator(".chart").first, page.locator("output b").first
     chart.scroll_into_view_if_needed()
     box, before, top = chart.bounding_box(), readout.inner_text(), page.evaluate("scrollY")

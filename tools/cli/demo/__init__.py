@@ -35,7 +35,7 @@ def demo(*, json: JsonFlag = False, html: HtmlOption = None) -> None:
 
 def _run_and_record(html: Path) -> Demo:
     from unknot.dashboard.simulations import Recorder
-    from unknot.dashboard.view import Recording
+    from unknot.dashboard.view import Recording, Story
 
     failure, cure = Recorder(), Recorder(interval=0.1)
     report = run(failure, cure)
@@ -43,7 +43,8 @@ def _run_and_record(html: Path) -> Demo:
         failure.run("Without tickets", "aborts queue with the work; an operator ends it"),
         cure.run("With tickets", "aborts have a lane of their own, and an order"),
     ]
-    write_html(html, Recording("The same six jobs and three deadlocks, in simulated time", runs))
+    story = Story(*interlock.explain(report.interlock))
+    write_html(html, Recording("The same jobs twice, in simulated time", runs, story=story))
     return report
 
 

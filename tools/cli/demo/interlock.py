@@ -17,6 +17,7 @@ from rich.text import Text
 
 from unknot import Actor, DeadlockError, Event, Federation, Recovery, call_options
 from unknot.core.events import RecoveryInterlocked, RecoveryStalled
+from unknot.journal.phrases import counted
 from unknot.policies.recovery.settings import ModeName
 from unknot.replay.driver import Observer, attach
 from unknot.testing import Faults, simulate
@@ -92,10 +93,10 @@ async def _run_jobs(mode: ModeName, federation: Federation) -> Outcome:
     federation.subscribe(events.append)
     jobs = await _start_jobs(federation)
     readings: list[Reading] = []
-    drains, counted = 0, federation.snapshot().counters.completed
+    drains, before = 0, federation.snapshot().counters.completed
     while (await asyncio.wait(jobs, timeout=60))[1]:
         snapshot = federation.snapshot()
-        turns, counted = snapshot.counters.completed - counted, snapshot.counters.completed
+        turns, before = snapshot.counters.completed - before, snapshot.counters.completed
         readings.append(Reading(len(readings) + 1, turns, len(snapshot.recoveries)))
         if len(readings) >= MINUTES_UNTIL_DRAIN:
             drains += 1
@@ -134,6 +135,27 @@ async def _finish(agent: Colleague, peer: str, *, thinking: float, priority: int
                 return await agent.consult(peer, thinking)
         except DeadlockError:
             await asyncio.sleep(random.uniform(0, 3))
+
+
+def explain(report: Contrast) -> tuple[str, list[str]]:
+    """The outcome, and what a newcomer needs to follow it, for the page."""
+    failure, cure = report.failure, report.cure
+    minutes = counted(round(failure.finished_at / 60), "minute")
+    headline = (
+        f"With tickets, {counted(cure.jobs, 'job')} finish in {cure.finished_at:.1f} s. "
+        f"Without them, the same jobs take {minutes} and need an operator."
+    )
+    return headline, [
+        f"Agents in {len(DOMAINS)} domains, each a service of its own, consult each other and "
+        f"form {counted(cure.deadlocks_broken, 'deadlock')}, or knots. To break a knot, a domain "
+        "asks its neighbour to abort one call.",
+        "Without tickets, all ask at once, and none reads a request until its own is answered. "
+        "So recovery itself deadlocks, for good. Here an operator ends that after "
+        f"{MINUTES_UNTIL_DRAIN} minutes, by failing every open call.",
+        "A ticket is a number that a domain takes before it breaks a knot. It puts all recoveries "
+        "in one order, so they cannot wait for each other in a circle. Their messages also get a "
+        "lane of their own, past the blocked work.",
+    ]
 
 
 def render(report: Contrast) -> RenderableType:

@@ -1,6 +1,8 @@
 // The wait graph, drawn at the places that the plan gives.
 
 const NODE = { width: 140, height: 44 };
+const NARROW = { width: 88, squeeze: 0.6 }; // on a phone, a node's width and the share of the plan's
+const PHONE = matchMedia("(max-width: 600px)");
 const MARGIN = 14;
 const SCALE = { least: 0.85, most: 1.1, tallest: 640 }; // below the least, names cannot be read
 const LEAST_OF_A_PAIR = 0.66; // runs side by side are there to be seen whole
@@ -25,15 +27,16 @@ function waitsPanel() {
     onpointerleave: ({ pointerType }) => pointerType === "touch" || pointAt(undefined),
   });
   const note = html("p", { class: "soft" });
-  const zoom = html("button", { class: "control soft", onclick: () => { isOverview = !isOverview; fit(); } });
+  const zoom = html("button", { class: "control soft", onclick: () => { isFlipped = !isFlipped; redraw(); centreOnKnot(); } });
   const key = legend(LEGEND.map(([kind, name]) => [
     svg("svg", { width: 36, height: 20, viewBox: "0 0 47 26", "aria-hidden": true },
       arrow(kind, [[0, 13], [23, 13], [46, 13]], {})),
     name,
   ]));
   const element = html("section", { class: "waits" }, heading("Who waits for whom", "", zoom), stage, note, key);
-  let isOverview = false;
-  let frame, pointedAt;
+  let isFlipped = false;
+  let frame, pointedAt, shown, isSqueezed;
+  const isOverview = () => PHONE.matches !== isFlipped;
 
   function pointAt(id) {
     pointedAt = id;
@@ -42,7 +45,7 @@ function waitsPanel() {
     }
   }
 
-  /** Names stay readable and the picture scrolls, unless the reader asks to see it whole. */
+  /** A large picture scrolls so that names stay readable, but on a phone it begins whole. */
   function fit() {
     const drawing = stage.querySelector("svg");
     zoom.hidden = !drawing;
@@ -53,13 +56,22 @@ function waitsPanel() {
     const across = stage.clientWidth / width;
     const snug = Math.min(SCALE.most, across, SCALE.tallest / height);
     const isWhole = snug >= (article.closest(".pair") ? LEAST_OF_A_PAIR : SCALE.least);
-    const scale = isOverview || isWhole ? snug : SCALE.least;
+    const scale = isOverview() || isWhole ? snug : SCALE.least;
     drawing.setAttribute("width", Math.floor(scale * width));
     drawing.setAttribute("height", Math.floor(scale * height));
-    zoom.hidden = isWhole;
-    zoom.textContent = isOverview ? "Enlarge" : "Fit";
+    zoom.hidden = isWhole && !(PHONE.matches && (isSqueezed || isFlipped));
+    zoom.textContent = isOverview() ? "Enlarge" : "Fit";
   }
-  addEventListener("resize", fit);
+
+  function redraw() {
+    const { graph, plan } = shown;
+    const boxes = Object.values(plan.boxes);
+    const width = Math.max(...boxes.map((box) => box.x + box.width)) - Math.min(...boxes.map((box) => box.x));
+    isSqueezed = PHONE.matches && isOverview() && SCALE.least * (width + 2 * MARGIN) > stage.clientWidth;
+    draw(graph, isSqueezed ? squeezed(plan) : { ...plan, node: NODE });
+    fit();
+  }
+  addEventListener("resize", redraw);
 
   /** The frame holds all that is drawn. While the boxes stay it only grows, so nothing shakes. */
   function reframe(drawing, boxes) {
@@ -101,7 +113,23 @@ function waitsPanel() {
     centreOnKnot();
     element.scrollIntoView({ block: "nearest" });
   }
-  return { element, reveal, show: (run, moment) => draw(moment.graph, moment.plan) };
+
+  function show(run, moment) {
+    shown = moment;
+    redraw();
+  }
+  return { element, reveal, show };
+}
+
+/** Narrower nodes that stand closer keep their names larger than shrinking the whole would. */
+function squeezed({ boxes, places }) {
+  const { width, squeeze } = NARROW;
+  const each = (table, change) => Object.fromEntries(Object.entries(table).map(([name, value]) => [name, change(value)]));
+  return {
+    boxes: each(boxes, (box) => ({ ...box, x: squeeze * box.x, width: squeeze * box.width })),
+    places: each(places, ([x, y]) => [squeeze * x, y]),
+    node: { ...NODE, width },
+  };
 }
 
 function picture(graph, plan) {
@@ -114,20 +142,24 @@ function picture(graph, plan) {
   // A scene also has boxes for domains that this moment knows nothing of, as in other processes.
   const isIdle = (name) => graph.domains.includes(name) && !graph.nodes.some((node) => node.domain === name);
   const names = graph.nodes.map((node) => node.label);
-  const drawn = (link) => arrow(`${link.role}${link.presumed ? " presumed" : ""}`, route(link, plan.places, isInside), link);
+  const routes = new Map(links.map((link) => [link, route(link, plan, isInside)]));
+  const drawn = (link) => arrow(`${link.role}${link.presumed ? " presumed" : ""}`, routes.get(link), link,
+    link.role === "victim" ? clearSpot(link.label, midpoint(routes.get(link)), plan, [...routes.values()].flat()) : undefined);
   return svg("svg", { role: "img", "aria-label": "Who waits for whom" },
     Object.entries(plan.boxes).map(([name, box]) => domainBox(name, box, isIdle(name), Object.keys(plan.boxes))),
     links.filter((link) => link.role !== "victim").map(drawn),
-    graph.nodes.map((node) => nodeBox(node, plan.places[node.id], names)),
-    links.filter((link) => link.role === "victim").map(drawn)); // within one box, a node could hide its label
+    graph.nodes.map((node) => nodeBox(node, plan.places[node.id], plan.node, names)),
+    links.filter((link) => link.role === "victim").map(drawn));
 }
 
 const ruler = document.createElement("canvas").getContext("2d");
 
-function fits(text, width, font) {
+function widthOf(text, font) {
   ruler.font = `${font} ${getComputedStyle(document.body).fontFamily}`;
-  return ruler.measureText(text).width <= width;
+  return ruler.measureText(text).width;
 }
+
+const fits = (text, width, font) => widthOf(text, font) <= width;
 
 /** Keeps a name's beginning, and the part where it differs from the name that is most like it. */
 function shortened(name, others, width, font) {
@@ -154,10 +186,10 @@ function domainBox(name, { x, y, width, height, label_below }, isIdle, names) {
     isIdle && svg("text", { class: "idle", x: x + width / 2, y: y + height / 2 + 5 }, "no waits"));
 }
 
-function nodeBox(node, [x, y], names) {
-  const { width, height } = NODE;
-  // Of "3 busy · 1,024 queued", the queue's length matters more.
-  const detail = fits(node.detail, width - 4, "13px") ? node.detail : node.detail.split(" · ").at(-1);
+function nodeBox(node, [x, y], { width, height }, names) {
+  // Of "3 busy · 1,024 queued" the queue's length matters more, and of "stuck for 3 min" that it is stuck.
+  const brief = node.detail.split(" · ").at(-1);
+  const detail = [node.detail, brief, brief.split(" ")[0]].find((text) => fits(text, width - 4, "13px")) ?? "";
   const rx = node.kind === "recovery" ? height / 2 : 7;
   const card = (shift) => svg("rect", { x: shift - width / 2, y: shift - height / 2, width, height, rx });
   return svg("g", { class: `node ${node.kind} ${node.role}`, "data-id": node.id, transform: `translate(${x} ${y})` },
@@ -171,21 +203,44 @@ function nodeBox(node, [x, y], names) {
 const along = ([from, via, to], t) =>
   [0, 1].map((axis) => (1 - t) ** 2 * from[axis] + 2 * t * (1 - t) * via[axis] + t ** 2 * to[axis]);
 
-const touches = ([x, y], [centreX, centreY]) =>
-  Math.abs(x - centreX) < NODE.width / 2 + 3 && Math.abs(y - centreY) < NODE.height / 2 + 3;
+const midpoint = (points) => points[Math.floor(points.length / 2)];
+
+const isNear = ([x, y], [centreX, centreY], { width, height }) =>
+  Math.abs(x - centreX) < width / 2 + 3 && Math.abs(y - centreY) < height / 2 + 3;
+
+/** Where a label goes beside a victim's cross: off the nodes above all, then off boxes' edges and arrows. */
+function clearSpot(label, [x, y], { places, boxes, node }, arrows) {
+  const size = { width: widthOf(label, "700 13px"), height: 14 };
+  const grown = ({ width, height }, sign = 1) => ({ width: width + sign * size.width, height: height + sign * size.height });
+  const cost = (spot) => {
+    const onNodes = Object.values(places).filter((place) => isNear(spot, place, grown(node)));
+    const onEdges = Object.values(boxes).filter((box) => {
+      const centre = [box.x + box.width / 2, box.y + box.height / 2];
+      const isOnName = isNear(spot, [box.x + 44, box.y + (box.label_below ? box.height - 17 : 17)], grown({ width: 60, height: 14 }));
+      return isOnName || (isNear(spot, centre, grown(box)) && !isNear(spot, centre, grown(box, -1.3)));
+    });
+    const onArrows = arrows.some((point) => isNear(point, spot, size));
+    return 1000 * onNodes.length + 60 * onEdges.length + 90 * onArrows + Math.hypot(spot[0] - x, spot[1] - y);
+  };
+  const aside = size.width / 2 + 16;
+  const spots = [0, -aside, aside].flatMap((across) =>
+    [0, -10, 10, -21, 21, -36, 36].filter((down) => across || Math.abs(down) > 20).map((down) => [x + across, y + down]));
+  return spots.reduce((best, spot) => (cost(spot) < cost(best) ? spot : best));
+}
 
 /** Points on a curve between two nodes. It bends to its left, so a wait and its answer part. */
-function route(link, places, isInside) {
+function route(link, { places, node }, isInside) {
+  const touches = (point, place) => isNear(point, place, node);
   const [from, to] = [places[link.source], places[link.target]];
   if (from === to) {
-    const [x, y] = [from[0] + NODE.width / 2 - 28, from[1] - NODE.height / 2];
+    const [x, y] = [from[0] + node.width / 2 - 28, from[1] - node.height / 2];
     return Array.from({ length: 17 }, (_, step) =>
       [x - 20 * Math.cos(step * Math.PI / 16), y - 24 * Math.sin(step * Math.PI / 16)]);
   }
   const others = Object.values(places).filter((place) => place !== from && place !== to);
   const [across, down] = [to[0] - from[0], to[1] - from[1]];
   const length = Math.hypot(across, down);
-  const least = length < 180 && !down ? 44 : 0; // neighbours in a row have no room between them
+  const least = length < node.width + 40 && !down ? 44 : 0; // neighbours in a row have no room between them
   const curves = BENDS.map((bend) => {
     const reach = 2 * (bend + Math.sign(bend) * least / 2) / length;
     const via = [(from[0] + to[0]) / 2 + down * reach, (from[1] + to[1]) / 2 - across * reach];
@@ -197,7 +252,7 @@ function route(link, places, isInside) {
   return curves.reduce((best, curve) => (curve.cost < best.cost ? curve : best)).points;
 }
 
-function arrow(kind, points, { label, hint, source = "", target = "" }) {
+function arrow(kind, points, { label, hint, source = "", target = "" }, labelAt = midpoint(points)) {
   const doubled = kind === "recovery" || kind === "interlock";
   const size = kind === "interlock" ? 17 : doubled ? 12 : 10;
   const tip = points.at(-1);
@@ -205,12 +260,8 @@ function arrow(kind, points, { label, hint, source = "", target = "" }) {
   const angle = Math.atan2(tip[1] - back[1], tip[0] - back[0]);
   const neck = [tip[0] - size * Math.cos(angle), tip[1] - size * Math.sin(angle)];
   const shaft = `M${[...points.slice(0, points.indexOf(back) + 1), neck].join(" L")}`;
-  const [x, y] = points[Math.floor(points.length / 2)];
+  const [x, y] = midpoint(points);
   const isVictim = kind.startsWith("victim");
-  const isFlat = Math.abs(tip[0] - points[0][0]) > 2 * Math.abs(tip[1] - points[0][1]);
-  const beside = isFlat
-    ? { x, y: y + (y > (tip[1] + points[0][1]) / 2 ? 21 : -21) }
-    : { x: x - 16, y, style: "text-anchor: end" };
   const wing = size * (doubled ? 0.6 : 0.42);
   return svg("g", { class: `link ${kind}`, "data-source": source, "data-target": target },
     hint && [svg("title", {}, hint), svg("path", { class: "reach", d: shaft })],
@@ -223,5 +274,5 @@ function arrow(kind, points, { label, hint, source = "", target = "" }) {
     }),
     isVictim && svg("circle", { class: "badge", cx: x, cy: y, r: 10 }),
     isVictim && svg("path", { class: "cross", d: `M${x - 4},${y - 4} l8,8 m0,-8 l-8,8` }),
-    label && svg("text", isVictim ? beside : { x, y }, label));
+    label && svg("text", { x: labelAt[0], y: labelAt[1] }, label));
 }

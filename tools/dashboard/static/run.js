@@ -43,14 +43,20 @@ function runView(parent, run, { peers = [], onMove = () => {}, onShow = () => {}
   };
   const panels = panelsOf(run, { waits, peers, goToTime, goToMoment });
   panels.forEach(({ element }, index) => element.style.setProperty("--place", index));
-  parent.append(html("article", { class: "run", style: `--panels: ${panels.length}` },
-    html("header", {}, html("h2", {}, run.title, " ", soft(run.subtitle)), verdict, caveats),
+  const nav = contents(panels);
+  const article = html("article", { class: "run", style: `--panels: ${panels.length}` },
+    html("header", {}, html("h2", {}, run.title, " ", soft(run.subtitle)), verdict, caveats, nav.element),
     html("div", { class: "clock" }, button, slider, readout),
-    panels.map((panel) => panel.element)));
+    panels.map((panel) => panel.element));
+  parent.append(article);
+  markFolds(article);
+
+  // Runs that share a clock still end at different times, and the end of one is the end of all.
+  const tellPeers = () => onMove(moment === run.moments.at(-1) ? Infinity : moment.time);
 
   function goTo(next) {
     rest(next);
-    onMove(next.time);
+    tellPeers();
   }
 
   function rest(next) {
@@ -77,7 +83,7 @@ function runView(parent, run, { peers = [], onMove = () => {}, onShow = () => {}
       moment = run.moments[run.moments.indexOf(moment) + 1] ?? moment;
       if (moment === run.moments.at(-1)) stop();
       show();
-      onMove(moment.time);
+      tellPeers();
     }, PLAY_MILLISECONDS);
     show();
   }
@@ -102,6 +108,7 @@ function runView(parent, run, { peers = [], onMove = () => {}, onShow = () => {}
     readout.replaceChildren(html("b", {}, clock(run, moment.time)), " ", soft(place + (run.thinned ? ", thinned" : "")));
     button.textContent = following || player ? "Pause" : run.live ? "Follow" : "Play";
     for (const panel of panels) panel.show(run, moment);
+    nav.show();
     onShow(following);
   }
 
