@@ -67,9 +67,12 @@ def trace(task: Task | None) -> AwaitStack:
     frames = max(branches, key=lambda each: (len(_own(each)), len(each)))
     own = _own(frames)
     is_in_store = any(_is_in_store(frame) for _, frame in suspended_in(task))
-    if len(frames) > MAX_FRAMES:
+    if (omitted := len(frames) - MAX_FRAMES) > 0:
         del frames[MAX_FRAMES // 2 : -MAX_FRAMES // 2]
-    return AwaitStack(place(own[-1]) if own else "", tuple(map(place, frames)), is_in_store)
+    stack = list(map(place, frames))
+    if omitted > 0:
+        stack.insert(MAX_FRAMES // 2, f"({omitted:,} more here)")
+    return AwaitStack(place(own[-1]) if own else "", tuple(stack), is_in_store)
 
 
 def _branches(task: Task, above: list[FrameType], seen: set[Task]) -> Iterator[list[FrameType]]:
