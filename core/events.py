@@ -147,6 +147,24 @@ class OperatorDrained(Event, frozen=True, tag="operator.drained"):
     noteworthy = True
 
 
+class OperatorResent(Event, frozen=True, tag="operator.resent"):
+    """`unknot resend` has made a dead letter or a paused run pending. `call` says which."""
+
+    id: str
+    call: str
+
+    noteworthy = True
+
+
+class OperatorCancelled(Event, frozen=True, tag="operator.cancelled"):
+    """`unknot cancel` has deleted a dead letter, or ended a paused run. `call` says which."""
+
+    id: str
+    call: str
+
+    noteworthy = True
+
+
 class CallLost(Event, frozen=True, tag="call.lost"):
     """An error that nobody awaited. The log has its traceback."""
 
@@ -232,6 +250,33 @@ class MessageRefused(Event, frozen=True, tag="message.refused"):
     reason: str
 
     noteworthy = True
+
+
+class _Schedule(Event, frozen=True):
+    """An event about a call that `sender` scheduled. A domain emits 10 of a kind in 10 seconds."""
+
+    id: str
+    sender: str
+    address: str
+    method: str
+    omitted: int
+    """How many events of this kind were left out since the last."""
+
+
+class ScheduleDelivered(_Schedule, frozen=True, tag="schedule.delivered"):
+    """The receiver of a scheduled call, or of one tick of it, has answered."""
+
+    attempts: int
+
+
+class ScheduleCancelled(_Schedule, frozen=True, tag="schedule.cancelled"):
+    """`unschedule` or `forget` has removed a pending call."""
+
+
+class ScheduleFailed(_Schedule, frozen=True, tag="schedule.failed"):
+    """An attempt has failed. The call is tried again, or goes on to its next tick."""
+
+    error: str
 
 
 class ScheduleDead(Event, frozen=True, tag="schedule.dead"):

@@ -216,6 +216,12 @@ class SimulatedStore(Store):
     async def backlog(self, domain: str) -> dict[str, Backlog]:
         return self._calls.backlog(domain)
 
+    async def dead_letters(self, domain: str, limit: int) -> list[ScheduledCall]:
+        dead = (call for call in self._calls.by_id.values() if call.dead)
+        own = (call for call in dead if parse(call.sender).domain == domain)
+        first = heapq.nsmallest(limit, own, key=lambda it: (it.target != RUNS, it.sender, it.id))
+        return [replace(call, payload=b"") for call in first]
+
     async def purge(self, domain: str, now: float, limit: int) -> int:
         expiries, purged = self._expiries[domain], 0
         while expiries and expiries[0][0] < now and purged < limit:
@@ -232,6 +238,13 @@ class SimulatedStore(Store):
         if old is None or not old.dead:
             return False
         self._calls.put(call)
+        return True
+
+    async def discard(self, call: ScheduledCall) -> bool:
+        old = self._calls.by_id.get(call.id)
+        if old is None or not old.dead:
+            return False
+        self._calls.remove(call.id)
         return True
 
     async def scan(self, tables: Sequence[Table], prefix: str = "") -> AsyncGenerator[list[Row]]:

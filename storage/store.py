@@ -181,12 +181,23 @@ class Store(ABC):
         """The scheduled calls by the kind of their sender. It is asked every few seconds."""
 
     @abstractmethod
+    async def dead_letters(self, domain: str, limit: int) -> list[ScheduledCall]:
+        """The domain's paused runs and then its dead letters, each by sender and id, up to `limit`.
+
+        Their payloads are left empty. Of a sender that does not fit whole, any may be given.
+        """
+
+    @abstractmethod
     async def purge(self, domain: str, now: float, limit: int) -> int:
         """Delete up to `limit` of the domain's receipts with `expires < now`, and count them."""
 
     @abstractmethod
     async def revive(self, call: ScheduledCall) -> bool:
         """Replace the dead letter with this id, if there is one. It needs no lease."""
+
+    @abstractmethod
+    async def discard(self, call: ScheduledCall) -> bool:
+        """Delete the dead letter with this id, if there is one. It needs no lease."""
 
     @abstractmethod
     def scan(self, tables: Sequence[Table], prefix: str = "") -> AsyncGenerator[list[Row]]:

@@ -50,6 +50,8 @@ class Writer:
         """For each address that has a change waiting or unsettled, the last one."""
         self._doubt: InDoubt | None = None
         self._work = asyncio.Event()
+        self.on_written: Callable[[list[Change]], None] = lambda changes: None
+        """It hears of each group that was tried, before any of those who wait for it."""
         lease.at_end(self._end)
 
     async def run(self) -> None:
@@ -143,6 +145,7 @@ class Writer:
                 # One row may be to blame, so halve the group until that row stands alone.
                 await self._write(group[: len(group) // 2])
                 await self._write(group[len(group) // 2 :])
+        self.on_written(changes)
         for _, outcome in group:
             _settle(outcome, failure)
 

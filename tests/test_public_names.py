@@ -87,9 +87,10 @@ OTHER_MODULES = {
     "events": "ActorFailed ActorRestarted CallLost DeadlockBroken DeadlockDetected "
     "DelegationAccepted DelegationEvicted DelegationMissed DelegationRefused DomainStandby "
     "Event MessageRefused "
-    "OperatorAborted OperatorDrained PausedRun "
+    "OperatorAborted OperatorCancelled OperatorDrained OperatorResent PausedRun "
     "RecoveryEscalated RecoveryInterlocked RecoverySlow RecoveryStalled "
-    "RecoveryThrashing ScheduleDead StateLarge StoreAway StoreBack TurnStallEnded "
+    "RecoveryThrashing ScheduleCancelled ScheduleDead ScheduleDelivered ScheduleFailed "
+    "StateLarge StoreAway StoreBack TurnStallEnded "
     "TurnStalled ValueTrimmed",
     "journal": "Journal",
     "otel": "instrument",

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field
 
+from unknot.actors.durable.listing import DeadLetter
 from unknot.core.shares import NodeState
 from unknot.transport.outside import OUTSIDE
 
@@ -38,9 +39,9 @@ class KindInfo(Struct, frozen=True):
     running: int
     queued: int
     since: float | None
-    pending: int = 0
-    """Scheduled calls that its actors have yet to deliver."""
-    dead: int = 0
+    pending: int | None = 0
+    """Scheduled calls that its actors have yet to deliver. None while it is unknown."""
+    dead: int | None = 0
     """Scheduled calls that were given up, and are kept as dead letters."""
 
 
@@ -71,14 +72,25 @@ def is_held_up(waits_for: Iterable[str]) -> bool:
     return any(not each.startswith((THE_STORE, OUTSIDE)) for each in waits_for)
 
 
-class StoreInfo(Struct, frozen=True):
-    """One domain's use of the store. The counts cover all its nodes, and may be seconds old."""
+class StoreInfo(Struct, frozen=True, omit_defaults=True):
+    """One domain's use of the store.
+
+    `pending` and `dead` cover all its nodes, may be a second old, and are None while they are
+    unknown. Open runs count as pending, and paused ones as dead.
+    """
 
     domain: str
-    pending: int
-    dead: int
+    pending: int | None
+    dead: int | None
     away_since: float | None
     """When the store stopped answering, if it has."""
+    delivered: int = 0
+    """This and the next two count what this process has done since it started."""
+    cancelled: int = 0
+    failed: int = 0
+    """Attempts, of which one call may have many."""
+    letters: tuple[DeadLetter, ...] = ()
+    """Up to 20 of those that are dead, with the paused runs first."""
 
 
 class NodeInfo(Struct, frozen=True):

@@ -10,11 +10,14 @@ from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.domain.hosting import HostedKind
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.core.address import parse
-from unknot.storage.rows import Backlog
+from unknot.core.events import ScheduleCancelled, ScheduleDelivered, ScheduleFailed
 
 MAX_IDLE = 50
 _SECONDS_BETWEEN_READINGS = 2.0
-_NO_BACKLOG = Backlog(0, 0)
+_FATES = ScheduleDelivered, ScheduleCancelled, ScheduleFailed
+
+Owed = tuple[int | None, int | None]
+"""How many scheduled calls are pending and dead, if that is known."""
 
 Counts = dict[int | str, int]
 """Turns ended, by a mailbox's serial or a hosted kind's address."""
@@ -59,23 +62,30 @@ class Meter:
                 kind = domain.hosting.kinds[name]
                 ended = sum(each.completed + each.guest_turns for each in members)
                 turns = counts[kind.prefix] = kind.turns_of_passivated + ended
-                backlog = domain.storage.backlog.get(name, _NO_BACKLOG)
                 turns = max(0, turns - before.get(kind.prefix, 0))
-                kinds.append(_kind(kind, members, rate(turns), backlog))
+                kinds.append(_kind(kind, members, rate(turns), _owed(domain, name)))
         actors.sort(key=lambda actor: (-actor.queued, -actor.turns_per_second))
         return actors, kinds
 
 
 def stores(domains: list[DomainRuntime]) -> list[StoreInfo]:
-    """Only of domains that have scheduled calls, or whose store is away."""
+    """Only of domains that have something to report."""
     found = []
     for domain in domains:
-        storage = domain.storage
-        pending = sum(backlog.pending for backlog in storage.backlog.values())
-        dead = sum(backlog.dead for backlog in storage.backlog.values())
-        if pending or dead or storage.away_since is not None:
-            found.append(StoreInfo(domain.name, pending, dead, storage.away_since))
+        census, away_since = domain.storage.census, domain.storage.away_since
+        delivered, cancelled, failed = (census.tallies[each] for each in _FATES)
+        info = StoreInfo(
+            domain.name, *_owed(domain), away_since, delivered, cancelled, failed, census.letters
+        )
+        if info != StoreInfo(domain.name, 0, 0, None):
+            found.append(info)
     return found
+
+
+def _owed(domain: DomainRuntime, kind: str | None = None) -> Owed:
+    """While the store is away, other processes may have made a 0 untrue."""
+    pending, dead = domain.storage.census.counts(kind)
+    return (pending, dead) if domain.storage.away_since is None else (pending or None, dead or None)
 
 
 def _waiting(mailbox: Mailbox) -> int:
@@ -88,11 +98,11 @@ def _actor(mailbox: Mailbox, rate: float) -> ActorInfo:
     return ActorInfo(mailbox.address, rate, *slots, _waiting(mailbox), _since([mailbox]))
 
 
-def _kind(kind: HostedKind, members: list[Mailbox], rate: float, backlog: Backlog) -> KindInfo:
+def _kind(kind: HostedKind, members: list[Mailbox], rate: float, owed: Owed) -> KindInfo:
     busy = [mailbox for mailbox in members if not mailbox.is_idle()]
     running, queued = sum(len(each.running) for each in busy), sum(map(_waiting, busy))
     load = rate, running, queued, _since(busy)
-    return KindInfo(kind.prefix, len(members), *load, backlog.pending, backlog.dead)
+    return KindInfo(kind.prefix, len(members), *load, *owed)
 
 
 def _since(mailboxes: Iterable[Mailbox]) -> float | None:

@@ -92,7 +92,7 @@ class Snapshot(Struct, frozen=True):
             times as long as is usual for their method. Those that wait for no other turn come
             first, and then those that hold up the most calls. `stuck_omitted` counts the others.
         slow: The 10 oldest of the other turns that have run for 5 s.
-        stores: The domains that have scheduled calls, or whose store is away.
+        stores: The domains that have or have had scheduled calls, or whose store is away or unread.
         nodes: Every node of each spread domain that runs here, with its share. All the rest is of
             this process's node alone, apart from the counts of scheduled calls.
         quotas: The use of each quota's window, and its waiters, by tenant.

@@ -14,6 +14,7 @@ from typing import Any, Final, Protocol, TypeVar
 
 from msgspec.structs import replace
 
+from unknot.actors.durable.census import Census
 from unknot.actors.durable.entries import ALL, Tail, pages
 from unknot.actors.durable.log import Log
 from unknot.actors.durable.state import MAX_STATE_BYTES, StateType
@@ -43,6 +44,7 @@ class Storage(Protocol):
 
     writer: Writer
     refs: Refs
+    census: Census
 
     def decode_reply(self, handler: Handler, data: bytes) -> Any:
         """Raises `ValueError` if the data does not fit the handler's return annotation."""

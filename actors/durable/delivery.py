@@ -150,9 +150,15 @@ class Delivery:
             wait = self._router.send(call.sender, handler, "ask", (call.id,), {}, reply)
         await _outcome(wait, reply)
 
+    async def cancel_paused(self, call: ScheduledCall) -> bool:
+        """Have the actor of a run's call cancel it, on any node. False if it is not paused."""
+        reply, handler = self._home.loop.create_future(), _untyped("__run_drop__")
+        wait = self._router.send(call.sender, handler, "ask", (call.id,), {}, reply)
+        return await _outcome(wait, reply) is True
 
-async def _outcome(wait: Wait, reply: Awaitable[object]) -> None:
+
+async def _outcome(wait: Wait, reply: Awaitable[object]) -> object:
     try:
-        await reply
+        return await reply
     finally:
         wait.leave()

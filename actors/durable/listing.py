@@ -7,9 +7,11 @@ from typing import Final
 from msgspec import Struct
 
 from unknot.actors.durable.calendars import zone_named
-from unknot.storage.rows import ScheduledCall
+from unknot.actors.durable.scheduled import origin_of
+from unknot.storage.rows import RUNS, ScheduledCall
 
 MAX_LISTED: Final = 10_000
+_MAX_CAUSE: Final = 300
 _LAST_DATE: Final = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
@@ -32,6 +34,31 @@ class ScheduledCallInfo(Struct, frozen=True):
     error: str
     """The last failure, until an attempt succeeds."""
     dead: bool
+
+
+class DeadLetter(Struct, frozen=True):
+    """A scheduled call that was given up, or a paused run. It holds no argument."""
+
+    id: str
+    """What `unknot resend` and `unknot cancel` take."""
+    sender: str
+    target: str
+    method: str
+    attempts: int
+    cause: str
+    run: str | None
+    """A paused run's own id. Its `sender` and its `target` are its actor."""
+
+
+def letter_of(call: ScheduledCall, run: str | None) -> DeadLetter:
+    target = call.sender if call.target == RUNS else call.target
+    cause = call.error if len(call.error) <= _MAX_CAUSE else call.error[: _MAX_CAUSE - 1] + "…"
+    return DeadLetter(call.id, call.sender, target, call.method, call.attempts, cause, run)
+
+
+def run_id_of(call: ScheduledCall) -> str:
+    """The id of the run whose call this is."""
+    return origin_of(call).run_key.split(" ", 2)[2]
 
 
 def info_of(call: ScheduledCall, lead: float) -> ScheduledCallInfo:

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from unknot.actors.border.failure_log import FailureLog
 from unknot.actors.durable import scheduled
+from unknot.actors.durable.census import Census
 from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.window import SendWindow
 from unknot.actors.kernel.placement import CLOSED, GONE, Phase, Placement
@@ -61,6 +62,7 @@ class Outbox:
         writer: Writer,
         placement: Placement,
         delivery: Delivery,
+        census: Census,
         after_look: Callable[[], Awaitable[None]] | None,
     ) -> None:
         self._home = home
@@ -71,6 +73,7 @@ class Outbox:
         self._arrived: frozenset[int] | None = frozenset() if placement.is_spread else None
         """The partitions whose runs are yet to be resumed. None stands for all."""
         self._delivery = delivery
+        self._census = census
         self._window = SendWindow()
         self._woken = asyncio.Event()
         self._serials = itertools.count(1)
@@ -168,6 +171,7 @@ class Outbox:
         # On disk first, so that an attempt counts even if it ends the process.
         if (begun := await self._record(call, scheduled.begun)) is None:
             return
+        self._census.on_sending(call.id)
         try:
             await self._writer.lease.confirm()
             if partition.phase in (CLOSED, GONE):
@@ -178,9 +182,14 @@ class Outbox:
             await self._record(begun, scheduled.taken_back)
         except Exception as error:
             failed = self._with_lead(partial(scheduled.after_failure, error))
-            await self._report(await self._record(begun, failed) or begun, error)
+            if (left := await self._record(begun, failed)) is not None:
+                self._census.on_failed(left)
+            await self._report(left or begun, error)
         else:
+            self._census.on_answered(begun)
             await self._record(begun, self._with_lead(scheduled.after_success))
+        finally:
+            self._census.on_sent(call.id)
 
     def _with_lead(
         self, step: Callable[[ScheduledCall, float, float], ScheduledCall | None]

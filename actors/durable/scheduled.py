@@ -77,6 +77,8 @@ class Origin(Struct, frozen=True, gc=False):
     fingerprint: str = ""
     budget: float | None = None
     """What a run may spend, if it has a budget of its own."""
+    signals: tuple[str, ...] = ()
+    """The names of those that a run waited for when it was last left to the store."""
 
 
 class Payload(Struct, array_like=True, gc=False):
@@ -96,6 +98,17 @@ def payload_of(call: ScheduledCall) -> Payload:
         raise StoreError(
             f"scheduled call {call.id} is damaged, or from a later release of unknot: {error}"
         ) from None
+
+
+def origin_of(run: ScheduledCall) -> Origin:
+    """Every run's call has one."""
+    origin = payload_of(run).origin
+    assert origin is not None
+    return origin
+
+
+def with_origin(call: ScheduledCall, origin: Origin) -> ScheduledCall:
+    return replace(call, payload=msgpack.encode(replace(payload_of(call), origin=origin)))
 
 
 def check_times(after: float | datetime, every: float | None, cron: object) -> None:

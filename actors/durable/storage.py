@@ -19,6 +19,7 @@ from unknot.actors.admission.keeper import QuotaInstance
 from unknot.actors.border import values as border
 from unknot.actors.domain.lifecycle import Factory
 from unknot.actors.domain.spawner import Spawner
+from unknot.actors.durable.census import Census
 from unknot.actors.durable.delivery import Delivery
 from unknot.actors.durable.ledgers import MemoryLedgers, StoredLedgers
 from unknot.actors.durable.outbox import Outbox
@@ -35,7 +36,7 @@ from unknot.actors.kernel.wait import Home
 from unknot.core.errors import InvalidCall, StoreError
 from unknot.core.events import StateLarge, StoreAway, StoreBack
 from unknot.storage.lease import NodeLease
-from unknot.storage.rows import PAGE_ROWS, Backlog, Change, ScheduledCall, State
+from unknot.storage.rows import PAGE_ROWS, Change, ScheduledCall, State
 from unknot.storage.store import LEASE_SECONDS, Store
 from unknot.storage.writer import Writer
 from unknot.transport.link import Transport
@@ -77,19 +78,18 @@ class DomainStorage:
         on_lost: Callable[[str], None],
     ) -> None:
         self.store = store
+        self._placement = placement
         self.lease_seconds = LEASE_SECONDS
         if isinstance(transport, StandbyTransport):  # a failover takes about one lease
             self.lease_seconds = min(LEASE_SECONDS, transport.dead_after + 1)
         self.refs = refs
         self.delivery = delivery
-        self.backlog: dict[str, Backlog] = {}
-        """The scheduled calls by the kind of their sender, as of a second ago."""
+        self.census = Census(home, is_empty=store is None or not self._starts_at_once(store))
         self.away_since: float | None = None
         """By the loop's clock."""
         self._home = home
         self._scheduler = scheduler
         self._port = port
-        self._placement = placement
         self._spawner = spawner
         self._admission = admission
         self._unstored = MemoryLedgers(home)
@@ -111,6 +111,7 @@ class DomainStorage:
             on_lost=lambda error: self._on_lost(f"{error}, so this process must stop"),
         )
         self.writer = Writer(lease, self._placement.owns if self._placement.is_spread else None)
+        self.writer.on_written = self.census.on_written
         self._placement.is_certain = lease.is_certain
         return lease
 
@@ -121,18 +122,21 @@ class DomainStorage:
         ):
             return
         name, start = self._home.name, partial(self._scheduler.start_background, self._home)
-        after_look = None if store.is_shared else partial(self._tidy, store)
+        after_look = None if store.is_shared else partial(self._after_look, store)
+        self.census.forget()
         self._outbox = Outbox(
             self._home,
             self._scheduler,
             self.writer,
             self._placement,
             self.delivery,
+            self.census,
             after_look,
         )
         start(name, "store", self.writer.run)
         start(name, "outbox", self._outbox.run)
         if store.is_shared:
+            start(name, "store", partial(self.census.keep_reading, store))
             start(name, "store", partial(self._keep_tidy, store))
             start(name, "store", partial(self._watch_for_outages, store))
 
@@ -199,6 +203,9 @@ class DomainStorage:
     def now(self) -> float:
         return self.writer.lease.clock.now()
 
+    def calendar_lead(self) -> float:
+        return self.writer.lease.clock.calendar_lead()
+
     def epoch(self, address: str) -> int:
         """It rises with each owner of the address."""
         return self._placement.partition_of(address).epoch or self.writer.lease.row.epoch
@@ -264,6 +271,11 @@ class DomainStorage:
     def on_calls_changed(self, earliest_due: float) -> None:
         self._outbox.expect(earliest_due)
 
+    def on_changed_by_operator(self, sender: str, *, is_pending: bool) -> None:
+        """One of the sender's dead letters is pending again, or gone."""
+        self.census.on_letter_gone(sender, is_pending=is_pending)
+        self.on_calls_changed(-math.inf)
+
     def on_large_state(self, state: State) -> None:
         """Say so once for each actor, and for a bounded number of them."""
         if state.address not in self._large and len(self._large) < _MAX_LARGE:
@@ -293,9 +305,12 @@ class DomainStorage:
             await self._tidy(store)
             await asyncio.sleep(_LOOK_SECONDS)
 
+    async def _after_look(self, store: Store) -> None:
+        await self.census.read(store)
+        await self._tidy(store)
+
     async def _tidy(self, store: Store) -> None:
         with contextlib.suppress(StoreError):
-            self.backlog = await store.backlog(self._home.name)
             now = self.writer.lease.clock.now()
             is_its_job = 0 in self._placement.owned  # two nodes' purges would lock each other out
             while (

@@ -4,7 +4,7 @@ No turn starts or answers unless the domain's lease is certain.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, Final
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from unknot.actors.border import receipts
 from unknot.actors.durable.committed import LARGE_BYTES, Committed, Storage, check_size
+from unknot.actors.durable.listing import MAX_LISTED
 from unknot.actors.durable.scheduled import is_same_beat
 from unknot.actors.durable.state import StateType
 from unknot.actors.durable.transaction import UNREAD, Transaction, outside_turn, rolled_back
@@ -26,6 +27,7 @@ from unknot.storage.store import OutcomeUnknown
 from unknot.storage.writer import InDoubt
 from unknot.values import Unfit, encode
 
+_MAX_READ_BY_NAME: Final = 16
 _RUN_EVEN_WITHOUT_STATE: Final = ("on_stop", "restart")
 """`on_stop` must close what the instance holds. A restart begins with its back-off, without which
 an actor would restart in a tight loop for as long as the store is away."""
@@ -188,11 +190,15 @@ class ActorTransactions:
             if transaction.failure:
                 raise rolled_back(call, transaction.failure, transaction.is_unstorable)
             try:
+                cancelled: Sequence[ScheduledCall] = ()
                 if transaction.calls or transaction.unscheduled or transaction.forget:
                     await self._spare_pending_calls(call, transaction)
+                    cancelled = await self._cancelled_by(transaction)
                 forgets = transaction.forget
                 if not await self._committed.write(transaction) and not writer.lease.is_certain():
                     await writer.lease.confirm()
+                for each in cancelled:
+                    self.storage.census.on_cancelled(each)
                 if forgets and self._mailbox.desk is not None:
                     self._mailbox.desk.after_forget(call)
             except Unfit as error:
@@ -225,6 +231,19 @@ class ActorTransactions:
                 # It gives its name and its beat up to its successor, and runs this last time.
                 transaction.unscheduled |= dict.fromkeys(filter(None, [pending.name]))
                 transaction.schedule(replace(pending, name=None, every=None, cron=None))
+
+    async def _cancelled_by(self, transaction: Transaction) -> list[ScheduledCall]:
+        """The pending calls that its commit will remove, but for those that its own turns serve."""
+        store, address = self.storage.writer.store, self._mailbox.address
+        names, stored = transaction.unscheduled, list[ScheduledCall | None]()
+        if transaction.forget or len(names) > _MAX_READ_BY_NAME:
+            stored += await store.calls_of(address, MAX_LISTED)
+        else:
+            stored += [await store.named_call(address, name) for name in names]
+        spared = {turn.call_key.text for turn in transaction.turns if turn.call_key is not None}
+        spared.update(each.id for each in transaction.calls.values())
+        pending = (each for each in stored if each and not each.dead and each.id not in spared)
+        return [each for each in pending if transaction.forget or each.name in names]
 
     async def _kept_beats(self, transaction: Transaction) -> dict[str, ScheduledCall]:
         """By name, the pending calls that the transaction has only scheduled again."""
@@ -302,6 +321,7 @@ class ActorTransactions:
         receipt = receipts.receipt_for(call, now, "partial")
         is_own = key.kind == "call" and call.caller_domain == call.home.name
         if is_own and await store.call(key.text) is None:
+            self.storage.census.on_passed_over(key.text)
             return partial(_answer, None)  # it was unscheduled while it waited in the mailbox
         if any(each and each.key == receipt.key for each in transaction.turns.values()):
             raise InvalidCall(f"{call.label} was not run: it is a call-back with its lender's key")

@@ -204,6 +204,13 @@ BEGIN
     RETURN true;
 END $$;
 
+CREATE FUNCTION unknot.discard(own text, letter text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM unknot.leases WHERE {_OF_DOMAIN.format("own")} ORDER BY domain FOR NO KEY UPDATE;
+    DELETE FROM unknot.calls WHERE id = letter AND dead;
+    RETURN FOUND;
+END $$;
+
 -- The recursion steps through the index from one destination to the next.
 CREATE FUNCTION unknot.due(
     the_domain text, now float8, total integer, usual integer, destinations text[],

@@ -86,8 +86,17 @@ _ADDRESSES = " UNION ".join(
         ("sender", "calls WHERE NOT dead"),
     )
 )
+_NO_PAYLOAD = ", ".join(ScheduledCall.__struct_fields__).replace("payload", "''::bytea")
+_DEAD_LETTERS = f"""SELECT * FROM (
+    (SELECT {_NO_PAYLOAD} FROM unknot.calls
+        WHERE dead AND target = '{RUNS}' AND split_part(sender, '/', 1) = $1
+        ORDER BY sender LIMIT $2) UNION ALL
+    (SELECT {_NO_PAYLOAD} FROM unknot.calls
+        WHERE dead AND target <> '{RUNS}' AND sender >= $1 || '/' AND sender < $1 || '0'
+        ORDER BY sender LIMIT $2)) letters
+    ORDER BY target <> '{RUNS}', sender, id LIMIT $2"""
 _CALLS_OF = " UNION ALL ".join(
-    f"""(SELECT {", ".join(ScheduledCall.__struct_fields__).replace("payload", "''::bytea")}
+    f"""(SELECT {_NO_PAYLOAD}
         FROM unknot.calls WHERE {which} AND sender = $1 AND target <> '{RUNS}'
         AND {schema.ON_PRIMARY} ORDER BY send_at, id LIMIT $2)"""
     for which in ("NOT dead", "dead")
@@ -260,6 +269,10 @@ class PostgresStore(Store):
         records = await self._fetch(self._readers, query, domain)
         return {kind: Backlog(pending, dead) for kind, pending, dead in records}
 
+    async def dead_letters(self, domain: str, limit: int) -> list[ScheduledCall]:
+        records = await self._fetch(self._readers, _DEAD_LETTERS, domain, limit)
+        return [from_columns(ScheduledCall, record) for record in records]
+
     async def purge(self, domain: str, now: float, limit: int) -> int:
         return len(await self._fetch(self._readers, _PURGE, domain, now, limit, RUN_LOGS))
 
@@ -269,6 +282,12 @@ class PostgresStore(Store):
         async with self._writers.connection(_STATEMENT_SECONDS) as lent:
             ((revived,),) = await lent.fetch("SELECT unknot.revive($1)", to_columns(call))
         return bool(revived)
+
+    async def discard(self, call: ScheduledCall) -> bool:
+        query, domain = "SELECT unknot.discard($1, $2)", call.sender.partition("/")[0]
+        async with self._writers.connection(_STATEMENT_SECONDS) as lent:
+            ((discarded,),) = await lent.fetch(query, domain, call.id)
+        return bool(discarded)
 
     async def scan(self, tables: Sequence[Table], prefix: str = "") -> AsyncGenerator[list[Row]]:
         await self._fence()

@@ -49,12 +49,21 @@ _DUE = f"""SELECT {_CALL} FROM queues CROSS JOIN calls ON id = head
 _NEXT_DUE = f"""SELECT head_send_at FROM queues
     WHERE domain = ? AND destination = ? AND head_send_at > ? AND {_IS_IN.format("sender")}
     ORDER BY head_send_at LIMIT 1"""
+_NO_PAYLOAD = _CALL_FIELDS.replace("payload", "x''")
 _CALLS_OF = " UNION ALL ".join(
-    f"""SELECT * FROM (SELECT {_CALL_FIELDS.replace("payload", "x''")} FROM calls
+    f"""SELECT * FROM (SELECT {_NO_PAYLOAD} FROM calls
     WHERE dead = {dead} AND sender = :sender AND target != '{RUNS}'
     ORDER BY send_at, id LIMIT :limit)"""
     for dead in (0, 1)
 )
+_DEAD_LETTERS = f"""SELECT * FROM (
+    SELECT * FROM (SELECT {_NO_PAYLOAD} FROM calls INDEXED BY runs_to_resume
+        WHERE domain = :domain AND target = '{RUNS}' AND (dead = 1 OR send_at > 1e308) AND dead
+        ORDER BY sender LIMIT :limit) UNION ALL
+    SELECT * FROM (SELECT {_NO_PAYLOAD} FROM calls
+        WHERE dead = 1 AND sender >= :domain || '/' AND sender < :domain || '0'
+        AND target != '{RUNS}' ORDER BY sender LIMIT :limit))
+    ORDER BY target != '{RUNS}', sender, id LIMIT :limit"""
 _SEND_AT = attrgetter("send_at")
 _MAKE = {"leases": Lease, "states": State, "entries": Entry, "receipts": Receipt}
 _SCANS: dict[Table, str] = {
@@ -319,6 +328,10 @@ def backlog(db: Connection, domain: str) -> dict[str, Backlog]:
     return {kind: Backlog(pending, dead) for kind, pending, dead in db.execute(query, (domain,))}
 
 
+def dead_letters(db: Connection, domain: str, limit: int) -> list[ScheduledCall]:
+    return list(starmap(_call, db.execute(_DEAD_LETTERS, {"domain": domain, "limit": limit})))
+
+
 def purge(db: Connection, domain: str, now: float, limit: int) -> int:
     return db.execute(
         "DELETE FROM receipts WHERE rowid IN "
@@ -329,6 +342,10 @@ def purge(db: Connection, domain: str, now: float, limit: int) -> int:
 
 def revive(db: Connection, call: ScheduledCall) -> bool:
     return db.execute(f"{_UPDATE_CALL} AND dead = 1", (*astuple(call)[1:], call.id)).rowcount == 1
+
+
+def discard(db: Connection, call_id: str) -> bool:
+    return db.execute("DELETE FROM calls WHERE id = ? AND dead = 1", (call_id,)).rowcount == 1
 
 
 def scan(db: Connection, tables: Sequence[Table], prefix: str) -> Generator[list[Row]]:

@@ -125,6 +125,9 @@ class SqliteStore(Store):
     async def backlog(self, domain: str) -> dict[str, Backlog]:
         return await self._opened(self._reader).run(queries.backlog, domain)
 
+    async def dead_letters(self, domain: str, limit: int) -> list[ScheduledCall]:
+        return await self._opened(self._reader).run(queries.dead_letters, domain, limit)
+
     async def purge(self, domain: str, now: float, limit: int) -> int:
         return await self._opened(self._writer).run(queries.purge, domain, now, limit)
 
@@ -132,6 +135,9 @@ class SqliteStore(Store):
         if self._views:
             await self._prepare()
         return await self._write(queries.revive, call)
+
+    async def discard(self, call: ScheduledCall) -> bool:
+        return await self._write(queries.discard, call.id)
 
     async def scan(self, tables: Sequence[Table], prefix: str = "") -> AsyncGenerator[list[Row]]:
         own = Connection(self._path, self.name, views=self._views)

@@ -280,6 +280,19 @@ async def test_dead_letters_are_counted_and_revived(store, lease):
     assert await store.backlog("bank") == {}
 
 
+async def test_dead_letters_are_listed_with_paused_runs_first_and_can_be_discarded(store, lease):
+    letters = [call("2", 1, ANN, dead=True), call("1", 1, BOB, dead=True)]
+    paused, pending = call("3", 1, BOB, target=RUNS, dead=True), call("4", 1)
+    others = call("5", 1, "shop-2/ann", dead=True), call("6", 1, "shops/ann", dead=True)
+    await store.commit(lease, [schedule(each) for each in (*letters, paused, pending, *others)])
+    listed = [replace(each, payload=b"") for each in (paused, *letters)]
+    assert await store.dead_letters("shop", 9) == listed
+    assert await store.dead_letters("shop", 2) == listed[:2]
+    assert [await store.discard(each) for each in (pending, *letters[:1] * 2)] == [0, 1, 0]
+    assert await store.backlog("shop") == {"chat": Backlog(1, 2)}
+    assert await due_ids(store, 5) == ["4"]
+
+
 def entry(offset, log="notes", address=ANN, data=b"\x00"):
     return Entry(address, log, offset, 1, data)
 

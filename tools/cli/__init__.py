@@ -10,7 +10,7 @@ from cyclopts import App, CycloptsError
 from unknot.cli.dashboard import dashboard
 from unknot.cli.demo import demo
 from unknot.cli.explore import explore
-from unknot.cli.operate import abort, drain, ps
+from unknot.cli.operate import abort, cancel, drain, ps, resend
 from unknot.cli.output import BadInput
 from unknot.cli.replay import replay
 from unknot.cli.serve import serve
@@ -32,6 +32,8 @@ app.command(dashboard)
 app.command(ps)
 app.command(abort)
 app.command(drain)
+app.command(resend)
+app.command(cancel)
 app.command(store)
 
 

@@ -1,4 +1,4 @@
-"""`unknot ps`, `unknot abort` and `unknot drain`: they ask a running app's dashboard."""
+"""`unknot ps`, `abort`, `drain`, `resend` and `cancel`: they ask a running app's dashboard."""
 
 import ipaddress
 import os
@@ -20,7 +20,9 @@ from rich.text import Text
 
 from unknot.actors.api.activity import NodeInfo
 from unknot.actors.api.long_turns import advice_for
-from unknot.cli.output import BadInput, JsonFlag, show
+from unknot.actors.api.lookup import Lookup, OpenTurn, Remedied
+from unknot.cli import owed
+from unknot.cli.output import BadInput, JsonFlag, line, plain, show
 from unknot.journal.phrases import circle, counted, duration, listed, share
 from unknot.journal.status import (
     TOKEN_VARIABLE,
@@ -42,6 +44,7 @@ _STYLES = {"alarm": "bold red", "warning": "bold yellow", "good": "bold green", 
 
 def ps(
     url: str,
+    address: str | None = None,
     /,
     *,
     stacks: Annotated[bool, Parameter(negative=())] = False,
@@ -51,9 +54,19 @@ def ps(
 
     Args:
         url: The app's live dashboard.
+        address: Show only this actor, active or stored, without activating it. A part of an
+            address lists the active actors that match. Exits with 1 if nothing is found.
         stacks: Show whole stacks, and also the oldest turns that are not yet stuck.
     """
-    show(_ask(_parse(url), "GET", "status", Status), partial(_render, stacks=stacks), json=json)
+    if address is None:
+        status = _ask(_parse(url), "GET", "status", Status)
+        show(status, partial(_render, url=url, stacks=stacks), json=json)
+        return
+    query = urlencode({"address": address}, errors="replace")
+    found = _ask(_parse(url), "GET", f"lookup?{query}", Lookup)
+    show(found, partial(_render_lookup, url=url, stacks=stacks), json=json)
+    if found.presence in ("absent", "unknown", "no address") and not found.matches:
+        sys.exit(1)
 
 
 def abort(url: str, call_id: str, /) -> None:
@@ -68,11 +81,11 @@ def abort(url: str, call_id: str, /) -> None:
     answer = _act(url, f"abort?{urlencode({'call_id': call_id})}", Aborted)
     if not answer.aborted:
         why = f". {answer.elsewhere}" if answer.elsewhere else "; it may have ended"
-        sys.exit(_plain(f"unknot: no call {call_id} is open there{why}"))
+        sys.exit(plain(f"unknot: no call {call_id} is open there{why}"))
     if answer.unended:
-        print(f"not ended: the call {_plain(call_id)} has failed, but its turn still runs")
+        print(f"not ended: the call {plain(call_id)} has failed, but its turn still runs")
         _exit_on_unended(answer.unended)
-    print(f"aborted {_plain(call_id)}")
+    print(f"aborted {plain(call_id)}")
     if answer.is_remote:
         print("Its callee is in another process. If its turn does not end, abort it there too.")
 
@@ -94,17 +107,58 @@ def drain(url: str, /) -> None:
     else:
         print("drained: every open call has failed, and the app carries on")
     if answer.other_nodes:
-        print(f"not drained: {_plain(', '.join(answer.other_nodes))}")
+        print(f"not drained: {plain(', '.join(answer.other_nodes))}")
     if answer.unended:
         _exit_on_unended(answer.unended)
 
 
 def _exit_on_unended(turns: list[Turn]) -> NoReturn:
     for turn in turns:
-        print("", *(line.plain for line in _turn("Running", turn, stacks=False)), sep="\n")
+        print("", *(each.plain for each in _turn("Running", turn, stacks=False)), sep="\n")
         if not turn.cancelled:
             print(f"  {advice_for(cancelled=False)}.")
     sys.exit(3)
+
+
+def resend(url: str, id: str, /, *, force: Annotated[bool, Parameter(negative=())] = False) -> None:
+    """Send a dead letter, or try a paused run, again. It needs UNKNOT_OPERATOR_TOKEN.
+
+    Exits with 1 if nothing was resent.
+
+    Args:
+        url: The app's live dashboard.
+        id: From `unknot ps` or the page.
+        force: Resend also a call so old that its receiver may have run it and forgotten.
+    """
+    _remedy(url, "resend", id, force="true" if force else "false")
+
+
+def cancel(url: str, id: str, /) -> None:
+    """Delete a dead letter, or cancel a paused run, for good. It needs UNKNOT_OPERATOR_TOKEN.
+
+    Exits with 1 if nothing was cancelled.
+
+    Args:
+        url: The app's live dashboard.
+        id: From `unknot ps` or the page.
+    """
+    _remedy(url, "cancel", id)
+
+
+def _remedy(url: str, verb: str, call_id: str, **options: str) -> None:
+    query = urlencode({"id": call_id, **options}, errors="replace")
+    match _act(url, f"{verb}?{query}", Remedied).outcome:
+        case "not dead":
+            sys.exit(
+                plain(f"unknot: that app has no dead letter or paused run with the id {call_id}")
+            )
+        case "too old":
+            sys.exit(
+                "unknot: it was first sent over 28 days ago, so its receiver may have run it and "
+                "forgotten: check, and then add --force"
+            )
+        case done:
+            print(done, plain(call_id))
 
 
 def _parse(url: str) -> SplitResult:
@@ -150,11 +204,11 @@ def _ask(url: SplitResult, method: str, path: str, answer: type[T], **headers: s
             response = connection.getresponse()
             body = response.read(_MAX_ANSWER_BYTES)
     except (OSError, HTTPException, UnicodeError) as error:
-        raise BadInput(f"no answer from {where}: {_plain(str(error))}") from None
+        raise BadInput(f"no answer from {where}: {plain(str(error))}") from None
     if response.status == 404:
         raise BadInput(f"{where} is not a live dashboard, or is of a release without this command")
     if response.status != 200:
-        cause = _plain(body[:300].decode(errors="replace"))
+        cause = plain(body[:300].decode(errors="replace"))
         raise BadInput(f"{where} answered HTTP {response.status}: {cause}")
     try:
         return msgspec.json.decode(body, type=answer)
@@ -162,70 +216,87 @@ def _ask(url: SplitResult, method: str, path: str, answer: type[T], **headers: s
         raise BadInput(f"{where} did not answer as a live dashboard does: {error}") from None
 
 
-def _plain(text: str) -> str:
-    """A name from an app must not steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def _render_lookup(found: Lookup, *, url: str, stacks: bool) -> RenderableType:
+    parts: list[RenderableType] = [line(found.address, "bold"), Text(plain(found.sentence))]
+    for turn in found.turns:
+        parts += ["", *_turn("Running", turn, stacks)]
+    if "turns" in found.cut:
+        parts.append(f"Those are the {len(found.turns)} oldest turns, and there are more.")
+    if found.queued:
+        parts += ["", line(f"Queued: {found.queued:,}{owed.cut_note(found, 'queue')}", "bold")]
+        parts += (line(each, indent=2) for each in found.queue)
+    parts += owed.stored_lines(found, url)
+    if found.presence == "no address" and not found.matches:
+        parts.append("None matches.")
+    elif found.matches and found.presence not in ("active", "stored"):
+        count = len(found.matches)
+        cut = f" ({count} of {count + found.matches_omitted:,})" if found.matches_omitted else ""
+        parts += ["", line(f"Active actors that match{cut}", "bold")]
+        parts += (line(each, indent=2) for each in found.matches)
+    return Group(*parts)
 
 
-def _line(text: str, style: str = "", *, indent: int = 0) -> Text:
-    """It is never wrapped, so that an id or a path can be copied whole."""
-    return Text(" " * indent + _plain(text), style, no_wrap=True, overflow="ignore")
-
-
-def _render(status: Status, *, stacks: bool) -> RenderableType:
+def _render(status: Status, *, url: str, stacks: bool) -> RenderableType:
     taken = datetime.fromtimestamp(status.unix_time).astimezone()
     facts = f"{status.mode} mode, {counted(status.actors_in_all, 'actor')}"
     if here := [each.node for each in status.nodes if each.here]:
         facts += f" on {listed(here)}"
-    parts: list[RenderableType] = [_line(f"{taken:%Y-%m-%d %H:%M:%S %Z}, {facts}", "dim")]
+    parts: list[RenderableType] = [line(f"{taken:%Y-%m-%d %H:%M:%S %Z}, {facts}", "dim")]
     for verdict in status.verdicts:
-        headline = _plain(verdict.headline), _STYLES[verdict.tone]
-        parts.append(Text.assemble(headline, ". ", _plain(verdict.sentence)))
-    parts += [Text(_plain(caveat), "yellow") for caveat in status.caveats]
+        headline = plain(verdict.headline), _STYLES[verdict.tone]
+        parts.append(Text.assemble(headline, ". ", plain(verdict.sentence)))
+    parts += [Text(plain(caveat), "yellow") for caveat in status.caveats]
     if status.blocked_at:
         parts += [
             "",
-            _line("Event loop", "bold"),
-            _line(f"runs at    {status.blocked_at[-1]}", indent=2),
+            line("Event loop", "bold"),
+            line(f"runs at    {status.blocked_at[-1]}", indent=2),
         ]
         parts += _stack(status.blocked_at) if stacks else ()
     for knot in status.knots:
         parts += ["", *_knot(knot)]
     for turn in status.stuck:
-        parts += ["", *_turn("Stuck", turn, stacks)]
+        parts += ["", *_turn("Behind a knot" if turn.is_bystander else "Stuck", turn, stacks)]
     for turn in status.slow if stacks else ():
         parts += ["", *_turn("Running", turn, stacks)]
+    parts += owed.scheduled_lines(status.stores, url)
+    parts += owed.quota_lines(status.quotas, status.quotas_omitted)
     if status.nodes:
         parts.append(Padding(_nodes(status.nodes), (1, 0, 0, 0), expand=False))
     if status.actors:
         parts.append(Padding(_table(status.actors), (1, 0, 0, 0), expand=False))
+    if sum(1 if row.active is None else row.active for row in status.actors) < status.actors_in_all:
+        others = f"Of {status.actors_in_all:,} actors, only the busiest and the most backed-up"
+        parts.append(Text(f"{others} are listed. Add an address, or a part of one, for another."))
     return Group(*parts)
 
 
 def _knot(knot: Knot) -> Iterator[Text]:
-    yield _line(f"Knot for {duration(knot.age)}: {circle(knot.cycle)}", "bold")
+    yield line(f"Knot for {duration(knot.age)}: {circle(knot.cycle)}", "bold")
     for call in knot.calls:
         what = f"{call.caller} → {call.callee}.{call.method} ({call.state})"
-        yield _line(f"{call.call_id}  {what}", indent=2)
+        yield line(f"{call.call_id}  {what}", indent=2)
+    if knot.calls_omitted:
+        yield line(f"and {knot.calls_omitted:,} more", indent=2)
 
 
-def _turn(state: str, turn: Turn, stacks: bool) -> Iterator[Text]:
-    yield _line(f"{state} for {duration(turn.age)}: {turn.address}.{turn.method}", "bold")
-    yield _line(f"call id    {turn.call_id}", indent=2)
+def _turn(state: str, turn: Turn | OpenTurn, stacks: bool) -> Iterator[Text]:
+    yield line(f"{state} for {duration(turn.age)}: {turn.address}.{turn.method}", "bold")
+    yield line(f"call id    {turn.call_id}", indent=2)
     if turn.queued:
-        yield _line(f"behind it  {counted(turn.queued, 'call')}: {listed(turn.behind)}", indent=2)
+        yield line(f"behind it  {counted(turn.queued, 'call')}: {listed(turn.behind)}", indent=2)
     if turn.waits_for:
-        yield _line(f"waits for  {listed(turn.waits_for)}", indent=2)
+        yield line(f"waits for  {listed(turn.waits_for)}", indent=2)
     if turn.awaits_at:
-        yield _line(f"awaits at  {turn.awaits_at}", indent=2)
+        yield line(f"awaits at  {turn.awaits_at}", indent=2)
     if turn.cancelled:
-        yield _line(f"cancelled  but it has not ended. {advice_for(cancelled=True)}.", indent=2)
+        yield line(f"cancelled  but it has not ended. {advice_for(cancelled=True)}.", indent=2)
     yield from _stack(turn.stack) if stacks else ()
 
 
 def _stack(stack: tuple[str, ...]) -> Iterator[Text]:
     for index, frame in enumerate(stack):
-        yield _line(f"{'' if index else 'stack':<10} {frame}", indent=2)
+        yield line(f"{'' if index else 'stack':<10} {frame}", indent=2)
 
 
 def _nodes(nodes: list[NodeInfo]) -> Table:
@@ -234,7 +305,7 @@ def _nodes(nodes: list[NodeInfo]) -> Table:
         table.add_column(heading, overflow="fold")
     for each in nodes:
         view = "this node" if each.here else ""
-        table.add_row(Text(_plain(each.node)), each.state, share(each.partitions), view)
+        table.add_row(Text(plain(each.node)), each.state, share(each.partitions), view)
     return table
 
 
@@ -247,12 +318,13 @@ def _table(rows: list[Row]) -> Table:
         table.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
         is_kind = row.active is not None
+        name = f"{row.address}/* ({row.active:,} active)" if is_kind else row.address
         cells = [
-            _plain(f"{row.address}/* ({row.active:,} active)" if is_kind else row.address),
+            plain(name) + (" (in a knot)" if row.part == "knot" else ""),
             f"{row.turns_per_second:,.1f}",
             f"{row.running:,}" if is_kind else f"{row.running:,}/{row.slots:,}",
             f"{row.queued:,}",
             "" if row.oldest_turn is None else duration(row.oldest_turn),
         ]
-        table.add_row(*cells, *([f"{row.pending:,}", f"{row.dead:,}"] if is_kind else []))
+        table.add_row(*cells, *([owed.known(row.pending), owed.known(row.dead)] if is_kind else []))
     return table

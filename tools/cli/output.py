@@ -10,6 +10,7 @@ import msgspec
 from cyclopts import Parameter
 from rich.console import Console, RenderableType
 from rich.progress import Progress
+from rich.text import Text
 
 R = TypeVar("R", bound=msgspec.Struct)
 
@@ -38,6 +39,16 @@ def show(report: R, render: Callable[[R], RenderableType], *, json: bool) -> Non
         with open(os.devnull, "wb") as nowhere:  # or the flush at exit would fail again
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
         sys.exit(1)
+
+
+def plain(text: str) -> str:
+    """A name from an app must not steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def line(text: str, style: str = "", *, indent: int = 0) -> Text:
+    """It is never wrapped, so that an id or a path can be copied whole."""
+    return Text(" " * indent + plain(text), style, no_wrap=True, overflow="ignore")
 
 
 def progress() -> Progress:

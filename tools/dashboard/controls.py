@@ -1,4 +1,4 @@
-"""The routes by which an operator aborts a call or drains the app.
+"""The routes by which an operator looks an actor up, ends calls, or resends them.
 
 They act only on a request that has the operator's token, and never on one from a web page.
 """
@@ -7,6 +7,7 @@ import asyncio
 import hmac
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
 from msgspec import to_builtins
@@ -15,10 +16,11 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from unknot.actors.api import aborts
+from unknot.actors.api import aborts, lookup
 from unknot.actors.api.activity import TurnInfo
 from unknot.actors.api.federation import Federation
 from unknot.actors.api.support import nodes_of, owner_of
+from unknot.core.errors import UnknotError
 from unknot.dashboard.moments import aged
 from unknot.journal.phrases import clipped, listed
 from unknot.journal.status import TOKEN_VARIABLE, Aborted, Drained, Turn, check_token
@@ -26,6 +28,8 @@ from unknot.journal.status import TOKEN_VARIABLE, Aborted, Drained, Turn, check_
 T = TypeVar("T")
 
 SECONDS_TO_BEGIN = 10.0
+SECONDS_TO_REMEDY = 15.0
+_MAX_SEARCH = 1000
 
 
 class Controls:
@@ -41,7 +45,40 @@ class Controls:
         return [
             Route("/abort", self._abort, methods=["POST"]),
             Route("/drain", self._drain, methods=["POST"]),
+            Route("/resend", self._resend, methods=["POST"]),
+            Route("/cancel", self._cancel, methods=["POST"]),
+            Route("/lookup", self._look_up),
         ]
+
+    async def _look_up(self, request: Request) -> Response:
+        """It changes nothing and shows no value, so like the page it needs no token."""
+        text = request.query_params.get("address", "")
+        if not text.strip() or len(text) > _MAX_SEARCH:
+            raise HTTPException(
+                400, f"give an address, or up to {_MAX_SEARCH:,} characters of words"
+            )
+        found = await self._run(partial(lookup.look_up, self._federation, text))
+        return JSONResponse(to_builtins(found))
+
+    async def _resend(self, request: Request) -> Response:
+        force = request.query_params.get("force") == "true"
+        return await self._remedy(request, partial(lookup.resend, self._federation, force=force))
+
+    async def _cancel(self, request: Request) -> Response:
+        return await self._remedy(request, partial(lookup.cancel, self._federation))
+
+    async def _remedy(
+        self, request: Request, action: Callable[[str], Awaitable[lookup.Remedy]]
+    ) -> Response:
+        self._authorise(request)
+        if not (call_id := request.query_params.get("id")):
+            raise HTTPException(400, f"name the dead letter, as in {request.url.path}?id=ID")
+        try:
+            outcome = await self._run(lambda: asyncio.wait_for(action(call_id), SECONDS_TO_REMEDY))
+        except (UnknotError, TimeoutError) as error:
+            why = str(error) or f"no answer came in {SECONDS_TO_REMEDY:g} s"
+            raise HTTPException(503, f"it may not have been done, so look again: {why}") from None
+        return JSONResponse(to_builtins(lookup.Remedied(outcome)))
 
     async def _abort(self, request: Request) -> Response:
         self._authorise(request)
@@ -87,7 +124,7 @@ class Controls:
     def _authorise(self, request: Request) -> None:
         # A browser adds these to every POST, and no page can take them off.
         if "origin" in request.headers or "sec-fetch-site" in request.headers:
-            raise HTTPException(403, "a web page may not abort or drain: use the unknot command")
+            raise HTTPException(403, "a web page may not change the app: use the unknot command")
         if self._token is None:
             raise HTTPException(
                 403,

@@ -67,8 +67,8 @@ async def serve(
         port: 0 takes any that is free.
         allowed_hosts: Names that a request's `Host` may have, besides `host` and the loopback's.
         interval: Seconds between samples.
-        operator_token: A secret of 16 characters or more. Whoever has it may use `unknot abort`
-            and `unknot drain`. With none, nobody can.
+        operator_token: A secret of 16 characters or more. Whoever has it may use `unknot abort`,
+            `drain`, `resend` and `cancel`. With none, nobody can.
 
     Raises:
         OSError: The port is in use.
@@ -161,6 +161,9 @@ class _Feed:
             actors_in_all=moment.actors,
             blocked_at=blocked_at,
             nodes=moment.nodes,
+            stores=moment.stores,
+            quotas=moment.quotas,
+            quotas_omitted=moment.quotas_omitted,
         )
         return _json(status)
 

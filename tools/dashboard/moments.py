@@ -9,7 +9,7 @@ from unknot.actors.api.activity import KindInfo, TurnInfo
 from unknot.actors.api.snapshot import ExecutorInfo, WaitInfo
 from unknot.core.address import parse
 from unknot.core.terms import PublishedEnvelope, ResidualCapacity
-from unknot.dashboard import bystanders, verdicts
+from unknot.dashboard import bystanders, owed, verdicts
 from unknot.dashboard.graph import draw
 from unknot.dashboard.situation import Cycle, Pair, Situation, pairs
 from unknot.dashboard.view import Executor, Moment, Requests
@@ -76,6 +76,9 @@ def describe(
         slow=[aged(turn, now) for sample, now in situation.sampled() for turn in sample.slow],
         table=table,
         nodes=situation.nodes(),
+        stores=owed.stores(situation),
+        quotas=owed.quotas(situation),
+        quotas_omitted=sum(sample.quotas_omitted for sample in situation.samples()),
         executors=executors,
     )
 
@@ -146,7 +149,7 @@ def _row_of_kind(parts: list[tuple[KindInfo, float]]) -> Row:
         queued=sum(kind.queued for kind, _ in parts),
         oldest_turn=max(ages, default=None),
         active=sum(kind.active for kind, _ in parts),
-        pending=newest.pending,
+        pending=owed.agreed([kind.pending for kind, _ in parts]),
         dead=newest.dead,
     )
 

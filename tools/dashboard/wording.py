@@ -39,6 +39,20 @@ def entry(event: events.Event, time: float, moment: int | None = None) -> Entry:
             text = f"An operator aborted {event.call} ({event.call_id})"
         case events.OperatorDrained():
             text = f"An operator drained the app, which failed {counted(event.calls, 'call')} here"
+        case events.OperatorResent():
+            text = f"An operator resent {event.call} ({event.id})"
+        case events.OperatorCancelled():
+            text = f"An operator cancelled {event.call} ({event.id})"
+        case events.ScheduleDelivered():
+            late = f" at attempt {event.attempts:,}" if event.attempts > 1 else ""
+            tone, text = "good", _scheduled(event, f"was delivered{late}")
+        case events.ScheduleCancelled():
+            text = _scheduled(event, "was cancelled")
+        case events.ScheduleFailed():
+            tone, text = "warning", _scheduled(event, "failed, and is still pending")
+            text += f": {event.error}"
+        case events.PausedRun():
+            text = f"The run {event.id} of {event.address}.{event.method} is paused: {event.reason}"
         case events.StoreAway():
             tone, text = "alarm", f"The store is away: {event.reason}"
         case events.StoreBack():
@@ -92,6 +106,13 @@ def _stall(event: events.TurnStalled) -> str:
     if event.outside:
         text += f", which waits for {listed(event.outside)}"
     return text + (f". It awaits at {event.awaits_at}" if event.awaits_at else "")
+
+
+def _scheduled(
+    event: events.ScheduleDelivered | events.ScheduleCancelled | events.ScheduleFailed, fate: str
+) -> str:
+    others = f" (after {event.omitted:,} more that are not listed)" if event.omitted else ""
+    return f"{event.address}.{event.method}, scheduled by {event.sender}, {fate}{others}"
 
 
 def _task(

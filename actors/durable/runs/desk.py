@@ -222,9 +222,21 @@ class Desk:
         if self._paused is not None:
             raise self._paused.paused_error(label)
 
+    def run_of(self, call_id: str) -> OpenRun | None:
+        return next((each for each in self._open.values() if each.row.id == call_id), None)
+
+    async def cancel_paused(self, call_id: str) -> bool:
+        """For an operator. False if the run with this stored call is not paused."""
+        if (run := self.run_of(call_id)) is None or run.state is not PAUSED:
+            return False
+        await run.ask_cancel(call_id)
+        if run.ending is None:
+            raise run.moved_error()
+        return True
+
     async def wake(self, call_id: str) -> None:
         """The outbox has found this run's call due. The actor is active, so it has the run."""
-        run = next((each for each in self._open.values() if each.row.id == call_id), None)
+        run = self.run_of(call_id)
         stored = await self.storage.writer.store.call(call_id)
         if stored is None:
             return
@@ -351,6 +363,7 @@ class Desk:
         if run.state is not ARRIVING:
             return True
         if pending is None:
+            self.storage.census.on_passed_over(run.scheduled_as)
             run.finish(None)
             run.withdraw_turn()
         elif had_slot or pending.name is None or pending.sender != self.mailbox.address:

@@ -148,6 +148,11 @@ class RunQuestions:
             if not call.caller:
                 await desk.wake(call_id)
 
+    async def __run_drop__(self, call_id: str) -> bool:
+        """An operator cancels a paused run, whoever started it. Only its own domain may ask."""
+        with _asking() as (call, desk):
+            return call.caller_domain == call.home.name and await desk.cancel_paused(call_id)
+
 
 QUESTIONS: Final[dict[str, Handler]] = questions_of(RunQuestions)
 

@@ -29,7 +29,7 @@ from unknot.actors.durable.runs.states import (
     TRANSITIONS,
     State,
 )
-from unknot.actors.durable.scheduled import Origin
+from unknot.actors.durable.scheduled import Origin, with_origin
 from unknot.actors.durable.transactions import ActorTransactions
 from unknot.actors.kernel.call import COMMITTING, Call
 from unknot.actors.kernel.handlers import Handler
@@ -49,7 +49,7 @@ MAX_CRASHES: Final = 5
 DEFAULT_KEEP: Final = 7 * 86_400.0
 _FLUSH_AFTER: Final = 0.02
 """Items that are emitted within this time share a commit."""
-_NEVER: Final = 1e300
+NEVER: Final = 1e300
 
 
 class Storage(committed.Storage, Protocol):
@@ -151,7 +151,7 @@ class OpenRun:
     def receipt(self, ending: Ending | None) -> Receipt:
         fingerprint = self.origin.fingerprint
         if ending is None:
-            return Receipt(self.row.sender, self.key, fingerprint, b"", _NEVER, "partial")
+            return Receipt(self.row.sender, self.key, fingerprint, b"", NEVER, "partial")
         handler = self._mailbox.handlers.calls.get(self.row.method)
         keep = DEFAULT_KEEP if handler is None or handler.keep is None else handler.keep
         return Receipt(self.row.sender, self.key, fingerprint, pack(ending), self.now() + keep)
@@ -285,8 +285,9 @@ class OpenRun:
         self.enter(GONE)
         if not (lost_store or self.row.dead or self._mailbox.home.halted):
             self._is_left, deadline = True, self.origin.deadline
+            self._note_signals()
             self.save_soon(
-                send_at=min(self.wake_at, _NEVER if deadline is None else deadline), crashes=0
+                send_at=min(self.wake_at, NEVER if deadline is None else deadline), crashes=0
             )
         self.journal.tail.close(self.moved_error())
         self.gone.set()
@@ -385,6 +386,13 @@ class OpenRun:
         self.gone.set()
         self._desk.on_gone(self, keeps_slot=False)
         self.answer(result, error)
+
+    def _note_signals(self) -> None:
+        """So that an operator can see what it waits for, and need not have it replayed."""
+        signals = self.origin.signals if self.player is None else tuple(self.player.listens_for())
+        if signals != self.origin.signals:
+            self.origin = replace(self.origin, signals=signals)
+            self.row = with_origin(self.row, self.origin)
 
     def _may_have_begun(self) -> bool:
         """It keeps its slot and its compensations, even if this process has yet to play it."""

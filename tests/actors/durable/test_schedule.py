@@ -243,9 +243,13 @@ async def test_an_error_that_may_pass_is_retried_for_seven_days(federation, ann,
     await asyncio.sleep(6.9 * DAY)
     late = await (await federation.domain("bank")).spawn(Account, "late")
     await asyncio.sleep(301)
-    assert (await late.read(), events) == (Book(1), [])
+
+    def outcomes():
+        return [(each.kind, each.address) for each in events if each.kind != "schedule.failed"]
+
+    assert (await late.read(), outcomes()) == (Book(1), [("schedule.delivered", "bank/late")])
     await asyncio.sleep(0.2 * DAY)
-    assert [(event.kind, event.address) for event in events] == [("schedule.dead", "bank/never")]
+    assert outcomes()[1:] == [("schedule.dead", "bank/never")]
 
 
 async def test_calls_that_were_refused_together_do_not_all_return_together(shop):

@@ -7,8 +7,10 @@ function panelsOf(run, { waits, peers, goToTime, goToMoment }) {
   const ofAnApp = () => [
     troublePanel(run.live),
     waits,
-    actorsPanel(),
+    actorsPanel(run.live),
     progressPanel(goToTime),
+    owedPanel(run.live),
+    quotasPanel(),
     nodesPanel(),
     ticketsPanel(goToMoment),
   ];
