@@ -248,11 +248,12 @@ def test_a_kill_and_a_restart_are_marked_with_their_date_and_zone(visit, write_p
     records = [*long_run(1e9), *long_run(1e9 + 4000, ends_frozen=True)]
     url = write_page("dashboard", write(tmp_path / "j", records)).as_uri()
     page = visit(url, timezone_id="Asia/Tokyo")
-    expect(page.locator(".verdict strong")).to_have_text("1 deadlock stands")
+    expect(page.locator(".verdict strong")).to_have_text("The process died after 12:53:19")
+    expect(page.locator(".verdict .also")).to_contain_text("1 deadlock stands")
     expect(page.locator("output")).to_have_text(re.compile(r"12:53:19.000 9 Sept? 2001, GMT\+9"))
-    for label in ("killed", "restart"):
-        expect(page.locator(".chart .annotation", has_text=label)).to_have_count(1)
-    page.locator(".event", has_text="was killed, or crashed").click()
+    for label, count in [("killed", 2), ("restart", 1)]:
+        expect(page.locator(".chart .annotation", has_text=label)).to_have_count(count)
+    page.locator(".event", has_text="died between 11:46:39 and 11:53:20").click()
     expect(page.locator("output b")).to_have_text("11:46:39.000")
     expect(page.locator(".stage .link")).to_contain_text("a/last waits for a/words")
     page.locator(".event", has_text="starts again").click()

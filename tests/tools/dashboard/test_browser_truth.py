@@ -131,7 +131,6 @@ def test_a_kill_is_bounded_opened_on_and_gets_no_advice(visit, write_page, tmp_p
         try:
             process.stdout.readline()
             time.sleep(2.5)
-            assert not any(moment.death for moment in merge([path]).runs[0].moments)
             alive = time.time()
         finally:
             process.kill()
@@ -148,6 +147,12 @@ def test_a_kill_is_bounded_opened_on_and_gets_no_advice(visit, write_page, tmp_p
     expect(page.locator(".verdict .also")).to_contain_text("1 deadlock stands")
     expect(page.locator(".knot-card")).to_be_visible()
     assert not re.search(r"\babort\b", page.locator(".trouble").inner_text())
+
+
+def test_a_journal_that_is_still_being_written_shows_no_death(tmp_path):
+    records = [start(0, time.time(), detailed=True, heartbeat=600), sample(0)]
+    (run,) = merge([write(tmp_path / "j", records)]).runs
+    assert [moment.headline for moment in run.moments] == ["No deadlock"] * len(run.moments)
 
 
 @pytest.mark.parametrize(
