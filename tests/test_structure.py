@@ -72,8 +72,8 @@ def private_uses(tree):
                 args=[owner, ast.Constant(value=str(name)), *_],
             ) if is_private(name) and not is_own(owner):
                 yield name
-            case ast.ImportFrom(names=aliases):
-                yield from (alias.name for alias in aliases if is_private(alias.name))
+            case ast.ImportFrom(module=module, names=aliases):
+                yield from filter(is_private, [*module.split("."), *(it.name for it in aliases)])
 
 
 def test_no_imports_run_in_a_circle():

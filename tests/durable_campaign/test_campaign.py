@@ -39,6 +39,11 @@ def test_a_passivation_stops_a_run_that_was_still_being_stored():
     assert runs.run_trial(4412)["signals"] == 2
 
 
+def test_commits_that_fail_are_not_counted_as_a_runs_crashes():
+    totals = runs.run_trial(8509)
+    assert (totals["replays"] >= 5, totals["pauses"]) == (True, 0)
+
+
 @pytest.mark.parametrize("trial", [run_trial, runs.run_trial])
 def test_one_seed_gives_one_run(trial):
     assert [trial(seed) for seed in range(10)] == [trial(seed) for seed in range(10)]

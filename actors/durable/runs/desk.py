@@ -41,6 +41,8 @@ from unknot.storage.store import OutcomeUnknown
 
 MAX_OPEN_RUNS: Final = 1000
 """For one actor. They run one after another, so more belong on more keys."""
+_MAX_RELOADS: Final = 100
+"""Past this many, each counts as a crash, so that a run which the store never takes is paused."""
 _STARTS: Final = ("on_start", "restart")
 
 
@@ -60,6 +62,8 @@ class Desk:
         self._is_reserved = False
         """Whether a run that keeps the slot has been suspended."""
         self._paused: OpenRun | None = None
+        self._reloads = 0
+        """Since a run last ended."""
 
     # What the router asks.
 
@@ -176,6 +180,7 @@ class Desk:
 
     def on_gone(self, run: OpenRun, *, keeps_slot: bool) -> None:
         is_first = next(iter(self._open.values()), None) is run
+        self._reloads *= keeps_slot
         if self._open.get(run.key) is run:
             del self._open[run.key]
         if keeps_slot and is_first:
@@ -200,6 +205,7 @@ class Desk:
 
     def reload(self) -> None:
         """The store may know more than this instance does, so another takes its place."""
+        self._reloads += 1
         self.transactions.renew()
 
     # What a `Run` asks.
@@ -270,6 +276,8 @@ class Desk:
         if first.row.failures == self.storage.epoch(first.row.sender):  # this process has paused it
             first.enter(PAUSED)
             self._paused = first
+        elif 0 < self._reloads <= _MAX_RELOADS:  # the store failed, and no process was lost
+            await first.save(send_at=HELD, dead=False, error="")
         elif first.row.crashes >= MAX_CRASHES - 1:
             first.pause(f"its process was lost {MAX_CRASHES} times in a row with no step ended")
         else:  # it counts as a crash until the run gets further, or is suspended
