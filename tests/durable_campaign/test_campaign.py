@@ -44,6 +44,10 @@ def test_commits_that_fail_are_not_counted_as_a_runs_crashes():
     assert (totals["replays"] >= 5, totals["pauses"]) == (True, 0)
 
 
+def test_a_run_keeps_its_slot_when_its_actor_is_stopped_as_it_starts():
+    assert runs.run_trial(24182)["runs"] == 2
+
+
 @pytest.mark.parametrize("trial", [run_trial, runs.run_trial])
 def test_one_seed_gives_one_run(trial):
     assert [trial(seed) for seed in range(10)] == [trial(seed) for seed in range(10)]

@@ -134,12 +134,13 @@ class Desk:
             self.check_not_paused(call.label)
 
     def resume(self) -> bool:
-        self._is_stopping, self._is_reserved = False, False
+        # A stop that came while the actor started may have suspended the run that keeps the slot.
+        self._is_stopping, self._is_reserved = False, self._is_reserved and self._is_stopping
         self._arrivals += self._next_arrivals or ()
         self._next_arrivals = None
         if self._is_leaving():
             self.stop()
-        elif self._paused is None:
+        elif self._paused is None and not self._is_reserved:
             self._post_stored()
         self._store_arrivals()
         return not self._is_reserved
@@ -257,6 +258,7 @@ class Desk:
     # Loading and storing.
 
     async def _load(self) -> None:
+        self._is_stopping = self._is_reserved = False
         await self.storage.writer.flush(self.mailbox.address)
         rows = await self.storage.writer.store.runs(self.mailbox.address)
         known = {run.row.id: run for run in self._open.values()}
