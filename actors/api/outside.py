@@ -17,10 +17,12 @@ from unknot.actors.kernel.chain import (
     current_options,
     extend_trail,
 )
+from unknot.actors.kernel.recorder import new_mark
 from unknot.actors.kernel.reentry import record_pass, with_passes
 from unknot.actors.kernel.wait import Activity, Home, current_activity, deadline_error
 from unknot.actors.outside.waits import OutsideWait
 from unknot.actors.waits.shields import is_shielded
+from unknot.core.spans import Span
 from unknot.transport.outside import MAX_TOKENS, OUTSIDE, Ending
 
 _TIMER_SLACK = 0.002
@@ -57,7 +59,10 @@ async def waiting_outside(party: str, grace: float) -> AsyncIterator[Outgoing]:
     if timeout is not None and timeout <= 0:
         raise deadline_error(label, started=False)
     hops_left = None if chain.max_hops == NO_HOP_LIMIT else chain.max_hops - hops + 1
-    async with _interruptible(chain.deadline, label) as interruption:
+    async with (
+        _timed(owner, options, chain, hops, label),
+        _interruptible(chain.deadline, label) as interruption,
+    ):
         if (
             owner is None or (site := owner.site) is None
         ):  # there is no domain for a call-back to ask
@@ -79,6 +84,28 @@ async def waiting_outside(party: str, grace: float) -> AsyncIterator[Outgoing]:
             raise
         finally:
             waits.close(wait, ending)
+
+
+@asynccontextmanager
+async def _timed(
+    owner: Activity | None, options: Options, chain: Chain, hops: int, label: str
+) -> AsyncIterator[None]:
+    if owner is None or (home := owner.home) is None or not home.recorder.is_on:
+        yield
+        return
+    span = Span(
+        chain=chain.name,
+        mark=new_mark(),
+        parent=options.step_key() or owner.marked(),
+        kind="outside",
+        name=label,
+        node=home.node,
+        hops=hops,
+        sent=(now := home.time()),
+        ended=now,
+    )
+    with home.recorder.timing(span, chain.born):
+        yield
 
 
 def _trip(

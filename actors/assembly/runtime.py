@@ -120,7 +120,8 @@ class FederationRuntime:
     def new_home(self, domain: str, role: Role) -> Home:
         name = domain if role == "sole" else node_name(domain, role, next(self.keys))
         self._clock = self._clock or UnixClock(asyncio.get_running_loop().time())
-        return Home(name, self.token, self.keys, self._clock, self.carry, self.subscribers.publish)
+        publish, recorder = self.subscribers.publish, self.scheduler.recorder
+        return Home(name, self.token, self.keys, self._clock, self.carry, publish, recorder)
 
 
 class DomainRuntime:

@@ -337,6 +337,7 @@ class Inbound:
             request.id,
             key=request.id,
         )
+        call.sent_at = now
         if request.trail or request.terms:
             call.trail = request.trail
             call.terms = request.terms if kind in ("ask", "stream") else None

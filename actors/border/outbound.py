@@ -13,6 +13,7 @@ from unknot.actors.border.chains import write_chain
 from unknot.actors.border.peers import Peers
 from unknot.actors.border.refs import DomainRefs
 from unknot.actors.border.routes import Routes
+from unknot.actors.kernel.call import kind_of
 from unknot.actors.kernel.chain import Chain, Options
 from unknot.actors.kernel.deadlines import Timer
 from unknot.actors.kernel.handlers import Handler
@@ -23,6 +24,7 @@ from unknot.core.errors import DeadlockError, DomainUnreachable, InvalidCall, Un
 from unknot.core.quotas import is_reserving
 from unknot.core.recovery import Node, NodeId
 from unknot.core.shares import Shares, partition_of
+from unknot.core.spans import YOUNG, Ending, Span, type_of
 from unknot.transport import workload
 from unknot.transport.reliable.link import ReliableLink
 from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Request, aged
@@ -55,6 +57,7 @@ class RemoteCall(Wait):
     lost_at: float | None = None
     """When its node was first lost. It waits for newer shares until that node's lease is over."""
     closed: bool = False
+    is_given_up: bool = False
 
     @property
     def method(self) -> str:
@@ -84,6 +87,7 @@ class RemoteCall(Wait):
         if self.reply is not None:
             self.reply.cancel()
         if not self.closed:
+            self.is_given_up = True
             self.close()
             self.outbound.peers.send_quietly(self.peer, Cancel(self.key, self.was_cut_off()))
 
@@ -91,6 +95,7 @@ class RemoteCall(Wait):
         """The callee has finished with the call, so it needs no cancel."""
         if self.may_have_run and isinstance(error, UnknotError) and error.started is False:
             error.started = None
+        self.failure = type_of(error)
         self.close()
         self.deliver(error)
 
@@ -107,6 +112,31 @@ class RemoteCall(Wait):
         del self.outbound.calls[self.key]
         if self.expiry is not None:
             self.home.deadlines.forget(self)
+        if self.home.recorder.is_on:
+            born = self.made_at - self.request.chain.age
+            if self.failure or self.home.time() - born >= YOUNG:
+                self.home.recorder.ended(self, born)
+
+    def began(self) -> float:
+        return self.made_at if self.sent_at is None else self.sent_at
+
+    def span(self, now: float) -> Span:
+        ending: Ending = "failed" if self.failure else "cancelled" if self.is_given_up else "done"
+        return Span(
+            chain=f"{self.request.chain.origin}:{self.request.chain.id}",
+            mark=self.marked(),
+            parent=self.parent,
+            kind=kind_of(self.kind, self.method),
+            name=self.label,
+            node=self.home.node,
+            hops=self.request.hops,
+            sent=self.began(),
+            ended=now,
+            ending=ending if self.closed else "open",
+            error=self.failure,
+            id=self.key,
+            is_away=True,
+        )
 
     def locate(self, graph: Graph) -> NodeId | None:
         return (self.peer, self.key) if self.home.federation is graph.home.federation else None
@@ -179,13 +209,16 @@ class Outbound:
         call = RemoteCall(
             reply, owner, home, self, peer, address, handler, kind, request, now, key=key
         )
+        if owner is not None and home.recorder.is_on:
+            call.parent = (options and options.step_key()) or owner.mark or owner.marked()
         self.calls[key] = call
         if chain.deadline is not None:
             home.deadlines.watch(call, chain.deadline)
         # The call must be in the table first, since a domain on this loop can answer at once.
         try:
             self.peers.port.send_call(peer, request)
-        except Exception:
+        except Exception as error:
+            call.failure = type_of(error)
             call.close()
             raise
         return call
@@ -310,6 +343,7 @@ class Outbound:
         for call in calls:
             if call.closed:  # a node on this loop may answer one before the next is sent
                 continue
+            call.sent_at = call.began()
             request = call.request = aged(call.request, now - call.made_at)
             call.made_at, (call.peer, request.epoch) = now, self._routes.to(call.address)
             try:

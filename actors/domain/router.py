@@ -154,15 +154,19 @@ class Router:
             call = (StreamCall if kind == "stream" else Call)(
                 reply, owner, home, chain, hops, handler.name, mailbox, kind, args, kwargs
             )
+            if owner is not None:
+                if home.recorder.is_on:
+                    call.sent_at, call.parent = home.time(), owner.mark or owner.marked()
+                if hops == 1 and kind == "tell":
+                    call.sent_by = current_task()
             if options is not None or trail:
                 call.trail, call.terms = trail, options.terms if options else None
                 if options is not None and options.call_key is not None:
                     attach_key(call, options.call_key)
-            if owner is not None:
-                if hops == 1 and kind == "tell":
-                    call.sent_by = current_task()
-                if owner in mailbox.running:
-                    _refuse_if_self_deadlock(mailbox, call)
+                if options is not None and (options.scope or options.born is not None):
+                    call.sent_at, call.parent = home.time(), options.step_key() or call.parent
+            if owner is not None and owner in mailbox.running:
+                _refuse_if_self_deadlock(mailbox, call)
             self.deliver(mailbox, call, owner is not None)
         if owner is not None:
             self._record_wait(call, owner, options)

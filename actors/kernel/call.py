@@ -19,6 +19,7 @@ from unknot.core.errors import DeadlineExceeded, StoreError, UnknotError
 from unknot.core.keys import CallKey
 from unknot.core.quotas import is_reserving
 from unknot.core.recovery import Node
+from unknot.core.spans import Ending, Kind, Span, type_of
 from unknot.core.terms import Terms
 from unknot.transport.workload import CallKind
 
@@ -44,6 +45,12 @@ TRANSITIONS: Final[dict[State, frozenset[State]]] = {
     COMMITTING: frozenset({DONE}),
     DONE: frozenset(),
 }
+
+
+def kind_of(kind: str, method: str) -> Kind:
+    """What a timeline calls a call of this kind."""
+    kinds: dict[str, Kind] = {"tell": "tell", "stream": "stream", "hook": "hook"}
+    return "quota" if is_reserving(kind, method) else kinds.get(kind, "call")
 
 
 class Transactions(Protocol):
@@ -118,6 +125,7 @@ class Call(Activity):
     runner: Task | None = None
     """The task that runs its turn."""
     started_at: float = 0.0
+    has_begun: bool = False
     is_shared: bool = False
     """Whether it is a copy that other calls follow."""
     is_run: bool = False
@@ -195,6 +203,7 @@ class Call(Activity):
             self.cancel()
             return False
         self.state, self.runner, self.started_at = RUNNING, runner, self.home.time()
+        self.has_begun = True
         if self.chain.baggage:
             set_carried(self.chain.baggage, self.home.carry)
         return True
@@ -248,6 +257,7 @@ class Call(Activity):
         elif self.state is not DONE and not self.deliver(error):
             is_suspended = self.is_run and self.reply is None
             if self.reply is None and not is_suspended:
+                self.failure = type_of(error)
                 self.home.events.report_lost(self.address, self.method, error)
         self.cancel()
 
@@ -294,6 +304,8 @@ class Call(Activity):
 
     def leave_chain(self) -> None:
         """The tasks that its ended turn has left running now call on a chain of their own."""
+        if self.home.recorder.is_on:
+            self.home.recorder.ended(self, self.chain.born)
         self.chain, self.hops = self.home.new_chain(), 0
 
     def own_error(self, error: UnknotError) -> UnknotError:
@@ -312,7 +324,46 @@ class Call(Activity):
 
     def copy_for(self, reply: Reply) -> Self:
         """A new call for the same work, which answers to `reply` and is nobody's wait."""
-        return replace(self, reply=reply, owner=None, key="", expiry=None, is_shared=True)
+        copy = replace(self, reply=reply, owner=None, key="", expiry=None, is_shared=True)
+        copy.mark, copy.parent = 0, self.marked()
+        return copy
+
+    # Its place in a timeline.
+
+    def began(self) -> float:
+        if self.sent_at is not None:
+            return self.sent_at
+        return self.started_at if self.hops > 1 and self.has_begun else self.chain.born
+
+    def span(self, now: float) -> Span:
+        kind = "run" if self.is_run else kind_of(self.kind, self.method)
+        return Span(
+            chain=self.chain.name,
+            mark=self.marked(),
+            parent=self.parent,
+            kind="wait" if self.parking is not None and kind != "quota" else kind,
+            name=self.label,
+            node=self.home.node,
+            hops=self.hops,
+            sent=self.began(),
+            started=self.started_at if self.has_begun else None,
+            ended=now,
+            ending=self._ending(),
+            error=self.failure,
+            id=self.id or self.key,
+        )
+
+    def _ending(self) -> Ending:
+        if self.state is not DONE:
+            return "open"
+        if self.failure:
+            return "failed"
+        if self.is_run and self.is_cut_off:
+            return "suspended"
+        if self.parking is not None:  # it is cancelled once it has been answered, too
+            is_given_up = isinstance(self.reply, asyncio.Future) and self.reply.cancelled()
+            return "cancelled" if is_given_up else "done"
+        return "cancelled" if self.cancelled else "done"
 
     # Its place in the wait graph.
 

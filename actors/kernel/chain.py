@@ -44,6 +44,11 @@ class Chain(Struct, frozen=True, gc=False):
     passes: tuple[str, ...] = ()
     """One from each reentrant actor that waits above the call, newest last."""
 
+    @property
+    def name(self) -> str:
+        """What users know it by."""
+        return f"{self.origin}:{self.id}"
+
     def is_same(self, other: "Chain") -> bool:
         return self.id == other.id and self.origin == other.origin
 
@@ -118,6 +123,9 @@ class Options(Struct, frozen=True):
             budget=self.budget or chain.budget,
             tokens=self.tokens or chain.tokens,
         )
+
+    def step_key(self) -> str | None:
+        return None if self.scope is None else self.scope.call_id()
 
     def changes(self) -> dict[str, Any]:
         """The options that are set, as `changed_options` takes them."""

@@ -237,6 +237,7 @@ class Mailbox:
 
     def put_first(self, run: Call, *, has_begun: bool) -> None:
         """Queue a stored run ahead of all that has come since. One that has begun starts now."""
+        run.sent_at = self.home.time()
         if has_begun and not self.running:
             self._give_slot(run)
             return
@@ -283,8 +284,10 @@ class Mailbox:
         state = call.state
         if state is READY:
             self.release(call, asyncio.CancelledError())
-            return
-        call.finish()
+        else:
+            call.finish()
+        if self.home.recorder.is_on:
+            self.home.recorder.ended(call, call.chain.born)
         if state is BLOCKED and self._blocked is not None:
             del self._blocked[call]
         elif state is PARKED and self._parked is not None and call.parking is not None:

@@ -6,12 +6,15 @@ from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.history import History
 from unknot.core.errors import RemoteError, UnknotError
 from unknot.core.log import text_of
+from unknot.core.spans import type_of
 
 
 def fail_turn(call: Call, error: BaseException, history: History) -> None:
     expected = call.cancelled and isinstance(error, asyncio.CancelledError | UnknotError)
-    if not expected and not call.deliver(as_reply(call, error)):
-        call.home.events.report_lost(call.address, call.method, error)
+    if not expected:
+        if not call.deliver(as_reply(call, error)):
+            call.home.events.report_lost(call.address, call.method, error)
+        call.failure = type_of(error)
     if call.hops == 1:
         history.job_failed(call, error)
     call.mailbox.release(call, error)

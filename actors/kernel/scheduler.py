@@ -23,10 +23,12 @@ from unknot.actors.kernel.call import Body, Call, Transactions
 from unknot.actors.kernel.history import History
 from unknot.actors.kernel.outcome import fail_turn
 from unknot.actors.kernel.patience import PATIENCE_SECONDS, fail_all_but_tells, next_pause
+from unknot.actors.kernel.recorder import Recorder
 from unknot.actors.kernel.tasks import OwnedTask, TaskRecord
 from unknot.actors.kernel.tracer import Tracing
 from unknot.actors.kernel.wait import Activity, Home, Site, Task, current_activity
 from unknot.core.errors import StoreError
+from unknot.core.spans import YOUNG
 
 REUSE_TASKS = True
 """Tests turn this off, to show that it changes nothing but speed."""
@@ -64,6 +66,7 @@ class Scheduler:
         self._tracing = tracing
         self._is_shielded = is_shielded
         self.history = History()
+        self.recorder = Recorder()
         self._serials = itertools.count()
         self._tasks: dict[OwnedTask, None] = {}
         self._awaited: dict[OwnedTask, None] = {}
@@ -86,7 +89,7 @@ class Scheduler:
         """Take the running loop and the current context, less unknot's own variables."""
         loop = self._loop = asyncio.get_running_loop()
         self._stopwatch = stopwatch_for(loop)
-        self._clock_offset = loop.time() - self._stopwatch()
+        self._clock_offset = self.recorder.clock_offset = loop.time() - self._stopwatch()
         outer = contextvars.copy_context().items()
         self._inherited = tuple(item for item in outer if not item[0].name.startswith("unknot."))
         self._context = contextvars.Context()
@@ -162,6 +165,7 @@ class Scheduler:
         """The turn loop. The worker counts as spare whenever it is not inside a turn."""
         task = cast(OwnedTask, asyncio.current_task())
         ready, stopwatch, tracing = self._ready, self._stopwatch, self._tracing
+        recorder = self.recorder
         current_activity.set(None)
         kept: KeptTask | None = None
         began = stopwatch()
@@ -224,9 +228,13 @@ class Scheduler:
             if self._after_turn is not None:
                 self._after_turn()
             now = stopwatch()
+            if now - call.chain.born >= recorder.gate:
+                recorder.ended(call, call.chain.born)
             self._turns_left -= 1
             if now - began >= SLICE_SECONDS or not self._turns_left:
                 self.history.turn_took(call, now - began)  # all long turns, and a few short
+                if recorder.is_on and recorder.gate == math.inf and now - began >= YOUNG:
+                    recorder.ended(call, call.chain.born)
                 self._end_slice_if_spent(now)
             began = now
         self._retire(task)
@@ -248,6 +256,8 @@ class Scheduler:
             call.mailbox.transactions.rollback(call, error)
         task.cancel_waits()
         fail_turn(call, error, self.history)
+        if call.failure and self.recorder.is_on:
+            self.recorder.ended(call, call.chain.born)
         if call.compensations and not call.home.halted:
             undo = partial(compensate, call.site.router, call.address, call.compensations)
             self.start_background(

@@ -21,10 +21,12 @@ from unknot.actors.kernel.chain import Chain
 from unknot.actors.kernel.deadlines import Deadlines
 from unknot.actors.kernel.events import DomainEvents, Publish
 from unknot.actors.kernel.handlers import Handler
+from unknot.actors.kernel.recorder import Recorder, new_mark
 from unknot.actors.kernel.stamps import UnixClock
 from unknot.core.address import domain_of
 from unknot.core.errors import DeadlineExceeded, DeadlockError, UnknotError
 from unknot.core.recovery import Edge, Node, NodeId, NodeKind
+from unknot.core.spans import Mark, type_of
 from unknot.core.timers import TimerEntry
 from unknot.transport.workload import CallKind
 
@@ -106,6 +108,14 @@ class _WaitDefaults(Struct, eq=False, weakref=True, kw_only=True):
     expiry: TimerEntry | None = None
     is_cut_off: bool = False
     """True if it is ending because a process is, and not because its waiter has given up."""
+    mark: Mark = 0
+    """The name of its span, once it needs one."""
+    parent: Mark = 0
+    """The mark of the turn or step that made it, if spans were being recorded."""
+    sent_at: float | None = None
+    """When it was made. It is not read from the clock where its chain's birth says the same."""
+    failure: str = ""
+    """The class of the error that it has ended with."""
 
 
 class Wait(_WaitDefaults):
@@ -146,6 +156,10 @@ class Wait(_WaitDefaults):
     def mark_shielded(self) -> None:
         self.shielded = True
 
+    def marked(self) -> Mark:
+        self.mark = self.mark or new_mark()
+        return self.mark
+
     def enlist(self) -> None:
         """Become one of the owner's waits."""
         if (owner := self.owner) is not None:
@@ -182,6 +196,7 @@ class Wait(_WaitDefaults):
         """Give the waiter the error. False if nobody waits."""
         if self.reply is None or self.reply.done():
             return False
+        self.failure = type_of(error)
         if self.owner is not None and isinstance(error, DeadlockError):
             self.owner.count_giving_way(self)
         self.reply.set_exception(error)
@@ -356,6 +371,7 @@ class Home:
         clock: UnixClock,
         carry: Carry,
         publish: Publish,
+        recorder: Recorder,
     ) -> None:
         self.name = name = domain_of(node)
         self.node = node
@@ -371,6 +387,7 @@ class Home:
         self.vertices = Vertices(node, keys)
         self.new_key = self.vertices.new_key
         self.events = DomainEvents(name, self.time, publish)
+        self.recorder = recorder
         self.halted = True
         """True before the domain has been attached to a transport, and after it has ended."""
 

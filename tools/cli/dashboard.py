@@ -26,6 +26,7 @@ def dashboard(
     browser: bool = True,
     since: str | None = None,
     until: str | None = None,
+    chain: str = "",
 ) -> None:
     """Show journals in a browser, on one timeline. Serves on loopback until Ctrl-C.
 
@@ -36,6 +37,7 @@ def dashboard(
         since: Begin at this time: 14:05, 2026-03-01T14:05+01:00, or how far into the journals,
             as in 90s, 10m or 2h. A time with no zone is local.
         until: End at this time, written in the same way.
+        chain: Draw only the chain that has this chain, call or run id, however old it is.
     """
     if not journals:
         raise BadInput("name a journal, as in `unknot dashboard app.jsonl`")
@@ -46,24 +48,29 @@ def dashboard(
             raise BadInput(f"{path} cannot be read: {error.strerror}") from None
     window = TimeRange(since, until)
     if html is None:
-        _serve(journals, window, port, browser)
+        _serve(journals, window, chain, port, browser)
         return
     if port:
         raise BadInput("--html writes a file and serves nothing: drop it, or drop --port")
     check_html(html, journals)
-    write_html(html, _read(journals, window))
+    write_html(html, _read(journals, window, chain))
 
 
-def _read(journals: tuple[Path, ...], window: TimeRange) -> "Recording":
+def _read(journals: tuple[Path, ...], window: TimeRange, chain: str) -> "Recording":
     from unknot.dashboard.journals import merge
 
     try:
         with progress() as bar, TemporaryDirectory() as folder:
             bar.add_task("Reading", total=None)
             paths = [_as_file(path, Path(folder, str(n))) for n, path in enumerate(journals)]
-            return merge(paths, window)
+            recording = merge(paths, window, chain)
     except JournalError as error:
         raise BadInput(str(error)) from None
+    if chain and (found := recording.runs[0].chains) is not None and not found.chains:
+        raise BadInput(
+            f"no recorded chain has the id {chain!r}: only slow and failed ones are kept"
+        )
+    return recording
 
 
 def _as_file(path: Path, folder: Path) -> Path:
@@ -76,7 +83,9 @@ def _as_file(path: Path, folder: Path) -> Path:
     return folder / path.name
 
 
-def _serve(journals: tuple[Path, ...], window: TimeRange, port: int, browser: bool) -> None:
+def _serve(
+    journals: tuple[Path, ...], window: TimeRange, chain: str, port: int, browser: bool
+) -> None:
     require_dashboard()
     from unknot.dashboard.page import render
     from unknot.dashboard.server import Server
@@ -84,7 +93,7 @@ def _serve(journals: tuple[Path, ...], window: TimeRange, port: int, browser: bo
     with listening():
         server = Server(lambda: page, port=port)  # a port in use is said before the reading
     try:
-        page: bytes = render(_read(journals, window))
+        page: bytes = render(_read(journals, window, chain))
         server.start()
         with suppress(KeyboardInterrupt):
             console(stderr=True).print(f"unknot: serving {server.url} until Ctrl-C", soft_wrap=True)

@@ -22,6 +22,7 @@ from unknot.actors.api.activity import NodeInfo
 from unknot.actors.api.long_turns import advice_for
 from unknot.actors.api.lookup import Lookup, OpenTurn, Remedied
 from unknot.cli import owed
+from unknot.cli.chains import drawing, listing
 from unknot.cli.output import BadInput, JsonFlag, line, plain, show
 from unknot.journal.phrases import circle, counted, duration, listed, share
 from unknot.journal.status import (
@@ -34,6 +35,7 @@ from unknot.journal.status import (
     Turn,
     check_token,
 )
+from unknot.journal.timelines import Chains
 
 T = TypeVar("T")
 
@@ -48,6 +50,8 @@ def ps(
     /,
     *,
     stacks: Annotated[bool, Parameter(negative=())] = False,
+    chains: Annotated[bool, Parameter(negative=())] = False,
+    chain: str | None = None,
     json: JsonFlag = False,
 ) -> None:
     """Show what is wrong in a running app, its knots and stuck turns, and its busiest actors.
@@ -57,7 +61,14 @@ def ps(
         address: Show only this actor, active or stored, without activating it. A part of an
             address lists the active actors that match. Exits with 1 if nothing is found.
         stacks: Show whole stacks, and also the oldest turns that are not yet stuck.
+        chains: List the recent slow and failed chains instead.
+        chain: Draw the chain that has this chain, call or run id. Exits with 1 if none is kept.
     """
+    if chains or chain is not None:
+        if address is not None:
+            raise BadInput("give an address, or ask for chains, but not both")
+        _show_chains(url, chain, json)
+        return
     if address is None:
         status = _ask(_parse(url), "GET", "status", Status)
         show(status, partial(_render, url=url, stacks=stacks), json=json)
@@ -67,6 +78,16 @@ def ps(
     show(found, partial(_render_lookup, url=url, stacks=stacks), json=json)
     if found.presence in ("absent", "unknown", "no address") and not found.matches:
         sys.exit(1)
+
+
+def _show_chains(url: str, name: str | None, json: bool) -> None:
+    if name == "":
+        raise BadInput("--chain needs an id: list them with --chains")
+    query = urlencode({"id": name or ""}, errors="replace")
+    report = _ask(_parse(url), "GET", f"chains?{query}", Chains)
+    if name and not report.chains:
+        sys.exit(plain(f"unknot: no chain that is kept there has the id {name}. {report.note}"))
+    show(report, drawing if name else listing, json=json)
 
 
 def abort(url: str, call_id: str, /) -> None:

@@ -20,7 +20,8 @@ from unknot.dashboard.situation import Situation
 from unknot.dashboard.view import Recording
 from unknot.journal.phrases import duration, listed
 from unknot.journal.reader import JournalError, read
-from unknot.journal.records import Record, Sample, Start
+from unknot.journal.records import Calls, Record, Sample, Start
+from unknot.journal.timelines import Timelines
 
 Window = Callable[[float, float], tuple[float, float]]
 """Given the wall clock at the first record and at the last, it gives the stretch to show."""
@@ -84,15 +85,23 @@ class _End(NamedTuple):
     within: float | None
 
 
-def merge(paths: Sequence[Path], window: Window = lambda first, last: (first, last)) -> Recording:
-    """The journals as one recording. Raises `JournalError`, and whatever `window` does."""
+def merge(
+    paths: Sequence[Path], window: Window = lambda first, last: (first, last), chain: str = ""
+) -> Recording:
+    """The journals as one recording. Raises `JournalError`, and whatever `window` does.
+
+    If `chain` is an id, only the chains that have it are kept, however old they are.
+    """
     files = [_survey(path) for path in paths]
     runs = _without_copies([run for file in files for run in file])
     for run, shift in zip(runs, corrections([run.calls for run in runs]), strict=True):
         run.shift = shift
     began, ends = min(run.begins for run in runs), max(run.begins + run.seconds for run in runs)
     since, until = window(began, ends)
-    history = _play(files, began, since - began, until - began if until < ends else math.inf)
+    timelines = Timelines(chain)
+    history = _play(
+        files, timelines, began, since - began, until - began if until < ends else math.inf
+    )
     title = listed(list(dict.fromkeys(_name(run.path) for run in runs)))
     notes = [
         f"The clock of {_name(run.path)} was about {duration(abs(run.shift))} "
@@ -100,7 +109,7 @@ def merge(paths: Sequence[Path], window: Window = lambda first, last: (first, la
         for run in runs
         if run.shift
     ]
-    shown = history.run(title, unix_time=began)
+    shown = replace(history.run(title, unix_time=began), chains=timelines.report(min(until, ends)))
     return Recording(title, [replace(shown, notes=shown.notes + list(dict.fromkeys(notes))[:5])])
 
 
@@ -128,7 +137,9 @@ def _without_copies(runs: list[_Run]) -> list[_Run]:
     return [run for run in runs if not run.is_copy]
 
 
-def _play(files: list[list[_Run]], began: float, since: float, until: float) -> History:
+def _play(
+    files: list[list[_Run]], timelines: Timelines, began: float, since: float, until: float
+) -> History:
     """Times count from `began`. Records before `since` only bring the situation up to date."""
     situation = Situation()
     history: History | None = None
@@ -141,10 +152,14 @@ def _play(files: list[list[_Run]], began: float, since: float, until: float) -> 
                 (history.end if history else situation.note_end)(gone)
         if history is None and time >= since:
             history = _begin(situation, since)
+            timelines.forget_ended()
         if history is not None and time > until:
             history.advance(until)
             break
-        if isinstance(record, _End):
+        if isinstance(record, Calls):
+            timelines.add(record, source, began + time - record.time)
+        elif isinstance(record, _End):
+            timelines.end(source, began + time)
             ended[source] = time
             if history is not None and (record.ending != "ended" or _goes_on(files, began + time)):
                 history.mark_end(source, *record)

@@ -22,6 +22,7 @@ from unknot.actors.api.federation import Federation
 from unknot.core.checks import require_type
 from unknot.core.gil import GilSharing
 from unknot.core.log import place
+from unknot.dashboard.chains import LiveChains
 from unknot.dashboard.controls import Controls
 from unknot.dashboard.history import History
 from unknot.dashboard.page import render
@@ -81,10 +82,11 @@ async def serve(
     if isinstance(allowed_hosts, str):
         raise TypeError(f"allowed_hosts takes a list: write allowed_hosts=[{allowed_hosts!r}]")
     feed = _Feed(federation, interval)
+    chains = LiveChains(federation, interval)
     page = cache(partial(render, None))
-    routes = [*feed.routes(), *Controls(federation, operator_token).routes()]
+    routes = [*feed.routes(), *chains.routes(), *Controls(federation, operator_token).routes()]
     server = Server(page, routes, host=host, port=port, allowed_hosts=allowed_hosts)
-    with GilSharing(_DIGEST_SECONDS):
+    with GilSharing(_DIGEST_SECONDS), chains:
         try:
             feed.start()
             server.start()

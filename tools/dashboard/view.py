@@ -8,6 +8,7 @@ from unknot.actors.api.activity import NodeInfo, StoreInfo
 from unknot.core.quotas import QuotaInfo
 from unknot.core.terms import PublishedEnvelope, ResidualCapacity
 from unknot.journal.status import Knot, Row, Tone, Turn, Verdict
+from unknot.journal.timelines import Chains
 
 Role = Literal["plain", "bystander", "knot", "victim"]
 
@@ -189,6 +190,8 @@ class Run(Struct, frozen=True, kw_only=True):
     totals: dict[str, int] = {}
     """Events by kind, with those that were thinned out."""
     dropped: int = 0
+    chains: Chains | None = None
+    """Only in a recording. A live page asks for them itself."""
 
 
 class Story(Struct, frozen=True):

@@ -8,6 +8,7 @@ from unknot import events
 from unknot.actors.api.activity import ActorInfo, KindInfo, NodeInfo, StoreInfo, TurnInfo
 from unknot.actors.api.snapshot import Counters, ExecutorInfo, FailedActor, RecoveryInfo, WaitInfo
 from unknot.core.quotas import QuotaInfo
+from unknot.core.spans import Span
 
 VERSION = 1
 MAX_LINE_BYTES = 16 * 1024 * 1024
@@ -70,10 +71,21 @@ class Alive(_Record, frozen=True, tag="journal.alive"):
     """The process has nothing to record, or its loop is blocked, but it has not died."""
 
 
-Record = Start | Sample | Dropped | Alive | events.Event
+class Calls(_Record, frozen=True, tag="journal.calls"):
+    """More of some slow or failed chains. A later span takes the place of one with its mark."""
 
+    spans: list[Span]
+    thinned: bool = False
+    """So many calls ended in this stretch that some of these chains' calls may be missing."""
+    omitted: int = 0
+    """How many other slow or failed chains of this stretch are left out."""
+
+
+Record = Start | Sample | Dropped | Alive | Calls | events.Event
+
+_EVENTS = [getattr(events, name) for name in events.__all__]
 KINDS: dict[Any, Any] = {
     cls.__struct_config__.tag: cls
-    for cls in (Start, Sample, Dropped, Alive, *(getattr(events, name) for name in events.__all__))
+    for cls in (Start, Sample, Dropped, Alive, Calls, *_EVENTS)
     if cls is not events.Event
 }

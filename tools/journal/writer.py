@@ -17,6 +17,7 @@ from unknot.core.gil import GilSharing
 from unknot.core.log import log
 from unknot.journal.observer import DEFAULT_INTERVAL, Observer, check_settings
 from unknot.journal.records import MAX_LINE_BYTES, Alive, Dropped, Record, Start
+from unknot.journal.sieve import Sieve
 
 HEARTBEAT = 2.0
 """The longest that a living process leaves its journal silent, which bounds the time of a death."""
@@ -78,10 +79,12 @@ class Journal:
         self._sharing.start()
         self._thread = threading.Thread(target=self._write, args=(file,), daemon=True)
         self._observer = Observer(self._federation, self._put, self._interval)
+        self._sieve = Sieve(self._federation, self._put, self._interval)
         self._thread.start()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        self._sieve.close()
         self._observer.close()
         self._closing.set()
         with anyio.CancelScope(shield=True), self._sharing:

@@ -9,7 +9,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Final, NoReturn, Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -23,6 +23,7 @@ from unknot.actors.kernel.chain import Options, current_options
 from unknot.actors.kernel.wait import Task, Wait
 from unknot.core.errors import InvalidCall, RunCancelled, StoreError
 from unknot.core.keys import CallKey
+from unknot.core.spans import Span, type_of
 from unknot.values import Codec, Refs, Unfit, encode
 
 T = TypeVar("T")
@@ -36,6 +37,8 @@ _LONG_WAIT: Final = 10.0
 _BLAMELESS_AFTER: Final = 0.05
 """Long enough for its other branches to have begun their steps."""
 _LEFT_SLACK: Final = 1.0
+_MAX_NAME: Final = 200
+"""A timeline cuts a step's name, and a run's id, to this length."""
 _REPLAY_SECONDS: Final = 1.0
 """How long a question waits for a handler that is outside any step, as in an agent library."""
 NOTHING: Final = Codec(None)
@@ -46,6 +49,9 @@ class Stage(Protocol):
 
     journal: Journal
     refs: Refs
+
+    @property
+    def id(self) -> str: ...
 
     def now(self) -> float: ...
 
@@ -145,6 +151,7 @@ class Player:
         self._stage = stage
         self._journal = stage.journal
         self._turn = turn
+        turn.mark = run_id  # so that its passes make one timeline
         self.root = Scope(self, run_id, "", None, is_step=False)
         self.open: dict[Scope, None] = {}
         """The steps and waits that are being carried out."""
@@ -331,6 +338,8 @@ class Player:
         offset, outcome = found
         if outcome.digest != scope.digest:
             await self._pause(f"the step {scope.name!r} came with other arguments than it had")
+        if self._turn.home.recorder.is_on:
+            self._recall(scope, outcome)
         if outcome.kind == "left":
             # The handler's own timeout or race ended it, and should get the time to do so again.
             await asyncio.sleep(outcome.ended - outcome.began + _LEFT_SLACK)
@@ -375,7 +384,7 @@ class Player:
         is_step, error = scope.step is scope, None
         self.open[scope] = None
         try:
-            with self.waiting_in(scope.around):
+            with self.waiting_in(scope.around), self._timed(scope) as note:
                 self._check_not_over()
                 self._journal.check_room()
                 if self._is_stopping:
@@ -384,6 +393,7 @@ class Player:
                 try:
                     outcome, error = await self._unless_cancelled(scope, work)
                     scope.task = None
+                    note(outcome, error)
                     await self.flush()
                 finally:
                     self._enter(is_step, -1, was_waiting=bool(scope.waiting))
@@ -499,6 +509,58 @@ class Player:
         return Outcome(
             scope.key, scope.name, scope.digest, scope.began, self._stage.now(), kind, data
         )
+
+    # Its timeline.
+
+    def _span(self, scope: Scope, began: float) -> Span:
+        turn, is_step = self._turn, scope.step is scope
+        return Span(
+            chain=turn.chain.name,
+            mark=scope.key,
+            parent=(scope.around or self.root).key,
+            kind="step" if is_step else "wait",
+            name=scope.name[:_MAX_NAME],
+            node=turn.home.node,
+            hops=turn.hops,
+            sent=began,
+            started=began if is_step else None,
+            ended=began,
+            id=scope.key if is_step else "",
+            run=self._stage.id[:_MAX_NAME],
+        )
+
+    @contextmanager
+    def _timed(self, scope: Scope) -> Iterator[Callable[[Outcome, Exception | None], None]]:
+        """Yields what is to be told the outcome."""
+        turn, home = self._turn, self._turn.home
+        if not home.recorder.is_on:
+            yield lambda outcome, error: None
+            return
+        with home.recorder.timing(self._span(scope, home.time()), turn.chain.born) as part:
+
+            def note(outcome: Outcome, error: Exception | None) -> None:
+                part.failure = "" if error is None else type_of(error)
+                part.ending = "cancelled" if outcome.kind == "cancelled" else "done"
+
+            try:
+                yield note
+            except asyncio.CancelledError:
+                if turn.is_cut_off and not part.is_done():
+                    part.ending = "suspended"
+                raise
+
+    def _recall(self, scope: Scope, outcome: Outcome) -> None:
+        home = self._turn.home
+        lead = self._stage.now() - home.time()
+        span = self._span(scope, outcome.began - lead)
+        span = replace(span, ended=outcome.ended - lead, is_replayed=True)
+        if outcome.kind == "error":
+            span = replace(span, ending="failed")
+            with suppress(ValueError):  # its class has gone, for which the run is about to pause
+                span = replace(span, error=type_of(read_error(outcome.data)))
+        elif outcome.kind in ("cancelled", "left"):
+            span = replace(span, ending="cancelled")
+        home.recorder.recall(span)
 
     # Stopping.
 

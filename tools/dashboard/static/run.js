@@ -12,6 +12,7 @@ function panelsOf(run, { waits, peers, goToTime, goToMoment }) {
     owedPanel(run.live),
     quotasPanel(),
     nodesPanel(),
+    chainsPanel(run.live),
     ticketsPanel(goToMoment),
   ];
   return [

@@ -1,0 +1,38 @@
+"""How a tool hears of the spans of a federation's old chains and failed calls."""
+
+from collections.abc import Iterator
+
+from unknot.actors.api.federation import Federation
+from unknot.actors.border.outbound import RemoteCall
+from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.recorder import Listener, Timed
+
+
+class SpanFeed:
+    """From now until it is closed, `listener` gets the spans whenever any feed is pumped."""
+
+    def __init__(self, federation: Federation, listener: Listener) -> None:
+        self._domains = federation.__unknot__.domains
+        self._scheduler, self._listener = federation.__unknot__.scheduler, listener
+        self._recorder = self._scheduler.recorder
+        self._recorder.listen(listener)
+
+    def nodes(self) -> set[str]:
+        """The names of this process's domains, as the ids of their chains begin."""
+        return {runtime.home.node for runtime in self._domains.values()}
+
+    def pump(self) -> None:
+        self._recorder.hand_over(self._open_calls())
+
+    def close(self) -> None:
+        self.pump()
+        self._recorder.stop(self._listener)
+
+    def _open_calls(self) -> Iterator[Timed]:
+        """The turns that run, and the calls that they wait for."""
+        for turn in self._scheduler.open_work():
+            if isinstance(turn, Call) and not (turn.is_run and not turn.mark):
+                yield turn
+                for wait in turn.waits or ():
+                    if isinstance(wait, Call | RemoteCall):
+                        yield wait
