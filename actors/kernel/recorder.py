@@ -92,7 +92,7 @@ class Recorder:
         sort = "slow" if took >= SLOW else "long" if took >= YOUNG else "quick"
         if timed in self._open:
             del self._open[timed]
-        elif not ((timed.failure and self._allows("failed")) or self._allows(sort)):
+        elif not self._allows("failed" if timed.failure and sort != "slow" else sort):
             return
         span = timed.span(now)
         self._spans[span.mark, span.sent] = span

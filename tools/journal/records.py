@@ -72,11 +72,11 @@ class Alive(_Record, frozen=True, tag="journal.alive"):
 
 
 class Calls(_Record, frozen=True, tag="journal.calls"):
-    """More of some slow or failed chains. A later span takes the place of one with its mark."""
+    """More of some slow or failed chains. A span may follow an earlier one with its mark."""
 
     spans: list[Span]
-    thinned: bool = False
-    """So many calls ended in this stretch that some of these chains' calls may be missing."""
+    thinned_at: float | None = None
+    """The end of the last stretch in which so many calls ended that some got no span."""
     omitted: int = 0
     """How many other slow or failed chains of this stretch are left out."""
 

@@ -51,6 +51,7 @@ class Sieve:
         """The chains that have been passed on. All that follows of them is too."""
         self._open: set[Mark] = set()
         """The spans that were passed on as open, whose ends must never be left out."""
+        self._thinned_at: float | None = None
         self._feed = SpanFeed(federation, self._take)
         self._tick()
 
@@ -87,9 +88,11 @@ class Sieve:
         for table, limit in (self._undecided, _MAX_UNDECIDED), (self._followed, _MAX_FOLLOWED):
             while len(table) > limit:
                 table.popitem(last=False)
+        now = self._loop.time()
+        if is_thinned:
+            self._thinned_at = now
         if passed:
-            now = self._loop.time()
-            self._sink(Calls(time=now, spans=passed, thinned=is_thinned, omitted=omitted))
+            self._sink(Calls(time=now, spans=passed, thinned_at=self._thinned_at, omitted=omitted))
 
     def _choose(self, chains: dict[str, list[Span]]) -> tuple[list[str], int]:
         """Those to pass on, and how many slow or failed ones there was no room for."""

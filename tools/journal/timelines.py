@@ -145,7 +145,9 @@ class Timelines:
             if self._wanted and self._wanted in (span.chain, span.id, span.run):
                 self._found.add(span.chain)
         for chain in touched.values():
-            chain.is_thinned |= record.thinned
+            if record.thinned_at is not None:
+                began = min(span.sent for span in chain.spans.values())
+                chain.is_thinned |= began <= record.thinned_at + offset
             chain.judge()
         self._omitted += record.omitted
         self._trim()

@@ -112,7 +112,9 @@ async def test_a_stuck_disk_stops_no_call_and_each_drop_is_counted(path):
     found = [json.loads(line) for line in (await reading).splitlines()]
     counts = [record["count"] for record in found if record["kind"] == "journal.dropped"]
     assert sum(counts) == journal.dropped
-    assert len(found) - len(counts) + journal.dropped == 400 + len(["start", "first", "last"])
+    assert len(found) - len(counts) + journal.dropped == 400 + len(
+        ["start", "first", "calls", "last"]
+    )
 
 
 def read_all(descriptor):
