@@ -47,7 +47,7 @@ class Remedied(Struct, frozen=True):
     outcome: Remedy
 
 
-class OpenTurn(TurnInfo, frozen=True, kw_only=True):
+class OpenTurn(TurnInfo, frozen=True, kw_only=True, omit_defaults=False):
     """A turn that is running, however young it is."""
 
     age: float

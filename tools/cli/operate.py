@@ -13,6 +13,7 @@ from urllib.parse import SplitResult, urlencode, urlsplit
 
 import msgspec
 from cyclopts import Parameter
+from msgspec.structs import replace
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
@@ -240,7 +241,7 @@ def _ask(url: SplitResult, method: str, path: str, answer: type[T], **headers: s
 def _render_lookup(found: Lookup, *, url: str, stacks: bool) -> RenderableType:
     parts: list[RenderableType] = [line(found.address, "bold"), Text(plain(found.sentence))]
     for turn in found.turns:
-        parts += ["", *_turn("Running", turn, stacks)]
+        parts += ["", *_turn("Running", replace(turn, queued=0), stacks)]  # the queue follows
     if "turns" in found.cut:
         parts.append(f"Those are the {len(found.turns)} oldest turns, and there are more.")
     if found.queued:

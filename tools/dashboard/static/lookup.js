@@ -29,7 +29,7 @@ async function fetchLookup(text) {
 
 /** `onPick` is given the address of a match that is clicked. */
 function lookupView(onPick) {
-  const [head, facts, matches] = [html("p", { role: "status" }), html("div"), html("div", { class: "matches" })];
+  const [head, facts, matches] = [html("div", { role: "status" }), html("div"), html("div", { class: "matches" })];
   const [turns, letters] = [cardList(), html("div", { class: "cards" })];
   const element = html("div", { class: "lookup", hidden: "" }, head, turns.element, facts, letters, matches);
   let [asked, timer] = [0, null];
