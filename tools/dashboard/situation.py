@@ -267,14 +267,6 @@ class Situation:
 
         return sorted(self.sampled(), key=freshness)
 
-    def dead_letters(self) -> int:
-        """Each node counts those of its whole domain."""
-        dead: dict[str, int] = {}
-        for sample, _ in self.stalest_first():
-            dead |= dict.fromkeys((each.domain for each in sample.nodes), 0)
-            dead |= {store.domain: store.dead or 0 for store in sample.stores}
-        return sum(dead.values())
-
     def nodes(self) -> list[NodeInfo]:
         """By the newest shares of each spread domain. A node is `here` if it is recorded."""
         known = [node for sample in self.samples() for node in sample.nodes]

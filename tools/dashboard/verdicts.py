@@ -1,8 +1,10 @@
 """The headline: what is wrong at one moment, the worst first."""
 
+from collections.abc import Iterator
+
 from unknot import events
 from unknot.actors.api.activity import THE_STORE, TurnInfo
-from unknot.dashboard import bystanders, wording
+from unknot.dashboard import bystanders, owed, wording
 from unknot.dashboard.situation import Cycle, Situation
 from unknot.dashboard.view import Executor
 from unknot.journal.phrases import circle, clipped, counted, duration, listed
@@ -44,7 +46,7 @@ def troubles(situation: Situation, knots: list[Cycle]) -> list[Verdict]:
         _of_promises(situation),
         _of_paused_quotas(situation),
         _of_refusals(situation),
-        _of_dead_letters(situation),
+        *_of_dead_letters(situation),
         _of_bystanders(len(behind), omitted),
     )
     return [Verdict(each.tone, each.headline, clipped(each.sentence)) for each in found if each]
@@ -196,12 +198,27 @@ def _of_promises(situation: Situation) -> Verdict | None:
     return Verdict("warning", f"{counted(missed, 'promise')} missed in the last minute", sentence)
 
 
-def _of_dead_letters(situation: Situation) -> Verdict | None:
-    if not (dead := situation.dead_letters()):
-        return None
-    headline = counted(dead, "scheduled call is dead", "scheduled calls are dead")
-    sentence = "Each is a dead letter or a paused run, and is listed below with its cause."
-    return Verdict("warning", headline, sentence)
+def _of_dead_letters(situation: Situation) -> Iterator[Verdict]:
+    """A store counts paused runs as dead too, and lists them first."""
+    stores = [store for store in owed.stores(situation) if store.dead]
+    runs = [letter for store in stores for letter in store.letters if letter.run is not None]
+    # Where a list holds nothing but runs, those that it leaves out may be either.
+    unknown = sum(
+        max(0, (store.dead or 0) - len(store.letters))
+        for store in stores
+        if store.letters and store.letters[-1].run is not None
+    )
+    if runs:
+        headline = counted(len(runs), "run is paused", "runs are paused")
+        sentence = (
+            f"{runs[0].sender} serves no other turn until a process can replay its run "
+            f"{runs[0].run}, or that is cancelled."
+        )
+        yield Verdict("warning", f"At least {headline}" if unknown else headline, sentence)
+    if (dead := sum(store.dead or 0 for store in stores) - len(runs) - unknown) > 0:
+        headline = counted(dead, "scheduled call is dead", "scheduled calls are dead")
+        sentence = "A dead letter stays in the store until it is resent or cancelled."
+        yield Verdict("warning", headline, sentence)
 
 
 def _of_calm(situation: Situation, open_calls: int) -> Verdict:

@@ -12,11 +12,19 @@ from opentelemetry.metrics import CallbackOptions, Meter, MeterProvider, Observa
 
 from unknot.actors.api.federation import Federation
 from unknot.actors.api.support import levels_of
-from unknot.core.events import DeadlockBroken, DelegationRefused, Event
+from unknot.core.events import (
+    DeadlockBroken,
+    DelegationRefused,
+    Event,
+    ScheduleCancelled,
+    ScheduleDelivered,
+    ScheduleFailed,
+)
 
 MAX_DOMAIN_LABELS = 100
 OTHER_DOMAINS = "_other"
 
+_Thinned = ScheduleDelivered | ScheduleCancelled | ScheduleFailed
 _SECONDS_BETWEEN_READINGS = 1.0
 _PAUSE_PER_ACTOR = 1e-5
 """A reading visits every actor. This keeps it near 1% of the loop's time."""
@@ -102,7 +110,9 @@ class Measures:
                 outcome = "countered"
             instruments.outcomes.add(1, {**labels, "outcome": outcome})
         else:
-            instruments.events.add(1, {**labels, "kind": event.kind})
+            # Of a flood of these only a few are emitted, and each counts those left out before it.
+            omitted = event.omitted if isinstance(event, _Thinned) else 0
+            instruments.events.add(1 + omitted, {**labels, "kind": event.kind})
         if isinstance(event, DeadlockBroken):
             instruments.time_to_break.record(event.waiting + event.probing + event.claiming, labels)
 

@@ -7,6 +7,7 @@ from itertools import groupby
 
 import pytest
 
+from tests.actors.durable import test_runs
 from tests.tools.dashboard.apps import Agent, record
 from unknot import (
     SLA,
@@ -18,17 +19,21 @@ from unknot import (
     delegate,
     group,
     reserve,
+    sleep,
+    start,
+    step,
     tell,
 )
 from unknot.dashboard.journals import merge
+from unknot.storage.simulated import SimulatedStore
 
 CALM = "No deadlock"
 
 
 @pytest.fixture
 def headlines(tmp_path):
-    def headlines(scene, seconds=2):
-        (run,) = merge([record(tmp_path / "j", scene, seconds=seconds)]).runs
+    def headlines(scene, seconds=2, **settings):
+        (run,) = merge([record(tmp_path / "j", scene, seconds=seconds, **settings)]).runs
         return [each for each, _ in groupby(moment.headline for moment in run.moments)]
 
     return headlines
@@ -103,6 +108,24 @@ def test_a_quota_is_paused_and_refuses(headlines):
     refused = "90% of requests to a/llm are refused"
     seen = headlines(scene, 100)
     assert (seen[:3], seen[-1]) == ([CALM, "1 quota is paused", refused], CALM)
+
+
+def test_a_run_is_paused_until_it_is_cancelled(headlines, monkeypatch):
+    arguments = iter(["first", "changed"])
+
+    async def script(agent):
+        await step("a", test_runs.work, next(arguments))
+        await sleep(100)
+
+    async def scene(cast):
+        domain = await cast.federation.domain("a")
+        await domain.host(test_runs.Agent, "agent", idle=1)
+        run = await start(domain.ref(test_runs.Agent, "a/agent/ann").run)()
+        await asyncio.sleep(130)
+        await run.cancel()
+
+    monkeypatch.setitem(test_runs.SCRIPTS, "main", script)
+    assert headlines(scene, 10, store=SimulatedStore()) == [CALM, "1 run is paused", CALM]
 
 
 def test_a_healthy_busy_app_stays_calm(headlines):

@@ -7,11 +7,13 @@ from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import MeterProvider
 from prometheus_client import REGISTRY
 
+from tests.actors.durable.test_runs import Case
 from tests.tools.otel.agents import Agent
-from unknot import SLA, Admission, Federation, delegate
+from unknot import SLA, Admission, DurableActor, Federation, delegate
 from unknot.cli.demo.interlock import play
 from unknot.otel import instrument
 from unknot.otel.measures import MAX_DOMAIN_LABELS
+from unknot.storage.simulated import SimulatedStore
 
 PAGE = Path(__file__).parents[3] / "docs/telemetry.md"
 
@@ -105,3 +107,20 @@ async def test_tasks_that_are_cancelled_or_raise_are_not_on_time(provider):
             await run("no number")
     outcomes = scrape("unknot_admission_outcomes_total", by="outcome")
     assert outcomes == {"accepted": 3, "on_time": 1, "cancelled": 1, "failed": 1}
+
+
+class Planner(DurableActor[Case]):
+    async def plan(self, calls: int) -> None:
+        for _ in range(calls):
+            self.schedule(self.plan)(0)
+
+
+@pytest.mark.virtual
+async def test_events_that_were_left_out_of_a_flood_are_counted_with_the_next(provider):
+    async with Federation(store=SimulatedStore()) as federation:
+        instrument(federation, meter_provider=provider)
+        planner = await (await federation.domain("a")).spawn(Planner, "planner")
+        for calls in (30, 1):
+            await planner.plan(calls)
+            await asyncio.sleep(30)
+    assert scrape("unknot_events_total", by="kind")["schedule.delivered"] == 31
