@@ -29,6 +29,7 @@ from unknot.actors.kernel.mailbox import Mailbox
 from unknot.core.address import check_address, parse
 from unknot.core.errors import StoreError
 from unknot.core.events import OperatorCancelled, OperatorResent
+from unknot.core.quotas import is_reserving
 from unknot.storage.rows import HELD, RUNS, ScheduledCall
 from unknot.storage.store import Store
 
@@ -158,9 +159,10 @@ def _describe_work(domain: DomainRuntime, mailbox: Mailbox, found: Lookup) -> No
     found.turns = [
         OpenTurn(**asdict(turn_info(turn, domain)), age=now - turn.started_at) for turn in oldest
     ]
+    reserving = (call for call in mailbox.parked() if is_reserving(call.kind, call.method))
     queue = Counter(
         f"{call.method} from {(call.owner and call.owner.address) or call.caller_domain}"
-        for call in mailbox.waiting()
+        for call in (*mailbox.waiting(), *reserving)
     )
     found.queued = queue.total()
     found.queue = [f"{count:,} × {what}" for what, count in queue.most_common(MAX_LISTED)]

@@ -186,6 +186,7 @@ def test_ps_looks_up_any_address_and_activates_none(app, command):
     odd = command("ps", url, ODD, "--json")
     assert (odd["presence"], len(odd["pending"]), odd["cut"]) == ("stored", 20, ["pending"])
     assert "d-1 (drift): paused, 1 step done" in command("ps", url, "shop/customer/eve")
+    assert "1 × reserve from llm" in command("ps", url, "llm/provider")
     assert command("ps", url, "W79", "--json")["matches"] == ["pool/w79"]
     assert "(20 of 82)" in command("ps", url, "pool w")
     assert "holds nothing" in command("ps", url, "shop/customer/an", status=1)
