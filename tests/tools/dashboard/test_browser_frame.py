@@ -42,7 +42,8 @@ def test_bystanders_are_quieter_than_their_knot_and_folded_lists_say_so(
         page.emulate_media(color_scheme=scheme)
         assert least_contrast(page) >= 4.5
 
-    page.get_by_role("navigation").get_by_role("button", name="Actors").click()
+    page.get_by_role("navigation").get_by_role("button", name="this actor doing").click()
+    expect(page.get_by_label("Search the actors")).to_be_focused()
     expect(rows.first).to_be_in_viewport()
     table, fold = page.locator(".actors .rows").first, page.locator(".actors .fold")
     end = table.bounding_box()["y"] + table.bounding_box()["height"]

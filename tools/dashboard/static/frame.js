@@ -1,12 +1,16 @@
 // What every panel gets from the page: a way to jump to it, and a word on a list that is folded.
 
-/** A button for each panel that is on show. Call `show` after the panels' own. */
-function contents(panels) {
-  const buttons = panels.map(({ element }) => html("button", {
-    class: "control", onclick: () => element.scrollIntoView(),
-  }, element.querySelector("h3").firstChild.textContent));
+/** A button for each panel's question, while it is on show. Call `show` after the panels' own. */
+function questions(panels) {
+  const buttons = panels.map(({ element, question }) => {
+    const onclick = () => {
+      element.scrollIntoView();
+      element.querySelector("input[type=search]")?.focus({ preventScroll: true });
+    };
+    return html("button", { class: "control", onclick }, question);
+  });
   const show = () => buttons.forEach((button, index) => { button.hidden = panels[index].element.hidden; });
-  return { element: html("nav", { "aria-label": "Panels" }, buttons), show };
+  return { element: html("nav", { "aria-label": "Questions" }, buttons), show };
 }
 
 /** A list that scrolls can look whole, so it is followed by a button that counts the rest and unfolds it. */
@@ -24,7 +28,7 @@ function markFolds(article) {
   }
 
   function mark() {
-    for (const list of article.querySelectorAll(".rows, .cards")) {
+    for (const list of article.querySelectorAll(".rows, .cards, .spans, .lookup ul")) {
       const isUnfolded = list.classList.contains("unfolded");
       const isCut = list.scrollHeight > list.clientHeight + 1;
       if (!isCut && !buttons.has(list)) continue;

@@ -2,23 +2,26 @@
 
 const PLAY_MILLISECONDS = 350;
 
-/** The panels, in reading order. Each is an `element`, and a `show(run, moment)` that fills or hides it. */
+/**
+ * The panels, in reading order. Each is an `element`, and a `show(run, moment)` that fills or hides it.
+ * One that answers an everyday question is offered under the headline.
+ */
 function panelsOf(run, { waits, peers, goToTime, goToMoment }) {
+  const answers = (question, panel) => ({ ...panel, question });
   const ofAnApp = () => [
-    troublePanel(run.live),
+    answers("What is stuck?", troublePanel(run.live)),
     waits,
-    actorsPanel(run.live),
+    answers("What is this actor doing?", actorsPanel(run.live)),
     progressPanel(goToTime),
-    owedPanel(run.live),
-    quotasPanel(),
-    nodesPanel(),
-    chainsPanel(run.live),
-    ticketsPanel(goToMoment),
+    answers("Where did the time go?", chainsPanel(run.live)),
+    answers("What is owed or dead?", owedPanel(run.live)),
+    answers("Who uses the quotas?", quotasPanel()),
   ];
   return [
     ...(waits ? ofAnApp() : []), // a replay has only its executor
-    executorsPanel(goToTime, peers),
-    eventsPanel(goToTime, goToMoment),
+    answers("Are promises kept?", executorsPanel(goToTime, peers)),
+    ...(waits ? [nodesPanel(), ticketsPanel(goToMoment)] : []),
+    answers("What happened?", eventsPanel(goToTime, goToMoment)),
   ];
 }
 
@@ -46,7 +49,7 @@ function runView(parent, run, { peers = [], onMove = () => {}, onShow = () => {}
   };
   const panels = panelsOf(run, { waits, peers, goToTime, goToMoment });
   panels.forEach(({ element }, index) => element.style.setProperty("--place", index));
-  const nav = contents(panels);
+  const nav = questions(panels.filter((panel) => panel.question));
   const article = html("article", { class: "run", style: `--panels: ${panels.length}` },
     html("header", {}, html("h2", {}, run.title, " ", soft(run.subtitle)), verdict, caveats, nav.element),
     html("div", { class: "clock" }, button, slider, readout),
