@@ -1,7 +1,7 @@
 // The wait graph, drawn at the places that the plan gives.
 
 const NODE = { width: 140, height: 44 };
-const NARROW = { width: 88, squeeze: 0.6 }; // on a phone, a node's width and the share of the plan's
+const SQUEEZE = { least: 0.6, scale: 0.8, cell: 160, gap: 8 }; // a phone narrows the plan until it fits at this scale
 const PHONE = matchMedia("(max-width: 600px)");
 const MARGIN = 14;
 const SCALE = { least: 0.85, most: 1.1, tallest: 640 }; // below the least, names cannot be read
@@ -67,8 +67,9 @@ function waitsPanel() {
     const { graph, plan } = shown;
     const boxes = Object.values(plan.boxes);
     const width = Math.max(...boxes.map((box) => box.x + box.width)) - Math.min(...boxes.map((box) => box.x));
-    isSqueezed = PHONE.matches && isOverview() && SCALE.least * (width + 2 * MARGIN) > stage.clientWidth;
-    draw(graph, isSqueezed ? squeezed(plan) : { ...plan, node: NODE });
+    const share = (stage.clientWidth / SQUEEZE.scale - 2 * MARGIN) / width;
+    isSqueezed = PHONE.matches && isOverview() && boxes.length > 0 && share < 1;
+    draw(graph, isSqueezed ? squeezed(plan, Math.max(SQUEEZE.least, share)) : { ...plan, node: NODE });
     fit();
   }
   addEventListener("resize", redraw);
@@ -122,8 +123,8 @@ function waitsPanel() {
 }
 
 /** Narrower nodes that stand closer keep their names larger than shrinking the whole would. */
-function squeezed({ boxes, places }) {
-  const { width, squeeze } = NARROW;
+function squeezed({ boxes, places }, squeeze) {
+  const width = Math.min(NODE.width, squeeze * SQUEEZE.cell - SQUEEZE.gap);
   const each = (table, change) => Object.fromEntries(Object.entries(table).map(([name, value]) => [name, change(value)]));
   return {
     boxes: each(boxes, (box) => ({ ...box, x: squeeze * box.x, width: squeeze * box.width })),

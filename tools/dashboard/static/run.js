@@ -15,7 +15,7 @@ function panelsOf(run, { waits, peers, goToTime, goToMoment }) {
     progressPanel(goToTime),
     answers("Where did the time go?", chainsPanel(run.live)),
     answers("What is owed or dead?", owedPanel(run.live)),
-    answers("Who uses the quotas?", quotasPanel()),
+    answers("Who waits for a quota?", quotasPanel()),
   ];
   return [
     ...(waits ? ofAnApp() : []), // a replay has only its executor
