@@ -12,7 +12,7 @@ from unknot.journal.timelines import Bar, Chains, Timeline
 
 _WIDTH = 30
 _MAX_INDENT = 12
-_LEGEND = "# running   . queued   ~ waiting   = in a process that is not recorded"
+_LEGEND = "# running   . queued   ~ waiting   = its callee's end is not recorded"
 _ENDINGS = {"done": "", "open": "still open", "lost": "open when its journal ended"}
 
 
@@ -49,7 +49,8 @@ def _drawn(report: Chains) -> Iterator[str]:
 
 def _title(chain: Timeline) -> str:
     began = datetime.fromtimestamp(chain.unix_time).astimezone()
-    facts = [duration(chain.seconds), "still open" * chain.is_open, chain.error]
+    error = chain.bars[0].error or (chain.error and f"{chain.error} inside")
+    facts = [duration(chain.seconds), "still open" * chain.is_open, error]
     return f"{began:%Y-%m-%d %H:%M:%S}  {chain.name}  {', '.join(filter(None, facts))}"
 
 
@@ -67,7 +68,7 @@ def _row(bar: Bar, seconds: float) -> str:
         queued = duration(waited) if waited >= 0.001 else ""
         drawn = ("." * min(column(bar.started) - first, last - first - 1)).ljust(last - first, "#")
     facts = [
-        "" if bar.kind == "call" else bar.kind,
+        "" if bar.kind in ("call", "outside") else bar.kind,
         f"on {bar.node}" if "~" in bar.node and not bar.is_away else "",
         bar.error or _ENDINGS.get(bar.ending, bar.ending),
         "from the store" * bar.is_replayed,

@@ -24,7 +24,6 @@ MAX_SLOW: Final = 40
 MAX_SLOWEST: Final = 10
 """Besides the latest, so that a flood of chains that are just slow leaves the worst in place."""
 MAX_FAILED: Final = 40
-"""Of those that are not slow too."""
 _MAX_UNDECIDED: Final = 500
 _MAX_RESUMES: Final = 20
 _SAME_TIME: Final = 0.001
@@ -92,6 +91,13 @@ class _Chain:
     is_slow: bool = False
     has_failed: bool = False
     seconds: float = 0.0
+    drawn: Timeline | None = None
+    """It is kept while nothing of it is open, since a live page asks every second."""
+
+    def draw(self, chain_id: str, now: float) -> Timeline:
+        if self.drawn is None or self.drawn.is_open:
+            self.drawn = _Layout(self, now).timeline(chain_id)
+        return self.drawn
 
     def add(self, span: Span, source: str) -> None:
         """A run, a step or a wait may have a span from each pass, and they come in any order."""
@@ -110,7 +116,7 @@ class _Chain:
         self.spans[span.mark], self.sources[span.mark] = span, source
 
     def judge(self) -> None:
-        spans = list(self.spans.values())
+        spans, self.drawn = list(self.spans.values()), None
         self.is_slow |= is_slow(spans)
         self.has_failed |= any(span.ending == "failed" for span in spans)
         self.seconds = max(span.ended for span in spans) - min(span.sent for span in spans)
@@ -172,14 +178,14 @@ class Timelines:
         """All of them, or those that have a chain's, a call's or a run's id."""
         name = name or self._wanted
         chains = [
-            _Layout(chain, now).timeline(chain_id)
+            chain.draw(chain_id, now)
             for chain_id, chain in reversed(self._chains.items())
             if (chain_id in self._found or chain.has(name) if name else _is_kept(chain))
         ]
         note = (
             f"A chain is kept if it takes {duration(SLOW)} or a call in it fails: the latest "
             f"{MAX_SLOW} slow ones, the {MAX_SLOWEST} slowest, and the latest {MAX_FAILED} that "
-            f"failed sooner. Calls that succeed in a chain’s first {duration(YOUNG)} are left out."
+            f"failed. Calls that succeed in a chain’s first {duration(YOUNG)} are left out."
         )
         if self._omitted:
             note += f" At least {counted(self._omitted, 'other chain')} found no room."
@@ -191,13 +197,13 @@ class Timelines:
     def _trim(self) -> None:
         chains = [each for each in self._chains.items() if each[0] not in self._found]
         slow = [name for name, chain in chains if chain.is_slow]
-        failed = [name for name, chain in chains if chain.has_failed and not chain.is_slow]
+        failed = [name for name, chain in chains if chain.has_failed]
         undecided = [name for name, chain in chains if not _is_kept(chain)]
         older = slow[:-MAX_SLOW]
         slowest = heapq.nlargest(MAX_SLOWEST, older, lambda name: self._chains[name].seconds)
-        dropped = [name for name in older if name not in slowest] + failed[:-MAX_FAILED]
+        dropped = {*slow, *failed} - {*slow[-MAX_SLOW:], *slowest, *failed[-MAX_FAILED:]}
         self._omitted += len(dropped)
-        for name in dropped + undecided[:-_MAX_UNDECIDED]:
+        for name in (*dropped, *undecided[:-_MAX_UNDECIDED]):
             del self._chains[name]
 
 
@@ -237,6 +243,11 @@ class _Layout:
                 spans[run.mark] = replace(run, sent=span.sent, started=span.sent)
         self._below: defaultdict[Mark, list[Span]] = defaultdict(list)
         self._callers = {span.id: span for span in spans.values() if span.is_away}
+        self._hosts: defaultdict[int, list[Span]] = defaultdict(list)
+        """By their hops, the turns and the trips outside."""
+        for span in spans.values():
+            if span.kind == "outside" or (span.started is not None and span.kind != "step"):
+                self._hosts[span.hops].append(span)
         for span in sorted(spans.values(), key=lambda span: (span.sent, span.hops)):
             self._below[self._parent_of(span)].append(span)
 
@@ -275,10 +286,9 @@ class _Layout:
         sender = "" if span.parent else span.id.rpartition(":")[0]
         around = [
             each
-            for each in self._spans.values()
-            if each.hops == span.hops - 1
-            and each.sent <= span.sent <= each.ended
-            and (each.kind == "outside" or (each.node == sender and _is_turn(each)))
+            for each in self._hosts[span.hops - 1]
+            if each.sent <= span.sent <= each.ended
+            and (each.kind == "outside" or each.node == sender)
         ]
         return around[0].mark if len(around) == 1 else 0
 
@@ -352,21 +362,15 @@ class _Layout:
         )
 
 
-def _is_turn(span: Span) -> bool:
-    return span.started is not None and span.kind != "step"
-
-
 def _summary(bars: list[Bar]) -> str:
     """The three longest stretches that no deeper bar accounts for."""
-    stretches: defaultdict[str, float] = defaultdict(float)
+    stretches: list[tuple[float, str]] = []
     for bar in bars:
         if bar.started is not None:
-            stretches[f"queued for {bar.name}"] = max(
-                stretches[f"queued for {bar.name}"], bar.started - bar.sent
-            )
+            stretches.append((bar.started - bar.sent, f"queued for {bar.name}"))
         doing = "waiting for" if bar.started is None else "in"
         doing = "outside the steps of" if bar.kind == "run" and bar.started is not None else doing
-        stretches[f"{doing} {bar.name}"] = max(stretches[f"{doing} {bar.name}"], bar.own)
-    longest = heapq.nlargest(3, stretches.items(), key=lambda each: each[1])
-    least = max(longest[0][1] / 20, 1e-6)
-    return ", ".join(f"{duration(took)} {what}" for what, took in longest if took >= least)
+        stretches.append((bar.own, f"{doing} {bar.name}"))
+    longest = heapq.nlargest(3, stretches, key=lambda each: each[0])
+    least = max(longest[0][0] / 20, 1e-6)
+    return ", ".join(f"{duration(took)} {what}" for took, what in longest if took >= least)

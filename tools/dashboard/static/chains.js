@@ -16,7 +16,7 @@ function timelineRow(bar, seconds) {
   const waited = (bar.started ?? bar.sent) - bar.sent;
   const [idle, verb] = idleStretch(bar);
   const facts = [
-    bar.kind !== "call" && bar.kind,
+    !["call", "outside"].includes(bar.kind) && bar.kind,
     bar.is_away ? "its callee’s end is not recorded" : bar.node.includes("~") && `on ${bar.node}`,
     bar.is_replayed && "from the store",
     ...bar.resumed.slice(-3).map((at) => `resumed at ${duration(at)}`),
@@ -32,7 +32,7 @@ function timelineRow(bar, seconds) {
       bar.started === null ? stretch(idle, bar.sent, bar.ended) : [
         waited >= 0.001 && stretch("queued", bar.sent, bar.started), stretch("running", bar.started, bar.ended)],
       bar.resumed.map((at) => stretch("resumed", at, at))),
-    html("div", { class: "figures soft" }, figures));
+    html("div", { class: "times soft" }, figures));
 }
 
 function chainsPanel(isLive) {
@@ -79,8 +79,10 @@ function chainsPanel(isLive) {
     const rows = all.filter((chain) => matches(chain, text));
     chosen = all.find((chain) => chain.chain_id === chosen?.chain_id) ?? chosen; // it stays once the app drops it
     const shown = chosen && matches(chosen, text) ? chosen : rows[0];
-    drawList(rows.map(({ chain_id, name, unix_time, seconds, is_open, error }) =>
-      ({ chain_id, name, unix_time, error, took: is_open ? `open for ${age(seconds)}` : duration(seconds) })), shown?.chain_id);
+    drawList(rows.map(({ chain_id, name, unix_time, seconds, is_open, error, bars }) => ({
+      chain_id, name, unix_time, error: bars[0].error || (error && `${error} inside`),
+      took: is_open ? `open for ${age(seconds)}` : duration(seconds),
+    })), shown?.chain_id);
     timeline.hidden = !shown;
     if (shown) {
       drawTitle(shown.name, shown.chain_id);
