@@ -16,7 +16,7 @@ import unknot
 import unknot.dashboard
 from unknot import Actor, Federation
 
-CALLS, ROUNDS = 400, 5
+CALLS, ROUNDS = 300, 4
 SLOWDOWN = 1000
 """Valgrind slows the calls but not the clock, so the runtime's thresholds are stretched."""
 KINDS = ("one asker", "20 askers", "from a turn", "between domains")

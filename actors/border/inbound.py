@@ -335,9 +335,10 @@ class Inbound:
             sender,
             None,
             request.id,
+            0,
+            now,
             key=request.id,
         )
-        call.sent_at = now
         if request.trail or request.terms:
             call.trail = request.trail
             call.terms = request.terms if kind in ("ask", "stream") else None

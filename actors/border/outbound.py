@@ -24,7 +24,7 @@ from unknot.core.errors import DeadlockError, DomainUnreachable, InvalidCall, Un
 from unknot.core.quotas import is_reserving
 from unknot.core.recovery import Node, NodeId
 from unknot.core.shares import Shares, partition_of
-from unknot.core.spans import YOUNG, Ending, Span, type_of
+from unknot.core.spans import YOUNG, Ending, Mark, Span, type_of
 from unknot.transport import workload
 from unknot.transport.reliable.link import ReliableLink
 from unknot.transport.workload import STREAM_WINDOW, CallKind, Cancel, Credit, Request, aged
@@ -52,6 +52,10 @@ class RemoteCall(Wait):
     request: Request
     """It is kept in case the call must go to the callee's successor."""
     made_at: float
+    parent: Mark
+    """The mark of the turn or step that made it, if spans were being recorded."""
+    sent_at: float
+    """When it was first sent."""
     may_have_run: bool = False
     """It was sent again after the loss of a process that may have run it."""
     lost_at: float | None = None
@@ -118,7 +122,7 @@ class RemoteCall(Wait):
                 self.home.recorder.ended(self, born)
 
     def began(self) -> float:
-        return self.made_at if self.sent_at is None else self.sent_at
+        return self.sent_at
 
     def span(self, now: float) -> Span:
         ending: Ending = "failed" if self.failure else "cancelled" if self.is_given_up else "done"
@@ -206,11 +210,24 @@ class Outbound:
                 self._ask(domain_of(peer))
         if reply is None:
             reply = home.loop.create_future()
-        call = RemoteCall(
-            reply, owner, home, self, peer, address, handler, kind, request, now, key=key
-        )
+        parent: Mark = 0
         if owner is not None and home.recorder.is_on:
-            call.parent = (options and options.step_key()) or owner.mark or owner.marked()
+            parent = (options and options.step_key()) or owner.mark or owner.marked()
+        call = RemoteCall(
+            reply,
+            owner,
+            home,
+            self,
+            peer,
+            address,
+            handler,
+            kind,
+            request,
+            now,
+            parent,
+            now,
+            key=key,
+        )
         self.calls[key] = call
         if chain.deadline is not None:
             home.deadlines.watch(call, chain.deadline)
@@ -343,7 +360,6 @@ class Outbound:
         for call in calls:
             if call.closed:  # a node on this loop may answer one before the next is sent
                 continue
-            call.sent_at = call.began()
             request = call.request = aged(call.request, now - call.made_at)
             call.made_at, (call.peer, request.epoch) = now, self._routes.to(call.address)
             try:

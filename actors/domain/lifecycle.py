@@ -259,7 +259,7 @@ class Lifecycle:
     # What the mailbox reports.
 
     def turn_ended(self, call: Call, error: BaseException | None) -> None:
-        if self.ended:
+        if self.state is ENDED:  # a property would add 1% to every call, here and in `on_idle`
             return
         if call is self._hook:
             self._hook, was_starting = None, self.state is STARTING
@@ -275,7 +275,7 @@ class Lifecycle:
 
     def on_idle(self) -> None:
         delay = self._restart_delay
-        if self.ended or (delay is None and not self.stopping):
+        if (delay is None and self._goal == "serve") or self.ended:
             return
         if self.mailbox.has_waiting() and delay is None:
             return

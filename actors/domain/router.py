@@ -55,6 +55,7 @@ from unknot.actors.waits.streams import StreamCall
 from unknot.actors.waits.verdicts import self_call_error
 from unknot.core.address import parse
 from unknot.core.errors import ActorStopped, InvalidCall
+from unknot.core.spans import Mark
 from unknot.transport.workload import CallKind
 
 STOP = untyped_handler("stop")
@@ -148,23 +149,28 @@ class Router:
             call = self._outbound.send(outgoing, reply, owner, chain, hops, trail, options)
         else:
             mailbox = mailbox or self._resolve(address, kind)
-            own_handler = self.handler_for(mailbox, kind, handler.name)
+            asked = mailbox.handlers.calls.get(handler.name) if kind == "ask" else None
+            own_handler = asked or self.handler_for(mailbox, kind, handler.name)  # saves a call
             if kwargs or len(args) not in own_handler.arities:
                 own_handler.check_arguments(address, args, kwargs)
-            call = (StreamCall if kind == "stream" else Call)(
-                reply, owner, home, chain, hops, handler.name, mailbox, kind, args, kwargs
-            )
+            parent: Mark = 0
+            sent_by = sent_at = None
             if owner is not None:
                 if home.recorder.is_on:
-                    call.sent_at, call.parent = home.time(), owner.mark or owner.marked()
+                    parent, sent_at = owner.mark or owner.marked(), home.time()
                 if hops == 1 and kind == "tell":
-                    call.sent_by = current_task()
+                    sent_by = current_task()
+            # By position, since to set a field by its name adds 1% to the call.
+            call = (StreamCall if kind == "stream" else Call)(
+                reply, owner, home, chain, hops, handler.name, mailbox, kind, args, kwargs,
+                None, "", sent_by, "", parent, sent_at,
+            )  # fmt: skip
             if options is not None or trail:
                 call.trail, call.terms = trail, options.terms if options else None
                 if options is not None and options.call_key is not None:
                     attach_key(call, options.call_key)
                 if options is not None and (options.scope or options.born is not None):
-                    call.sent_at, call.parent = home.time(), options.step_key() or call.parent
+                    call.sent_at, call.parent = home.time(), options.step_key() or parent
             if owner is not None and owner in mailbox.running:
                 _refuse_if_self_deadlock(mailbox, call)
             self.deliver(mailbox, call, owner is not None)

@@ -19,7 +19,7 @@ from unknot.core.errors import DeadlineExceeded, StoreError, UnknotError
 from unknot.core.keys import CallKey
 from unknot.core.quotas import is_reserving
 from unknot.core.recovery import Node
-from unknot.core.spans import Ending, Kind, Span, type_of
+from unknot.core.spans import Ending, Kind, Mark, Span, type_of
 from unknot.core.terms import Terms
 from unknot.transport.workload import CallKind
 
@@ -118,6 +118,10 @@ class Call(Activity):
     """For a tell that begins a chain from inside an activity, the task that sent it."""
     id: str = ""
     """The name by which users know it. Unlike `key`, it stays once its caller has gone."""
+    parent: Mark = 0
+    """The mark of the turn or step that made it, if spans were being recorded."""
+    sent_at: float | None = None
+    """When it was made. It is not read from the clock where its chain's birth says the same."""
     terms: Terms | None = None
     call_key: CallKey | None = None
     state: State = NEW
@@ -125,7 +129,8 @@ class Call(Activity):
     runner: Task | None = None
     """The task that runs its turn."""
     started_at: float = 0.0
-    has_begun: bool = False
+    is_withdrawn: bool = False
+    """Whether it has ended without a turn."""
     is_shared: bool = False
     """Whether it is a copy that other calls follow."""
     is_run: bool = False
@@ -203,7 +208,6 @@ class Call(Activity):
             self.cancel()
             return False
         self.state, self.runner, self.started_at = RUNNING, runner, self.home.time()
-        self.has_begun = True
         if self.chain.baggage:
             set_carried(self.chain.baggage, self.home.carry)
         return True
@@ -245,7 +249,7 @@ class Call(Activity):
         if self.state is DONE or self.cancelled:
             return
         if self.runner is None:
-            self.cancelled = True
+            self.cancelled = self.is_withdrawn = True
             self.mailbox.withdraw(self)
         elif self.state is RUNNING:
             self.cancelled = True
@@ -333,7 +337,7 @@ class Call(Activity):
     def began(self) -> float:
         if self.sent_at is not None:
             return self.sent_at
-        return self.started_at if self.hops > 1 and self.has_begun else self.chain.born
+        return self.started_at if self.hops > 1 and self._has_run() else self.chain.born
 
     def span(self, now: float) -> Span:
         kind = "run" if self.is_run else kind_of(self.kind, self.method)
@@ -346,12 +350,15 @@ class Call(Activity):
             node=self.home.node,
             hops=self.hops,
             sent=self.began(),
-            started=self.started_at if self.has_begun else None,
+            started=self.started_at if self._has_run() else None,
             ended=now,
             ending=self._ending(),
             error=self.failure,
             id=self.id or self.key,
         )
+
+    def _has_run(self) -> bool:
+        return self.state in (RUNNING, COMMITTING, DONE) and not self.is_withdrawn
 
     def _ending(self) -> Ending:
         if self.state is not DONE:

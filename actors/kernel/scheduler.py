@@ -228,7 +228,7 @@ class Scheduler:
             if self._after_turn is not None:
                 self._after_turn()
             now = stopwatch()
-            if now - call.chain.born >= recorder.gate:
+            if recorder.is_on and now - call.chain.born >= recorder.gate:
                 recorder.ended(call, call.chain.born)
             self._turns_left -= 1
             if now - began >= SLICE_SECONDS or not self._turns_left:

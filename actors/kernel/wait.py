@@ -110,10 +110,6 @@ class _WaitDefaults(Struct, eq=False, weakref=True, kw_only=True):
     """True if it is ending because a process is, and not because its waiter has given up."""
     mark: Mark = 0
     """The name of its span, once it needs one."""
-    parent: Mark = 0
-    """The mark of the turn or step that made it, if spans were being recorded."""
-    sent_at: float | None = None
-    """When it was made. It is not read from the clock where its chain's birth says the same."""
     failure: str = ""
     """The class of the error that it has ended with."""
 
