@@ -19,7 +19,7 @@ from unknot import Actor, Federation
 CALLS, ROUNDS = 300, 4
 SLOWDOWN = 1000
 """Valgrind slows the calls but not the clock, so the runtime's thresholds are stretched."""
-KINDS = ("one asker", "20 askers", "from a turn", "between domains")
+KINDS = ("one asker", "20 askers", "through a turn", "between domains")
 CASES = [(kind, page) for page in ("off", "on") for kind in KINDS]
 
 
@@ -28,8 +28,7 @@ class Counter(Actor):
         return amount
 
     async def relay(self, other: "Counter") -> None:
-        for _ in range(10):
-            await other.add(1)
+        await other.add(1)
 
 
 async def calls(kind: str, near: Counter, far: Counter, relay: Counter) -> None:
@@ -39,8 +38,8 @@ async def calls(kind: str, near: Counter, far: Counter, relay: Counter) -> None:
 
     if kind == "20 askers":
         await asyncio.gather(*(ask(near, CALLS // 20) for _ in range(20)))
-    elif kind == "from a turn":
-        for _ in range(CALLS // 10):
+    elif kind == "through a turn":
+        for _ in range(CALLS // 2):
             await relay.relay(near)
     else:
         await ask(far if kind == "between domains" else near, CALLS)

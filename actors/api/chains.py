@@ -1,11 +1,15 @@
 """How a tool hears of the spans of a federation's old chains and failed calls."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from unknot.actors.api.federation import Federation
 from unknot.actors.border.outbound import RemoteCall
-from unknot.actors.kernel.call import Call
+from unknot.actors.kernel.call import Call, Callee
 from unknot.actors.kernel.recorder import Listener, Timed
+from unknot.core.address import domain_of
+
+_MAX_QUEUED = 10
 
 
 class SpanFeed:
@@ -29,10 +33,21 @@ class SpanFeed:
         self._recorder.stop(self._listener)
 
     def _open_calls(self) -> Iterator[Timed]:
-        """The turns that run, and the calls that they wait for."""
+        """The turns that run, the calls that they wait for, and the first behind them."""
+        backed_up: dict[Callee, None] = {}
         for turn in self._scheduler.open_work():
             if isinstance(turn, Call) and not (turn.is_run and not turn.mark):
                 yield turn
+                if turn.mailbox.queued:
+                    backed_up[turn.mailbox] = None
                 for wait in turn.waits or ():
                     if isinstance(wait, Call | RemoteCall):
                         yield wait
+                    if isinstance(wait, RemoteCall) and (callee := self._other_end(wait)):
+                        yield callee
+        for mailbox in backed_up:
+            yield from (call for call in islice(mailbox.waiting(), _MAX_QUEUED) if not call.is_run)
+
+    def _other_end(self, call: RemoteCall) -> Call | None:
+        runtime = self._domains.get(domain_of(call.peer))
+        return None if runtime is None else runtime.inbound.find(call.key)

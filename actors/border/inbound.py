@@ -244,7 +244,7 @@ class Inbound:
             self._gate(reply)
             return
         try:
-            self._route(sender, request, reply)
+            self._route(sender, table.domain, request, reply)
         except UnknotError as error:
             reply.set_exception(error)
 
@@ -269,7 +269,7 @@ class Inbound:
             reply.request = aged(reply.request, waited)
         reply.held = None
         try:
-            self._route(reply.peer, reply.request, reply)
+            self._route(reply.peer, domain_of(reply.peer), reply.request, reply)
         except UnknotError as error:
             reply.set_exception(error)
 
@@ -304,7 +304,7 @@ class Inbound:
         table = self._tables.get(sender)
         return table.calls.get(call_id) if table is not None else None
 
-    def _route(self, sender: str, request: Request, reply: RemoteReply) -> None:
+    def _route(self, sender: str, domain: str, request: Request, reply: RemoteReply) -> None:
         home, address, kind = self._home, request.address, request.kind
         method = request.method
         now = reply.arrived = home.time()
@@ -313,7 +313,6 @@ class Inbound:
             check_hops(chain, request.hops, request.trail)
         if request.chain.timeout == 0:
             raise deadline_error(f"{address}.{method}", started=False)
-        domain = domain_of(sender)
         exempt = domain == home.name or (self._is_guarded and self._access.is_admin_stop(kind))
         mailbox = self._routes.resolve_inbound(address, kind, chain, None if exempt else domain)
         handler = self._routes.handler_for(mailbox, kind, method)

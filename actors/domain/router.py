@@ -34,6 +34,7 @@ from unknot.actors.kernel.chain import (
 from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.placement import MOVING, SERVING, SETUP, Placement
+from unknot.actors.kernel.recorder import new_mark
 from unknot.actors.kernel.reentry import record_pass, with_passes
 from unknot.actors.kernel.scheduler import Scheduler
 from unknot.actors.kernel.tracer import Tracing
@@ -157,7 +158,9 @@ class Router:
             sent_by = sent_at = None
             if owner is not None:
                 if home.recorder.is_on:
-                    parent, sent_at = owner.mark or owner.marked(), home.time()
+                    if not (parent := owner.mark):
+                        parent = owner.mark = new_mark()
+                    sent_at = home.time()
                 if hops == 1 and kind == "tell":
                     sent_by = current_task()
             # By position, since to set a field by its name adds 1% to the call.

@@ -169,7 +169,9 @@ class Wait(_WaitDefaults):
     def delist(self) -> None:
         if (owner := self.owner) is not None and owner.waits:
             owner.waits.pop(self, None)
-        self.owner = self.task = self.epochs = None
+        self.owner = self.task = None
+        if self.epochs is not None:
+            self.epochs = None
 
     def leave(self) -> None:
         """The waiter has its outcome, or has given up."""

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from unknot.cli.output import line, plain
 from unknot.journal.phrases import duration
-from unknot.journal.timelines import Bar, Chains, Timeline
+from unknot.journal.timelines import WAITS, Bar, Chains, Timeline
 
 _WIDTH = 30
 _MAX_INDENT = 12
@@ -61,7 +61,7 @@ def _row(bar: Bar, seconds: float) -> str:
     first = min(column(bar.sent), _WIDTH - 1)
     last = max(column(bar.ended), first + 1)
     if bar.started is None:
-        fill = "~" if bar.kind in ("quota", "wait", "outside") else "=" if bar.is_away else "."
+        fill = "~" if bar.kind in WAITS else "=" if bar.is_away else "."
         queued, drawn = "", fill * (last - first)
     else:
         waited = bar.started - bar.sent

@@ -88,7 +88,7 @@ class History:
             self._logbook.add_gap(record.count, situation.now)
         elif isinstance(record, Alive):
             self.advance(situation.now)
-        else:
+        elif isinstance(record, events.Event):
             process = situation.processes[source]
             if record.domain in process.nodes:
                 record = replace(record, domain=process.nodes[record.domain])

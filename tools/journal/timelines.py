@@ -24,6 +24,8 @@ MAX_SLOW: Final = 40
 MAX_SLOWEST: Final = 10
 """Besides the latest, so that a flood of chains that are just slow leaves the worst in place."""
 MAX_FAILED: Final = 40
+WAITS: Final = ("quota", "wait", "outside")
+"""The kinds of bar that never run, and yet are in no queue."""
 _MAX_UNDECIDED: Final = 500
 _MAX_RESUMES: Final = 20
 _SAME_TIME: Final = 0.001
@@ -369,7 +371,10 @@ def _summary(bars: list[Bar]) -> str:
         if bar.started is not None:
             stretches.append((bar.started - bar.sent, f"queued for {bar.name}"))
         doing = "waiting for" if bar.started is None else "in"
-        doing = "outside the steps of" if bar.kind == "run" and bar.started is not None else doing
+        if bar.kind == "run" and bar.started is not None:
+            doing = "outside the steps of"
+        elif bar.started is None and not (bar.is_away or bar.kind in WAITS):
+            doing = "queued for"
         stretches.append((bar.own, f"{doing} {bar.name}"))
     longest = heapq.nlargest(3, stretches, key=lambda each: each[0])
     least = max(longest[0][0] / 20, 1e-6)

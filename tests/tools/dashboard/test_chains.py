@@ -330,3 +330,18 @@ async def test_a_client_and_two_nodes_make_one_timeline(tmp_path):
         (0, nodes["a"], False),
         (1, nodes["b"], False),
     ]
+
+
+async def test_a_call_that_is_still_queued_in_another_domain_is_drawn_as_queued(app):
+    one, federation, recorded = app
+    busy = domains_of(federation)["a"].ref(Agent, "b/one")
+    for seconds in [3] + [0] * 20:
+        await tell(busy.work, seconds, [])
+    await tell(one.work, 0, ["b/one"])
+    await asyncio.sleep(2)
+    chains = await recorded()
+    [chain] = [each for each in chains if each.name == "a/one.work"]
+    assert [(bar.started, bar.is_away) for bar in chain.bars] == [(0, False), (None, False)]
+    assert chain.summary == "2 s queued for b/one.work"
+    assert sum(each.bars[0].started is None for each in chains) == 10
+    await asyncio.sleep(2)
