@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from unknot.core.spans import SLOW, YOUNG, Ending, Mark, Span, type_of
 
-_ALLOWANCES: Final = {"quick": 250, "failed": 250, "long": 1000, "slow": 1000, "open": 250}
+_ALLOWANCES: Final = {"quick": 100, "failed": 250, "long": 1000, "slow": 1000, "open": 250}
 MAX_OPEN: Final = 20_000
 """How many spans it follows that it has handed over as open. Others are shown when they end."""
 
