@@ -212,9 +212,9 @@ async def test_a_flood_of_one_sort_leaves_the_other_and_the_slowest(app, flood, 
 
 async def test_a_chain_of_very_many_calls_keeps_its_longest_and_says_so(app, tmp_path):
     one, _, recorded = app
-    await one.repeat(3000, 0)
+    await one.repeat(1500, 0.001)
     [chain] = await recorded()
-    assert drawn(chain)[:2] == [(0, "a/one.repeat", 0, 0, 2), (1, "a/two.work", 0, 0, 2)]
+    assert drawn(chain)[:2] == [(0, "a/one.repeat", 0, 0, 3.5), (1, "a/two.work", 0, 0, 2)]
     assert len(chain.bars) == sieve.MAX_SPANS
     assert len(chain.notes) == 2
     assert (tmp_path / "app.jsonl").read_text().count('"mark"') < 600
