@@ -26,11 +26,11 @@ from unknot.core.terms import Counter, Terms
 
 
 class _NoSuchHandler(InvalidCall, AttributeError):
-    """Also an `AttributeError`, so that `hasattr` works on a ref."""
+    """A ref lacks the name. It is an `AttributeError` too, so that `hasattr` works on a ref."""
 
 
 class Ref:
-    """Each actor class gets a subclass with one stub for each handler."""
+    """The way to call one actor. Each actor class gets a subclass, with a stub for each handler."""
 
     __slots__ = ("__unknot_router__", "address")
     __unknot_handlers__: ClassVar[Handlers]

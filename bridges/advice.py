@@ -48,7 +48,8 @@ def _explain(error: UnknotError) -> str:
                 "Do not try again or hand it on; answer with what you have."
             )
         case SLALoadAssumptionUncertifiable(started=True):
-            return f"a task further down was refused for lack of capacity. {_RAN} " + (
+            return (
+                f"a task further down was refused for lack of capacity. {_RAN} "
                 f"Answer without it, or try again in {error.retry_after:.3g} s."
             )
         case SLALoadAssumptionUncertifiable():

@@ -1,1 +1,1 @@
-"""What every part shares: errors, addresses, events, terms and the back-off."""
+"""What every part shares: errors, addresses, events, terms and a few small tools."""

@@ -24,9 +24,9 @@ _ALSO_PRINTABLE = dict.fromkeys(map(ord, "\u200c\u200d\u00a0\u3000"))
 
 def node_name(domain: str, role: Role, random_hex: str) -> str:
     """A name that no other process has."""
-    return (
-        domain if role == "sole" else f"{domain}~{'n' if role == 'spread' else 'c'}{random_hex[:9]}"
-    )
+    if role == "sole":
+        return domain
+    return f"{domain}~{'n' if role == 'spread' else 'c'}{random_hex[:9]}"
 
 
 def domain_of(node: str) -> str:
@@ -52,19 +52,19 @@ def check_domain_name(name: str) -> None:
 def check_actor_name(name: str) -> None:
     """Raise unless `name` can name a spawned actor."""
     require_type("an actor's name", name, str)
-    if not 0 < len(name) <= MAX_ACTOR_NAME or "/" in name or " " in name or not name.isprintable():
-        raise ValueError(
-            f"{name[:80]!r} cannot name an actor: use 1 to {MAX_ACTOR_NAME} printable characters, "
-            "with no '/' or space"
-        )
+    _check_part("an actor", name, MAX_ACTOR_NAME)
 
 
 def check_kind(kind: str) -> None:
     """Raise unless `kind` can name a hosted kind."""
     require_type("a kind", kind, str)
-    if not 0 < len(kind) <= MAX_KIND or "/" in kind or " " in kind or not kind.isprintable():
+    _check_part("a kind", kind, MAX_KIND)
+
+
+def _check_part(what: str, name: str, longest: int) -> None:
+    if not 0 < len(name) <= longest or "/" in name or " " in name or not name.isprintable():
         raise ValueError(
-            f"{kind[:80]!r} cannot name a kind: use 1 to {MAX_KIND} printable characters, "
+            f"{name[:80]!r} cannot name {what}: use 1 to {longest} printable characters, "
             "with no '/' or space"
         )
 

@@ -152,13 +152,6 @@ class StoreError(UnknotError):
     """
 
 
-def is_retryable_deadlock(error: BaseException | None, address: str | None = None) -> bool:
-    """Whether a call only gave way in deadlocks, none of which the actor at `address` was in."""
-    if isinstance(error, ExceptionGroup):
-        return all(is_retryable_deadlock(each, address) for each in error.exceptions)
-    return isinstance(error, DeadlockError) and error.retryable and address not in error.cycle
-
-
 class RunCancelled(UnknotError):
     """The run was cancelled. Its handler may catch this, take more steps, and return."""
 
@@ -172,3 +165,17 @@ class RunPaused(UnknotError):
 
 class RunNotFound(UnknotError):
     """The calling domain has no run of this id at this handler."""
+
+
+def first_leaf(error: BaseException) -> BaseException:
+    """The error itself or, of a group, its first member that is no group."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def is_retryable_deadlock(error: BaseException | None, address: str | None = None) -> bool:
+    """Whether a call only gave way in deadlocks, none of which the actor at `address` was in."""
+    if isinstance(error, ExceptionGroup):
+        return all(is_retryable_deadlock(each, address) for each in error.exceptions)
+    return isinstance(error, DeadlockError) and error.retryable and address not in error.cycle

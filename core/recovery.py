@@ -20,7 +20,7 @@ delayed message looks like a clock that is behind, so this is well over any usua
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 
 UnixTime = Annotated[int, Meta(ge=0, le=MAX_UNIX_TIME)]
-"""In microseconds."""
+"""Microseconds since 1970."""
 
 Text = Annotated[str, Meta(max_length=1000)]
 """A name or key. It ends up in logs and errors, and is well over any that a request may hold."""
@@ -95,7 +95,8 @@ class Window(Struct, frozen=True, array_like=True, gc=False):
     """The part of each wide node's edges that a probe asks for."""
 
     width: Annotated[int, Meta(ge=1, le=ANY_WIDTH)] = ANY_WIDTH
-    """The most edges of a node that needs all of them. A knot among those is a real one."""
+    """The most edges that are read of a node which needs all of them. Leaving edges out can hide a
+    knot, but cannot show a false one."""
     offset: Annotated[int, Meta(ge=0)] = 0
     samples: bool = False
     """Give one holder of a large pool. If nothing is stuck even then, nothing really is."""

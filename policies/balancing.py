@@ -12,7 +12,9 @@ from hashlib import blake2b
 
 from msgspec import Struct
 
+from unknot.core.backoff import backoff
 from unknot.core.keys import KEPT_SECONDS
+from unknot.core.tables import remember
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 8.0
 """How long an actor that is stopping or unreachable is passed over. It doubles with each try."""
@@ -43,7 +45,7 @@ class Member:
     def note_tried(self, now: float) -> None:
         """One try finds out whether it is back, and other calls stay away meanwhile."""
         if self.pause and now >= self.away_until:
-            self.pause = min(2 * self.pause, LONGEST_PAUSE)
+            self.pause = backoff(self.pause, LONGEST_PAUSE)
             self.away_until = now + self.pause
 
     def note_present(self) -> None:
@@ -101,10 +103,9 @@ class Balancer:
         return None
 
     def open_key(self, key: str, address: str) -> None:
-        self._keys.setdefault((address, key), _PlacedKey()).open_attempts += 1
-        self._keys.move_to_end((address, key))
-        if len(self._keys) > MAX_KEYS:
-            self._keys.popitem(last=False)
+        placed = self._keys.get((address, key)) or _PlacedKey()
+        placed.open_attempts += 1
+        remember(self._keys, (address, key), placed, MAX_KEYS)
 
     def close_key(self, key: str, address: str, now: float, *, may_have_run: bool) -> None:
         if (placed := self._keys.get((address, key))) is None:

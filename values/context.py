@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Final, Literal, NamedTuple, Protocol, TypeAlias
 
+from unknot.core.log import text_of
+
 Place: TypeAlias = "tuple[Place, str | int | tuple[object]] | None"
 """A path as a linked list, cheap to extend. A step is a field, an index or a 1-tuple of a key."""
 
@@ -30,10 +32,7 @@ class Unfit(ValueError):
     """A value cannot be written, or does not fit its annotation. The message names the place."""
 
     def __init__(self, cause: object, at: Place = None) -> None:
-        try:
-            text = str(cause)[:_MAX_TEXT]
-        except Exception:
-            text = f"<unprintable {type(cause).__name__}>"
+        text = text_of(cause)[:_MAX_TEXT]
         if at is not None:
             text += f" - at `{spell(at)[-_MAX_TEXT:]}`"
         super().__init__(text.encode(errors="replace").decode())
@@ -44,7 +43,7 @@ class UnknownType(Unfit):
 
 
 class TooMany(Unfit):
-    """It has more items than its caller wants to have written at once."""
+    """A value has more items than its caller wants to have written at once."""
 
 
 class Trim(NamedTuple):
@@ -73,6 +72,8 @@ class Refs(Protocol):
 
 
 class NoRefs:
+    """The `Refs` of a place where no value is a ref."""
+
     def describe(self, value: object, /) -> None:
         return None
 

@@ -32,7 +32,7 @@ _ARRAYS: Final = (list, tuple, set, frozenset, deque)
 
 
 class Expected:
-    """The base accepts everything, as `Any` does."""
+    """What an annotation expects of a value. The base accepts everything, as `Any` does."""
 
     name = "Any"
     exact: frozenset[type] = frozenset()
@@ -101,6 +101,8 @@ class Unsupported(Expected):
 
 
 class Scalar(Expected):
+    """A class with no parts, such as `int` or `date`."""
+
     def __init__(self, cls: type) -> None:
         self.cls = cls
         self.name = "None" if cls is type(None) else cls.__name__

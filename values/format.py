@@ -53,6 +53,8 @@ Lineage = Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_LINEAGE)]
 
 
 class Document(Struct, array_like=True):
+    """A value in the exact form: its root node, the classes in it, and what was left out."""
+
     root: Any
     classes: Annotated[list[Lineage], Meta(max_length=MAX_CLASSES)]
     withheld: Annotated[list[Trim], Meta(max_length=MAX_NOTES)] = []

@@ -24,7 +24,7 @@ _ATTRS_HASH: Final = "_attrs_cached_hash"
 _EXTRA: Final = attrgetter("__pydantic_extra__")
 _PRIVATE: Final = attrgetter("__pydantic_private__")
 _assign: Final = object.__setattr__
-"""It passes a frozen class's refusal."""
+"""Sets an attribute, even on an instance of a frozen class."""
 
 
 class Field(NamedTuple):
@@ -47,7 +47,10 @@ def _pydantic_field(name: str, info: Any) -> Field:
 
 
 class Layout:
-    """`fields` is keyed by the names that are sent, which a Struct may set apart from its own."""
+    """How the instances of one record's class are taken apart and put together.
+
+    `fields` is keyed by the names that are sent, which a Struct may set apart from its own.
+    """
 
     positional = False
     """Whether it is sent as a list."""
@@ -364,9 +367,8 @@ class ModelLayout(Layout):
         )
         self._validate = cls.model_validate
         if inspect.getattr_static(cls, "model_validate") is vars(models.base())["model_validate"]:
-            self._validate = (
-                cls.__pydantic_validator__.validate_python
-            )  # which is all that it calls
+            # Unless a class overrides it, `model_validate` only calls this.
+            self._validate = cls.__pydantic_validator__.validate_python
 
     def own_form(self, model: Any, held: dict[str, Any]) -> set[str]:
         """Those of the fields in `held` that the model writes in a form of its own."""

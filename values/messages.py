@@ -75,7 +75,9 @@ def _as_data(value: Any, expected: Expected, refs: Refs) -> Any:
         return value if _is_kept(value, expected, refs) else dump(value, refs)
     if not isinstance(value, dict):
         items = [_as_data(item, part_of(expected, i), refs) for i, item in enumerate(value)]
-        return value if all(map(is_, items, value)) else tuple(items) if cls is tuple else items
+        if all(map(is_, items, value)):
+            return value
+        return tuple(items) if cls is tuple else items
     keys = [_as_data(key, part_of(expected, KEY), refs) for key in value]
     items = [_as_data(item, part_of(expected, (key,)), refs) for key, item in value.items()]
     is_same = all(map(is_, [*keys, *items], [*value, *value.values()]))

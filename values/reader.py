@@ -23,7 +23,6 @@ from unknot.values.records import AppClass, Record, expect, part_of, record_of, 
 
 _MALFORMED: Final = "its bytes are malformed"
 _TEXT: Final = frozenset({str})
-_WRAPPERS: Final = (str, int, float, bytes, list, tuple, set, frozenset, dict)
 
 Unset = Sequence[str]
 _Table = tuple[int, dict[str, list[Any]] | tuple[str, list[list[Any]]], list[list[str]]]
@@ -33,6 +32,8 @@ _NO_MATCH: Final[Match] = (object, None, False)
 
 
 class Reader:
+    """Reads one document, and remembers which class it has chosen at each place."""
+
     def __init__(self, document: Document, reading: Reading) -> None:
         self._document = document
         self._reading = reading
@@ -96,9 +97,9 @@ class Reader:
             raise Unfit("it was stored as a Log, and its field is not one", at)
         return attempt(at, expected.kind.from_handle, handle)
 
-    def _ref(self, expected: Expected, address: object, streams: object) -> Any:
-        listed = isinstance(streams, list) and all(type(name) is str for name in streams)
-        if not isinstance(address, str) or not isinstance(streams, list) or not listed:
+    def _ref(self, expected: Expected, address: object, streams: Any) -> Any:
+        is_listed = isinstance(streams, list) and _TEXT.issuperset(map(type, streams))
+        if not (isinstance(address, str) and is_listed):
             raise ValueError(_MALFORMED)
         refs = self._reading.refs
         classes = (option.cls for option in expected.options if isinstance(option, AppClass))
@@ -273,7 +274,7 @@ class Reader:
             return attempt(at, cls, self.node(content, ANYTHING, at, depth + 1))
         inner = _items_of(cls)
         value = self.node(content, inner, at, depth + 1)
-        base: Any = next((base for base in _WRAPPERS if issubclass(cls, base)), None)
+        base: Any = next((base for base in standard.WRAPPABLE if issubclass(cls, base)), None)
         if base is not None and isinstance(value, base):
             value = inner.check(value, at, self._reading)
             made = attempt(at, cls, value)
@@ -289,7 +290,8 @@ class Reader:
 def _items_of(cls: type) -> Expected:
     """What `class Steps(list[Step])` says of its content."""
     bases = getattr(cls, "__orig_bases__", ())
-    return next((expect(base) for base in bases if get_origin(base) in _WRAPPERS), ANYTHING)
+    wrapped = (base for base in bases if get_origin(base) in standard.WRAPPABLE)
+    return next(map(expect, wrapped), ANYTHING)
 
 
 @lru_cache(maxsize=4096)

@@ -19,7 +19,10 @@ _REMEDY: Final = (
 
 
 class OwnForm:
-    """`held` is the model's fields, `names` those in question, and `write` the writer's dry run."""
+    """Finds the form in which some of a model's fields are sent.
+
+    `held` is the model's fields, `names` those in question, and `write` the writer's dry run.
+    """
 
     def __init__(
         self,

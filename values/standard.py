@@ -18,6 +18,10 @@ _ZONE_KEY: Final = re.compile(r"[\w+-]{1,40}(/[\w+-]{1,40}){0,3}", re.ASCII)
 _FACTORIES: Final = {cls.__name__: cls for cls in (list, dict, set, int, float, str, bool, Counter)}
 
 
+WRAPPABLE: Final = (str, int, float, bytes, list, tuple, set, frozenset, dict)
+"""The built-in classes whose subclasses are rebuilt from one value, as in `Name("ann")`."""
+
+
 class UnknownZone(Exception):
     """This host lacks a time's zone. `fixed` is the same time with only its offset."""
 
@@ -62,6 +66,8 @@ def _join_time(cls: Any, text: str, fold: int, key: str | None, label: str | Non
 
 
 class ScalarForm(NamedTuple):
+    """How a scalar is split into plain data, and joined again."""
+
     name: str
     cls: type
     split: Callable[[Any], list[Any]]
@@ -110,6 +116,8 @@ SCALAR_BY_NAME: Final = {scalar.name: scalar for scalar in (*SCALARS, LARGE_INT)
 
 
 class Collection(NamedTuple):
+    """How a collection is made again from its items."""
+
     name: str
     cls: type
     join: Callable[..., Any]

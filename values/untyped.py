@@ -28,6 +28,8 @@ class Fields(dict[str, Any]):
 
 
 class PlainReader(Reader):
+    """A reader that makes none of the app's classes: a record is a dict."""
+
     def instance(
         self, number: int, content: Any, unset: Unset, expected: Expected, at: Place, depth: int
     ) -> Any:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from enum import Enum
-from typing import Any, Final
+from typing import Any
 
 from unknot.values import models
 from unknot.values.context import Place, Refs, Unfit
@@ -11,8 +11,7 @@ from unknot.values.expected import Apart, Expected, Unsupported
 from unknot.values.families import family_of
 from unknot.values.layouts import ModelLayout, layout_of
 from unknot.values.records import AppClass, Record, records_in
-
-_BUILT_FROM_ONE: Final = (Enum, str, int, float, bytes, list, tuple, set, frozenset, dict)
+from unknot.values.standard import WRAPPABLE
 
 
 def verify(expected: Expected, refs: Refs, detached: bool) -> None:
@@ -96,5 +95,5 @@ def _can_be_built(cls: type) -> bool:
     if models.is_model(cls):
         return layout_of(cls) is not None
     return cls is not Enum and (
-        issubclass(cls, _BUILT_FROM_ONE) or models.has_own_schema(cls) or bool(layout_of(cls))
+        issubclass(cls, (Enum, *WRAPPABLE)) or models.has_own_schema(cls) or bool(layout_of(cls))
     )

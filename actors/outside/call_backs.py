@@ -6,7 +6,7 @@ live token.
 """
 
 import contextvars
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable
 from typing import Final, cast
 
@@ -31,6 +31,7 @@ from unknot.actors.outside.waits import MAX_CALL_BACKS
 from unknot.actors.waits.streams import Inlet, Source
 from unknot.core.errors import CallDenied, DomainUnreachable, UnknotError
 from unknot.core.recovery import Edge, Node, NodeId
+from unknot.core.tables import remember
 from unknot.transport.outside import MAX_TOKENS, OUTSIDE, issuer_of
 from unknot.transport.workload import (
     Dismiss,
@@ -45,7 +46,7 @@ _MAX_ISSUERS_REMEMBERED: Final = 1024
 
 
 class CallBack(Activity):
-    """It stands in for its call, which it sends once the tokens' domains have answered.
+    """A call from outside, which is sent once the domains of its tokens have answered.
 
     To its caller it is the call. To the call it is the caller, as a turn on the chain would be.
     """
@@ -131,7 +132,7 @@ class CallBacks:
         self._check_open = check_open
         self._open: dict[str, CallBack] = {}
         self._peers: Counter[str] = Counter()
-        self._answers: OrderedDict[str, bool] = OrderedDict()
+        self._answers: dict[str, bool] = {}
         """For each domain that has been asked, whether it has ever answered."""
 
     def send(
@@ -156,9 +157,8 @@ class CallBacks:
         self._open[key] = call_back
         for issuer, tokens in issuers.items():
             # Another app's domain never answers. It is still asked, in case it is ours after all.
-            if self._send(issuer, JoinChain(key, tuple(tokens))) and self._answers.get(
-                issuer, True
-            ):
+            is_asked = self._send(issuer, JoinChain(key, tuple(tokens)))
+            if is_asked and self._answers.get(issuer, True):
                 call_back.unanswered[issuer] = call_back.rank(tokens[0])
         patience = self._patience
         if incoming.deadline is not None:
@@ -272,9 +272,8 @@ class CallBacks:
         call_back.joined_at = ""
 
     def _remember(self, issuer: str, *, has_answered: bool) -> None:
-        self._answers[issuer] = self._answers.pop(issuer, False) or has_answered
-        if len(self._answers) > _MAX_ISSUERS_REMEMBERED:
-            self._answers.popitem(last=False)
+        has_ever = has_answered or self._answers.get(issuer, False)
+        remember(self._answers, issuer, has_ever, _MAX_ISSUERS_REMEMBERED)
 
 
 def _given_up(label: str, started: bool | None) -> CallDenied:

@@ -25,7 +25,7 @@ Send = Callable[[str, Joining], object]
 
 
 class OutsideWait(Wait):
-    """Its `reply` is never answered. Failing or cancelling that interrupts the block."""
+    """One `calling_out` block. Failing or cancelling its `reply` interrupts the block."""
 
     home: Home
     party: str

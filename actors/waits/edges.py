@@ -45,7 +45,10 @@ class JoinVertex:
 
 
 class Edges:
-    """`patience` is how long a wait that a timer will end is given to end by itself."""
+    """Reads the edges of a domain's turns and tasks.
+
+    `patience` is how long a wait that a timer will end is given to end by itself.
+    """
 
     def __init__(self, graph: Graph, find: Callable[[str], Vertex | None], patience: float) -> None:
         self.window: Window | None = None

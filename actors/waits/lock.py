@@ -74,6 +74,8 @@ class _Lock(aiorwlock.RWLock.core):  # type: ignore[misc,valid-type]
 
 
 class LockState:
+    """A lock, with its holders and its waiters."""
+
     def __init__(self) -> None:
         self._lock = _Lock(fast=True)
         self.holders: dict[TaskPart, None] = {}
@@ -157,6 +159,8 @@ def _first_site(waiter: TaskPart, holders: Iterable[TaskPart]) -> Site | None:
 
 
 class LockWait(Wait):
+    """One task's wait for a lock."""
+
     lock: LockState
     writes: bool
     granted: asyncio.Future[None]

@@ -38,6 +38,8 @@ class Branch(NamedTuple):
 
 
 class Race(NamedTuple):
+    """A join that can end in more than one way."""
+
     among: Any
     """A `Group`, a `Held`, or the future that is done when the first of several is."""
 
@@ -56,6 +58,8 @@ Path = tuple[object, ...]
 
 
 class Need(NamedTuple):
+    """A wait or a race that must end before a task can go on."""
+
     what: Wait | Race
     path: Path
     own: Branch | None = None
@@ -63,7 +67,10 @@ class Need(NamedTuple):
 
 
 class JoinTree:
-    """A wait that a timer will end before `horizon`, and that cancels nothing, is no need."""
+    """How the tasks of one activity wait for each other.
+
+    A wait that a timer will end before `horizon`, and that cancels nothing, is no need.
+    """
 
     def __init__(self, waits: Iterable[Wait], horizon: float) -> None:
         self._horizon = horizon
@@ -105,7 +112,8 @@ class JoinTree:
                     frontier.append((child, 0, (*path, child)))
 
     def branches(self, race: Race) -> list[Branch]:
-        """None at all if one of them waits for nothing that is known, and so may end the race."""
+        """The ways in which it can end. The list is empty if one of them waits for nothing
+        known."""
         if isinstance(race.among, Group):
             return self._members(race.among)
         if isinstance(race.among, Held):

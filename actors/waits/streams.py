@@ -37,6 +37,8 @@ from unknot.transport.workload import STREAM_WINDOW
 
 
 class Sink(Protocol):
+    """Where a writer's items go: to the reader's `Inlet`, or to another domain."""
+
     def push(self, item: Any) -> None: ...
 
 
@@ -57,6 +59,8 @@ class Source(Protocol):
 
 
 class WriterObserver(Protocol):
+    """What an executor is told of a stream that it runs."""
+
     def wrote_first_item(self) -> None: ...
 
     def waits_for_reader(self, waits: bool) -> None: ...
@@ -187,6 +191,8 @@ class Outlet:
 
 
 class StreamCall(Call, dict=True):
+    """A stream's call, in the domain of its writer."""
+
     def __post_init__(self) -> None:
         self.outlet = Outlet()
         self.body = self.outlet.pump

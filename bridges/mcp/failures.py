@@ -17,7 +17,13 @@ from referencing import Registry
 from unknot.bridges.json_schemas import Json
 from unknot.bridges.outside.exchanges import Exchange
 from unknot.bridges.outside.failures import error_from, remote_error
-from unknot.core.errors import DeadlineExceeded, DomainUnreachable, InvalidCall, UnknotError
+from unknot.core.errors import (
+    DeadlineExceeded,
+    DomainUnreachable,
+    InvalidCall,
+    UnknotError,
+    first_leaf,
+)
 from unknot.core.log import text_of
 
 ERROR_KEY: Final = "unknot/error"
@@ -76,8 +82,7 @@ def protocol_error(
     error: BaseException, exchange: Exchange, call: ToolCall | None = None
 ) -> UnknotError:
     """Our error for one that the SDK raised."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_leaf(error)
     if isinstance(error, UnknotError):
         return error
     label, started = exchange.label, exchange.started

@@ -18,7 +18,8 @@ from unknot.policies.quota.ledger import TINY, Amounts, Ledger, Slot, add
 
 MAX_WAITERS: Final = 10_000
 MAX_TENANTS: Final = 10_000
-"""Of one domain, in one window. Further ones share the lane of the tenant with no name."""
+"""How many tenants of one domain are told apart in a window. Further ones share the lane of the
+tenant with no name."""
 _MAX_REPORTED: Final = 20
 _SPARE: Final = 0.1
 _SPARE_IF_CONTENDED: Final = 0.8
@@ -30,6 +31,8 @@ _MEMORY: Final = 0.95
 
 
 class Refusal(Struct, frozen=True):
+    """A request that will not be granted, and why."""
+
     owner: Any
     reason: str
     wait: float

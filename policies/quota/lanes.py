@@ -24,6 +24,8 @@ _MAX_COMPARED: Final = 64
 
 
 class Request(Struct, eq=False):
+    """One reservation that waits for its grant."""
+
     owner: Any
     """Whoever waits. The policy only hands it back."""
     tenant: "Tenant"
@@ -35,6 +37,8 @@ class Request(Struct, eq=False):
 
 
 class Lane:
+    """One party's place in the fair queue: a tenant's, or a calling domain's."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.start = 0.0

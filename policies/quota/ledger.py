@@ -20,6 +20,8 @@ _MAX_MARGIN: Final = 0.5
 
 
 class Slot(Struct, eq=False):
+    """Grants that were close in time, and which tenant has how much of them."""
+
     opened: float
     until: float
     amounts: list[float]

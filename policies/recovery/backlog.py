@@ -13,7 +13,7 @@ from unknot.policies.recovery.graph import Knot
 from unknot.policies.recovery.obstruction import knots_without
 
 MAX_ATTEMPTS = 128
-"""For knots in the same domains."""
+"""How many attempts run at once on knots in the same domains. Further knots wait."""
 
 Domains = frozenset[str]
 

@@ -123,8 +123,7 @@ class Coordinated(Ticketed):
                 send()
                 return
             del self._waiting[case]
-            case.phase, case.waiting_for = Phase.IDLE, ()
-            self.close_case(case)
+            self.leave_case(case)
 
     def _answered(self, answer: TokenAnswer) -> None:
         env = self.env
@@ -160,6 +159,4 @@ class Coordinated(Ticketed):
         self._next_ask = None
         waiting, self._waiting = self._waiting, {}
         for case in waiting:
-            case.phase, case.waiting_for = Phase.IDLE, ()
-            if not self.cases.still_stands(case):
-                self.close_case(case)
+            self.leave_case(case)

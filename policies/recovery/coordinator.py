@@ -14,6 +14,7 @@ from msgspec import Struct
 from unknot.core.checks import require_type
 from unknot.core.errors import RecoveryInterlockError
 from unknot.core.recovery import TokenAnswer, TokenRequest
+from unknot.core.tables import remember
 from unknot.core.timers import TimerEntry
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.settings import LEASE_IN_TIMEOUTS, MAX_TIMEOUT_STRETCH
@@ -168,12 +169,10 @@ class TokenServer:
         if not owners:
             return False
         now, timeout = self._env.now, self._env.settings.timeout
-        first, last = self._refused.pop(asker, (now, now))
+        first, last = self._refused.get(asker, (now, now))
         if now - last > timeout:
             first = now
-        if len(self._refused) >= _MAX_REFUSED:
-            del self._refused[next(iter(self._refused))]
-        self._refused[asker] = (first, now)
+        remember(self._refused, asker, (first, now), _MAX_REFUSED)
         knot = set(request.domains)
         return now - first < timeout or any(
             owner in knot and knot.issuperset(self.tokens[owner].request.domains)

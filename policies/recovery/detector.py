@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from unknot.core.events import RecoveryEscalated
 from unknot.core.lamport import LamportClock
 from unknot.core.recovery import Control, Fragment, NodeId, Probe, Trace
+from unknot.core.tables import remember
 from unknot.policies.recovery.alarm import Alarm
 from unknot.policies.recovery.autonomous import Autonomous
 from unknot.policies.recovery.cases import Case, CaseTable
@@ -214,8 +215,6 @@ class Detector:
     def _escalate_silence(self, search: Search) -> None:
         for peer in self._still_awaited(search) if search.unanswered else ():
             if peer not in self._silent:
-                self._silent[peer] = None
-                if len(self._silent) > _MAX_SILENT_PEERS:  # made-up names must not mute real ones
-                    del self._silent[next(iter(self._silent))]
+                remember(self._silent, peer, None, _MAX_SILENT_PEERS)
                 reason = f"no answer from {peer}, so a knot through it cannot be seen or broken"
                 self._env.emit(RecoveryEscalated, cycle=(), reason=reason)

@@ -12,6 +12,7 @@ from typing import Any
 from unknot.core.events import Event, RecoverySlow
 from unknot.core.lamport import LamportClock
 from unknot.core.recovery import Control
+from unknot.core.tables import remember
 from unknot.core.timers import TimerEntry, TimerQueue
 from unknot.policies.recovery.effects import Effect, Send, WaitView
 from unknot.policies.recovery.settings import (
@@ -55,12 +56,11 @@ class Environment:
     def measure(self, peer: str, round_trip: float) -> None:
         if not 0 <= round_trip < float("inf"):
             return
-        before = self._round_trips.pop(peer, 0.0)
-        if len(self._round_trips) >= _MAX_PEERS:
-            del self._round_trips[next(iter(self._round_trips))]
+        before = self._round_trips.get(peer, 0.0)
         # The peer echoes our stamp and could falsify it. The cap limits how long that has effect.
         counted = min(round_trip, MAX_TIMEOUT_STRETCH * self.settings.timeout)
-        after = self._round_trips[peer] = max(counted, 0.75 * before + 0.25 * counted)
+        after = max(counted, 0.75 * before + 0.25 * counted)
+        remember(self._round_trips, peer, after, _MAX_PEERS)
         if before <= self.settings.timeout / ROUND_TRIPS_PER_TIMEOUT < after:
             self.emit(RecoverySlow, peer=peer, round_trip=round_trip, timeout=self.timeout([peer]))
 

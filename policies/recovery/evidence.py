@@ -19,7 +19,7 @@ from unknot.policies.recovery.probe import Prober, Search
 from unknot.policies.recovery.victim import verdict_on
 
 MAX_CHECKS = 4096
-"""For each sender."""
+"""How many of one sender's aborts are checked at once. Further ones are refused."""
 
 Done = Callable[[Verdict | None], None]
 """Is given this domain's own verdict on the victim, or None if the request does not pass."""

@@ -6,7 +6,7 @@ from typing import ClassVar
 from msgspec import Struct
 
 from unknot.core.recovery import Claim, Control, Declined, NodeId, Verdict
-from unknot.policies.recovery.cases import Case, CaseTable
+from unknot.policies.recovery.cases import Case, CaseTable, Phase
 from unknot.policies.recovery.effects import EndTurn
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.obstruction import Obstructions
@@ -79,6 +79,12 @@ class Mode(ABC):
             if self.env.now - case.opened < self.env.settings.scan_interval:
                 return None
         return choice.verdict
+
+    def leave_case(self, case: Case) -> None:
+        """No attempt runs on it any more. It stays open only if its knot still stands."""
+        case.phase, case.waiting_for = Phase.IDLE, ()
+        if not self.cases.still_stands(case):
+            self.close_case(case)
 
     def close_case(self, case: Case) -> None:
         """The knot is broken. Probe again: an overlapping cycle may need a victim of its own."""

@@ -7,6 +7,7 @@ held against them, except that a knot which stands without them is broken withou
 
 from collections.abc import Collection, Iterable
 
+from unknot.core.tables import remember
 from unknot.policies.recovery.environment import Environment
 from unknot.policies.recovery.graph import Graph, Knot, find_knots
 
@@ -25,10 +26,7 @@ class Obstructions:
         env = self._env
         for domain in domains:
             if domain != env.domain:
-                self._until.pop(domain, None)
-                self._until[domain] = env.now + env.lease
-        while len(self._until) > _MAX_DOMAINS:
-            del self._until[next(iter(self._until))]
+                remember(self._until, domain, env.now + env.lease, _MAX_DOMAINS)
 
     def knots_in(self, graph: Graph) -> list[Knot]:
         knots = find_knots(graph)

@@ -31,9 +31,10 @@ from unknot.policies.recovery.trigger import Suspect, Trigger
 
 MAX_SEARCHES = 64
 MAX_ROOTS = 512
-"""A search from more suspects would hold the event loop for so long that its probes timed out."""
+"""How many suspects one search starts from. With more, it would hold the event loop for so long
+that its probes timed out."""
 MAX_NODES = 1_000_000
-"""From one domain in one search, so that a flood from one leaves room for the others."""
+"""How many nodes a search takes from one domain, so that a flood leaves room for the others."""
 FIRST_WIDTH = 8
 
 _OVERLOADED_WHEN_LATE_BY = 0.02

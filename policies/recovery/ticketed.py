@@ -171,9 +171,7 @@ class Ticketed(Mode):
         attempt.resender.stop()
         self.env.timers.cancel(attempt.patience)
         case = attempt.case
-        case.phase, case.waiting_for = Phase.IDLE, ()
-        if not self.cases.still_stands(case):
-            self.close_case(case)
+        self.leave_case(case)
         self._backlog.ended(case)
         while (deferred := self._backlog.next_after(case)) is not None:
             waiting, verdict = deferred
@@ -236,9 +234,10 @@ class Ticketed(Mode):
         self._blame(attempt, [attempt.verdict.victim[0]])  # a liar may say that it has withdrawn
         if withdrawn:
             self.cases.note_broken(attempt.case.knot)
-        self.release(attempt, attempt.verdict if withdrawn else None)
-        if withdrawn:
+            self.release(attempt, attempt.verdict)
             self.close_case(attempt.case)
+        else:
+            self.release(attempt, None)
 
     def _claims_timed_out(self, attempt: Attempt) -> None:
         answered = attempt.queued_at | attempt.pins.keys() | {self.env.domain}

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from unknot.core.backoff import backoff
+from unknot.core.tables import remember
 from unknot.core.timers import TimerEntry
 from unknot.policies.recovery.effects import Contended, Looked
 from unknot.policies.recovery.environment import Environment
@@ -120,10 +121,7 @@ class Trigger:
 
     def knot_broken(self, key: str) -> None:
         """The actor at `key` was in a knot that has just had a victim."""
-        self._knotted_at.pop(key, None)
-        if len(self._knotted_at) >= _MAX_REMEMBERED_ACTORS:
-            del self._knotted_at[next(iter(self._knotted_at))]
-        self._knotted_at[key] = self._env.now
+        remember(self._knotted_at, key, self._env.now, _MAX_REMEMBERED_ACTORS)
         self._env.effects.append(Contended(key))
 
     def is_recurring(self, key: str) -> bool:

@@ -4,10 +4,12 @@ import sysconfig
 import traceback
 from pathlib import Path
 
+from unknot.core.errors import first_leaf
+
 
 def describe(error: BaseException) -> str:
     """An exception's type and message, as one line."""
-    error = _first_leaf(error)
+    error = first_leaf(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
@@ -16,7 +18,7 @@ def locate(error: BaseException) -> str:
     libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
     # A task group's own traceback stands in where its child's has none of the user's code.
     frames = [*traceback.walk_tb(error.__traceback__)]
-    frames += traceback.walk_tb(_first_leaf(error).__traceback__)
+    frames += traceback.walk_tb(first_leaf(error).__traceback__)
     for frame, line in reversed(frames):
         path = Path(frame.f_code.co_filename)
         ours = frame.f_globals.get("__name__", "").partition(".")[0] == "unknot"
@@ -24,9 +26,3 @@ def locate(error: BaseException) -> str:
             here = Path.cwd()
             return f"{path.relative_to(here) if path.is_relative_to(here) else path}:{line}"
     return ""
-
-
-def _first_leaf(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error

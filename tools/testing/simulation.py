@@ -206,12 +206,9 @@ class Simulation(Generic[T]):
     async def _watch(self) -> None:
         """A hang is a long stretch in which nothing finishes, and only the runtime has timers."""
         recovery, loop = self._recovery, self._loop
-        patience = (recovery.grace or DEFAULT_GRACE) + 15 * (
-            recovery.timeout + recovery.scan_interval
-        )
-        patience += (
-            1e-6  # at a round time, the app's timer may have rung and not yet been set again
-        )
+        one_attempt = recovery.timeout + recovery.scan_interval
+        # Not a round time, at which the app's timer may have rung and not yet been set again.
+        patience = (recovery.grace or DEFAULT_GRACE) + 15 * one_attempt + 1e-6
         quiet_before: object = None
         while loop.time() < self._limit:
             await asyncio.sleep(min(patience, self._limit - loop.time()))
