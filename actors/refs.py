@@ -9,7 +9,7 @@ from asyncio import Future
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import lru_cache, partial
 from types import MethodType
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from msgspec import Struct
 
@@ -23,6 +23,9 @@ from unknot.core.address import MAX_ACTOR_NAME, check_address
 from unknot.core.errors import InvalidCall
 from unknot.core.keys import CallKey
 from unknot.core.terms import Counter, Terms
+from unknot.transport.workload import CallKind
+
+R = TypeVar("R", bound="Ref")
 
 
 class _NoSuchHandler(InvalidCall, AttributeError):
@@ -115,7 +118,8 @@ def untyped_handler(name: str, *, streams: bool = False) -> Handler:
 
 @lru_cache(maxsize=1024)
 def _untyped_stub(name: str, streams: bool) -> Callable[..., Any]:
-    return _stub(untyped_handler(name, streams=streams))
+    handler = untyped_handler(name, streams=streams)
+    return _named(_stub(handler), handler)
 
 
 def _stub(handler: Handler) -> Callable[..., Any]:
@@ -123,9 +127,8 @@ def _stub(handler: Handler) -> Callable[..., Any]:
 
     async def call(self: Ref, /, *args: Any, **kwargs: Any) -> Any:
         options = current_options.get()
-        if (is_resumable or (options and options.scope)) and not (
-            options and options.is_persistent
-        ):
+        needs_key = is_resumable or (options and options.scope)
+        if needs_key and not (options and options.is_persistent):
             send = partial(call, self, *args, **kwargs)
             return await call_with_key(self.__unknot_router__, self.address, handler, send)
         reply: Future[Any] = Future()  # a third cheaper than `create_future`
@@ -138,10 +141,10 @@ def _stub(handler: Handler) -> Callable[..., Any]:
     def stream(self: Ref, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         return open_stream(self.__unknot_router__, self.address, handler, args, kwargs)
 
-    return describe_stub(stream if handler.streams else call, handler)
+    return stream if handler.streams else call
 
 
-def describe_stub(stub: Any, handler: Handler) -> Callable[..., Any]:
+def _named(stub: Any, handler: Handler) -> Callable[..., Any]:
     stub.__name__ = handler.name
     stub.__qualname__ = f"{handler.cls.__name__}.{handler.name}"
     stub.__doc__ = handler.function.__doc__
@@ -149,14 +152,19 @@ def describe_stub(stub: Any, handler: Handler) -> Callable[..., Any]:
     return stub  # type: ignore[no-any-return]
 
 
-def _build_ref_class(cls: type) -> type[Ref]:
+def class_with_stubs(
+    cls: type, base: type[R], suffix: str, stub_for: Callable[[Handler], Any]
+) -> type[R]:
+    """A subclass of `base` with a stub for each handler of `cls`."""
     handlers = handlers_of(cls)
-    members = {name: _stub(handler) for name, handler in handlers.all().items()}
+    stubs = {name: _named(stub_for(handler), handler) for name, handler in handlers.all().items()}
     own = {"__slots__": (), "__unknot_handlers__": handlers}
-    return type(f"{cls.__name__}Ref", (Ref,), own | members)
+    return type(cls.__name__ + suffix, (base,), own | stubs)
 
 
-ref_class: Callable[[type], type[Ref]] = lru_cache(maxsize=4096)(_build_ref_class)
+ref_class: Callable[[type], type[Ref]] = lru_cache(maxsize=4096)(
+    partial(class_with_stubs, base=Ref, suffix="Ref", stub_for=_stub)
+)
 
 
 def make_ref(cls: object, address: str, router: Sender) -> Ref:
@@ -165,6 +173,23 @@ def make_ref(cls: object, address: str, router: Sender) -> Ref:
         raise TypeError(f"ref(cls, address) takes an actor class or a Protocol first, not {cls!r}")
     check_address(address)
     return ref_class(cls)(address, router)
+
+
+async def send_and_wait(
+    router: Sender,
+    address: str,
+    handler: Handler,
+    args: tuple[Any, ...] = (),
+    kwargs: dict[str, Any] | None = None,
+    kind: CallKind = "ask",
+) -> Any:
+    """One call of the runtime's own. A stub does the same in place, which saves a coroutine."""
+    reply = router.home.loop.create_future()
+    wait = router.send(address, handler, kind, args, kwargs or {}, reply)
+    try:
+        return await reply
+    finally:
+        wait.leave()
 
 
 def stream_names(ref: Ref) -> list[str]:

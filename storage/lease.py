@@ -26,7 +26,10 @@ ASK_EVERY = 0.1
 
 
 class NodeLease:
-    """`await acquire()`, run `keep_renewing()` in a task, and `await release()` at the end."""
+    """One node's lease.
+
+    `await acquire()`, run `keep_renewing()` in a task, and `await release()` at the end.
+    """
 
     def __init__(
         self,

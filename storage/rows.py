@@ -74,11 +74,9 @@ class Receipt(Struct, frozen=True, gc=False):
     and its fingerprint."""
 
     def forgotten(self) -> "Receipt":
-        return (
-            Receipt(self.address, self.key, "", b"", self.expires, "forgotten")
-            if self.reply
-            else self
-        )
+        if not self.reply:
+            return self
+        return Receipt(self.address, self.key, "", b"", self.expires, "forgotten")
 
 
 class ScheduledCall(Struct, frozen=True, gc=False):

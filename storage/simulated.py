@@ -7,10 +7,11 @@ import random
 import time
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import islice, takewhile
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -44,6 +45,8 @@ from unknot.storage.store import (
     StoreUnavailable,
     may_reshare,
 )
+
+T = TypeVar("T")
 
 
 class SimulatedStore(Store):
@@ -117,10 +120,8 @@ class SimulatedStore(Store):
         await self._travel()
 
     async def leases(self, domain: str) -> list[Lease]:
-        await self._travel()
-        rows = [row for name, row in self._leases.items() if domain_of(name) == domain]
-        await self._travel()
-        return rows
+        rows = await self._read(lambda: list(self._leases.values()))
+        return [row for row in rows if domain_of(row.domain) == domain]
 
     async def reshare(self, row: Lease, revoked: Sequence[Lease]) -> bool:
         await self._travel()
@@ -148,10 +149,7 @@ class SimulatedStore(Store):
             raise OutcomeUnknown(f"{self.name} did not acknowledge a commit")
 
     async def state(self, address: str) -> State | None:
-        await self._travel()
-        state = self._states.get(address)
-        await self._travel()
-        return state
+        return await self._read(lambda: self._states.get(address))
 
     async def entries(self, address: str, log: str, start: int, stop: int) -> list[Entry]:
         await self._travel()
@@ -170,10 +168,8 @@ class SimulatedStore(Store):
         return heapq.nsmallest(limit, (each for each in found if start <= each < before))
 
     async def runs(self, address: str) -> list[ScheduledCall]:
-        await self._travel()
-        calls = [call for call in self._calls.sent_by(address) if call.target == RUNS]
-        await self._travel()
-        return sorted(calls, key=lambda call: call.id)
+        calls = await self._read(lambda: self._calls.sent_by(address))
+        return sorted((call for call in calls if call.target == RUNS), key=lambda call: call.id)
 
     async def resume_runs(self, node: str, partitions: frozenset[int] | None = None) -> None:
         for call in list(self._calls.by_id.values()):
@@ -182,36 +178,24 @@ class SimulatedStore(Store):
                 self._calls.put(replace(call, send_at=call.due, dead=False))
 
     async def receipt(self, address: str, key: str) -> Receipt | None:
-        await self._travel()
-        receipt = self._receipts.get((address, key))
-        await self._travel()
-        return receipt
+        return await self._read(lambda: self._receipts.get((address, key)))
 
     async def named_call(self, sender: str, name: str) -> ScheduledCall | None:
-        await self._travel()
-        call = next((each for each in self._calls.sent_by(sender) if each.name == name), None)
-        await self._travel()
-        return call
+        calls = await self._read(lambda: self._calls.sent_by(sender))
+        return next((call for call in calls if call.name == name), None)
 
     async def calls_of(self, sender: str, limit: int) -> list[ScheduledCall]:
-        await self._travel()
-        calls = first_calls((c for c in self._calls.sent_by(sender) if c.target != RUNS), limit)
-        await self._travel()
-        return [replace(call, payload=b"") for call in calls]
+        calls = await self._read(lambda: self._calls.sent_by(sender))
+        first = first_calls((call for call in calls if call.target != RUNS), limit)
+        return [replace(call, payload=b"") for call in first]
 
     async def call(self, call_id: str) -> ScheduledCall | None:
-        await self._travel()
-        call = self._calls.by_id.get(call_id)
-        await self._travel()
-        return call
+        return await self._read(lambda: self._calls.by_id.get(call_id))
 
     async def due(
         self, domain: str, now: float, room: Room
     ) -> tuple[list[ScheduledCall], float | None]:
-        await self._travel()
-        found = self._calls.due(domain, now, room)
-        await self._travel()
-        return found
+        return await self._read(lambda: self._calls.due(domain, now, room))
 
     async def backlog(self, domain: str) -> dict[str, Backlog]:
         return self._calls.backlog(domain)
@@ -329,6 +313,12 @@ class SimulatedStore(Store):
     def _strikes(self, share: float) -> bool:
         active = self._until is None or self.elapsed() < self._until
         return active and share > 0 and self._random.random() < share
+
+    async def _read(self, look: Callable[[], T]) -> T:
+        await self._travel()
+        found = look()
+        await self._travel()
+        return found
 
     async def _travel(self) -> None:
         if self._delay[1]:

@@ -45,8 +45,9 @@ class Conflict(StoreError):
 
 
 class Store(ABC):
-    """Any method may raise `StoreUnavailable`, and any that writes may raise `OutcomeUnknown`.
+    """Where states, logs, receipts, scheduled calls and leases are kept.
 
+    Any method may raise `StoreUnavailable`, and any that writes may raise `OutcomeUnknown`.
     Every other failure is a plain `StoreError` that names its cause and has changed nothing.
     """
 
@@ -118,8 +119,7 @@ class Store(ABC):
         """Apply all of the changes, on disk, or none. Raises `LeaseLost` and `Conflict`.
 
         Only the epoch is checked, not the expiry, and no commit of an epoch lands after the next
-        has been acquired. At most one of the changes for an address has a `revision`, and the
-        others hold only `update` or `finish`, so their order does not matter.
+        has been acquired. At most one of the changes for an address has a `revision`.
         """
 
     @abstractmethod
@@ -178,7 +178,7 @@ class Store(ABC):
 
     @abstractmethod
     async def backlog(self, domain: str) -> dict[str, Backlog]:
-        """The scheduled calls by the kind of their sender. It is asked every few seconds."""
+        """The scheduled calls by the kind of their sender. It is asked at least once a second."""
 
     @abstractmethod
     async def dead_letters(self, domain: str, limit: int) -> list[ScheduledCall]:

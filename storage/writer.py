@@ -36,7 +36,10 @@ class InDoubt(OutcomeUnknown):
 
 
 class Writer:
-    """Keep `run()` going in a task, and `await flush()` before the lease is released."""
+    """Commits a node's changes.
+
+    Keep `run()` going in a task, and `await flush()` before the lease is released.
+    """
 
     def __init__(self, lease: NodeLease, owns: Callable[[str], bool] | None = None) -> None:
         """A node that has only some partitions says which addresses it `owns`."""
@@ -92,9 +95,8 @@ class Writer:
 
     async def flush(self, address: str | None = None) -> None:
         """Wait until the commits made so far have ended, so that a read is not behind them."""
-        if self.lease.lost is None and (
-            self._newest if address is None else address in self._newest
-        ):
+        has_changes = self._newest if address is None else address in self._newest
+        if has_changes and self.lease.lost is None:
             await self.commit(_BARRIER)
 
     async def settle(self) -> None:

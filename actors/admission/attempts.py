@@ -45,6 +45,8 @@ class Course(Protocol):
 
 
 class OneActor:
+    """The course of a call that has only one actor to go to."""
+
     def __init__(self, ref: Ref, terms: Terms | None = None) -> None:
         self._ref, self._terms = ref, terms
 

@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 from unknot.actors.admission import attempts
 from unknot.actors.admission.reachability import check_member
 from unknot.actors.admission.refusals import joint_refusal
-from unknot.actors.kernel.handlers import Handler, handlers_of
+from unknot.actors.kernel.handlers import Handler
 from unknot.actors.kernel.wait import Home
-from unknot.actors.refs import GroupRef, Ref, UntypedRef, as_ref, describe_stub
+from unknot.actors.refs import GroupRef, Ref, UntypedRef, as_ref, class_with_stubs
 from unknot.core.errors import (
     ActorNotFound,
     ActorStopped,
@@ -194,12 +194,9 @@ def _stub(handler: Handler) -> Callable[..., Any]:
     def stream(self: GroupRef, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         return attempts.stream(Failover(self, handler.name), handler, args, kwargs)
 
-    return describe_stub(stream if handler.streams else call, handler)
+    return stream if handler.streams else call
 
 
 @lru_cache(maxsize=4096)
 def _group_class(cls: type) -> type[GroupRef]:
-    handlers = handlers_of(cls)
-    stubs = {name: _stub(handler) for name, handler in handlers.all().items()}
-    own = {"__slots__": (), "__unknot_handlers__": handlers}
-    return type(f"{cls.__name__}Group", (_Group,), own | stubs)
+    return class_with_stubs(cls, _Group, "Group", _stub)

@@ -16,7 +16,7 @@ from unknot.storage.rows import Receipt
 
 MAX_KEPT = 4096
 MAX_KEPT_BYTES = 64 * 1024 * 1024
-"""Finished outcomes, for each proposer at each executor. The oldest go first."""
+"""The bounds on the finished outcomes of one proposer at one executor. The oldest go first."""
 
 
 class MemoryReceipts:
@@ -32,9 +32,8 @@ class MemoryReceipts:
         now, name = call.home.time(), receipts.name_of(call)
         if name in self._kept:
             earlier, shared, _ = self._kept[name]
-            is_retry = receipts.key_of(call).retries_deadlocks and is_retryable_deadlock(
-                shared.error
-            )
+            gave_way = is_retryable_deadlock(shared.error)
+            is_retry = gave_way and receipts.key_of(call).retries_deadlocks
             if not is_retry and receipts.is_repeat(call, handler, earlier, now):
                 return shared
             self._drop(name)

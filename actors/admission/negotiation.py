@@ -13,7 +13,7 @@ Accept = Callable[[Counter], bool]
 
 
 class Negotiation:
-    """Each counter of the first refusal is tried at most once, so haggling has an end."""
+    """A course that may take counters. Each of the first refusal's is tried at most once."""
 
     def __init__(self, course: Course, terms: Terms, accept: Accept) -> None:
         self._course, self._terms, self._accept = course, terms, accept

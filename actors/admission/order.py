@@ -137,9 +137,9 @@ class DeadlineOrder:
         now, promise = call.home.time(), job.promise
         certified = promise is not None and promise.basis != "evictable"
         finished = job.started_at is not None and not call.cancelled
+        began_late = stream is not None and stream.first_item_was_late
         missed = certified and (
-            (_is_late(call, now) and not job.reader_is_to_blame(now))
-            or (stream is not None and stream.first_item_was_late)
+            began_late or (_is_late(call, now) and not job.reader_is_to_blame(now))
         )
         inner = _inner_failure(error) if certified and finished and not missed else None
         if inner is not None:
@@ -160,7 +160,7 @@ class DeadlineOrder:
                 penalty=penalty,
             )
         elif not was_evicted:
-            is_late = _is_late(call, now) or (stream is not None and stream.first_item_was_late)
+            is_late = began_late or _is_late(call, now)
             ending = _ending(finished=finished, is_late=is_late, error=error)
             self._executor.count_ending(promise, ending)
             call.home.events.count(f"task.{ending}")

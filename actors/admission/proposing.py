@@ -45,7 +45,8 @@ R = TypeVar("R")
 _MAX_SIZE = 1e300
 _RELEASE_SECONDS = 1.0
 _LONGEST_RENEWAL_GAP = 5.0
-"""An executor that was respawned, or took this domain for lost, has dropped the contract."""
+"""The longest between two renewals, which also find out that an executor has dropped the
+contract."""
 _LAPSED = "the contract with %s is not in force, so its tasks may be refused until it is: %s"
 
 
@@ -171,6 +172,8 @@ def contract(
 
 
 class _Holder:
+    """The proposer's side of one contract: it signs, renews and releases it."""
+
     _lease: ContractLease
 
     def __init__(self, ref: Ref, handler: Handler, sla: SLA, bound: ArrivalBound) -> None:
@@ -208,14 +211,10 @@ class _Holder:
                 self._own_ref, "sign", self._number, self._handler.name, self._sla, self._bound
             )
         except SLALoadAssumptionUncertifiable as refusal:
-            for counter in refusal.counters if accept is not None else ():
-                if (
-                    isinstance(counter, ReducedConcurrency)
-                    and counter.bound
-                    and accept
-                    and accept(counter)
-                ):
-                    self._bound = counter.bound
+            for offer in refusal.counters:
+                bound = offer.bound if isinstance(offer, ReducedConcurrency) else None
+                if bound and accept and accept(offer):
+                    self._bound = bound
                     return await self._sign(None)
             raise
 

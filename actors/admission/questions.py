@@ -14,7 +14,10 @@ from unknot.core.terms import (
 
 
 class Questions(Protocol):
-    """`holder` is the proposer's own number, so it can release a lease that it never heard of."""
+    """The messages that an admission actor takes.
+
+    `holder` is the proposer's own number, so it can release a lease that it never heard of.
+    """
 
     async def sign(
         self, holder: int, method: str, sla: SLA, bound: ArrivalBound

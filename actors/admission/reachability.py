@@ -14,7 +14,7 @@ from unknot.core.errors import DomainUnreachable, UnknotError
 from unknot.policies.balancing import Member
 
 _MAX_TRIES = 32
-"""After that, the group's next call begins another check."""
+"""How often one check asks. After that, the group's next call begins another."""
 
 
 def check_member(ref: Ref, member: Member) -> None:

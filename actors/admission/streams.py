@@ -9,7 +9,10 @@ from unknot.policies.admission.jobs import Job
 
 
 class StreamWatch:
-    """It owns the timer for `first_item`. A stream in its own chain's slot has no job."""
+    """One stream at an executor, with its timer for `first_item`.
+
+    A stream in its own chain's slot has no job.
+    """
 
     def __init__(self, call: StreamCall, executor: Executor, job: Job | None) -> None:
         self.expiry: TimerEntry | None = None

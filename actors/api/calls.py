@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, ParamSpec
 
 from unknot.actors.admission.groups import group as group
@@ -15,7 +15,7 @@ from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.chain import NO_HOP_LIMIT, changed_options
 from unknot.actors.kernel.mailbox import Mailbox
 from unknot.actors.kernel.wait import current_activity
-from unknot.actors.refs import one_actor, require_ref, target_of
+from unknot.actors.refs import one_actor, require_ref, send_and_wait, target_of
 from unknot.core.checks import require_count, require_positive, require_type
 from unknot.core.errors import ActorStopped
 from unknot.policies.budget import BudgetAccount
@@ -73,16 +73,8 @@ async def stop(ref: object) -> None:
     if (own := _self_or_ancestor(target.address)) is not None:
         own.stop()  # it cannot end before the caller has
         return
-    router = target.__unknot_router__
-    stopped = router.home.loop.create_future()
-    try:
-        wait = router.send(target.address, STOP, "stop", (), {}, stopped)
-        try:
-            await stopped
-        finally:
-            wait.leave()
-    except ActorStopped:
-        return
+    with suppress(ActorStopped):
+        await send_and_wait(target.__unknot_router__, target.address, STOP, kind="stop")
 
 
 def _self_or_ancestor(address: str) -> Lifecycle | None:

@@ -57,7 +57,7 @@ def current_call() -> CallInfo:
     return CallInfo(
         call.caller_domain,
         call.identify(),
-        f"{chain.origin}:{chain.id}",
+        chain.name,
         call.hops,
         remaining,
         baggage.visible(chain.baggage),

@@ -157,9 +157,8 @@ class DurableActor(Actor, RunQuestions, DurableInstance[S]):
             turn, transaction = transactions.current("self.schedule()")
             payload = storage.delivery.payload_for(turn, ref.address, handler, args, kwargs)
             when = after, every, calendar
-            transaction.schedule(
-                storage.new_call(turn.address, name, ref.address, handler, payload, *when)
-            )
+            call = storage.new_call(turn.address, name, ref.address, handler, payload, *when)
+            transaction.schedule(call)
 
         return _WarnsIfDropped(add, f"self.schedule({handler.name})", sys._getframe(1))
 

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 from typing import cast
 
@@ -20,7 +20,8 @@ from unknot.core.log import log
 from unknot.policies.recovery.stalls import TIMES_USUAL
 
 STUCK_AFTER = 120.0
-"""With no queue behind it, or with detection off, no `turn.stalled` reports a turn."""
+"""A turn that has run this long may be stuck, even with no queue behind it or with detection
+off."""
 SLOW_AFTER = 5.0
 MAX_STUCK = 20
 MAX_SLOW = 10
@@ -156,12 +157,17 @@ def _first_few(names: list[str]) -> tuple[str, ...]:
     return (*names[: _MAX_NAMED - 1], f"{names[_MAX_NAMED - 1]} and {more:,} more")
 
 
+def by_method_and_caller(calls: Iterable[Call]) -> Counter[str]:
+    """Counts calls under such words as "plan from alpha/boss"."""
+    return Counter(
+        f"{call.method} from {(call.owner and call.owner.address) or call.caller_domain}"
+        for call in calls
+    )
+
+
 def turn_info(turn: Call, domain: DomainRuntime) -> TurnInfo:
     mailbox, where = turn.mailbox, trace(turn.runner)
-    behind = Counter(
-        f"{call.method} from {(call.owner and call.owner.address) or call.caller_domain}"
-        for call in mailbox.waiting()
-    )
+    behind = by_method_and_caller(mailbox.waiting())
     waits_for = dict.fromkeys([THE_STORE] if where.is_in_store else _waits_for(turn))
     return TurnInfo(
         call_id=(open_calls.was_told_to_end(turn) and (turn.key or turn.id))

@@ -4,7 +4,6 @@ out. It also holds what an operator may do with a dead letter or a paused run.
 
 import asyncio
 import heapq
-from collections import Counter
 from typing import Final, Literal
 
 from msgspec import Struct
@@ -12,7 +11,7 @@ from msgspec.structs import asdict
 
 from unknot.actors.api.activity import TurnInfo
 from unknot.actors.api.federation import Federation
-from unknot.actors.api.long_turns import turn_info
+from unknot.actors.api.long_turns import by_method_and_caller, turn_info
 from unknot.actors.api.support import owner_of, revived
 from unknot.actors.assembly.runtime import DomainRuntime
 from unknot.actors.durable.entries import ALL
@@ -34,7 +33,7 @@ from unknot.storage.rows import HELD, RUNS, ScheduledCall
 from unknot.storage.store import Store
 
 MAX_LISTED: Final = 20
-"""Of the matches, and of one actor's turns, sorts of queued call, runs, calls and dead letters."""
+"""The longest that any list of a `Lookup` gets."""
 SECONDS_TO_READ: Final = 3.0
 _MAX_PAGES_OF_STEPS: Final = 4
 
@@ -160,10 +159,7 @@ def _describe_work(domain: DomainRuntime, mailbox: Mailbox, found: Lookup) -> No
         OpenTurn(**asdict(turn_info(turn, domain)), age=now - turn.started_at) for turn in oldest
     ]
     reserving = (call for call in mailbox.parked() if is_reserving(call.kind, call.method))
-    queue = Counter(
-        f"{call.method} from {(call.owner and call.owner.address) or call.caller_domain}"
-        for call in (*mailbox.waiting(), *reserving)
-    )
+    queue = by_method_and_caller([*mailbox.waiting(), *reserving])
     found.queued = queue.total()
     found.queue = [f"{count:,} × {what}" for what, count in queue.most_common(MAX_LISTED)]
     found.cut += _cut(turns=len(turns), queue=len(queue))

@@ -119,9 +119,9 @@ class Membership:
 
     def _has_left(self) -> bool:
         is_moving = any(each.phase is not SERVING for each in self._placement.owned.values())
-        is_known = self._own().state == "leaving"
-        is_idle = self._placement.is_in_setup or not is_moving
-        return is_known and is_idle and (self._placement.is_in_setup or not self._surplus())
+        if self._own().state != "leaving":
+            return False
+        return self._placement.is_in_setup or not (is_moving or self._surplus())
 
     async def _look_again(self) -> None:
         looked = self._looked

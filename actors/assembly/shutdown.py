@@ -60,10 +60,9 @@ async def _end(federation: FederationRuntime) -> None:
         try:
             if hands_over:
                 await move(domains, scheduler, closing.seconds / 2)
-            for partition in (
-                each for domain in domains for each in domain.placement.in_phase(SERVING)
-            ):
-                partition.enter(DRAINING)
+            for domain in domains:
+                for partition in domain.placement.in_phase(SERVING):
+                    partition.enter(DRAINING)
             closing.stop_timers()
             wind_down([mailbox for _, mailbox in _mailboxes(domains)])
             if not await _finish_turns(domains, scheduler, began, closing.seconds):

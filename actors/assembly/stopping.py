@@ -18,7 +18,8 @@ from unknot.core.log import log
 
 UNWIND_SECONDS = 1.0
 STOP_ROUNDS = 8
-"""One actor's `on_stop` may activate a hosted actor, which must then stop in its turn."""
+"""How often the actors are gone through. One's `on_stop` may activate a hosted actor, which must
+then stop in its turn."""
 _LEAST_PATIENCE = 0.05
 
 

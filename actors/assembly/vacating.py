@@ -33,8 +33,8 @@ _MAX_STOPPING: Final = 256
 """No further partition is closed while this many actors are stopping, since its callers would wait
 for all of them."""
 _MAX_AT_A_LOOK: Final = 16
-"""Nor once one look has begun to stop this many. Stopping an actor takes 0.1 ms of the loop, and a
-call to one that stays needs several passes of it."""
+"""No further partition is closed at a look that has begun to stop this many actors. Stopping one
+takes 0.1 ms of the loop, and a call to one that stays needs several passes of it."""
 
 
 def vacate(
@@ -69,7 +69,8 @@ class _Vacating:
         self._on_emptied = on_emptied
         self._is_given_up = is_given_up
         self._stopping = 0
-        self._busy: tuple[float, set[Partition]] = -1.0, set()
+        self._busy: set[Partition] | None = None
+        """The partitions that had open work at a look in this pass of the loop."""
 
     async def run(self, partitions: list[Partition]) -> None:
         close_at = anyio.current_time() + self._seconds / 2
@@ -89,7 +90,8 @@ class _Vacating:
 
     async def _empty(self, partition: Partition, count: int) -> None:
         node, seen = self._node, set[Mailbox]()
-        self._stopping -= count if (is_slow := partition in self._find_busy(fresh=False)) else 0
+        if is_slow := partition in self._find_busy(fresh=False):
+            self._stopping -= count
         wind_down(node.directory.mailboxes(partition))
         if not await self._until_quiet(partition, self._seconds, self._is_given_up):
             self._cut_short(partition)
@@ -104,7 +106,8 @@ class _Vacating:
         for mailbox in node.directory.mailboxes(partition):
             remove(node, mailbox)
         partition.enter(GONE)
-        self._stopping -= 0 if is_slow else count
+        if not is_slow:
+            self._stopping -= count
         self._on_emptied(partition)
 
     async def _until_quiet(
@@ -120,14 +123,14 @@ class _Vacating:
     def _find_busy(self, *, fresh: bool = True) -> set[Partition]:
         """One look serves all the partitions that ask in a pass of the loop."""
         home, partition_of = self._node.home, self._node.placement.partition_of
-        if fresh or self._busy[0] < 0:
+        if fresh or self._busy is None:
             work = (each for each in holds_up_a_move([self._node], self._scheduler) if each)
-            self._busy = 0.0, {partition_of(e.address) for e in work if e.home is home}
+            self._busy = {partition_of(e.address) for e in work if e.home is home}
             home.loop.call_soon(self._forget_busy)
-        return self._busy[1]
+        return self._busy
 
     def _forget_busy(self) -> None:
-        self._busy = -1.0, set()
+        self._busy = None
 
     def _cut_short(self, partition: Partition) -> None:
         calls = list(calls_in(self._node.directory.mailboxes(partition)))

@@ -21,17 +21,20 @@ from unknot.storage.store import Store
 
 MAX_LETTERS: Final = 20
 MAX_EVENTS: Final = 10
-"""Of each kind, in `EVENT_PERIOD`. The tallies count the rest too."""
+"""How many events of each kind are emitted in `EVENT_PERIOD`. The tallies count the rest too."""
 EVENT_PERIOD: Final = 10.0
 _LEAST_GAP: Final = 0.1
 _LONGEST_GAP: Final = 1.0
-"""Between two readings. Another process may change the calls, and tells nobody."""
+"""The longest between two readings. Another process may change the calls, and tells nobody."""
 _LETTERS_GAP: Final = 5.0
 _NONE: Final = Backlog(0, 0)
 
 
 class Census:
-    """`is_empty` says that the domain can have no scheduled calls until `forget` is called."""
+    """A domain's counts of its scheduled calls.
+
+    `is_empty` says that the domain can have none until `forget` is called.
+    """
 
     def __init__(self, home: Home, *, is_empty: bool) -> None:
         self.letters: tuple[DeadLetter, ...] = ()

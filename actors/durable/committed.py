@@ -22,6 +22,7 @@ from unknot.actors.durable.transaction import UNREAD, Transaction
 from unknot.actors.kernel.handlers import Handler
 from unknot.core.errors import InvalidCall, StoreError
 from unknot.core.keys import KEPT_SECONDS
+from unknot.core.tables import remember
 from unknot.storage.rows import PAGE_ROWS, Change, Entry, Receipt, State
 from unknot.storage.store import Conflict, OutcomeUnknown
 from unknot.storage.writer import Outcome, Writer
@@ -32,7 +33,8 @@ T = TypeVar("T")
 LARGE_BYTES: Final = 1024**2
 """A value of this size is worked on in a thread, so that the lease is still renewed."""
 _MANY_ITEMS: Final = 5_000
-"""So is one with this many items that are not plain data, whose size is not yet known."""
+"""A value with this many items that are not plain data counts as large, before its size is
+known."""
 _COPIES_AHEAD: Final = 4
 """For how many streams a commit copies a large state."""
 _OFFSETS_KEY: Final = "logs"
@@ -142,11 +144,9 @@ class Committed:
 
     def copy_ahead_for(self, stream: Transaction) -> Any:
         """Its copy of the last commit, or `UNREAD` if none was made. It gets one of the next."""
-        ahead = self._ahead.pop(stream, None)
+        ahead = self._ahead.get(stream)
         is_due = ahead is not None and ahead[0] is self.data
-        self._ahead[stream] = None if is_due else ahead
-        if len(self._ahead) > _COPIES_AHEAD:
-            del self._ahead[next(iter(self._ahead))]
+        remember(self._ahead, stream, None if is_due else ahead, _COPIES_AHEAD)
         return ahead[1] if ahead and is_due else UNREAD
 
     def stop_copying_for(self, stream: Transaction) -> None:
@@ -179,7 +179,7 @@ class Committed:
         """Let the logs in its state reach the store."""
         for field in self.type.logs:
             if isinstance(log := getattr(transaction.state, field, None), Log):
-                log.__unknot_join__(_Access(self, field, transaction))
+                log.__unknot_join__(_LogAccess(self, field, transaction))
 
     async def read(self, field: str, name: str, offsets: range, new: list[bytes]) -> list[Any]:
         """A log's stored entries at `offsets`, and then the `new` ones, decoded."""
@@ -293,10 +293,8 @@ class Committed:
         firsts = dict(log.handle()[:2] for _, log in self.logs_of(state))
         drops = {} if forgets else dict(self._unused_logs)
         for tail in () if forgets else self.tails.values():
-            if (
-                tail.name
-                and (first := firsts.get(tail.name, tail.offsets.stop)) > tail.offsets.start
-            ):
+            first = firsts.get(tail.name, tail.offsets.stop)
+            if tail.name and first > tail.offsets.start:
                 drops[tail.name] = first
         return tuple(drops.items())
 
@@ -367,7 +365,7 @@ class Committed:
                 self.tails[field] = Tail(store, self.address, name, range(first, end))
 
 
-class _Access:
+class _LogAccess:
     """One field's log, as the turns of one transaction may use it."""
 
     __slots__ = ("_committed", "_field", "_transaction")

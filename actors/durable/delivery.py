@@ -4,7 +4,7 @@ The arguments are encoded once, when they are scheduled, and only their receiver
 sending needs none of the sender's classes, and no active sender. This owns no state.
 """
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -19,8 +19,8 @@ from unknot.actors.kernel.baggage import Baggage, checked, set_carried, with_car
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.chain import Chain, changed_options, current_options
 from unknot.actors.kernel.handlers import Handler
-from unknot.actors.kernel.wait import Home, Wait
-from unknot.actors.refs import untyped_handler
+from unknot.actors.kernel.wait import Home
+from unknot.actors.refs import send_and_wait, untyped_handler
 from unknot.core.address import parse
 from unknot.core.errors import InvalidCall
 from unknot.core.keys import CallKey
@@ -81,7 +81,10 @@ class Delivery:
         origin = payload.origin
         assert origin is not None
         return Chain(
-            *(origin.chain[1], origin.chain[0], origin.began - lead, origin.priority),
+            id=origin.chain[1],
+            origin=origin.chain[0],
+            born=origin.began - lead,
+            priority=origin.priority,
             deadline=None if origin.deadline is None else origin.deadline - lead,
             max_hops=origin.max_hops,
             trace=origin.trace,
@@ -141,24 +144,17 @@ class Delivery:
             wait = router.send(call.target, handler, "ask", tuple(args), kwargs, reply)
         if payload.origin is not None and isinstance(wait, Call):
             wait.caller = payload.origin.caller  # it is a tell that was kept for later
-        await _outcome(wait, reply)
+        try:
+            await reply
+        finally:
+            wait.leave()
 
     async def wake(self, call: ScheduledCall) -> None:
         """Have the actor of a run's call activated, which resumes the run."""
-        reply, handler = self._home.loop.create_future(), _untyped("__run_wake__")
         with changed_options(stays_here=True):
-            wait = self._router.send(call.sender, handler, "ask", (call.id,), {}, reply)
-        await _outcome(wait, reply)
+            await send_and_wait(self._router, call.sender, _untyped("__run_wake__"), (call.id,))
 
     async def cancel_paused(self, call: ScheduledCall) -> bool:
         """Have the actor of a run's call cancel it, on any node. False if it is not paused."""
-        reply, handler = self._home.loop.create_future(), _untyped("__run_drop__")
-        wait = self._router.send(call.sender, handler, "ask", (call.id,), {}, reply)
-        return await _outcome(wait, reply) is True
-
-
-async def _outcome(wait: Wait, reply: Awaitable[object]) -> object:
-    try:
-        return await reply
-    finally:
-        wait.leave()
+        handler = _untyped("__run_drop__")
+        return await send_and_wait(self._router, call.sender, handler, (call.id,)) is True

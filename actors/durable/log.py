@@ -10,7 +10,7 @@ from unknot.values import Detached
 T = TypeVar("T")
 
 
-class Access(Protocol):
+class LogAccess(Protocol):
     """One field's entries, as one turn may use them."""
 
     def check(self, what: str, *, writes: bool) -> None:
@@ -44,7 +44,7 @@ class Log(Detached[T]):
         """The offsets of its stored entries, as for a `range`."""
         self._new: list[Any] = []
         """The entries since the last commit. They are encoded once the log is in a turn's state."""
-        self._access: Access | None = None
+        self._access: LogAccess | None = None
         self.extend(entries)
 
     def __len__(self) -> int:
@@ -136,7 +136,7 @@ class Log(Detached[T]):
         self._name, self._first, self._end, self._new = name, first, end, new
         return self
 
-    def __unknot_join__(self, access: Access) -> None:
+    def __unknot_join__(self, access: LogAccess) -> None:
         """Become part of a turn's state."""
         if self._access is None:
             self._new = access.encode(self._new)

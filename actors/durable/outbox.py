@@ -34,7 +34,8 @@ POLL_SECONDS: Final = 1.0
 """The longest between two looks at the store, where another process may have resent a call."""
 _LEAST_PAUSE: Final = 1e-6
 
-Step = Callable[[ScheduledCall, float], ScheduledCall | None]
+Update = Callable[[ScheduledCall, float], ScheduledCall | None]
+"""What becomes of a call at some time. None ends it."""
 
 
 class _LeftToSuccessor(Exception):
@@ -192,12 +193,12 @@ class Outbox:
             self._census.on_sent(call.id)
 
     def _with_lead(
-        self, step: Callable[[ScheduledCall, float, float], ScheduledCall | None]
-    ) -> Step:
-        return lambda call, now: step(call, now, self._writer.lease.clock.calendar_lead())
+        self, update: Callable[[ScheduledCall, float, float], ScheduledCall | None]
+    ) -> Update:
+        return lambda call, now: update(call, now, self._writer.lease.clock.calendar_lead())
 
-    async def _record(self, call: ScheduledCall, step: Step) -> ScheduledCall | None:
-        """Commit what `step` makes of the call, and return that.
+    async def _record(self, call: ScheduledCall, update: Update) -> ScheduledCall | None:
+        """Commit what `update` makes of the call, and return that.
 
         It is None if the call is gone, or is left to the domain's next owner.
         """
@@ -207,7 +208,7 @@ class Outbox:
                     if (stored := await self._store.call(call.id)) is None:
                         break
                     call = replace(call, name=stored.name, every=stored.every, cron=stored.cron)
-                after = step(call, self.now())
+                after = update(call, self.now())
                 change = Change(call.sender, update=after, finish=None if after else call.id)
                 if await self._writer.commit(change) is None:
                     return after

@@ -58,7 +58,7 @@ def _reply_codec(handler: Handler) -> Codec:
 
 
 class DomainStorage:
-    """Every domain has one. With no store, all that it does is to refuse durable actors."""
+    """A domain's part of the store. With no store, it only refuses durable actors."""
 
     writer: Writer
     _outbox: Outbox
@@ -117,9 +117,8 @@ class DomainStorage:
 
     def start(self) -> None:
         # A simulation always has a store, so it pays for one only once a durable actor is made.
-        if (store := self.store) is None or not (
-            self._starts_at_once(store) or self._has_had_actors
-        ):
+        store = self.store
+        if store is None or not (self._starts_at_once(store) or self._has_had_actors):
             return
         name, start = self._home.name, partial(self._scheduler.start_background, self._home)
         after_look = None if store.is_shared else partial(self._after_look, store)
@@ -182,11 +181,8 @@ class DomainStorage:
     def adopt(self, mailbox: Mailbox, factory: Factory) -> None:
         cls = type(mailbox.actor)
         self.check(cls, mailbox.concurrency)
-        if (
-            self.store
-            and issubclass(cls, DurableInstance | QuotaInstance)
-            and not self._has_had_actors
-        ):
+        needs_store = issubclass(cls, DurableInstance | QuotaInstance)
+        if needs_store and self.store and not self._has_had_actors:
             self._has_had_actors = True
             if not self._starts_at_once(self.store):
                 self.start()
@@ -239,10 +235,8 @@ class DomainStorage:
             due, delay = max(clock.time_of(after), now), after.timestamp()
         else:
             due, delay = now + after, float(after)
-        call_id, every = (
-            self._outbox.new_id(self.epoch(sender)),
-            None if every is None else float(every),
-        )
+        call_id = self._outbox.new_id(self.epoch(sender))
+        every = None if every is None else float(every)
         call = ScheduledCall(
             *(call_id, sender, name, target, handler.name, payload, due, every, due),
             reminder=bool(delay or every),
@@ -310,13 +304,11 @@ class DomainStorage:
         await self._tidy(store)
 
     async def _tidy(self, store: Store) -> None:
-        with contextlib.suppress(StoreError):
-            now = self.writer.lease.clock.now()
-            is_its_job = 0 in self._placement.owned  # two nodes' purges would lock each other out
-            while (
-                is_its_job and await store.purge(self._home.name, now, _PURGE_ROWS) == _PURGE_ROWS
-            ):
-                pass
+        now = self.now()
+        if 0 in self._placement.owned:  # two nodes' purges would lock each other out
+            with contextlib.suppress(StoreError):
+                while await store.purge(self._home.name, now, _PURGE_ROWS) == _PURGE_ROWS:
+                    pass
 
     async def _watch_for_outages(self, store: Store) -> None:
         """A task of its own, since one that uses the store may be kept waiting by the outage."""

@@ -61,9 +61,8 @@ class ActorTransactions:
                 await writer.lease.confirm()
             committed, readers = self._committed, self._mailbox.handlers.readers
             reads = call.method in readers and call.kind != "hook"
-            if committed.data is None or (
-                committed.is_deleting if reads else committed.lock.locked()
-            ):
+            must_wait = committed.is_deleting if reads else committed.lock.locked()
+            if must_wait or committed.data is None:
                 await committed.load(has_readers=bool(readers))
             if reads:
                 return await self._begin_reading(call, body)
@@ -287,11 +286,9 @@ class ActorTransactions:
             transaction.read_from = committed.data
 
     def _check_unchanged(self, call: Call, transaction: Transaction) -> None:
-        if self._committed.is_unchanged(transaction):
-            return
-        raise RuntimeError(
-            f"{call.label} changed the state, but is a reader, so it was not kept: take @reader off"
-        )
+        if not self._committed.is_unchanged(transaction):
+            problem = f"{call.label} changed the state, but is a reader, so it was not kept"
+            raise RuntimeError(f"{problem}: take @reader off")
 
     async def _finish_reading(self, call: Call) -> None:
         transaction, lease = self._readers[call], self.storage.writer.lease

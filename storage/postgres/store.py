@@ -8,14 +8,14 @@ fenced off before anything else is done, so that it cannot land after a read has
 import asyncio
 import contextlib
 import itertools
-import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from unknot.core.backoff import backoff
 from unknot.core.errors import StoreError
+from unknot.core.log import log
 from unknot.storage.postgres import schema
 from unknot.storage.postgres.columns import (
     TABLE_OF,
@@ -46,6 +46,8 @@ from unknot.storage.rows import (
     size_of,
 )
 from unknot.storage.store import Conflict, LeaseLost, OutcomeUnknown, Store, StoreUnavailable
+
+R = TypeVar("R", bound=Row)
 
 OUTAGE_SECONDS = 30.0
 
@@ -110,8 +112,6 @@ _SCANS: dict[Table, tuple[type[Row], str]] = {
     "dead": (ScheduledCall, "WHERE dead AND sender BETWEEN $1 AND $2 ORDER BY sender, id"),
 }
 
-_log = logging.getLogger("unknot")
-
 
 class PostgresStore(Store):
     def __init__(self, url: str) -> None:
@@ -173,8 +173,7 @@ class PostgresStore(Store):
             raise self._lost(lease)
 
     async def leases(self, domain: str) -> list[Lease]:
-        records = await self._fetch(self._readers, schema.LEASES, domain, wait=False)
-        return [from_columns(Lease, record) for record in records]
+        return await self._rows(Lease, schema.LEASES, domain, wait=False)
 
     async def reshare(self, row: Lease, revoked: Sequence[Lease]) -> bool:
         nodes = [each.domain for each in revoked], [each.expires for each in revoked]
@@ -195,7 +194,7 @@ class PostgresStore(Store):
                     *(lease.domain, lease.epoch, number, *arrays),
                     writes=True,
                     size=size,
-                    log=breaks,
+                    breaks=breaks,
                 )
             except BaseException as error:
                 if breaks or not isinstance(error, StoreError):
@@ -213,8 +212,7 @@ class PostgresStore(Store):
         raise Conflict(f"the state of {address} was changed by another writer")
 
     async def state(self, address: str) -> State | None:
-        state: State | None = await self._find(State, "address = $1", address)
-        return state
+        return await self._find(State, "address = $1", address)
 
     async def entries(self, address: str, log: str, start: int, stop: int) -> list[Entry]:
         records = await self._fetch(self._readers, _ENTRIES, address, log, start, stop)
@@ -227,32 +225,25 @@ class PostgresStore(Store):
     async def runs(self, address: str) -> list[ScheduledCall]:
         query = f"""SELECT * FROM unknot.calls WHERE dead = ANY ('{{f,t}}') AND sender = $1
             AND target = $2 AND NOT reminder AND {schema.ON_PRIMARY} ORDER BY id"""
-        records = await self._fetch(self._readers, query, address, RUNS)
-        return [from_columns(ScheduledCall, record) for record in records]
+        return await self._rows(ScheduledCall, query, address, RUNS)
 
     async def resume_runs(self, node: str, partitions: frozenset[int] | None = None) -> None:
         await self._fetch(self._writers, "SELECT unknot.resume_runs($1, $2)", node, partitions)
 
     async def receipt(self, address: str, key: str) -> Receipt | None:
-        receipt: Receipt | None = await self._find(
-            Receipt, "address = $1 AND key = $2", address, encode_text(key)
-        )
-        return receipt
+        return await self._find(Receipt, "address = $1 AND key = $2", address, encode_text(key))
 
     async def call(self, call_id: str) -> ScheduledCall | None:
-        call: ScheduledCall | None = await self._find(ScheduledCall, "id = $1", call_id)
-        return call
+        return await self._find(ScheduledCall, "id = $1", call_id)
 
     async def named_call(self, sender: str, name: str) -> ScheduledCall | None:
-        call: ScheduledCall | None = await self._find(
+        return await self._find(
             ScheduledCall, "sender = $1 AND name = $2", sender, encode_text(name)
         )
-        return call
 
     async def calls_of(self, sender: str, limit: int) -> list[ScheduledCall]:
         query = f"{_CALLS_OF} ORDER BY dead, send_at, id"
-        records = await self._fetch(self._readers, query, sender, limit)
-        return [from_columns(ScheduledCall, record) for record in records]
+        return await self._rows(ScheduledCall, query, sender, limit)
 
     async def due(
         self, domain: str, now: float, room: Room
@@ -270,8 +261,7 @@ class PostgresStore(Store):
         return {kind: Backlog(pending, dead) for kind, pending, dead in records}
 
     async def dead_letters(self, domain: str, limit: int) -> list[ScheduledCall]:
-        records = await self._fetch(self._readers, _DEAD_LETTERS, domain, limit)
-        return [from_columns(ScheduledCall, record) for record in records]
+        return await self._rows(ScheduledCall, _DEAD_LETTERS, domain, limit)
 
     async def purge(self, domain: str, now: float, limit: int) -> int:
         return len(await self._fetch(self._readers, _PURGE, domain, now, limit, RUN_LOGS))
@@ -331,13 +321,18 @@ class PostgresStore(Store):
                         del rows[:count]
             await db.execute("COMMIT")
 
-    def _table(self, kind: type[Row]) -> str:
+    def _table(self, kind: Any) -> str:
         return self._views.get(TABLE_OF[kind], f"unknot.{TABLE_OF[kind]}")
 
-    async def _find(self, kind: type[Row], which: str, *arguments: object) -> Any:
+    async def _find(self, kind: type[R], which: str, *arguments: object) -> R | None:
         query = f"SELECT * FROM {self._table(kind)} WHERE {which} AND {schema.ON_PRIMARY}"
-        records = await self._fetch(self._readers, query, *arguments)
-        return from_columns(kind, records[0]) if records else None
+        return next(iter(await self._rows(kind, query, *arguments)), None)
+
+    async def _rows(
+        self, kind: type[R], query: str, *arguments: object, wait: bool = True
+    ) -> list[R]:
+        records = await self._fetch(self._readers, query, *arguments, wait=wait)
+        return [from_columns(kind, record) for record in records]
 
     async def _fetch(
         self,
@@ -347,9 +342,9 @@ class PostgresStore(Store):
         wait: bool = True,
         writes: bool = False,
         size: int = 0,
-        log: list[Interrupted] | None = None,
+        breaks: list[Interrupted] | None = None,
     ) -> list[Any]:
-        """Run one statement that is safe to repeat. `log` collects the tries that were cut off."""
+        """Run one statement that is safe to repeat. `breaks` gets the tries that were cut off."""
         give_up_at = time.monotonic() + (OUTAGE_SECONDS if wait else 0)
         gap = _FIRST_RETRY_SECONDS
         seconds = _STATEMENT_SECONDS + size / _SLOWEST_BYTES_A_SECOND
@@ -362,12 +357,12 @@ class PostgresStore(Store):
                     async with pool.connection(seconds) as lent:
                         records = await lent.fetch(query, *arguments)
                 except StoreUnavailable as error:
-                    if log is not None and isinstance(error, Interrupted):
-                        log.append(error)
+                    if breaks is not None and isinstance(error, Interrupted):
+                        breaks.append(error)
                     if self._closed:
                         raise
                     if self.away is None:
-                        _log.warning("%s; waiting for it", error)
+                        log.warning("%s; waiting for it", error)
                     self.away, self._has_written = str(error), False
                     self._waiting += not has_failed
                     has_failed = True
@@ -388,7 +383,7 @@ class PostgresStore(Store):
         self._has_written |= was_a_write
         if self._has_written and not self._waiting:
             self.away = None
-            _log.warning("%s is back", self.name)
+            log.warning("%s is back", self.name)
         elif not (self._has_written or self._probe or self._closed):
             self._probe = asyncio.create_task(self._try_a_write())
 

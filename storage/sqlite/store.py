@@ -6,7 +6,7 @@ scan or a fill has a connection of its own, since it keeps a transaction open.
 
 import contextlib
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -80,7 +80,7 @@ class SqliteStore(Store):
             await self._empty_log()
 
     async def leases(self, domain: str) -> list[Lease]:
-        return await self._opened(self._reader).run(queries.leases, domain)
+        return await self._read(queries.leases, domain)
 
     async def reshare(self, row: Lease, revoked: Sequence[Lease]) -> bool:
         return await self._write(queries.reshare, row, revoked)
@@ -91,42 +91,42 @@ class SqliteStore(Store):
             await self._empty_log()
 
     async def state(self, address: str) -> State | None:
-        return await self._opened(self._reader).run(queries.state, address)
+        return await self._read(queries.state, address)
 
     async def entries(self, address: str, log: str, start: int, stop: int) -> list[Entry]:
-        return await self._opened(self._reader).run(queries.entries, address, log, start, stop)
+        return await self._read(queries.entries, address, log, start, stop)
 
     async def addresses(self, start: str, before: str, limit: int) -> list[str]:
-        return await self._opened(self._reader).run(queries.addresses, start, before, limit)
+        return await self._read(queries.addresses, start, before, limit)
 
     async def runs(self, address: str) -> list[ScheduledCall]:
-        return await self._opened(self._reader).run(queries.runs, address)
+        return await self._read(queries.runs, address)
 
     async def resume_runs(self, node: str, partitions: frozenset[int] | None = None) -> None:
         await self._write(queries.resume_runs, node, partitions)
 
     async def receipt(self, address: str, key: str) -> Receipt | None:
-        return await self._opened(self._reader).run(queries.receipt, address, key)
+        return await self._read(queries.receipt, address, key)
 
     async def call(self, call_id: str) -> ScheduledCall | None:
-        return await self._opened(self._reader).run(queries.call, call_id)
+        return await self._read(queries.call, call_id)
 
     async def named_call(self, sender: str, name: str) -> ScheduledCall | None:
-        return await self._opened(self._reader).run(queries.named_call, sender, name)
+        return await self._read(queries.named_call, sender, name)
 
     async def calls_of(self, sender: str, limit: int) -> list[ScheduledCall]:
-        return await self._opened(self._reader).run(queries.calls_of, sender, limit)
+        return await self._read(queries.calls_of, sender, limit)
 
     async def due(
         self, domain: str, now: float, room: Room
     ) -> tuple[list[ScheduledCall], float | None]:
-        return await self._opened(self._reader).run(queries.due, domain, now, room)
+        return await self._read(queries.due, domain, now, room)
 
     async def backlog(self, domain: str) -> dict[str, Backlog]:
-        return await self._opened(self._reader).run(queries.backlog, domain)
+        return await self._read(queries.backlog, domain)
 
     async def dead_letters(self, domain: str, limit: int) -> list[ScheduledCall]:
-        return await self._opened(self._reader).run(queries.dead_letters, domain, limit)
+        return await self._read(queries.dead_letters, domain, limit)
 
     async def purge(self, domain: str, now: float, limit: int) -> int:
         return await self._opened(self._writer).run(queries.purge, domain, now, limit)
@@ -155,6 +155,9 @@ class SqliteStore(Store):
             async for page in pages:
                 await connection.run(queries.fill, page)
             await connection.run(queries.end_fill)
+
+    def _read(self, query: Callable[..., T], *args: object) -> Awaitable[T]:
+        return self._opened(self._reader).run(query, *args)
 
     async def _write(self, query: Callable[..., T], *args: object) -> T:
         writer = self._opened(self._writer)

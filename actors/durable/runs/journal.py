@@ -35,12 +35,15 @@ MAX_RECORDS: Final = 100_000
 MAX_SIGNALS: Final = 10_000
 MAX_ITEMS: Final = 1_000_000
 MAX_BYTES: Final = 1024**3
-"""Of both logs together. A replay holds the records in memory until it has passed them."""
+"""The most in both logs together. A replay holds the records in memory until it has passed them."""
 STEPS, FEED = RUN_LOGS
 
 
 class Journal:
-    """`key` is that of the run's receipt. `flush_soon` sees to it that `flush` is awaited."""
+    """One run's records and its feed.
+
+    `key` is that of the run's receipt. `flush_soon` sees to it that `flush` is awaited.
+    """
 
     def __init__(
         self, writer: Writer, address: str, key: str, flush_soon: Callable[[], None]
@@ -72,10 +75,8 @@ class Journal:
         self._writing = asyncio.Lock()
 
     async def load(self) -> None:
-        taken = set()
-        for record in (
-            records := await read_records(self._writer.store, self._address, self._steps)
-        ):
+        store, taken = self._writer.store, set()
+        for record in (records := await read_records(store, self._address, self._steps)):
             self.records += 1
             self._bytes += len(getattr(record, "data", b""))
             self._note(record)
@@ -85,9 +86,7 @@ class Journal:
         for record in records:
             if isinstance(record, Signal) and record.id not in taken:
                 self.signals[record.name].append(record)
-        while page := await self._writer.store.entries(
-            self._address, self._feed, self.items + 1, ALL
-        ):
+        while page := await store.entries(self._address, self._feed, self.items + 1, ALL):
             for entry in page:
                 self._note_item(entry)
         self._written = self.records + self.items
