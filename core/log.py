@@ -1,11 +1,14 @@
 """The runtime's logger, and the text that stands for an error or a frame."""
 
 import logging
+import sysconfig
 from types import FrameType
 
 log = logging.getLogger("unknot")
 
 MAX_ERROR_TEXT = 16_384
+LIBRARY_PATHS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+"""Where the code is that is not the app's own."""
 
 
 def text_of(thing: object) -> str:

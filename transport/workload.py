@@ -36,7 +36,7 @@ class ChainInfo(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fal
     origin: Name
     age: Seconds
     began: UnixTime
-    """By the clock of the host where it did."""
+    """When it began, by the clock of the host where it did."""
     priority: int
     timeout: Seconds | None
     max_hops: Count
@@ -56,7 +56,7 @@ class ChainInfo(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fal
 
 
 class Request(_Message):
-    """Each argument is encoded alone, so the callee can check it against its own annotation."""
+    """A call. Each argument is encoded alone, so the callee can check it against its annotation."""
 
     id: Name
     kind: CallKind

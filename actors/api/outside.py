@@ -63,9 +63,7 @@ async def waiting_outside(party: str, grace: float) -> AsyncIterator[Outgoing]:
         _timed(owner, options, chain, hops, label),
         _interruptible(chain.deadline, label) as interruption,
     ):
-        if (
-            owner is None or (site := owner.site) is None
-        ):  # there is no domain for a call-back to ask
+        if owner is None or (site := owner.site) is None:  # a call-back has no domain to ask
             yield Outgoing(chain.tokens, timeout, hops_left)
             return
         wait = OutsideWait(interruption, owner, site.router.home, party, grace, chain, hops, trail)

@@ -24,7 +24,6 @@ from unknot.core.terms import TaskEnding
 from unknot.core.tracing import Tracer
 from unknot.policies.recovery.settings import Recovery
 from unknot.storage.rows import ScheduledCall
-from unknot.transport.standby import HandoverLink
 from unknot.values import to_json
 
 
@@ -64,8 +63,7 @@ async def until_dealt(federation: Federation) -> None:
 def is_cut_off(federation: Federation) -> bool:
     """Whether a spread domain's node here answers no calls, for want of its link or its store."""
     for runtime in federation.__unknot__.domains.values():
-        link = runtime.peers.port.link
-        has_link = not isinstance(link, HandoverLink) or link.is_connected()
+        has_link = runtime.intake.is_connected()
         if runtime.placement.is_spread and not (has_link and runtime.placement.is_certain()):
             return True
     return False

@@ -224,11 +224,7 @@ class Membership:
         """Whether it has had no link for so long that its callers have failed their calls."""
         transport, silence = self._shared.transport, self._home.time() - self._connected_at
         is_long = isinstance(transport, StandbyTransport) and silence > transport.dead_after
-        return is_long and not self._is_connected()
-
-    def _is_connected(self) -> bool:
-        link = self._runtime.peers.port.link
-        return not isinstance(link, HandoverLink) or link.is_connected()
+        return is_long and not self._runtime.intake.is_connected()
 
     def _surplus(self) -> int:
         return surplus(self._placement.shares, self._home.node)
@@ -238,7 +234,7 @@ class Membership:
 
     def _state(self) -> NodeState:
         now = self._home.time()
-        if self._is_connected():
+        if self._runtime.intake.is_connected():
             self._connected_at = now
         if self._is_leaving or now - self._connected_at > _CUT_OFF_SECONDS:
             return "leaving"

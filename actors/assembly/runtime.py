@@ -62,7 +62,7 @@ class Token:
         """For a bridge, which is given only a ref and must make a domain for each caller."""
 
 
-class Member(Protocol):
+class NodeMembership(Protocol):
     """A node's place in a spread domain, which is made once the node is attached."""
 
     def wake(self) -> None: ...
@@ -140,7 +140,7 @@ class DomainRuntime:
         self.name = home.name
         self.listed_as = home.node if role == "client" else home.name
         """Its key in the federation's table. Many clients may have one name."""
-        self.membership: Member | None = None
+        self.membership: NodeMembership | None = None
         self._recovery, self._transport = shared.recovery, shared.transport
         self._local_views = shared.views
         closing, scheduler, recovery = shared.closing, shared.scheduler, shared.recovery

@@ -12,6 +12,8 @@ Names = frozenset[str] | None
 
 
 class Access(NamedTuple):
+    """A domain's `allow` and `admins`."""
+
     domain: str
     allow: Names = None
     admins: Names = None

@@ -25,6 +25,8 @@ ANSWER_SECONDS: Final = 60.0
 
 
 class RemoteBudget(NamedTuple):
+    """A budget that another domain keeps."""
+
     budgets: "Budgets"
     keeper: str
     name: str

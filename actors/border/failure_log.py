@@ -12,7 +12,7 @@ from unknot.core.log import log
 
 PERIOD_SECONDS: Final = 10.0
 MAX_ALIKE: Final = 10
-"""In a period, for one method and one class of exception."""
+"""How many failures of one method, with one class of exception, are logged in a period."""
 MAX_IN_ALL: Final = 100
 
 

@@ -35,7 +35,7 @@ _MAX_TABLES = 8192
 _NO_WAIT = 1e-4
 
 
-class Routes(Protocol):
+class InboundRouter(Protocol):
     """The router, as inbound calls use it. Each method raises why the call cannot start."""
 
     def resolve_inbound(
@@ -173,6 +173,12 @@ class RemoteReply:
                 call.home.vertices.withdraw(call)
                 self.call = None
 
+    def give_up(self, *, is_cut_off: bool) -> None:
+        """Its caller has gone. If that `is_cut_off`, a run that it waited for goes on."""
+        if is_cut_off and self.call is not None:
+            self.call.cut_off()
+        (self.call or self).cancel()
+
     def start_over(self) -> "RemoteReply":
         """A reply in the place of this one, whose call was cancelled before it started."""
         again = RemoteReply(self._peers, self._table, self.request, self._size)
@@ -189,7 +195,7 @@ class Inbound:
         self,
         home: Home,
         peers: Peers,
-        routes: Routes,
+        router: InboundRouter,
         refs: DomainRefs,
         decoders: values.Decoders,
         budgets: Budgets,
@@ -197,7 +203,7 @@ class Inbound:
     ) -> None:
         self._home = home
         self._peers = peers
-        self._routes = routes
+        self._router = router
         self._refs = refs
         self._decoders = decoders
         self._budgets = budgets
@@ -224,9 +230,8 @@ class Inbound:
             table = self._tables.get(sender) or self._new_table(sender)
             if self._is_guarded and table.domain != self._home.name:
                 self._access.check_domain(table.domain, request.kind)
-            if (
-                usage := table.usage
-            ).calls >= MAX_OPEN_CALLS or usage.bytes + size > MAX_OPEN_BYTES:
+            usage = table.usage
+            if usage.calls >= MAX_OPEN_CALLS or usage.bytes + size > MAX_OPEN_BYTES:
                 raise CallDenied(
                     f"domain {table.domain} has {usage.calls:,} calls ({usage.bytes:,} bytes) "
                     f"open in {self._home.name}, which is the limit: let some finish first"
@@ -275,9 +280,7 @@ class Inbound:
 
     def cancel(self, sender: str, call_id: str, *, is_cut_off: bool) -> None:
         if (reply := self._reply(sender, call_id)) is not None:
-            if is_cut_off and reply.call is not None:
-                reply.call.cut_off()
-            (reply.call or reply).cancel()
+            reply.give_up(is_cut_off=is_cut_off)
 
     def credit(self, sender: str, call_id: str, taken: int) -> None:
         reply = self._reply(sender, call_id)
@@ -290,9 +293,7 @@ class Inbound:
     def peer_lost(self, peer: str) -> None:
         if (table := self._tables.pop(peer, None)) is not None:
             for reply in reversed(list(table.calls.values())):
-                if reply.call is not None:
-                    reply.call.cut_off()
-                (reply.call or reply).cancel()
+                reply.give_up(is_cut_off=True)
 
     def _new_table(self, peer: str) -> OpenCalls:
         if len(self._tables) >= _MAX_TABLES:  # clients that were killed while they were idle
@@ -314,8 +315,8 @@ class Inbound:
         if request.chain.timeout == 0:
             raise deadline_error(f"{address}.{method}", started=False)
         exempt = domain == home.name or (self._is_guarded and self._access.is_admin_stop(kind))
-        mailbox = self._routes.resolve_inbound(address, kind, chain, None if exempt else domain)
-        handler = self._routes.handler_for(mailbox, kind, method)
+        mailbox = self._router.resolve_inbound(address, kind, chain, None if exempt else domain)
+        handler = self._router.handler_for(mailbox, kind, method)
         args, kwargs = self._decoders.arguments(
             self._refs, handler, address, request.args, request.kwargs
         )
@@ -343,6 +344,6 @@ class Inbound:
             call.terms = request.terms if kind in ("ask", "stream") else None
         if request.call_key is not None:
             attach_key(call, request.call_key)
-        self._routes.deliver(mailbox, call, request.from_turn)
+        self._router.deliver(mailbox, call, request.from_turn)
         if kind == "tell" and call.state is not BLOCKED:
             call.acknowledge()

@@ -161,8 +161,8 @@ class Intake:
             self._drop_doors([each for each, door in self._doors.items() if door not in waited_at])
 
     def held(self, door: Door | None = None) -> list[RemoteReply]:
-        held = (reply for reply in self.inbound.replies() if reply.held)
-        return [reply for reply in held if reply.held and door in (None, reply.held.gate)]
+        replies = self.inbound.replies()
+        return [reply for reply in replies if reply.held and door in (None, reply.held.gate)]
 
     # A spread domain's shares.
 
@@ -178,9 +178,8 @@ class Intake:
         self._send_shares()
 
     def on_asked(self, sender: str, version: int) -> None:
-        if (
-            self._placement.is_spread and version != self._placement.shares.version
-        ) or self.home.node == self.home.name:
+        is_behind = self._placement.is_spread and version != self._placement.shares.version
+        if is_behind or self.home.node == self.home.name:
             self.tell([sender])
 
     def on_told(self, sender: str, version: int) -> None:
@@ -259,6 +258,11 @@ class Intake:
 
     # The node's end.
 
+    def is_connected(self) -> bool:
+        """Whether its link has a way to other processes, as far as it can tell."""
+        link = self._peers.port.link
+        return not isinstance(link, HandoverLink) or link.is_connected()
+
     def has_standby(self) -> bool:
         link = self._peers.port.link
         return isinstance(link, HandoverLink) and link.has_standby()
@@ -285,9 +289,8 @@ class Intake:
             link.abandon(reason)
 
     def _hold(self, reply: RemoteReply, partition: Partition) -> Door:
-        door = self._doors.get(partition) or self._doors.setdefault(
-            partition, Door(self, partition)
-        )
+        if (door := self._doors.get(partition)) is None:
+            door = self._doors[partition] = Door(self, partition)
         if reply.held is None or reply.held.gate is not door:
             self.inbound.hold(reply, door, may_run=partition.phase is not SETUP)
         return door

@@ -11,7 +11,7 @@ from unknot.core.address import check_address
 
 
 class DomainRefs:
-    """A ref that is read calls through `router`. Writing needs none."""
+    """A domain's `Refs`. A ref that is read calls through `router`, and writing needs none."""
 
     def __init__(self, router: Sender | None = None) -> None:
         self._router = router

@@ -14,12 +14,12 @@ from unknot.actors.kernel.wait import Home
 from unknot.core.errors import InvalidCall
 from unknot.core.events import ValueTrimmed
 from unknot.transport.link import MAX_MESSAGE_BYTES
-from unknot.values import Codec, Refs, Trim, Unfit
+from unknot.values import Codec, Trim, Unfit
 
 _MAX_ARGUMENTS: Final = 1024
 _MAX_HANDLERS: Final = 4096
 _MAX_REPORTED: Final = 256
-"""Trimmed fields, for each parameter. A caller can make up any number."""
+"""How many trimmed fields are reported for one parameter. A caller can make up any number."""
 _BY_KEYWORD: Final = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _SIMPLE: Final = (type(None), bool, int, float, str)
 _REFS: Final = DomainRefs()
@@ -29,9 +29,8 @@ _encode: Final = values.encode
 class Encoded:
     """An argument that was encoded earlier, as for the store. It is sent as it is."""
 
-    def __init__(self, data: bytes, refs: Refs) -> None:
+    def __init__(self, data: bytes) -> None:
         self.data = data
-        self.refs = refs
 
 
 def encode(value: object) -> bytes:

@@ -1,1 +1,1 @@
-"""The parts of a running domain. `runtime.py` wires them, and no part imports it."""
+"""The parts of a running domain. `assembly/runtime.py` wires them."""

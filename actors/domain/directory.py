@@ -10,6 +10,7 @@ from unknot.actors.kernel.wait import Home
 from unknot.core.address import is_spread_node, parse
 from unknot.core.errors import ActorNotFound, ActorStopped, DomainUnreachable, UnknotError
 from unknot.core.shares import partition_of
+from unknot.core.tables import remember
 
 _MAX_REMEMBERED_STOPS = 10_000
 
@@ -53,15 +54,11 @@ class Directory:
         self._turns_of_removed += mailbox.completed + mailbox.guest_turns
         self._on_removed(mailbox.address)
         if not self._closing.begun and parse(mailbox.address).key is None:
-            self._stopped[mailbox.address] = None
-            if len(self._stopped) > _MAX_REMEMBERED_STOPS:
-                self._stopped.popitem(last=False)
+            remember(self._stopped, mailbox.address, None, _MAX_REMEMBERED_STOPS)
 
     def note_failed(self, address: str, error_type: str) -> None:
         if parse(address).key is None:  # a hosted actor's next call starts it again
-            self.failed[address] = self._home.time(), error_type
-            if len(self.failed) > _MAX_REMEMBERED_STOPS:
-                del self.failed[next(iter(self.failed))]
+            remember(self.failed, address, (self._home.time(), error_type), _MAX_REMEMBERED_STOPS)
 
     def no_such_actor(self, address: str) -> UnknotError:
         name, closing = self._home.name, self._closing.begun

@@ -58,7 +58,7 @@ TRANSITIONS: Final[dict[State, frozenset[State]]] = {
 
 _RENEWAL_RETRY_SECONDS = 1.0
 _TOP_PRIORITY = 2**63 - 1
-"""In a knot, a caller that waits for a new instance gives way, and the hook does not."""
+"""The priority of a hook that makes a new instance, so that in a knot its callers give way."""
 
 
 def construct(mailbox: Mailbox, factory: Factory) -> None:
@@ -102,7 +102,10 @@ def not_started(address: str, what: str, cause: BaseException) -> UnknotError:
 
 
 class Lifecycle:
-    """Its `state` says where the instance is, and `_goal` what is to become of the actor."""
+    """One actor's supervisor.
+
+    Its `state` says where the instance is, and `_goal` what is to become of the actor.
+    """
 
     _retries_renewal = True
 

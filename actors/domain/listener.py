@@ -107,20 +107,18 @@ class Listener:
         self._on_displaced(reason)
 
     def on_peer_lost(self, peer: str, reason: str, *, reached: bool) -> None:
-        self._end_what_came_from(peer, reason)
-        self._outbound.peer_lost(peer, reason, reached=reached, is_replaced=False)
-        self._outside.peer_lost(peer)
+        self._part_from(peer, reason, reached=reached, is_replaced=False)
 
     def on_peer_replaced(self, peer: str, reason: str, *, reached: bool) -> None:
-        self._end_what_came_from(peer, reason)
-        self._outbound.peer_lost(peer, reason, reached=reached, is_replaced=True)
-        self._outside.peer_lost(peer)
+        self._part_from(peer, reason, reached=reached, is_replaced=True)
 
-    def _end_what_came_from(self, peer: str, reason: str) -> None:
+    def _part_from(self, peer: str, reason: str, *, reached: bool, is_replaced: bool) -> None:
         self._mailbox.peer_lost(peer)
         self._inbound.peer_lost(peer)
         self._admission.peer_lost(peer)
         self._budgets.peer_lost(peer, reason)
+        self._outbound.peer_lost(peer, reason, reached=reached, is_replaced=is_replaced)
+        self._outside.peer_lost(peer)
 
     def is_engaged(self, peer: str) -> bool:
         return (

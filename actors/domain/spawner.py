@@ -21,6 +21,8 @@ from unknot.policies.admission.settings import Admission
 
 
 class SpawnOptions(Struct, frozen=True):
+    """The options of `spawn` and `host`, checked."""
+
     site: Site
     adopt: Callable[[Mailbox, Factory], None]
     """Gives the mailbox its transactions, if its actor is durable."""

@@ -44,7 +44,7 @@ Input = Callable[[float], Iterator[Effect]]
 
 
 class Watcher:
-    """Each incarnation of its domain gets a new detector, so nothing carries over to the next."""
+    """A domain's detector and its timer. Each incarnation gets a new detector."""
 
     def __init__(
         self,

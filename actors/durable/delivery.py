@@ -135,8 +135,8 @@ class Delivery:
             args, kwargs = self.arguments_of(call, handler)
         else:
             handler = _untyped(call.method)
-            args = [values.Encoded(data, self._refs) for data in payload.args]
-            kwargs = {at: values.Encoded(data, self._refs) for at, data in payload.kwargs.items()}
+            args = [values.Encoded(data) for data in payload.args]
+            kwargs = {at: values.Encoded(data) for at, data in payload.kwargs.items()}
         set_carried(payload.baggage, home.carry)  # or this task's own values would replace them
         reply = home.loop.create_future()
         key = CallKey("call", call.id, tick=call.due, has_failed=bool(call.error))

@@ -25,6 +25,8 @@ _LONGEST_PAUSE = 2.0
 
 
 class Background(Activity):
+    """The activity of one piece of background work."""
+
     home: Home
     works_for: str
     actors_site: Site | None

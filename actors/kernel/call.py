@@ -103,6 +103,8 @@ class Parking(Protocol):
 
 
 class Call(Activity):
+    """A call to an actor of this domain, and the turn that serves it."""
+
     home: Home
     chain: Chain
     mailbox: Callee

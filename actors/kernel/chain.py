@@ -27,6 +27,8 @@ TRAIL_LENGTH: Final = 32
 
 
 class Chain(Struct, frozen=True, gc=False):
+    """A chain's identity, and the terms that travel down it."""
+
     id: int
     origin: str
     born: float
@@ -142,7 +144,10 @@ def changed_options(**changes: Any) -> AbstractContextManager[None]:
 
 
 class _OptionsBlock:
-    """Not a `contextmanager`: as a decorator, that would end before an `async def` began."""
+    """A block with changed options.
+
+    It is no `contextmanager`: as a decorator, that would end before an `async def` began.
+    """
 
     def __init__(self, changes: dict[str, Any]) -> None:
         self._changes: dict[str, Any] | None = changes

@@ -12,6 +12,8 @@ from unknot.core.timers import TimerEntry, TimerQueue
 
 
 class Expiring(Protocol):
+    """Something with a deadline, such as a call."""
+
     expiry: TimerEntry | None
 
     def is_done(self) -> bool: ...

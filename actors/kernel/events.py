@@ -37,11 +37,9 @@ class DomainEvents:
     def publish(self, event: Event, about: Chain | None = None) -> None:
         if not self._muted:
             self.counts[event.kind] += 1
-            # The detector knows its domain by the node's name.
-            self._publish(
-                replace(event, domain=domain_of(event.domain)) if "~" in event.domain else event,
-                about,
-            )
+            if "~" in event.domain:  # the detector knows its domain by the node's name
+                event = replace(event, domain=domain_of(event.domain))
+            self._publish(event, about)
 
     def count(self, name: str, amount: int = 1) -> None:
         self.counts[name] += amount

@@ -25,6 +25,8 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 class Handler:
+    """One method that can be called, with its signature."""
+
     def __init__(
         self, cls: type, name: str, function: Callable[..., Any], *, bound: bool, streams: bool
     ) -> None:

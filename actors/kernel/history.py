@@ -8,6 +8,7 @@ from collections import deque
 from unknot.actors.kernel.call import Call
 from unknot.core.errors import DeadlockError
 from unknot.core.events import RecoveryThrashing
+from unknot.core.tables import remember
 from unknot.policies.recovery.thrashing import Thrashing
 
 _MAX_METHODS = 4096
@@ -26,9 +27,8 @@ class History:
         if call.cancelled:  # that says how long its caller would wait, not how long it takes
             return
         if (durations := self._durations.get(method := _method(call))) is None:
-            if len(self._durations) >= _MAX_METHODS:
-                del self._durations[next(iter(self._durations))]
-            durations = self._durations[method] = deque(maxlen=_DURATIONS_KEPT)
+            durations = deque(maxlen=_DURATIONS_KEPT)
+            remember(self._durations, method, durations, _MAX_METHODS)
         durations.append(seconds)
 
     def usual(self, call: Call) -> float:

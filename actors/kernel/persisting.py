@@ -51,9 +51,9 @@ class Persistence:
 
     def options(self) -> dict[str, Any]:
         """What to change for the next try, so that the tries share one timeout."""
-        return (
-            {} if self._deadline is None else {"timeout": max(0.0, self._deadline - self._time())}
-        )
+        if self._deadline is None:
+            return {}
+        return {"timeout": max(0.0, self._deadline - self._time())}
 
     async def call(self, send: Callable[[], Awaitable[T]], key: CallKey | None) -> T:
         while True:

@@ -69,7 +69,7 @@ class Placement:
     def __init__(self, node: str) -> None:
         self.is_spread = is_spread_node(node)
         self.is_in_setup = True
-        self.shares = Shares(1) if not self.is_spread else Shares(0)
+        self.shares = Shares(0 if self.is_spread else 1)
         self.owned = {} if self.is_spread else {0: Partition(0, 0, SETUP)}
         self.elsewhere = Partition(-1, 0, GONE)
         """Stands for each partition that another node has."""

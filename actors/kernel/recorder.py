@@ -57,7 +57,7 @@ class Part:
 
 
 class Recorder:
-    """One for each federation. On a call's path, `is_on` or `gate` is tested before it is asked."""
+    """A federation's collector of spans. On a call's path, `is_on` or `gate` is tested first."""
 
     def __init__(self) -> None:
         self.is_on = False

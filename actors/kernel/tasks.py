@@ -18,6 +18,8 @@ from unknot.actors.kernel.wait import Activity, Wait, current_activity
 
 
 class TaskRecord(Struct):
+    """What the scheduler knows of one of its tasks."""
+
     serial: int
     context: Context
     inherited: tuple[tuple[ContextVar[Any], object], ...]

@@ -27,6 +27,7 @@ from unknot.core.address import domain_of
 from unknot.core.errors import DeadlineExceeded, DeadlockError, UnknotError
 from unknot.core.recovery import Edge, Node, NodeId, NodeKind
 from unknot.core.spans import Mark, type_of
+from unknot.core.tables import remember
 from unknot.core.timers import TimerEntry
 from unknot.transport.workload import CallKind
 
@@ -115,6 +116,8 @@ class _WaitDefaults(Struct, eq=False, weakref=True, kw_only=True):
 
 
 class Wait(_WaitDefaults):
+    """Something that a task waits for: a call, a lock, an item of a stream or an outside party."""
+
     reply: Reply | None
     owner: "Activity | None"
     home: "Home | None"
@@ -227,9 +230,10 @@ class _ActivityDefaults(Wait, kw_only=True):
 
 
 class Activity(_ActivityDefaults):
-    """It is a `Wait` too, since a call and the turn that serves it are one object.
+    """A turn, a background task, or a task outside any actor, with the waits that it owns.
 
-    Outside any actor it has no home and no chain, so each of its calls begins a chain.
+    It is a `Wait` too, since a call and the turn that serves it are one object. Outside any actor
+    it has no home and no chain, so each of its calls begins a chain.
     """
 
     chain: Chain | None
@@ -251,9 +255,8 @@ class Activity(_ActivityDefaults):
     def count_giving_way(self, wait: Wait) -> None:
         """Waits that were open side by side count as one round, since none is a retry."""
         rounds = self.gave_way = self.gave_way or {}
-        rounds[wait.label] = max(rounds.pop(wait.label, 0), wait.repeats + 1)
-        if len(rounds) > _MAX_LABELS_COUNTED:
-            del rounds[next(iter(rounds))]
+        count = max(rounds.get(wait.label, 0), wait.repeats + 1)
+        remember(rounds, wait.label, count, _MAX_LABELS_COUNTED)
 
 
 current_activity: ContextVar[Activity | None] = ContextVar("unknot.activity", default=None)

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import heapq
-import sysconfig
 from collections.abc import Iterable, Iterator
 from itertools import islice, takewhile
 from types import FrameType
@@ -19,18 +18,19 @@ from unknot.actors.waits.joins import groups_around, joins_of, waiters_of
 from unknot.actors.waits.parts import TaskPart
 from unknot.actors.waits.view import View
 from unknot.core.events import TurnStalled
-from unknot.core.log import place
+from unknot.core.log import LIBRARY_PATHS, place
 
 MAX_FRAMES = 40
 _MAX_TASKS = 64
-"""Of a turn's tasks, only so many are looked into."""
+"""How many of a turn's tasks are looked into."""
 _MAX_SIBLINGS = 8
 _PLUMBING = ("anyio.", "asyncio.", "unknot.actors.", "unknot.otel.")
 _JOINERS = ("asyncio.tasks", "asyncio.taskgroups")
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class AwaitStack(Struct, frozen=True):
+    """Where one turn awaits."""
+
     awaits_at: str
     """The innermost line of the app's own code. Empty if the turn is in none, as in a commit."""
     stack: tuple[str, ...]
@@ -149,7 +149,7 @@ def _is_in_store(frame: FrameType) -> bool:
 
 
 def _is_in_a_library(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_LIBRARIES)
+    return frame.f_code.co_filename.startswith(LIBRARY_PATHS)
 
 
 def _module(frame: FrameType) -> str:

@@ -10,7 +10,6 @@ payload. So a node's name is the word of its own domain, and no other can use it
 
 import asyncio
 import contextvars
-import logging
 import random
 import ssl
 from functools import partial
@@ -21,11 +20,10 @@ import anyio
 from unknot.core.address import DOMAIN_NAME, NODE_NAME, domain_of, is_spread_node
 from unknot.core.backoff import backoff
 from unknot.core.errors import DomainUnreachable
+from unknot.core.log import log
 from unknot.transport.nats.connection import Connection
 from unknot.transport.nats.servers import Server
 from unknot.transport.reliable.wire import Heartbeat, Lane
-
-log = logging.getLogger("unknot")
 
 MIN_PAYLOAD = 1024
 MAX_PACKET = 1024**2

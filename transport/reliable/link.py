@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable
 
 from unknot.core.address import domain_of
 from unknot.core.errors import DomainUnreachable
+from unknot.core.tables import remember
 from unknot.transport.link import MAX_CONTROL_BACKLOG, MAX_FRAME_BYTES, Receiver
 from unknot.transport.port import UNDECODABLE
 from unknot.transport.reliable import packets
@@ -168,11 +169,10 @@ class ReliableLink:
         return peer in self._departed
 
     def set_departed(self, peer: str, departed: bool) -> None:
-        self._departed.pop(peer, None)
         if departed:
-            self._departed[peer] = None
-            if len(self._departed) > MAX_PEERS:
-                del self._departed[next(iter(self._departed))]
+            remember(self._departed, peer, None, MAX_PEERS)
+        else:
+            self._departed.pop(peer, None)
 
     def flush_soon(self, session: Session) -> None:
         self._dirty[session] = None
@@ -286,9 +286,7 @@ class ReliableLink:
         if part.index >= part.count or partial.size > 2 * MAX_FRAME_BYTES:
             self.receiver.on_refused(sender, "a frame's parts are misnumbered, or over 16 MiB")
         elif len(partial.parts) < part.count:
-            self._partial[sender, part.whole] = partial
-            if len(self._partial) > _MAX_PARTIAL:
-                del self._partial[next(iter(self._partial))]
+            remember(self._partial, (sender, part.whole), partial, _MAX_PARTIAL)
         else:
             whole = b"".join(data for _, data in sorted(partial.parts.items()))
             if isinstance(part, ControlPart):

@@ -29,7 +29,7 @@ class _Packet(Struct, array_like=True, tag=True, gc=False):
 
 
 class InSession(_Packet):
-    """It counts only if `yours` is the receiver's present token, so an old packet does nothing."""
+    """A packet of a session. It counts only if `yours` is the receiver's present token."""
 
     mine: Token
     yours: Token | None

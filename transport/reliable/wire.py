@@ -8,7 +8,7 @@ Lane = Literal["work", "control"]
 
 
 class Wire(Protocol):
-    """It may lose, repeat, delay and reorder packets, but it knows who sent each."""
+    """A network that may lose, repeat, delay and reorder packets, but knows who sent each."""
 
     round_trip: float
 

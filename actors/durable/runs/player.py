@@ -5,11 +5,10 @@ journal has its outcome, that is given at once. If not, it is carried out and th
 """
 
 import asyncio
-import heapq
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Final, NoReturn, Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -18,27 +17,26 @@ from unknot.actors.durable.committed import check_size
 from unknot.actors.durable.runs.errors import read_error, write_error
 from unknot.actors.durable.runs.journal import Journal
 from unknot.actors.durable.runs.records import Outcome, Signal, Timer, digest_of
+from unknot.actors.durable.runs.replay_order import ReplayOrder
+from unknot.actors.durable.runs.timeline import Timeline
 from unknot.actors.kernel.call import Call
 from unknot.actors.kernel.chain import Options, current_options
 from unknot.actors.kernel.wait import Task, Wait
 from unknot.core.errors import InvalidCall, RunCancelled, StoreError
 from unknot.core.keys import CallKey
-from unknot.core.spans import Span, type_of
 from unknot.values import Codec, Refs, Unfit, encode
 
 T = TypeVar("T")
 
-_PASSES_FOR_A_BRANCH: Final = 3
-"""How many passes of the loop a replayed branch gets to reach its next step."""
 _FAILURE: Final = "failure"
 """The key of the outcome of a whole run that is being compensated."""
 _LONG_WAIT: Final = 10.0
-"""It is longer than a pause between tries, so a run that only tries again is seen to be stuck."""
+"""After a wait this long, a turn's age counts anew. It is longer than a pause between tries, so a
+run that only tries again is seen to be stuck."""
 _BLAMELESS_AFTER: Final = 0.05
-"""Long enough for its other branches to have begun their steps."""
+"""A run that has only waited for this long is not counted as a crash. By then its other branches
+have begun their steps."""
 _LEFT_SLACK: Final = 1.0
-_MAX_NAME: Final = 200
-"""A timeline cuts a step's name, and a run's id, to this length."""
 _REPLAY_SECONDS: Final = 1.0
 """How long a question waits for a handler that is outside any step, as in an agent library."""
 NOTHING: Final = Codec(None)
@@ -151,7 +149,7 @@ class Player:
         self._stage = stage
         self._journal = stage.journal
         self._turn = turn
-        turn.mark = run_id  # so that its passes make one timeline
+        self._timeline = Timeline(turn, run_id, stage.id)
         self.root = Scope(self, run_id, "", None, is_step=False)
         self.open: dict[Scope, None] = {}
         """The steps and waits that are being carried out."""
@@ -160,7 +158,7 @@ class Player:
         """How many steps are at work themselves."""
         self._rests: dict[Rest, float] = {}
         self._listeners: dict[Rest, tuple[str, Codec]] = {}
-        self._replays: list[tuple[int, asyncio.Future[None]]] = []
+        self._order = ReplayOrder(turn.home.loop)
         self._is_stopping = False
         self.is_over = False
         self.is_undoing = False
@@ -296,10 +294,7 @@ class Player:
         until = self._turn.home.time() + _REPLAY_SECONDS
         while not (self.open or self._has_ended()) and self._turn.home.time() < until:  # noqa: ASYNC110
             await asyncio.sleep(_REPLAY_SECONDS / 500)
-        idle_passes = 0
-        while idle_passes < _PASSES_FOR_A_BRANCH:
-            idle_passes = 0 if self._replays else idle_passes + 1
-            await asyncio.sleep(0)
+        await self._order.until_quiet()
 
     def is_resting(self) -> bool:
         return bool(self._rests) and not self._steps
@@ -339,26 +334,13 @@ class Player:
         if outcome.digest != scope.digest:
             await self._pause(f"the step {scope.name!r} came with other arguments than it had")
         if self._turn.home.recorder.is_on:
-            self._recall(scope, outcome)
+            self._timeline.recall(scope, outcome, self._stage.now())
         if outcome.kind == "left":
             # The handler's own timeout or race ended it, and should get the time to do so again.
             await asyncio.sleep(outcome.ended - outcome.began + _LEFT_SLACK)
             return None
-        # Outcomes are given in the order in which they came, so that a race has the same winner.
-        turn = self._turn.home.loop.create_future()
-        if not self._replays:
-            self._turn.home.loop.call_soon(self._give_next_outcome, 0)
-        heapq.heappush(self._replays, (offset, turn))
-        await turn
+        await self._order.place_for(offset)
         return outcome
-
-    def _give_next_outcome(self, passes: int) -> None:
-        if not passes:
-            _wake(heapq.heappop(self._replays)[1])
-        if self._replays:
-            self._turn.home.loop.call_soon(
-                self._give_next_outcome, (passes or _PASSES_FOR_A_BRANCH) - 1
-            )
 
     async def _value_of(self, outcome: Outcome, codec: Codec) -> Any:
         if outcome.kind == "cancelled":
@@ -384,7 +366,7 @@ class Player:
         is_step, error = scope.step is scope, None
         self.open[scope] = None
         try:
-            with self.waiting_in(scope.around), self._timed(scope) as note:
+            with self.waiting_in(scope.around), self._timeline.timing(scope) as note:
                 self._check_not_over()
                 self._journal.check_room()
                 if self._is_stopping:
@@ -490,11 +472,8 @@ class Player:
 
     def _taken(self, scope: Scope, signal: Signal, codec: Codec) -> Outcome:
         error = self._misfit(signal.name, signal.data, codec)
-        outcome = (
-            self._outcome(scope, "error", write_error(error))
-            if error
-            else self._outcome(scope, "value", signal.data)
-        )
+        kind, data = ("error", write_error(error)) if error else ("value", signal.data)
+        outcome = self._outcome(scope, kind, data)
         outcome.signal = signal.id
         return outcome
 
@@ -509,58 +488,6 @@ class Player:
         return Outcome(
             scope.key, scope.name, scope.digest, scope.began, self._stage.now(), kind, data
         )
-
-    # Its timeline.
-
-    def _span(self, scope: Scope, began: float) -> Span:
-        turn, is_step = self._turn, scope.step is scope
-        return Span(
-            chain=turn.chain.name,
-            mark=scope.key,
-            parent=(scope.around or self.root).key,
-            kind="step" if is_step else "wait",
-            name=scope.name[:_MAX_NAME],
-            node=turn.home.node,
-            hops=turn.hops,
-            sent=began,
-            started=began if is_step else None,
-            ended=began,
-            id=scope.key if is_step else "",
-            run=self._stage.id[:_MAX_NAME],
-        )
-
-    @contextmanager
-    def _timed(self, scope: Scope) -> Iterator[Callable[[Outcome, Exception | None], None]]:
-        """Yields what is to be told the outcome."""
-        turn, home = self._turn, self._turn.home
-        if not home.recorder.is_on:
-            yield lambda outcome, error: None
-            return
-        with home.recorder.timing(self._span(scope, home.time()), turn.chain.born) as part:
-
-            def note(outcome: Outcome, error: Exception | None) -> None:
-                part.failure = "" if error is None else type_of(error)
-                part.ending = "cancelled" if outcome.kind == "cancelled" else "done"
-
-            try:
-                yield note
-            except asyncio.CancelledError:
-                if turn.is_cut_off and not part.is_done():
-                    part.ending = "suspended"
-                raise
-
-    def _recall(self, scope: Scope, outcome: Outcome) -> None:
-        home = self._turn.home
-        lead = self._stage.now() - home.time()
-        span = self._span(scope, outcome.began - lead)
-        span = replace(span, ended=outcome.ended - lead, is_replayed=True)
-        if outcome.kind == "error":
-            span = replace(span, ending="failed")
-            with suppress(ValueError):  # its class has gone, for which the run is about to pause
-                span = replace(span, error=type_of(read_error(outcome.data)))
-        elif outcome.kind in ("cancelled", "left"):
-            span = replace(span, ending="cancelled")
-        home.recorder.recall(span)
 
     # Stopping.
 
