@@ -245,18 +245,24 @@ class Run(Generic[T]):
             except UnknotError as error:
                 await tries.wait_or_raise(error)
 
-    async def signal(self, name: str, value: object = None) -> None:
+    async def signal(self, name: str, value: object = None, *, key: str | None = None) -> None:
         """Store a value for the run's `receive` of this name.
+
+        Args:
+            key: 1 to 256 printable characters. A later signal with the same key is dropped.
 
         Raises:
             InvalidCall: The run has ended, or the value does not fit what it is waiting for.
         """
         _check_name(name)
+        if key is not None:
+            check_key_text("key", key)
         try:
             data = values.encode(value)
         except ValueError as error:
             raise InvalidCall(f"the signal {name!r} was not sent: {error}") from None
-        await self._ask("signal", self._request_id(), name, data)
+        own = self._request_id()  # it also refuses a run's signal outside any step
+        await self._ask("signal", own if key is None else f"key {key}", name, data)
 
     async def cancel(self) -> None:
         """Have the run's open steps, or its next wait, raise `RunCancelled`.

@@ -40,7 +40,7 @@ from google.protobuf.json_format import MessageToDict  # type: ignore[import-unt
 from unknot import Run
 from unknot.bridges.a2a.executor import HEADERS, CheckedRequests, Executor, call_of, check_message
 from unknot.bridges.a2a.messages import error_parts, metadata_of, read_call
-from unknot.bridges.a2a.runs import RunTask, is_over, new_task_id, read_task_id, run_id_of
+from unknot.bridges.a2a.runs import RunTask, is_over, name_of, new_task_id, read_task_id, run_id_of
 from unknot.bridges.a2a.sla import SLA_EXTENSION
 from unknot.bridges.a2a.store import BoundedTaskStore, caller_of
 from unknot.bridges.outside.failures import explain
@@ -163,8 +163,9 @@ class Requests(DefaultRequestHandler):
             return None  # the executor rejects it
         if not skill.is_run or SLA_EXTENSION in _metadata(params):
             return None
-        context_id = message.context_id or str(uuid.uuid4())
-        task_id = new_task_id(skill.name, context_id)
+        name = name_of(message)  # so that a resent message finds the run that it started
+        context_id = message.context_id or str(uuid.UUID(name))
+        task_id = new_task_id(skill.name, name, context_id)
         headers = _headers(params, context)
         call = call_of(context, headers, skill, arguments, task_id, context_id)
         shown = Task(id=task_id, context_id=context_id, history=[message])
@@ -177,7 +178,8 @@ class Requests(DefaultRequestHandler):
             never_began = error.started is False
             state = TaskState.TASK_STATE_REJECTED if never_began else TaskState.TASK_STATE_FAILED
             shown.status.CopyFrom(TaskStatus(state=state, message=said))
-        await self._listed.remember(shown, context)
+        if task is not None or await self._listed.get(task_id, context) is None:
+            await self._listed.remember(shown, context)  # a failed resend must not hide the run
         return apply_history_length(shown, params.configuration), task, 0
 
     async def _find(self, task_id: str, context: ServerCallContext) -> RunTask | None:

@@ -26,6 +26,7 @@ FEED: Final = "urn:unknot:a2a:feed:v1"
 """The key of an item's offset, or of the offsets taken back, in a status message's metadata."""
 
 _PREFIX: Final = "run"
+_UNIQUE_FROM: Final = 16
 _FIRST_POLL_SECONDS: Final = 0.02
 _LONGEST_POLL_SECONDS: Final = 1.0
 _CATCH_UP_SECONDS: Final = 1.0
@@ -35,9 +36,20 @@ _READ_AHEAD: Final = 64
 _write_item: Final = writer_of(Any)
 
 
-def new_task_id(skill: str, context_id: str) -> str:
+def name_of(message: Message) -> str:
+    """A name that a message has again when it is resent, and that no other message has.
+
+    Clients may share a caller's domain. So an id such as "1" is not taken to be unique.
+    """
+    if len(message.message_id) < _UNIQUE_FROM:
+        return uuid.uuid4().hex
+    same = Message(message_id=message.message_id, parts=message.parts)
+    return hashlib.sha256(same.SerializeToString(deterministic=True)).hexdigest()[:32]
+
+
+def new_task_id(skill: str, name: str, context_id: str) -> str:
     context = base64.urlsafe_b64encode(context_id.encode()).decode().rstrip("=")
-    return f"{_PREFIX}.{skill}.{uuid.uuid4().hex}.{context}"
+    return f"{_PREFIX}.{skill}.{name}.{context}"
 
 
 def read_task_id(task_id: str) -> tuple[str, str] | None:
@@ -82,10 +94,11 @@ class RunTask:
             raise UnsupportedOperationError("the task has ended: send this without a taskId")
         try:
             name, value = read_signal(message, status.waits_for)
+            key = name_of(message)
             try:
-                await self._run.signal(name, value)
+                await self._run.signal(name, value, key=key)
             except InvalidCall as misfit:
-                await self._run.signal(name, _spelled(value, misfit))
+                await self._run.signal(name, _spelled(value, misfit), key=key)
         except InvalidCall as error:
             raise InvalidParamsError(str(error)) from None
         return status.offset

@@ -97,6 +97,10 @@ class Writer(DurableActor[Notes]):
         return [name, to.street]
 
     @resumable
+    async def interview(self) -> list[str]:
+        return [await receive("answer", str) for _ in range(2)]
+
+    @resumable
     async def retry(self) -> None:
         await step("shaky", shaky)
         await receive("end", str)
@@ -238,7 +242,7 @@ async def test_callers_of_one_actor_are_kept_apart(tmp_path):
 
 async def test_ids_that_name_no_run(tmp_path):
     async with served(tmp_path) as url, speaking(url) as client:
-        made_up = [new_task_id(name, "x") for name in ("write", "say", "nothing")]
+        made_up = [new_task_id(name, "0", "x") for name in ("write", "say", "nothing")]
         for task_id in [*made_up, "run.write.0.é", "run.write.0._w", "run.write.0.", "run."]:
             with pytest.raises(TaskNotFoundError):
                 await client.get_task(GetTaskRequest(id=task_id))
@@ -400,3 +404,29 @@ async def test_runs_over_mcp(tmp_path):
                 await until(lambda: RAN["draft"])
                 waiting.cancel()  # which cancels the run, and so frees the actor
                 assert "no such shelf" in (await client.call_tool("fail", {})).content[0].text
+
+
+async def resend(client, request):
+    (response,) = [each async for each in client.send_message(request)]
+    return response.task
+
+
+@both_versions
+async def test_a_resent_message_starts_no_second_run_and_is_no_second_answer(tmp_path, version):
+    first, answer = message(skill("interview")), message("yes")
+    async with served(tmp_path) as url, speaking(url, version) as client:
+        answer.message.task_id = (await resend(client, first)).id
+        await resend(client, answer)
+    async with served(tmp_path) as url, speaking(url, version) as client:
+        assert (await resend(client, first)).id == answer.message.task_id
+        assert state_of(await resend(client, answer)) == "input_required"
+        await send(client, "no", task=answer.message.task_id)
+        assert result_of(await resend(client, first)) == [["yes", "no"]]
+
+
+async def test_clients_that_number_their_messages_share_no_conversation(tmp_path):
+    request = message("knots")
+    request.message.message_id = "1"
+    async with served(tmp_path) as url, speaking(url) as client:
+        one, other = await resend(client, request), await resend(client, request)
+    assert one.context_id != other.context_id
