@@ -77,6 +77,8 @@ class Decider:
         """The answer to one of `Questions`."""
         executor, proposer, now = self.executor, call.caller_domain, self._home.time()
         address, handlers = call.address, self._mailbox.handlers
+        if call.method in ("sign", "renew") and self._mailbox.supervisor is not None:
+            self._mailbox.supervisor.on_rest()  # a passivation would void the contract
         match call.method, call.args:
             case "sign", [holder, method, sla, bound]:
                 if method not in handlers.calls:

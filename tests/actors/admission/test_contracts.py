@@ -259,3 +259,19 @@ async def test_a_contract_entered_twice_names_the_cause_and_stays_in_force(bench
             async with block:
                 pass
         assert await run(1.0, "mine") == "mine"
+
+
+def test_a_hosted_executor_stays_for_as_long_as_it_has_a_contract():
+    async def scenario(federation):
+        lab = await federation.domain("lab")
+        await lab.host(lambda: Worker([]), "worker", admission=Admission())
+        worker = lab.ref(Worker, "lab/worker/one")
+        for _ in range(20):
+            await worker.run(1.0)
+        async with contract(worker.run, SLA(12.0), ArrivalBound(0.1, 6)) as run:
+            await asyncio.sleep(700)
+            assert await asyncio.gather(*(run(1.0, "mine") for _ in range(6))) == ["mine"] * 6
+        await asyncio.sleep(700)
+        return federation.snapshot().executors
+
+    assert simulate(scenario) == []
