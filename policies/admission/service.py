@@ -25,6 +25,7 @@ _LOOK_IN_MEDIANS = 10
 """Quick work is looked at more often, so that a short spell is not kept for want of a look."""
 _SPELL_SLOWER_BY = 1.5
 _QUIET_SECONDS, _QUIET_RUNS = 240.0, 12
+_SLOW_RUNS_FOR_A_GAP, _QUIET_IN_GAPS, _QUIET_RUNS_ENOUGH = 3, 3, 200
 _QUIET_SHARE = 1 / 3
 _QUIET_SPREAD = 5.0
 """A quiet time's longest run is within this share of the deadline, and this many times its mean.
@@ -102,6 +103,8 @@ class Durations:
         """
         if now - self._trusted_at > _RELAPSE_WITHIN:
             self._quiet_runs_needed = _QUIET_RUNS
+        if self._may_be_between_slow_runs(allowed):
+            return None
         longest = self._longest_if_quiet(SHORTEST_PAUSE, allowed, now)
         if longest is not None and now >= self.wary_until(_QUIET_KEEPS * longest):
             return longest
@@ -130,6 +133,14 @@ class Durations:
         if shorter == len(values):
             return self.mean
         return (self._sums[-1] - self._sums[shorter]) / (len(values) - shorter) - age
+
+    def _may_be_between_slow_runs(self, allowed: float) -> bool:
+        """Where one run in 50 has hung, a dozen quick ones prove nothing."""
+        slow = [place for place, run in enumerate(self._recent) if run >= allowed]
+        if len(slow) < _SLOW_RUNS_FOR_A_GAP:
+            return False
+        gap = (slow[-1] - slow[0]) / (len(slow) - 1)
+        return self.count - slow[-1] < min(_QUIET_IN_GAPS * gap, _QUIET_RUNS_ENOUGH)
 
     def _longest_if_quiet(self, window: float, allowed: float, now: float) -> float | None:
         longest = total = 0.0

@@ -119,6 +119,7 @@ def test_a_slow_first_call_beside_a_contract_bars_its_method_only_if_it_stays_sl
         (0.05, 3.0, 1.0, 1.0),
         (0.005, 0.05, 1.0, 1.0),
         (0.05, 3.0, 1.0, 0.2),
+        (0.05, 3.0, 1.0, 0.02),
         (0.005, 0.05, 0.05, 0.03),
     ],
 )
