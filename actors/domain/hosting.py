@@ -207,8 +207,7 @@ class OnDemand(Lifecycle):
         if self.work.tasks or self._hook or mailbox.guests or mailbox.readers:
             return True
         is_resting = mailbox.desk is not None and mailbox.desk.is_resting()
-        at_quota = (call for call in mailbox.parked() if call.kind == "admission")
-        calls = (*mailbox.running, *mailbox.waiting(), *at_quota)
+        calls = (*mailbox.running, *mailbox.waiting(), *self._at_quota())
         return any(call.kind != "hook" and not (is_resting and call.is_run) for call in calls)
 
     def activate(self, predecessor: "OnDemand | None", *, has_instance: bool) -> None:
@@ -284,10 +283,15 @@ class OnDemand(Lifecycle):
             self.mailbox.end_reading()
         elif self._must_retire():
             self._begin_retiring()
-        elif not self.mailbox.has_waiting():
+        elif not self.mailbox.has_waiting() and (
+            self._closing.stops_actors or not self._at_quota()
+        ):
             self.end()
         elif self._retry is None:
             self._activate_anew()
+
+    def _at_quota(self) -> list[Call]:
+        return [call for call in self.mailbox.parked() if call.kind == "admission"]
 
     def _begin_passivating(self, to_finish: deque[Call]) -> None:
         self._kind.begin_leaving(self)

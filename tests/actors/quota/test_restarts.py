@@ -22,6 +22,7 @@ from unknot import (
     resumable,
     start,
     step,
+    stop,
 )
 from unknot.testing import Crash, Faults, simulate
 
@@ -162,3 +163,19 @@ def test_a_replayed_step_reserves_nothing_and_outside_a_step_it_is_refused():
 
     crash = Crash("lab", at=5, restart_after=5)
     assert simulate(scenario, faults=Faults(crashes=[crash])) == {"requests": 1}
+
+
+def test_stopping_a_hosted_quota_fails_no_waiter():
+    async def scenario(federation):
+        llm = await federation.domain("llm")
+        await llm.host(lambda: Quota(per=60, requests=1), "key", idle=5)
+        quota = llm.ref(Quota, "llm/key/a")
+        takers = asyncio.gather(*(take(quota) for _ in range(3)))
+        await asyncio.sleep(1)
+        await stop(quota)
+        stopped_at, granted = now(), await takers
+        await asyncio.sleep(20)
+        assert federation.snapshot().quotas == []
+        return [stopped_at, *granted]
+
+    assert simulate(scenario) == pytest.approx([1, 0, WINDOW, 2 * WINDOW], abs=0.1)
