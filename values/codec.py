@@ -19,9 +19,8 @@ from unknot.values.verify import verify
 from unknot.values.writer import Writer
 
 _Losses = Collection[Loss]
-_HARMLESS: Final[_Losses] = ("name", "private", "changed")
-"""What strict reading lets pass. A class may be renamed, private attributes are transient, and a
-new validator may tidy what is stored."""
+_HARMLESS: Final[_Losses] = ("name", "private")
+"""What strict reading lets pass. A class may be renamed, and private attributes are transient."""
 
 _MARK: Final = format.MARK[0]
 
@@ -120,7 +119,7 @@ class Codec:
     def _decode(
         self, data: bytes, refs: Refs, trimmed: Callable[[Trim], None] | None, harmless: _Losses
     ) -> Any:
-        reading = Reading(refs, self._detached, {})
+        reading, was_changed = Reading(refs, self._detached, {}), False
         try:
             if data and data[0] == _MARK:
                 value = Reader(format.open_document(data), reading).read(self._expected)
@@ -137,8 +136,12 @@ class Codec:
         for trim in reading.trims.values():
             if trimmed is not None:
                 trimmed(trim)
+            elif trim.loss == "changed":
+                was_changed = True
             elif trim.loss not in harmless:
                 raise Unfit(f"{trim.reason} - at `{trim.place}`")
+        if was_changed:  # a validator may tidy what is stored, but must not compound at each load
+            self._decode(encode(value, refs, detached=self._detached), refs, _refuse_change, ())
         return value
 
     def _check(self, given: Any, reading: Reading) -> Any:
@@ -173,3 +176,11 @@ class Codec:
         if not any(models.checks_in(self._parts)):
             self._unbounded = ANYTHING in found or any(map(hints.is_alias, self._parts))
             self._decode_plain = msgpack.Decoder(annotation).decode
+
+
+def _refuse_change(trim: Trim) -> None:
+    if trim.loss == "changed":
+        raise Unfit(
+            f"{trim.reason}, and would at each load (a validator or __post_init__ must leave its "
+            f"own result alone) - at `{trim.place}`"
+        )
