@@ -208,7 +208,7 @@ class Mailbox:
         if self._closed:
             raise self.stopped_error()
         if call.method in self.handlers.readers and self._open_slots and _reads(call):
-            self._start_reader(call)
+            self.start_reader(call)
         elif self._queue is None and self.order is None and len(self.running) < self._open_slots:
             self._give_slot(call)
         elif self._reentry is not None and (lender := self._reentry.lender_for(call)) is not None:
@@ -244,6 +244,17 @@ class Mailbox:
         self._enqueue(run)
         assert self._queue is not None
         self._queue.rotate()
+
+    def start_reader(self, call: Call) -> None:
+        if not self._may_read():
+            raise CallDenied(
+                f"{call.label} was not run: {MAX_READERS:,} calls to the actor's readers are open, "
+                "which is the limit. Let some end first"
+            )
+        self.readers = self.readers or {}
+        self.readers[call] = None
+        call.take_slot()
+        self.scheduler.start(call)
 
     def park(self, call: Call, parking: Parking) -> None:
         if self._parked is None:
@@ -339,7 +350,7 @@ class Mailbox:
         for call in list(self.waiting()) if self.handlers.readers else ():
             is_reader = call.method in self.handlers.readers and _reads(call)
             if is_reader and call.state is QUEUED and self._may_read():
-                self._start_reader(call)
+                self.start_reader(call)
                 self._leave_out_of_turn(call)
         self.dispatch()
 
@@ -412,17 +423,6 @@ class Mailbox:
 
     def _may_read(self) -> bool:
         return len(self.readers or ()) < MAX_READERS
-
-    def _start_reader(self, call: Call) -> None:
-        if not self._may_read():
-            raise CallDenied(
-                f"{call.label} was not run: {MAX_READERS:,} calls to the actor's readers are open, "
-                "which is the limit. Let some end first"
-            )
-        self.readers = self.readers or {}
-        self.readers[call] = None
-        call.take_slot()
-        self.scheduler.start(call)
 
     def _leave_out_of_turn(self, call: Call) -> None:
         self._after_leaving_queue(call)

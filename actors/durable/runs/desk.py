@@ -44,6 +44,8 @@ MAX_OPEN_RUNS: Final = 1000
 _MAX_RELOADS: Final = 100
 """Past this many, each counts as a crash, so that a run which the store never takes is paused."""
 _STARTS: Final = ("on_start", "restart")
+_URGENT: Final = ("__run_cancel__", "__run_signal__")
+"""A stop waits for the open step, which may end only by one of these."""
 
 
 class Desk:
@@ -70,6 +72,10 @@ class Desk:
     def takes(self, call: Call, from_turn: bool, post: Post) -> bool:
         if self._is_reserved and self._is_leaving():
             return self._turn_away(call)
+        is_urgent = self._is_stopping and call.method in _URGENT and call.terms is None
+        if is_urgent and any(run.player for run in self._open.values()):
+            self.mailbox.start_reader(call)
+            return True
         handler = self.mailbox.handlers.calls.get(call.method)
         if handler is None or handler.keep is None or call.kind == "stream":
             return False

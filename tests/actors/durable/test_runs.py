@@ -692,6 +692,27 @@ async def test_a_start_does_not_wait_for_a_stopping_actors_step(shop):
 
 
 @virtual
+@pytest.mark.parametrize("is_hosted", [True, False])
+async def test_a_cancel_reaches_the_step_that_a_stop_waits_for(shop, is_hosted):
+    SCRIPTS["main"] = lambda self: step("a", work, "a", 1000)
+    await (shop.host if is_hosted else shop.spawn)(Agent, "agent")
+    agent = shop.ref(Agent, "shop/agent/1" if is_hosted else "shop/agent")
+    run = await start(agent.run)()
+    await asyncio.sleep(1)
+    stopping = asyncio.ensure_future(stop(agent))
+    await asyncio.sleep(1)
+    await run.signal("note", 1)
+    await run.cancel()
+    await stopping
+    assert now() < 3
+    if not is_hosted:
+        await shop.spawn(Agent, "agent")
+    with pytest.raises(RunCancelled):
+        await run.result()
+    assert RAN["a"] == 1
+
+
+@virtual
 async def test_a_handle_asks_again_while_its_actor_is_deployed():
     store, network = SimulatedStore(), SimulatedNetwork(Faults(), random.Random(0))
     SCRIPTS["main"] = lambda self: receive("go", int)
