@@ -137,7 +137,7 @@ except DomainUnreachable:
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("blocking")
-    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/web.md").read_text(encoding="utf-8")
     recipe = re.search(r"`blocking.py`:\n+```python\n(.*?)```", page, re.DOTALL)[1]
     (folder / "blocking.py").write_text(recipe, encoding="utf-8")
     (folder / "app.py").write_text(APP, encoding="utf-8")

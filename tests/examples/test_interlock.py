@@ -23,7 +23,7 @@ def test_three_domains_interlock_for_41_minutes_and_only_when_autonomous():
 
 def test_two_domains_interlock_at_times_and_never_with_tickets():
     rows = run_example("interlock_two_domains.py").splitlines()[2:]
-    page = (EXAMPLES.parent / "docs/recovery-protocol.md").read_text("utf-8")
+    page = (EXAMPLES.parent / "docs/recovery.md").read_text("utf-8")
     for row in rows:
         both, rate, with_tickets = map(int, re.findall(r"(\d+)%", row))
         assert rate > with_tickets == 0
