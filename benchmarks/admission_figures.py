@@ -17,7 +17,7 @@ from unknot.replay import workloads
 from unknot.replay.driver import drive
 from unknot.replay.reader import Layout, read
 from unknot.replay.report import compare, measure
-from unknot.replay.trace import Recording, Trace
+from unknot.replay.trace import RecordedTrace, Trace
 
 SLOTS, LOAD, SEED = 8, 0.85, 1
 BURST_SEEDS = (1, 2, 3)
@@ -56,7 +56,7 @@ def poisson(draw, methods, tasks):
         now += rng.expovariate(1.0)
         method, seconds = draw(rng)
         trace.add(now, seconds, math.nan, math.nan, 0, method)
-    recording = Recording(trace, [range(tasks)], in_tokens=False)
+    recording = RecordedTrace(trace, [range(tasks)], in_tokens=False)
     return workloads.from_recording(recording, SLOTS, LOAD, SEED)
 
 

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from unknot import Recovery, RecoveryInterlockError, testing
 from unknot.cli.loading import load_async
-from unknot.cli.output import BadInput, JsonFlag, progress, show
+from unknot.cli.output import BadInput, Flag, JsonFlag, plain, progress, show
 from unknot.core.checks import require_count
 from unknot.policies.recovery.settings import ModeName
 from unknot.testing.exploration import DEFAULT_SEEDS, SLOW_LINKS
@@ -27,8 +27,6 @@ from unknot.testing.simulation import DEFAULT_RECOVERY
 FOUND_SOMETHING = 1
 INTERRUPTED = 130
 MAX_DISTINCT = 100
-
-Flag = Annotated[bool, Parameter(negative=())]
 
 
 @Parameter(name="*")
@@ -238,6 +236,5 @@ def _block(title: str, colour: str, found: Distinct, runs: int) -> Text:
     text.append(f"{title} in {found.runs} of {_runs(runs)}\n", f"bold {colour}")
     place = [f"at {found.where}"] if found.where else []
     for line in [*found.message.splitlines(), *place, f"repeat: {found.repeat}"]:
-        printable = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
-        text.append(f"  {printable}\n")
+        text.append(f"  {plain(line)}\n")
     return text

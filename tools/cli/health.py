@@ -34,7 +34,7 @@ class Health:
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[str | None]:
-        """Gives the probes' URL, or None if they are off."""
+        """Listen until the block ends, and yield the probes' URL, or None if they are off."""
         if self._address is None:
             yield None
             return

@@ -73,7 +73,7 @@ def _import(source: str) -> ModuleType:
 
 @cache  # a file must not run twice
 def _import_file(path: Path) -> ModuleType:
-    """It can import its neighbours as a script can, or relatively if it is in a package."""
+    """Import a file. It can import its neighbours as a script can, or relatively in a package."""
     _search_first(path.parent)
     root, parts = path.parent, [path.stem]
     while (root / "__init__.py").is_file() and root != root.parent:

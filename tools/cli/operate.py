@@ -8,11 +8,10 @@ from contextlib import closing
 from datetime import datetime
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from typing import Annotated, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 from urllib.parse import SplitResult, urlencode, urlsplit
 
 import msgspec
-from cyclopts import Parameter
 from msgspec.structs import replace
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -24,7 +23,7 @@ from unknot.actors.api.long_turns import advice_for
 from unknot.actors.api.lookup import Lookup, OpenTurn, Remedied
 from unknot.cli import owed
 from unknot.cli.chains import drawing, listing
-from unknot.cli.output import BadInput, JsonFlag, line, plain, show
+from unknot.cli.output import BadInput, Flag, JsonFlag, line, plain, show
 from unknot.journal.phrases import circle, counted, duration, listed, share
 from unknot.journal.status import (
     TOKEN_VARIABLE,
@@ -50,8 +49,8 @@ def ps(
     address: str | None = None,
     /,
     *,
-    stacks: Annotated[bool, Parameter(negative=())] = False,
-    chains: Annotated[bool, Parameter(negative=())] = False,
+    stacks: Flag = False,
+    chains: Flag = False,
     chain: str | None = None,
     json: JsonFlag = False,
 ) -> None:
@@ -142,7 +141,7 @@ def _exit_on_unended(turns: list[Turn]) -> NoReturn:
     sys.exit(3)
 
 
-def resend(url: str, id: str, /, *, force: Annotated[bool, Parameter(negative=())] = False) -> None:
+def resend(url: str, id: str, /, *, force: Flag = False) -> None:
     """Send a dead letter, or try a paused run, again. It needs UNKNOT_OPERATOR_TOKEN.
 
     Exits with 1 if nothing was resent.
@@ -217,7 +216,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _ask(url: SplitResult, method: str, path: str, answer: type[T], **headers: str) -> T:
-    """It uses no proxy and follows no redirect, so a token goes only where the URL says."""
+    """Send one request, by no proxy and no redirect, so a token goes only where the URL says."""
     connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
     where = url.netloc.rpartition("@")[2]
     try:

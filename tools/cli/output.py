@@ -14,6 +14,8 @@ from rich.text import Text
 
 R = TypeVar("R", bound=msgspec.Struct)
 
+Flag = Annotated[bool, Parameter(negative=())]
+"""An option that is off unless given, and has no `--no-` form."""
 JsonFlag = Annotated[bool, Parameter(negative=(), help="Print the report as JSON.")]
 
 
@@ -42,12 +44,12 @@ def show(report: R, render: Callable[[R], RenderableType], *, json: bool) -> Non
 
 
 def plain(text: str) -> str:
-    """A name from an app must not steer the terminal."""
+    """The text with its control characters escaped, so that it cannot steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def line(text: str, style: str = "", *, indent: int = 0) -> Text:
-    """It is never wrapped, so that an id or a path can be copied whole."""
+    """One line that is never wrapped, so that an id or a path can be copied whole."""
     return Text(" " * indent + plain(text), style, no_wrap=True, overflow="ignore")
 
 

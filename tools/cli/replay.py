@@ -7,14 +7,15 @@ from typing import Annotated
 from cyclopts import Group, Parameter
 from msgspec.structs import replace
 
-from unknot.cli.output import BadInput, JsonFlag, console, progress, show
+from unknot.cli.output import BadInput, Flag, JsonFlag, console, progress, show
 from unknot.cli.pages import HtmlOption, check_html, write_html
+from unknot.journal.phrases import counted
 from unknot.replay import workloads
 from unknot.replay.driver import DEFAULT_ERROR_BUDGET
 from unknot.replay.layout import Layout
 from unknot.replay.reader import read
 from unknot.replay.report import compare, render
-from unknot.replay.trace import MAX_SECONDS, MAX_TASKS, BadTrace, Recording, Trace
+from unknot.replay.trace import MAX_SECONDS, MAX_TASKS, BadTrace, RecordedTrace, Trace
 from unknot.replay.values import Mark, Unit
 
 _MAX_SLOTS = 10_000
@@ -33,7 +34,7 @@ def replay(
     load: float | None = None,
     seed: int = 0,
     hours: float | None = None,
-    take_counters: Annotated[bool, Parameter(negative=())] = False,
+    take_counters: Flag = False,
     error_budget: float = DEFAULT_ERROR_BUDGET,
     json: JsonFlag = False,
     html: HtmlOption = None,
@@ -167,10 +168,9 @@ def _recorded(
     return trace, recording.skipped.count
 
 
-def _warnings(recording: Recording, slots: int) -> Iterator[str]:
+def _warnings(recording: RecordedTrace, slots: int) -> Iterator[str]:
     if count := recording.skipped.count:
-        rows = "1 bad row" if count == 1 else f"{count:,} bad rows"
-        yield f"skipped {rows}. The first was {recording.skipped.first}"
+        yield f"skipped {counted(count, 'bad row')}. The first was {recording.skipped.first}"
     load, trace = recording.load(slots), recording.trace
     if load and not _LIKELY_LOADS[0] <= load <= _LIKELY_LOADS[1]:
         mean = sum(trace.service) / len(trace)

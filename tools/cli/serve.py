@@ -20,7 +20,7 @@ from unknot import Federation, Recovery, StoreError, UnknotError, run
 from unknot.actors.api.support import app_mode, domains_of, is_cut_off, until_dealt
 from unknot.cli.health import Health
 from unknot.cli.loading import load_async, load_beside
-from unknot.cli.output import BadInput
+from unknot.cli.output import BadInput, Flag
 from unknot.cli.watching import Watching
 from unknot.events import DomainStandby, Event
 from unknot.testing.blame import describe, locate
@@ -64,7 +64,7 @@ class Connection:
     tls_ca: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
-    tls_first: Annotated[bool, Parameter(negative=())] = False
+    tls_first: Flag = False
     dead_after: float | None = None
 
     def transport(self) -> Transport | None:
@@ -120,8 +120,8 @@ def serve(
     coordinator: str | None = None,
     shutdown: float = 5.0,
     store: Annotated[str | None, Parameter(env_var="UNKNOT_STORE")] = None,
-    standby: Annotated[bool, Parameter(negative=())] = False,
-    spread: Annotated[bool, Parameter(negative=())] = False,
+    standby: Flag = False,
+    spread: Flag = False,
     health: str | None = None,
     error: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
     carry: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
@@ -261,7 +261,7 @@ async def _until_stopped(
 
 
 async def _set_up(federation: Federation, setup: Setup) -> list[str]:
-    """Returns the names of the domains."""
+    """Run the user's setup function, and return the names of the domains."""
     try:
         await setup(federation)
     except (Exception, SystemExit, asyncio.CancelledError) as error:

@@ -15,7 +15,7 @@ from rich.table import Table as RichTable
 
 from unknot.actors.api.stored_runs import entry_as_json, run_of
 from unknot.actors.api.support import arguments_of, revived
-from unknot.cli.output import BadInput, JsonFlag, show
+from unknot.cli.output import BadInput, Flag, JsonFlag, show
 from unknot.core.address import domain_of, parse
 from unknot.core.errors import StoreError
 from unknot.core.shares import Shares, partition_of
@@ -142,7 +142,7 @@ def store(
     /,
     *,
     limit: int = 1000,
-    force: Annotated[bool, Parameter(negative=())] = False,
+    force: Flag = False,
     json: JsonFlag = False,
 ) -> None:
     """Look into a store, resend its dead letters, or copy it. It is safe beside a running app.
@@ -203,7 +203,7 @@ async def _opened(location: str, *, create: bool) -> AsyncIterator[Store]:
 
 
 def _rows(source: Store, tables: Sequence[Table], prefix: str = "") -> Any:
-    """Use it in `async with`, so that leaving early ends the scan."""
+    """A scan, to be used in `async with`, so that leaving early ends it."""
     return contextlib.aclosing(source.scan(tables, prefix))
 
 
@@ -379,7 +379,7 @@ def _table(headings: str, rows: Sequence[Sequence[object]], more: bool) -> Rende
 
 
 def _printable(text: str) -> str:
-    """An error's text is the handler's, and must not steer the terminal."""
+    """The text with spaces for its control characters, so that it cannot steer the terminal."""
     return "".join(each if each.isprintable() else " " for each in text)
 
 

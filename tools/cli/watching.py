@@ -5,12 +5,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
 from cyclopts import Parameter
 
 from unknot import Federation
-from unknot.cli.output import BadInput
+from unknot.cli.output import BadInput, Flag
 from unknot.cli.pages import first_bytes, listening, require_dashboard
 from unknot.journal import Journal
 from unknot.journal.reader import begins_a_journal
@@ -33,7 +32,7 @@ class Watching:
         Append events and waits to this file, for `unknot dashboard`.
     """
 
-    dashboard: Annotated[bool, Parameter(negative=())] = False
+    dashboard: Flag = False
     dashboard_port: int | None = None
     journal: Path | None = None
 

@@ -25,7 +25,7 @@ def parts(waits: Iterable[Pair], knots: Iterable[Cycle]) -> dict[str, Part]:
 
 
 def stuck_turns(situation: Situation) -> tuple[list[TurnInfo], list[TurnInfo]]:
-    """Those that need looking into, and those that only wait behind a knot."""
+    """The stuck turns that need looking into, and those that only wait behind a knot."""
     if not (turns := situation.stuck()):
         return [], []
     waits = situation.waits()

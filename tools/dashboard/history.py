@@ -19,7 +19,6 @@ from unknot.dashboard.throughput import Throughput
 from unknot.dashboard.view import Death, Entry, Mark, Moment, Run
 from unknot.journal.phrases import clipped, listed
 from unknot.journal.records import Alive, Dropped, Record, Sample, Start
-from unknot.journal.status import Verdict
 
 MAX_MOMENTS = 400
 MAX_MARKS = 100
@@ -29,7 +28,7 @@ _LONGEST_GAP = 30.0
 _STARTS_TOGETHER = 1.0
 """A process that begins within this many seconds of the first gets no mark of its own."""
 _TONES = ("calm", "warning", "good", "alarm")
-"""From the least telling to the most."""
+"""The tones, from the least telling to the most."""
 _ALARMS = (
     events.RecoveryStalled
     | events.RecoveryInterlocked
@@ -201,7 +200,7 @@ class History:
         moment = self._new_moment()
         if death is not None:
             is_one_of_several = len(self._situation.processes) > 1 and entry.domain
-            trouble = [Verdict(moment.tone, moment.headline, moment.sentence), *moment.also]
+            trouble = moment.verdicts()
             moment = self._latest = replace(
                 moment,
                 tone="alarm",
@@ -249,7 +248,7 @@ class History:
 
 
 def _visible(sample: Sample) -> Sample:
-    """Without what the page does not show."""
+    """The sample without what the page does not show."""
     counters = replace(sample.counters, pins=0, control_messages=0, control_bytes=0)
     return replace(sample, time=0.0, counters=counters, last=False)
 

@@ -88,8 +88,10 @@ class Scene:
             needed = sum(node.domain == domain and node.kind != "recovery" for node in graph.nodes)
             columns, rows = self._grids.get(domain, (1, 0))
             while columns * rows < needed:
-                is_widened = 0 < rows >= columns < most_columns
-                columns, rows = columns + is_widened, rows + (not is_widened)
+                if columns <= rows and columns < most_columns:
+                    columns += 1
+                else:
+                    rows += 1
             self._grids[domain] = columns, rows
         if before != (self._grids, len(self._recovering)):
             self._boxes = None

@@ -146,7 +146,7 @@ class _Feed:
     async def _send_status(self, request: Request) -> Response:
         with self._lock:
             moment = self._history.latest()
-        verdicts = [Verdict(moment.tone, moment.headline, moment.sentence), *moment.also]
+        verdicts = moment.verdicts()
         silent_for, blocked_at = self._silence()
         if silent_for >= BLOCKED_AFTER:
             sentence = f"It has run nothing for {duration(silent_for)}. The rest is from before."

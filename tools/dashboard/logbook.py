@@ -3,9 +3,10 @@
 An event about a knot keeps the situation of its instant, so that a click always shows that knot.
 """
 
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
+from unknot.core.tables import remember
 from unknot.dashboard import wording
 from unknot.dashboard.moments import KnotEvent, describe
 from unknot.dashboard.situation import Situation
@@ -45,16 +46,13 @@ class _Sightings:
 
     def __init__(self, latest: int, distinct: int) -> None:
         self._latest: deque[_Sighting] = deque(maxlen=latest)
-        self._firsts: OrderedDict[frozenset[str], _Sighting] = OrderedDict()
+        self._firsts: dict[frozenset[str], _Sighting] = {}
         self._distinct = distinct
 
     def add(self, sighting: _Sighting) -> None:
         self._latest.append(sighting)
         members = frozenset(sighting.event.cycle)
-        self._firsts.setdefault(members, sighting)
-        self._firsts.move_to_end(members)
-        if len(self._firsts) > self._distinct:
-            self._firsts.popitem(last=False)
+        remember(self._firsts, members, self._firsts.get(members, sighting), self._distinct)
 
     def kept(self) -> dict[int, _Sighting]:
         return {each.number: each for each in (*self._firsts.values(), *self._latest)}

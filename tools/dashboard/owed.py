@@ -16,7 +16,7 @@ def agreed(counts: Sequence[int | None]) -> int | None:
 
 
 def stores(situation: Situation) -> list[StoreInfo]:
-    """One for each domain. Each node counts the whole domain's calls, but tallies only its own."""
+    """Each domain's store. A node counts the whole domain's calls, but tallies only its own."""
     by_domain: dict[str, list[StoreInfo]] = defaultdict(list)
     for sample, _ in situation.stalest_first():
         silent = {each.domain: StoreInfo(each.domain, 0, 0, None) for each in sample.nodes}
@@ -36,6 +36,6 @@ def stores(situation: Situation) -> list[StoreInfo]:
 
 
 def quotas(situation: Situation) -> list[QuotaInfo]:
-    """One that has just moved may be in two nodes' samples."""
+    """Each quota once, though one that has just moved may be in two nodes' samples."""
     found = {it.address: it for sample, _ in situation.stalest_first() for it in sample.quotas}
     return [found[address] for address in sorted(found)]

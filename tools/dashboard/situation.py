@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -14,6 +14,7 @@ from unknot.actors.api.activity import NodeInfo, TurnInfo, is_held_up
 from unknot.actors.api.snapshot import ExecutorInfo, FailedActor, RecoveryInfo, WaitInfo
 from unknot.core.address import parse
 from unknot.core.quotas import QuotaInfo
+from unknot.core.tables import remember
 from unknot.dashboard.strain import Decided, Queue, Strain
 from unknot.journal.records import Record, Sample, Start
 from unknot.policies.recovery.thrashing import REPEAT_AFTER
@@ -109,7 +110,7 @@ class Situation:
     broken: int = 0
     ended: set[str] = field(default_factory=set)
     """Domains whose journals have ended, until a sample has them again."""
-    _broken_at: OrderedDict[frozenset[str], tuple[float, str]] = field(default_factory=OrderedDict)
+    _broken_at: dict[frozenset[str], tuple[float, str]] = field(default_factory=dict)
     _misses: deque[tuple[int, int, str]] = field(
         default_factory=lambda: deque(maxlen=MISSES_COUNT_FOR)
     )
@@ -122,7 +123,7 @@ class Situation:
             self,
             processes={source: each.frozen() for source, each in self.processes.items()},
             ended=self.ended.copy(),
-            _broken_at=OrderedDict(islice(reversed(self._broken_at.items()), _BROKEN_IN_A_COPY)),
+            _broken_at=dict(islice(reversed(self._broken_at.items()), _BROKEN_IN_A_COPY)),
             _misses=self._misses.copy(),
         )
 
@@ -176,14 +177,11 @@ class Situation:
                 self._misses.append((second, before + 1, event.address))
             case events.DeadlockBroken():
                 self.broken += 1
-                members = frozenset(event.cycle)
-                self._broken_at[members] = event.time + process.offset, event.call_id
-                self._broken_at.move_to_end(members)
-                if len(self._broken_at) > _MAX_BROKEN:
-                    self._broken_at.popitem(last=False)
+                broken = event.time + process.offset, event.call_id
+                remember(self._broken_at, frozenset(event.cycle), broken, _MAX_BROKEN)
 
     def thrashing(self) -> events.RecoveryThrashing | None:
-        """No event ends it. It is over once its event is no longer repeated."""
+        """The last event of thrashing, until it is no longer repeated. No event ends it."""
         if self._thrashing is None or self.now - self._thrashing[0] > 2 * REPEAT_AFTER:
             return None
         return self._thrashing[1]
@@ -202,7 +200,7 @@ class Situation:
         )
 
     def stuck(self) -> list[TurnInfo]:
-        """On the common clock. In the order of a snapshot, which puts causes first."""
+        """The stuck turns, on the common clock, in a snapshot's order, which puts causes first."""
         turns = [
             replace(turn, since=turn.since + process.offset)
             for process in self.processes.values()
@@ -223,7 +221,7 @@ class Situation:
         return sorted(actors, key=lambda actor: actor.since)
 
     def backed_up(self) -> list[Queue]:
-        """The longest first. The nodes' queues for a hosted kind add up."""
+        """The long queues, the longest first. The nodes' queues for a hosted kind add up."""
         queues: dict[str, Queue] = {}
         for each in self.processes.values():
             for address, calls, rate in each.strain.backed_up(self.now - each.offset):
@@ -240,7 +238,7 @@ class Situation:
         }
 
     def paused_quotas(self) -> list[QuotaInfo]:
-        """With what is left of each one's pause, the longest first."""
+        """The paused quotas, with what is left of each one's pause, the longest first."""
         paused = (
             replace(quota, paused_for=left)
             for sample, now in self.sampled()
@@ -268,7 +266,7 @@ class Situation:
         return sorted(self.sampled(), key=freshness)
 
     def nodes(self) -> list[NodeInfo]:
-        """By the newest shares of each spread domain. A node is `here` if it is recorded."""
+        """Each spread domain's nodes, by its newest shares. A node is `here` if it is recorded."""
         known = [node for sample in self.samples() for node in sample.nodes]
         recorded = {each.node for each in known if each.here}
         newest = {each.domain: each.version for each in sorted(known, key=lambda it: it.version)}
@@ -331,7 +329,7 @@ class Situation:
         return broken is not None and broken[0] >= recovery.since
 
     def knots(self, waits: list[WaitInfo]) -> list[Cycle]:
-        """Each once, first those that hold up the most calls. A recovery can outlast its knot."""
+        """The knots, first those that hold up the most calls. A recovery can outlast its knot."""
         seen = {(wait.caller, wait.callee) for wait in waits}
         # Another process's sample may be older than the knot, and then says nothing of it.
         sampled_at = {node.domain: -math.inf for node in self.nodes() if not node.here}

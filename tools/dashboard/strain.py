@@ -10,9 +10,15 @@ from unknot.core.address import parse
 from unknot.journal.records import Sample
 
 LONG_QUEUE = 10
-"""Calls. It must also be over twice the turns that run, and take `LONG_WAIT` to clear."""
+"""The fewest calls in a long queue.
+
+It must also be over twice the turns that run, and take `LONG_WAIT` to clear.
+"""
 LONG_WAIT = 3.0
-"""Seconds. A queue must stay long for as long, since a rate trails the start of a burst."""
+"""The least seconds that a long queue takes to clear.
+
+It must also stay long for that time, since a rate trails the start of a burst.
+"""
 REFUSALS_COUNT_FOR = 60.0
 
 

@@ -13,7 +13,7 @@ from unknot.journal.status import Verdict
 DETECTION_IS_OFF = "Deadlock detection is off"
 _BRIEF = 2.0
 _MANY_CALLS = 50
-"""In long queues. Fewer get no headline."""
+"""The fewest calls in long queues that get a headline."""
 _MANY_REFUSALS, _LARGE_SHARE = 5, 0.2
 """An executor or a quota gets a headline if it has refused both so many and such a share."""
 
@@ -33,7 +33,8 @@ def troubles(situation: Situation, knots: list[Cycle]) -> list[Verdict]:
     thrashing = _of_thrashing(situation)
     own, behind = bystanders.stuck_turns(situation)
     omitted = sum(sample.stuck_omitted for sample in situation.samples())
-    stuck, store = _of_stuck_turns(situation, own, 0 if behind else omitted), _of_stores(situation)
+    stuck = _of_stuck_turns(situation, own, 0 if behind else omitted)
+    store = _of_stores(situation)
     is_store_the_cause = any(THE_STORE in turn.waits_for for turn in situation.stuck())
     # Thrashing is an endless run of brief knots, each of which would take the headline from it.
     is_brief = all(each.since > situation.now - _BRIEF for each in situation.recoveries())

@@ -128,6 +128,10 @@ class Moment(Struct, frozen=True, kw_only=True):
     quotas: list[QuotaInfo] = []
     quotas_omitted: int = 0
 
+    def verdicts(self) -> list[Verdict]:
+        """The headline's verdict, and then the others."""
+        return [Verdict(self.tone, self.headline, self.sentence), *self.also]
+
 
 class Ticket(Struct, frozen=True):
     """One broken deadlock."""

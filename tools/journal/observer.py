@@ -26,14 +26,14 @@ MAX_KINDS = 100
 MAX_QUOTAS = 10
 MAX_FAILED = 20
 TOP_ACTORS = 25
-"""Of the most backed-up, of the busiest, and of those with the oldest turns."""
+"""How many actors a sample has of the most backed-up, the busiest, and those with old turns."""
 
 # A snapshot visits every actor and wait. These pauses keep it near 2% of the loop's time. They go
 # by size and not by a stopwatch, so that a simulation samples the same on any machine.
 _PAUSE_PER_ACTOR = 3e-5
 _PAUSE_PER_WAIT = 3e-4
 _MAX_EXTRA_SAMPLES = 4
-"""In one interval, for knots and alarms. Most knots are gone before the next regular sample."""
+"""Samples for knots and alarms in one interval. Most knots are gone before a regular one."""
 _MAX_SKIPPED_SAMPLES = 60
 
 

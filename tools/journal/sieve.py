@@ -13,9 +13,9 @@ from unknot.core.spans import SLOW, Mark, Span
 from unknot.journal.records import Calls
 
 MAX_SPANS: Final = 200
-"""Of one chain."""
+"""The most spans that are kept of one chain."""
 MAX_NEW_CHAINS: Final = 20
-"""In one record, of the slow, of the failed, and of those that began in another process."""
+"""The most new chains in a record, for each of slow, failed, and begun in another process."""
 _MAX_UNDECIDED: Final = 1000
 _MAX_FOLLOWED: Final = 1000
 _LEAST_INTERVAL: Final = 0.5
@@ -23,14 +23,17 @@ _LEAST_INTERVAL: Final = 0.5
 
 
 def is_slow(spans: Iterable[Span]) -> bool:
-    """Both tests are needed: nested calls overlap, and a poller's quick calls lie far apart."""
+    """Whether a chain is slow, both from end to end and in the sum of its calls.
+
+    Both tests are needed: nested calls overlap, and a poller's quick calls lie far apart.
+    """
     times = [(span.sent, span.ended) for span in spans]
     extent = max(end for _, end in times) - min(start for start, _ in times)
     return min(extent, sum(end - start for start, end in times)) >= SLOW
 
 
 def weight(span: Span) -> tuple[bool, float]:
-    """The lightest spans are left out first. A caller mostly outweighs what it has called."""
+    """A span's claim to be kept. A caller mostly outweighs what it has called."""
     took = span.ended - span.sent
     return took >= SLOW or span.ending == "failed", took
 
@@ -84,7 +87,10 @@ class Sieve:
         for span in passed:
             self._followed[span.chain] = None
             self._followed.move_to_end(span.chain)
-            (self._open.add if span.ending == "open" else self._open.discard)(span.mark)
+            if span.ending == "open":
+                self._open.add(span.mark)
+            else:
+                self._open.discard(span.mark)
         for table, limit in (self._undecided, _MAX_UNDECIDED), (self._followed, _MAX_FOLLOWED):
             while len(table) > limit:
                 table.popitem(last=False)

@@ -22,7 +22,7 @@ from unknot.journal.status import VERSION
 
 MAX_SLOW: Final = 40
 MAX_SLOWEST: Final = 10
-"""Besides the latest, so that a flood of chains that are just slow leaves the worst in place."""
+"""The slowest chains that are kept besides the latest, so that a flood leaves the worst."""
 MAX_FAILED: Final = 40
 WAITS: Final = ("quota", "wait", "outside")
 """The kinds of bar that never run, and yet are in no queue."""
@@ -82,7 +82,7 @@ class Chains(Struct, frozen=True, kw_only=True):
 
 @dataclass
 class _Chain:
-    """Its spans by mark. A number is joined to its process's, so that all are unique."""
+    """One chain's spans, by mark. A number is joined to its process's, so that all are unique."""
 
     spans: dict[Mark, Span] = field(default_factory=dict)
     sources: dict[Mark, str] = field(default_factory=dict)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 _MAX_NAMES = 64
-"""Of a cycle, in an attribute."""
+"""The most names of a cycle that an attribute holds."""
 
 
 class Spans:

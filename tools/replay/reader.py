@@ -14,7 +14,7 @@ from unknot.replay.trace import (
     MAX_NAMES,
     MAX_SECONDS,
     BadTrace,
-    Recording,
+    RecordedTrace,
     Skipped,
     Trace,
     token_cost,
@@ -27,7 +27,7 @@ _NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _SPREADSHEET_DAYS = (36_526, 73_051)  # the years 2000 to 2099
 
 
-def read(paths: Sequence[Path], layout: Layout) -> Recording:
+def read(paths: Sequence[Path], layout: Layout) -> RecordedTrace:
     """The tasks in these files.
 
     Where no column names a task's proposer or method, its file does.
@@ -45,13 +45,14 @@ def read(paths: Sequence[Path], layout: Layout) -> Recording:
             f"{in_tokens[True]} has tokens and {in_tokens[False]} has durations: "
             "replay files of one kind together"
         )
-    return Recording(trace, files, True in in_tokens, skipped)
+    return RecordedTrace(trace, files, True in in_tokens, skipped)
 
 
 def _read_file(
     path: Path, name: str, layout: Layout, trace: Trace, names: list["_Names"], skipped: Skipped
 ) -> "_Tasks":
-    rows, before, proposers, methods = Rows(path, layout), len(trace), *names
+    rows, before = Rows(path, layout), len(trace)
+    proposers, methods = names
     tasks = where = first_bad = None
     for line, row in rows:
         try:

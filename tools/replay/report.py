@@ -120,9 +120,10 @@ def render(report: Report) -> RenderableType:
     parts: list[RenderableType] = [Text(heading), _table("policy", policies)]
     if len(proposers := report.policies["admission"].proposers) > 1:
         parts.append(_table("admission, by proposer", proposers.items()))
-    notes = "Each task is counted once. Missed is a share of the accepted tasks, and the rest are "
-    notes += "shares of the offered. "
-    notes += "Goodput is what finished on time, by count and by work."
+    notes = (
+        "Each task is counted once. Missed is a share of the accepted tasks, and the rest are "
+        "shares of the offered. Goodput is what finished on time, by count and by work."
+    )
     if report.take_counters:
         notes += " A countered task took a relaxed deadline, and is judged by it."
     return Group(*parts, Text(notes, style="dim"))

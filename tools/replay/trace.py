@@ -10,9 +10,9 @@ from unknot import SLA, ArrivalBound
 
 MAX_TASKS = 5_000_000
 MAX_NAMES = 256
-"""Of proposers, and of methods."""
+"""The most proposers in a trace, and the most methods."""
 MAX_SECONDS = 60 * 86_400.0
-"""Of a trace, and of a deadline. A float clock must still tell nanoseconds apart at their sum."""
+"""The longest trace or deadline. A float clock must still tell nanoseconds apart at their sum."""
 
 ON_TIME, MISSED, REFUSED = range(3)
 
@@ -99,7 +99,7 @@ class Skipped:
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedTrace:
     """The files' rows as they stand, on their own clock."""
 
     trace: Trace

@@ -6,12 +6,12 @@ from array import array
 from collections.abc import Iterator
 
 from unknot import SLA, ArrivalBound
-from unknot.replay.trace import MAX_SECONDS, Agreement, BadTrace, Recording, Trace, token_cost
+from unknot.replay.trace import MAX_SECONDS, Agreement, BadTrace, RecordedTrace, Trace, token_cost
 
 DEFAULT_LOAD = 0.85
 DEADLINE_FACTORS = (5, 10, 20)
 MEAN_SERVICE = 8.0
-"""Of a made-up task."""
+"""The mean seconds that a made-up task takes."""
 
 _LEAST_DEADLINE = 1e-6
 _ON_SECONDS, _OFF_SECONDS = 533.0, 1600.0
@@ -23,7 +23,7 @@ _CALM_SHARE, _FLOOD_FACTOR = 0.3, 5.0
 _CONTRACT_HEADROOM, _CONTRACT_DEADLINE_FACTOR = 1.5, 10
 
 
-def from_recording(recording: Recording, slots: int, load: float | None, seed: int) -> Trace:
+def from_recording(recording: RecordedTrace, slots: int, load: float | None, seed: int) -> Trace:
     """A recording as a workload.
 
     Tokens are scaled to the load. Durations are kept, and a load changes the clock's pace.
@@ -71,11 +71,8 @@ def flood(slots: int, load: float, seed: int, seconds: float = 3600.0) -> Trace:
     A calm proposer signs a contract. After a sixth of the time another offers 5 × the load.
     """
     rng, rate = random.Random(seed), load * slots / MEAN_SERVICE
-    trace, calm_rate, begins = (
-        Trace(["calm", "flood"], ["generate"]),
-        _CALM_SHARE * rate,
-        seconds / 6,
-    )
+    trace = Trace(["calm", "flood"], ["generate"])
+    calm_rate, begins = _CALM_SHARE * rate, seconds / 6
     sla = SLA(deadline=_CONTRACT_DEADLINE_FACTOR * MEAN_SERVICE)
     _add_poisson(trace, rng, 0, calm_rate, 0.0, seconds, sla.deadline)
     _add_poisson(trace, rng, 1, _FLOOD_FACTOR * rate, begins, seconds)

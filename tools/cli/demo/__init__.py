@@ -10,6 +10,7 @@ import unknot
 from unknot.cli.demo import admission, crash, interlock, knots
 from unknot.cli.output import JsonFlag, progress, show
 from unknot.cli.pages import HtmlOption, check_html, write_html
+from unknot.core.log import log
 from unknot.replay.driver import Observer
 
 
@@ -50,7 +51,6 @@ def _run_and_record(html: Path) -> Demo:
 
 def run(failure: Observer | None = None, cure: Observer | None = None) -> Demo:
     """Run every part. The observers watch the interlock and its cure."""
-    log = logging.getLogger("unknot")
     level = log.level
     log.setLevel(logging.ERROR)  # the alarms are in the report
     try:
