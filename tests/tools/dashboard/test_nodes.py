@@ -97,7 +97,7 @@ def test_the_page_shows_the_nodes_and_whose_view_it_gives(app, visit):
     page = visit(app.url)
     expect(page.locator(".nodes li")).to_have_count(2)
     expect(page.locator(".nodes .here")).to_have_text(f"{app.here} this nodeready 50% (128 of 256)")
-    expect(page.locator(".caveats")).to_contain_text(f"This is the view of {app.here}.")
+    expect(page.locator("header .caveats")).to_contain_text(f"This is the view of {app.here}.")
     expect(page.locator(".stage .link.knot")).to_have_count(2)
     assert least_contrast(page) >= 4.5
     page.set_viewport_size({"width": 360, "height": 700})
