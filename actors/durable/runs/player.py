@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from unknot.actors.durable.committed import check_size
 from unknot.actors.durable.runs.errors import read_error, write_error
+from unknot.actors.durable.runs.graphs import GraphNode, graph_node
 from unknot.actors.durable.runs.journal import Journal
 from unknot.actors.durable.runs.records import Outcome, Signal, Timer, digest_of
 from unknot.actors.durable.runs.replay_order import ReplayOrder
@@ -77,6 +78,8 @@ class Scope:
         self.around: Scope | None = outer.step if outer else None
         """The step that it is in."""
         self.step: Scope | None = self if is_step else self.around
+        self.node = graph_node()
+        """The LangGraph node in which it was opened."""
         self.counts: Counter[str] = Counter()
         self.open_names: set[str] = set()
         self.waiting = 0
@@ -89,6 +92,8 @@ class Scope:
 
     def child(self, name: str, kind: str = "step") -> "Scope":
         slot = f"{kind} {name}"
+        if (node := self._node_within()) is not None and self._resumes(node):
+            slot = f"{node.task} {slot}"
         self.counts[slot] += 1
         key = digest_of(f"{self.key} {self.counts[slot]} {slot}".encode(errors="replace")).hex()
         return Scope(self.player, key, name, self, is_step=kind == "step")
@@ -101,6 +106,23 @@ class Scope:
         finally:
             current_options.reset(token)
 
+    def _node_within(self) -> GraphNode | None:
+        """The present node, if its graph runs inside this step, whose repeat may skip it."""
+        node = graph_node()
+        return None if self.step is None or node == self.step.node else node
+
+    def _resumes(self, node: GraphNode) -> bool:
+        """Whether the node is sure to have the same task when this step runs again."""
+        is_own = self.step is not None and node.thread == self.step.key
+        return (is_own and node.is_sync) or (self.around is not None and self.around._resumes(node))
+
+    def check_emit(self) -> None:
+        if self._node_within() is not None:
+            raise InvalidCall(
+                "the item was not emitted: a resumed graph skips the nodes that had ended, so it "
+                'would be lost. In a node, write `await step("say", emit, item)`'
+            )
+
     # What the kernel asks.
 
     def is_in_step(self) -> bool:
@@ -111,6 +133,12 @@ class Scope:
             raise InvalidCall(
                 f"{address}.{method} was not called: a run would call it again at each replay. "
                 f'Write `await step("{method}", ref.{method}, ...)`'
+            )
+        if (node := self._node_within()) is not None and not self._resumes(node):
+            raise InvalidCall(
+                f"{address}.{method} was not called: once its graph had resumed, it could get an "
+                "earlier node's reply. Run the graph with `current_call().key` as its thread_id "
+                'and with durability="sync", or make the call in a step with a name of its own'
             )
         return CallKey("step", self.child(f"{address}.{method}", "call").key)
 
@@ -209,6 +237,7 @@ class Player:
 
     async def emit(self, scope: Scope, item: object) -> None:
         self._check_not_over()
+        scope.check_emit()
         try:
             check_size(data := encode(item, self._stage.refs))
         except Unfit as error:
