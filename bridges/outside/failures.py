@@ -25,6 +25,8 @@ def explain(error: BaseException) -> str:
         return "\n".join(map(explain, error.exceptions))
     if isinstance(error, DomainUnreachable):  # its cause can name a server's address
         error = DomainUnreachable("a domain cannot be reached: try later", started=error.started)
+    if isinstance(error, RemoteError):  # a library's message may hold a URL with its key
+        return f"RemoteError: the handler raised {error.type_name}, and the server's log has more."
     if isinstance(error, UnknotError):
         return advice(error)
     return f"{type(error).__name__}: {text_of(error)}"

@@ -325,3 +325,27 @@ async def test_a_lost_link_does_not_tell_the_client_where_the_server_is():
             text = await error_of(client, "work")
     assert "DomainUnreachable" in text
     assert "10.0.0.7" not in text
+
+
+async def test_only_a_declared_exceptions_message_reaches_a_client(caplog):
+    class LibraryError(Exception):
+        pass
+
+    class SoldOutError(Exception):
+        pass
+
+    class Desk(Actor):
+        async def fetch(self) -> None:
+            raise LibraryError("status 500 for /orders?key=hunter2")
+
+        async def buy(self) -> None:
+            raise SoldOutError("no tea")
+
+    async with Federation(errors=[SoldOutError]) as federation:
+        desk = await (await federation.domain("town")).spawn(Desk, "desk")
+        async with client_of(desk) as client:
+            failure = await client.call_tool("fetch")
+            assert await error_of(client, "buy") == "SoldOutError: no tea"
+    assert "raised LibraryError" in failure.content[0].text
+    assert "hunter2" not in repr(failure)
+    assert "hunter2" in caplog.text
