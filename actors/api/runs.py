@@ -18,9 +18,16 @@ from unknot.actors.durable.runs.questions import RunStatus as RunStatus
 from unknot.actors.durable.runs.records import digest_arguments
 from unknot.actors.durable.runs.run import DEFAULT_KEEP
 from unknot.actors.kernel.chain import changed_options, current_options
-from unknot.actors.kernel.handlers import KEEP, READER, Handler, mark_handler
+from unknot.actors.kernel.handlers import KEEP, READER, mark_handler
 from unknot.actors.kernel.persisting import Persistence, new_id
-from unknot.actors.refs import find_method, method_of, one_actor, target_of, untyped_handler
+from unknot.actors.refs import (
+    find_method,
+    method_of,
+    one_actor,
+    send_and_wait,
+    target_of,
+    untyped_handler,
+)
 from unknot.actors.waits.streams import open_stream
 from unknot.core.checks import is_async, require_count, require_positive
 from unknot.core.errors import InvalidCall, UnknotError
@@ -60,9 +67,8 @@ def resumable(handler: Any = None, /, *, keep: float = DEFAULT_KEEP) -> Any:
     if handler is None:
         return partial(resumable, keep=keep)
     mark_handler(handler, "resumable", KEEP, keep)
-    if inspect.isasyncgenfunction(inspect.unwrap(handler, stop=is_async)) or hasattr(
-        handler, READER
-    ):
+    streams = inspect.isasyncgenfunction(inspect.unwrap(handler, stop=is_async))
+    if streams or hasattr(handler, READER):
         raise TypeError(
             f"{handler.__name__} is a stream or a reader, and cannot be @resumable: write "
             "`await emit(item)` in a handler that returns, and read with `Run(...).follow()`"
@@ -99,10 +105,8 @@ async def step(name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwa
     scope = _scope("step")
     _check_name(name)
     codec = _result_codec(fn)
-    bound: tuple[Any, ...] = (*fn.args, *args) if isinstance(fn, partial) else args
-    digest = digest_arguments(
-        bound, fn.keywords | kwargs if isinstance(fn, partial) else kwargs, _REFS
-    )
+    given, named = (fn.args, fn.keywords) if isinstance(fn, partial) else ((), {})
+    digest = digest_arguments((*given, *args), named | kwargs, _REFS)
     result: T = await scope.player.step(scope, name, digest, partial(fn, *args, **kwargs), codec)
     return result
 
@@ -235,12 +239,10 @@ class Run(Generic[T]):
                 async with self._open("follow", tries, after) as items:
                     async for after, data, taken_back in items:
                         tries.succeeded()
-                        yield (
-                            after,
-                            Retracted(tuple(taken_back))
-                            if data is None
-                            else _ANY.decode(data, refs, _ignore),
-                        )
+                        if data is None:
+                            yield after, Retracted(tuple(taken_back))
+                        else:
+                            yield after, _ANY.decode(data, refs, _ignore)
                 return
             except UnknotError as error:
                 await tries.wait_or_raise(error)
@@ -273,18 +275,14 @@ class Run(Generic[T]):
 
     def _request_id(self) -> str:
         """A step that runs again makes the same request again."""
-        scope = _current_scope()
-        return (
-            new_id(self._router)
-            if scope is None
-            else scope.key_for(self._ref.address, "signal").text
-        )
+        if (scope := _current_scope()) is None:
+            return new_id(self._router)
+        return scope.key_for(self._ref.address, "signal").text
 
     async def _ask(self, question: str, *args: object) -> Any:
         handler = QUESTIONS[f"__run_{question}__"]
-        return await Persistence(self._router, waits=True).call(
-            partial(_send, self._ref, handler, (*self._which, *args)), None
-        )
+        send = partial(send_and_wait, self._router, self._ref.address, handler, self._which + args)
+        return await Persistence(self._router, waits=True).call(send, None)
 
     async def _result(self) -> bytes:
         tries = Persistence(self._router, waits=True)
@@ -335,20 +333,11 @@ def start(
         own = new_id(router) if scope is None else scope.key_for(ref.address, handler.name).text
         fingerprint = b"" if id is None else fingerprint_of(ref.address, handler, args, kwargs)
         key = CallKey("run", id or own, fingerprint, budget=budget)
-        await Persistence(router).call(partial(_send, ref, starter, args, kwargs), key)
+        send = partial(send_and_wait, router, ref.address, starter, args, kwargs)
+        await Persistence(router).call(send, key)
         return Run(method, key.text)
 
     return call
-
-
-async def _send(ref: Any, handler: Handler, args: tuple[Any, ...], kwargs: Any = None) -> Any:
-    router = ref.__unknot_router__
-    reply = router.home.loop.create_future()
-    wait = router.send(ref.address, handler, "ask", args, kwargs or {}, reply)
-    try:
-        return await reply
-    finally:
-        wait.leave()
 
 
 def _current_scope() -> Scope | None:
@@ -387,11 +376,13 @@ def _result_codec(fn: Any) -> Codec:
             "step(name, asyncio.to_thread, fn, *args)"
         )
     try:
-        written = function.__annotations__.get("return", Any)
-        if isinstance(written, str):
-            owner: Any = type(getattr(fn, "__self__", None))
-            written = _resolved(owner, getattr(function, "__func__", function), written)
-        return _codec_for(written)
+        if not isinstance(written := function.__annotations__.get("return", Any), str):
+            try:
+                return _codec_for(written)
+            except Exception:  # a part of it may be quoted, as in list["Page"]
+                pass
+        owner: Any = type(getattr(fn, "__self__", None))
+        return _codec_for(_resolved(owner, getattr(function, "__func__", function)))
     except Exception as error:
         raise TypeError(
             f"the return annotation of {function.__qualname__} cannot be checked, so its result "
@@ -400,7 +391,8 @@ def _result_codec(fn: Any) -> Codec:
 
 
 @lru_cache(maxsize=1024)
-def _resolved(owner: type, function: Any, written: str) -> Any:
+def _resolved(owner: type, function: Any) -> Any:
+    written = function.__annotations__["return"]
     return hint_in_method(owner, function.__name__, written, function.__globals__)
 
 

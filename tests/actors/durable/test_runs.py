@@ -890,6 +890,18 @@ async def test_a_run_that_a_shutdown_cuts_short_is_not_reported_as_lost(caplog, 
         assert await Run(agent.run, "job").result() == "long"
 
 
+@virtual
+async def test_a_part_of_a_steps_annotation_may_be_quoted(agent):
+    async def search() -> list["Page"]:
+        return [Page("a")]
+
+    @script
+    async def main(self):
+        return await step("search", search) == [Page("a")]
+
+    assert await agent.run() is True
+
+
 async def unannotated():
     return Page("")
 
