@@ -45,7 +45,10 @@ class Ledgers(Protocol):
 
 
 class Keeper:
-    """It is also what its calls are parked on. They lead nowhere in the wait graph."""
+    """One quota's policy and its waiting calls.
+
+    It is also what those calls are parked on. They lead nowhere in the wait graph.
+    """
 
     started = False
     status = "quota"

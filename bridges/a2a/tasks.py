@@ -23,12 +23,12 @@ from a2a.utils.constants import INTERRUPTED_TASK_STATES, TERMINAL_TASK_STATES
 
 from unknot.bridges.a2a.parts import reply_from, value_of
 from unknot.bridges.outside.exchanges import CANCEL_SECONDS, Exchange
-from unknot.bridges.outside.failures import MAX_TEXT, error_from, remote_error
+from unknot.bridges.outside.failures import error_from, remote_error
 from unknot.bridges.outside.replies import Reply
 from unknot.bridges.outside.retries import Retries
 from unknot.core.backoff import backoff
 from unknot.core.errors import CallDenied, DomainUnreachable, InvalidCall, UnknotError
-from unknot.core.log import log, text_of
+from unknot.core.log import MAX_ERROR_TEXT, log, text_of
 from unknot.values import Codec
 
 T = TypeVar("T")
@@ -249,7 +249,7 @@ class TaskFollower:
         if self._answered or state == TaskState.TASK_STATE_COMPLETED:
             return reply_from(self._artifacts.values(), self._task_id, self._context_id)
         said = reply_from([self._status.message.parts], self._task_id, self._context_id)
-        text = said.text[:MAX_TEXT]
+        text = said.text[:MAX_ERROR_TEXT]
         if state == TaskState.TASK_STATE_INPUT_REQUIRED:
             raise InputRequired(f"{label} asks: {text}", question=said)
         if state == TaskState.TASK_STATE_AUTH_REQUIRED:

@@ -13,10 +13,8 @@ from unknot.core.errors import (
     SLALoadAssumptionUncertifiable,
     UnknotError,
 )
-from unknot.core.log import text_of
+from unknot.core.log import MAX_ERROR_TEXT, text_of
 from unknot.transport.workload import ErrorInfo
-
-MAX_TEXT = 16_384
 
 
 def explain(error: BaseException) -> str:
@@ -47,7 +45,7 @@ def error_from(details: Json, text: str, label: str) -> UnknotError | None:
     """The error that `details_of` described, or None if `details` is something else."""
     match details:
         case {"error": str(name), "started": bool() | None as started}:
-            message = text[:MAX_TEXT].removeprefix(f"{name}: ")
+            message = text[:MAX_ERROR_TEXT].removeprefix(f"{name}: ")
             error = failures.revive(ErrorInfo("unknot", name[:200], message, details), label)
             if isinstance(error, UnknotError):
                 error.started = started
@@ -56,5 +54,5 @@ def error_from(details: Json, text: str, label: str) -> UnknotError | None:
 
 
 def remote_error(label: str, kind: str, text: str, started: bool | None) -> RemoteError:
-    reason = text[:MAX_TEXT] or "it gave no reason"
+    reason = text[:MAX_ERROR_TEXT] or "it gave no reason"
     return RemoteError(f"{label} failed: {reason}", type_name=kind, started=started)

@@ -81,7 +81,7 @@ class Caution:
         self.quantile = 1 - min(tail, max(_WIDEST_TAIL, budget))
 
     def _bad_luck(self) -> float:
-        """How many misses beyond the aim chance can explain. None if the risk is over budget."""
+        """How many misses beyond the aim chance can explain. 0 if the risk is over budget."""
         error = math.sqrt(self._budget / max(1, min(self._offers, _RISKS_AVERAGED)))
         if self._mean_risk > self._budget + _RISK_ERRORS * error:
             return 0.0

@@ -18,7 +18,7 @@ COLD_BELOW = 20
 OWN_ESTIMATE_FROM = 100
 """A size class uses its method's pool until it has this many samples."""
 SPELL_IS_OVER_AFTER = 120.0
-"""At the latest. A short spell is over when its pause is."""
+"""The most seconds until a spell counts as over. A short spell is over when its pause is."""
 
 _LOOK_FOR_SPELLS_EVERY = 30.0
 _LOOK_IN_MEDIANS = 10

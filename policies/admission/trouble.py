@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 
 LONGEST_PAUSE = 240.0
-"""It leaves a minute of the five in which an executor that is well again must open."""
+"""Seconds that leave a minute of the five in which an executor that is well again must open."""
 SHORTEST_PAUSE = 5.0
 
 _PAUSE_IN_TROUBLES = 2.0

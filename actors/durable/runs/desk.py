@@ -22,7 +22,7 @@ from unknot.actors.durable.runs.states import ARRIVING, GONE, PAUSED, QUEUED
 from unknot.actors.durable.runs.turn import play
 from unknot.actors.durable.scheduled import payload_of
 from unknot.actors.durable.transactions import ActorTransactions
-from unknot.actors.kernel.call import BLOCKED, Call
+from unknot.actors.kernel.call import BLOCKED, NEW, Call
 from unknot.actors.kernel.mailbox import Mailbox, Post
 from unknot.actors.kernel.placement import CLOSED, MOVING, SERVING, SETUP
 from unknot.core.errors import (
@@ -40,7 +40,7 @@ from unknot.storage.rows import HELD, RUN_KEY, RUN_LOGS, RUNS, Change, Receipt
 from unknot.storage.store import OutcomeUnknown
 
 MAX_OPEN_RUNS: Final = 1000
-"""For one actor. They run one after another, so more belong on more keys."""
+"""The most open runs of one actor. They run one after another, so more belong on more keys."""
 _MAX_RELOADS: Final = 100
 """Past this many, each counts as a crash, so that a run which the store never takes is paused."""
 _STARTS: Final = ("on_start", "restart")
@@ -473,7 +473,7 @@ class Desk:
         """
         if call.kind == "tell" and call.state is not BLOCKED and not call.is_run:
             self.storage.keep_for_later(call)
-            if call.state == "new":
+            if call.state == NEW:
                 call.finish()
             return True
         is_moving = self._partition.phase in (MOVING, CLOSED) and not self.mailbox.is_closed()

@@ -77,7 +77,7 @@ class Storage(committed.Storage, Protocol):
     def keep_for_later(self, tell: Call) -> None: ...
 
 
-class Keeper(Protocol):
+class RunDesk(Protocol):
     """What a run needs of its actor's desk."""
 
     mailbox: Mailbox
@@ -98,9 +98,12 @@ class Keeper(Protocol):
 
 
 class OpenRun:
-    """It is also its turn's `Reply`, through which it hears of an abort or a deadline."""
+    """One run that has not ended.
 
-    def __init__(self, desk: Keeper, row: ScheduledCall, origin: Origin, state: State) -> None:
+    It is also its turn's `Reply`, through which it hears of an abort or a deadline.
+    """
+
+    def __init__(self, desk: RunDesk, row: ScheduledCall, origin: Origin, state: State) -> None:
         self._desk = desk
         self._mailbox = desk.mailbox
         self._storage = storage = desk.storage
@@ -199,7 +202,10 @@ class OpenRun:
         self.journal.add_once(signal)
         self.wake_at = 0.0
         if self.player is not None:
-            self.player.on_cancel() if isinstance(signal, CancelAsked) else self.player.on_signal()
+            if isinstance(signal, CancelAsked):
+                self.player.on_cancel()
+            else:
+                self.player.on_signal()
         await self.journal.flush()
         if self._is_left:  # it was suspended meanwhile, to sleep until some later time
             await self.save(send_at=0.0)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from unknot.actors.durable.committed import check_size
 from unknot.actors.durable.runs.player import NOTHING, Player
 from unknot.actors.durable.runs.records import EndState
-from unknot.actors.durable.runs.run import Keeper, OpenRun
+from unknot.actors.durable.runs.run import OpenRun, RunDesk
 from unknot.actors.durable.runs.states import ENDING, PLAYING, QUEUED
 from unknot.actors.kernel.background import compensate
 from unknot.actors.kernel.baggage import set_carried
@@ -26,7 +26,7 @@ from unknot.core.log import text_of
 from unknot.values import encode
 
 
-async def play(run: OpenRun, desk: Keeper, /, *_: object, **__: object) -> None:
+async def play(run: OpenRun, desk: RunDesk, /, *_: object, **__: object) -> None:
     """The body of a run's turn."""
     turn, run.has_slot = run.turn, True
     if run.on_slot is not None:
@@ -37,7 +37,7 @@ async def play(run: OpenRun, desk: Keeper, /, *_: object, **__: object) -> None:
 
 
 class _RunTurn:
-    def __init__(self, run: OpenRun, desk: Keeper, turn: Call) -> None:
+    def __init__(self, run: OpenRun, desk: RunDesk, turn: Call) -> None:
         self._run, self._desk, self._turn = run, desk, turn
         self._mailbox, self._storage = desk.mailbox, desk.storage
 
