@@ -92,7 +92,7 @@ class Scope:
 
     def child(self, name: str, kind: str = "step") -> "Scope":
         slot = f"{kind} {name}"
-        if (node := self._node_within()) is not None and self._resumes(node):
+        if (node := self._node_within()) is not None and self.resumes(node):
             slot = f"{node.task} {slot}"
         self.counts[slot] += 1
         key = digest_of(f"{self.key} {self.counts[slot]} {slot}".encode(errors="replace")).hex()
@@ -111,10 +111,10 @@ class Scope:
         node = graph_node()
         return None if self.step is None or node == self.step.node else node
 
-    def _resumes(self, node: GraphNode) -> bool:
+    def resumes(self, node: GraphNode) -> bool:
         """Whether the node is sure to have the same task when this step runs again."""
         is_own = self.step is not None and node.thread == self.step.key
-        return (is_own and node.is_sync) or (self.around is not None and self.around._resumes(node))
+        return (is_own and node.is_sync) or (self.around is not None and self.around.resumes(node))
 
     def check_emit(self) -> None:
         if self._node_within() is not None:
@@ -134,7 +134,7 @@ class Scope:
                 f"{address}.{method} was not called: a run would call it again at each replay. "
                 f'Write `await step("{method}", ref.{method}, ...)`'
             )
-        if (node := self._node_within()) is not None and not self._resumes(node):
+        if (node := self._node_within()) is not None and not self.resumes(node):
             raise InvalidCall(
                 f"{address}.{method} was not called: once its graph had resumed, it could get an "
                 "earlier node's reply. Run the graph with `current_call().key` as its thread_id "
