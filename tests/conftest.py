@@ -1,6 +1,7 @@
 """Async tests run on asyncio and on uvloop. Those marked `virtual` run in virtual time instead."""
 
 import asyncio
+import gc
 import signal
 import sys
 
@@ -17,6 +18,12 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "virtual: runs on the virtual-time loop")
     config.addinivalue_line("markers", "one_loop: runs on asyncio only, since it is slow")
+
+
+def pytest_collection_finish():
+    # A full collection of all that the tests import holds up the loop, and its relays and leases.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_asyncio_loop_factories(config, item):
