@@ -40,7 +40,8 @@ examples-of-%: released
 
 # The tests that lean most on each dependency, on the lowest versions that pyproject.toml allows.
 # Those have wheels only for the oldest Python.
-lowest: $(VENV)/.lowest
+lowest: $(VENV)/.lowest $(VENV)/releases/7639512/lib
+	ln -sfn ../releases $(VENV)/lowest/releases
 	$(VENV)/lowest/bin/pytest --numprocesses $(JOBS) $(LOWEST_TESTS) $(ARGS)
 
 lint: $(VENV)/.dev
