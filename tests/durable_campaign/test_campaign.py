@@ -48,6 +48,10 @@ def test_a_run_keeps_its_slot_when_its_actor_is_stopped_as_it_starts():
     assert runs.run_trial(24182)["runs"] == 2
 
 
+def test_a_run_that_overtakes_the_queue_of_a_passivating_actor_ends():
+    assert runs.run_trial(76807)["runs"] == 3
+
+
 @pytest.mark.parametrize("trial", [run_trial, runs.run_trial])
 def test_one_seed_gives_one_run(trial):
     assert [trial(seed) for seed in range(10)] == [trial(seed) for seed in range(10)]

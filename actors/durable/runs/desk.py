@@ -127,6 +127,7 @@ class Desk:
         # A start must not wait for a stopping actor's last turn, which may be waiting for it.
         if self._next_arrivals is not None and not (only_starts and self._is_stopping):
             self._next_arrivals.append(run)
+            run.on_slot = partial(self._arrive_early, run)
         else:
             self._arrive(run)
         return True
@@ -312,6 +313,12 @@ class Desk:
     def _arrive(self, run: OpenRun) -> None:
         self._arrivals.append(run)
         self._store_arrivals()
+
+    def _arrive_early(self, run: OpenRun) -> None:
+        """A mailbox's order may give the slot to a run that was meant for the next instance."""
+        if self._next_arrivals and run in self._next_arrivals:
+            self._next_arrivals.remove(run)
+            self._arrive(run)
 
     def _store_arrivals(self) -> None:
         if self._arrivals and not self._is_storing:
