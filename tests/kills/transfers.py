@@ -6,6 +6,9 @@ from collections import Counter
 from tests.kills.bank import OPENING_BALANCE, Account
 from tests.kills.killing import DOMAINS, SETTLING_SECONDS, Killing
 from unknot import UnknotError, call_options, once
+from unknot.actors.api.support import revived
+from unknot.actors.durable.scheduled import MAX_CRASHES
+from unknot.storage.opening import store_at
 
 ACCOUNTS = [f"{bank}/account/{number}" for bank in DOMAINS for number in range(20)]
 
@@ -55,7 +58,21 @@ class Transfers(Killing):
                 sent = {number for each in books.values() for number in each.sent}
                 if late or sent <= {number for each in books.values() for number in each.received}:
                     return books
+            await self._resend_those_blamed_for_the_kills()
             await asyncio.sleep(0.2)
+
+    async def _resend_those_blamed_for_the_kills(self):
+        """As an operator would. A call that is on its way at six kills becomes a dead letter."""
+        for name in DOMAINS:
+            store = store_at(self.store or self.folder / f"{name}.db")
+            await store.open(create=False)
+            try:
+                for call in [each async for page in store.scan(["dead"], name) for each in page]:
+                    assert call.crashes >= MAX_CRASHES, f"given up for another reason: {call.error}"
+                    is_resent = await store.revive(revived(call, store.now(), force=False))
+                    self.counts["dead letters resent"] += is_resent
+            finally:
+                await store.close()
 
     async def _check(self):
         books = await self._settled_books()
