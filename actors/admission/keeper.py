@@ -70,7 +70,7 @@ class Keeper:
         self._saving: dict[Call, Granted | None] | None = None
         self._needs_saving = False
         self._is_closed = False
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
         self._loading: asyncio.Task[object] | None = None
         self._start_loading()
 
@@ -188,10 +188,11 @@ class Keeper:
         self._serve()
 
     def _wake_at(self, when: float | None) -> None:
-        """Not a `Timer`, which a simulation would not take for something that the app awaits."""
+        """Serve again at that time, or never.
+
+        It uses the loop's own timer. A simulation ignores a `Timer`, and would report a hang.
+        """
         if self._timer is not None:
-            if self._timer.when() == when:
-                return
             self._timer.cancel()
         self._timer = None
         if when is not None and not self._is_closed:

@@ -11,6 +11,7 @@ from tests.actors.quota.test_quota import WINDOW, now, refusal_of, take
 from tests.deploys.test_standby import open_site
 from tests.spread.cluster import simulated_cluster
 from tests.spread.test_real_parts import on
+from tests.world import passes
 from unknot import (
     DurableActor,
     Federation,
@@ -117,6 +118,21 @@ async def test_waiters_follow_a_quota_to_its_standby():
         assert now() - began < 1
         first, second, third = await waits
     assert [second - first, third - second] == pytest.approx([WINDOW, WINDOW], abs=0.2)
+
+
+async def test_on_a_real_loop_many_waiters_can_give_up_at_once(caplog):
+    async with Federation() as federation:
+        llm = await federation.domain("llm")
+        quota = await llm.spawn(lambda: Quota(per=600, requests=1), "provider")
+        await take(quota)
+        waits = [asyncio.create_task(take(quota)) for _ in range(3)]
+        await passes()
+        for wait in waits:
+            wait.cancel()
+        ends = await asyncio.gather(*waits, return_exceptions=True)
+        assert [type(each) for each in ends] == [asyncio.CancelledError] * 3
+        assert federation.snapshot().quotas[0].waiting == 0
+    assert not caplog.records
 
 
 async def test_over_nats_a_client_reserves_settles_and_is_refused(nats_server):
