@@ -54,18 +54,17 @@ def long_turns(
                 stuck.append((turn, domain))
             elif age >= SLOW_AFTER and turn.address not in knotted:
                 slow.append((turn, domain))
-    worst = heapq.nsmallest(MAX_STUCK, stuck, key=lambda each: _rank(each[0]))
     oldest = heapq.nsmallest(MAX_SLOW, slow, key=lambda each: each[0].started_at)
-    return (
-        [turn_info(*it) for it in worst],
-        len(stuck) - len(worst),
-        [turn_info(*it) for it in oldest],
-    )
+    return *_worst(stuck), [turn_info(*it) for it in oldest]
 
 
 def unended(domains: list[DomainRuntime], call_id: str | None) -> tuple[list[TurnInfo], int]:
     """The first turns that still run after an abort or a drain, and how many more do."""
-    turns = list(open_calls.aborted_turns(domains, call_id))
+    return _worst(list(open_calls.aborted_turns(domains, call_id)))
+
+
+def _worst(turns: list[tuple[Call, DomainRuntime]]) -> tuple[list[TurnInfo], int]:
+    """The turns that are listed, and how many are left out."""
     worst = heapq.nsmallest(MAX_STUCK, turns, key=lambda each: _rank(each[0]))
     return [turn_info(*it) for it in worst], len(turns) - len(worst)
 

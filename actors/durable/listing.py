@@ -7,7 +7,7 @@ from typing import Final
 from msgspec import Struct
 
 from unknot.actors.durable.calendars import zone_named
-from unknot.actors.durable.scheduled import origin_of
+from unknot.actors.durable.scheduled import origin_of, run_id_in
 from unknot.storage.rows import RUNS, ScheduledCall
 
 MAX_LISTED: Final = 10_000
@@ -58,11 +58,11 @@ def letter_of(call: ScheduledCall, run: str | None) -> DeadLetter:
 
 def run_id_of(call: ScheduledCall) -> str:
     """The id of the run whose call this is."""
-    return origin_of(call).run_key.split(" ", 2)[2]
+    return run_id_in(origin_of(call).run_key)
 
 
 def info_of(call: ScheduledCall, lead: float) -> ScheduledCallInfo:
-    """`lead` is `DomainClock.calendar_lead`."""
+    """A stored call as it is shown. `lead` is `DomainClock.calendar_lead`."""
     due = datetime.fromtimestamp(min(call.send_at - lead, _LAST_DATE), UTC)
     if call.zone is not None:
         with suppress(ValueError):  # the process that scheduled it may have known more zones

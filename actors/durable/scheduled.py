@@ -91,6 +91,11 @@ class Payload(Struct, array_like=True, gc=False):
     origin: Origin | None = None
 
 
+def run_id_in(run_key: str) -> str:
+    """The id at the end of a run's key, after its prefix and its caller's domain."""
+    return run_key.split(" ", 2)[2]
+
+
 def payload_of(call: ScheduledCall) -> Payload:
     try:
         return msgpack.decode(call.payload, type=Payload)

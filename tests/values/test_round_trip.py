@@ -1,6 +1,5 @@
 """A value comes back equal and of the same type, for generated types and the agent libraries'."""
 
-import contextlib
 import json
 import random
 
@@ -17,8 +16,9 @@ from pydantic_ai import Agent, ModelRetry
 from pydantic_ai import messages as ai
 from pydantic_ai.models.test import TestModel
 
+from tests.values.damage import count_refusals
 from tests.values.generated import Generator, portrait
-from unknot.values import Codec, Unfit, encode, to_json
+from unknot.values import Codec, encode, to_json
 
 
 def check_seed(seed):
@@ -45,15 +45,7 @@ def test_damaged_bytes_are_read_or_refused_and_raise_nothing_else():
         chance = random.Random(seed)
         kind = Generator(chance).kind(2)
         codec, data = Codec(kind.annotation), encode(kind.draw())
-        for _ in range(40):
-            damaged = bytearray(data)
-            damaged[chance.randrange(len(data))] = chance.randrange(256)
-            with contextlib.suppress(Unfit):
-                to_json(bytes(damaged))
-            try:
-                codec.decode(bytes(damaged))
-            except Unfit:
-                refused += 1
+        refused += count_refusals(codec, data, chance, 40)
     assert refused > 1000
 
 

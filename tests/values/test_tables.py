@@ -1,6 +1,5 @@
 """A list of records of one class is written by column. Nobody can tell it from any other list."""
 
-import contextlib
 import datetime as dt
 import random
 from dataclasses import dataclass, make_dataclass
@@ -12,6 +11,7 @@ import msgspec
 import pytest
 from pydantic import BaseModel, Field
 
+from tests.values.damage import count_refusals
 from tests.values.generated import Generator, portrait
 from unknot.values import NO_REFS, Codec, Unfit, encode, migrated, to_json
 
@@ -108,15 +108,7 @@ def test_damaged_tables_are_read_or_refused_and_raise_nothing_else():
     chance, refused = random.Random(0), 0
     for value in ([Line(1, 2.5)] * 4, [Note(tags=["a"])] * 4):
         codec, data = Codec(list[type(value[0])]), encode(value)
-        for _ in range(500):
-            damaged = bytearray(data)
-            damaged[chance.randrange(len(data))] = chance.randrange(256)
-            with contextlib.suppress(Unfit):
-                to_json(bytes(damaged))
-            try:
-                codec.decode(bytes(damaged))
-            except Unfit:
-                refused += 1
+        refused += count_refusals(codec, data, chance, 500)
     assert refused > 500
 
 

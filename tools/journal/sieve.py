@@ -10,6 +10,7 @@ from typing import Final
 from unknot.actors.api.chains import SpanFeed
 from unknot.actors.api.federation import Federation
 from unknot.core.spans import SLOW, Mark, Span
+from unknot.core.tables import remember
 from unknot.journal.records import Calls
 
 MAX_SPANS: Final = 200
@@ -83,17 +84,14 @@ class Sieve:
             passed += touched.pop(chain)
         for chain, held in touched.items():
             is_thinned |= len(held) > 2 * MAX_SPANS
-            self._undecided[chain] = heapq.nlargest(2 * MAX_SPANS, held, weight)
+            heaviest = heapq.nlargest(2 * MAX_SPANS, held, weight)
+            remember(self._undecided, chain, heaviest, _MAX_UNDECIDED)
         for span in passed:
-            self._followed[span.chain] = None
-            self._followed.move_to_end(span.chain)
+            remember(self._followed, span.chain, None, _MAX_FOLLOWED)
             if span.ending == "open":
                 self._open.add(span.mark)
             else:
                 self._open.discard(span.mark)
-        for table, limit in (self._undecided, _MAX_UNDECIDED), (self._followed, _MAX_FOLLOWED):
-            while len(table) > limit:
-                table.popitem(last=False)
         now = self._loop.time()
         if is_thinned:
             self._thinned_at = now

@@ -250,7 +250,7 @@ class NatsLink(ReliableLink):
         """With no other subscriber, the server says so at once. Otherwise a rival has a moment."""
         strangers: Counter[str] = Counter()
         for _ in range(_ASKS):
-            (self._claim_as_node if self._claim.node else self._send_claim)()
+            self._claim_name()
             gap = self._claim_gap / _ASKS + self.wire.round_trip
             timer = self.call_later(gap, self._answered.set)
             try:
@@ -295,8 +295,14 @@ class NatsLink(ReliableLink):
         """Rivals can meet with no reconnection, when a split cluster heals."""
         if self._is_sure():
             self._become_sure()
-            (self._claim_as_node if self._claim.node else self._send_claim)()
+            self._claim_name()
         self._next_claim = self.call_later(self._claim_gap, self._keep_claiming)
+
+    def _claim_name(self) -> None:
+        if self._claim.node:
+            self._claim_as_node()
+        else:
+            self._send_claim()
 
     def _send_claim(self) -> None:
         unsure = self._claim.pending or self._doubt is not None

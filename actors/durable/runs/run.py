@@ -29,7 +29,7 @@ from unknot.actors.durable.runs.states import (
     TRANSITIONS,
     State,
 )
-from unknot.actors.durable.scheduled import Origin, with_origin
+from unknot.actors.durable.scheduled import Origin, run_id_in, with_origin
 from unknot.actors.durable.transactions import ActorTransactions
 from unknot.actors.kernel.call import COMMITTING, Call
 from unknot.actors.kernel.handlers import Handler
@@ -141,7 +141,7 @@ class OpenRun:
 
     @property
     def id(self) -> str:
-        return self.key.split(" ", 2)[2]
+        return run_id_in(self.key)
 
     def now(self) -> float:
         return self._storage.now()
