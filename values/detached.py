@@ -11,7 +11,10 @@ MISPLACED: Final = (
 
 
 class Detached(Generic[T]):
-    """The base of such a collection. Only its handle is encoded, as a field of the root record."""
+    """The base of such a collection. Only its handle is encoded, as a field of the root record.
+
+    A subclass that is read as well as written, such as `Log`, defines all three methods.
+    """
 
     __slots__ = ()
 
@@ -21,11 +24,12 @@ class Detached(Generic[T]):
 
     @classmethod
     def from_handle(cls, handle: list[Any]) -> Self:
+        """The collection that a handle stands for."""
         raise NotImplementedError
 
     @classmethod
     def from_items(cls, items: list[Any]) -> Self:
-        """For a field that was stored as a list."""
+        """A collection of these items, for a field that was stored as a list."""
         raise NotImplementedError
 
     @classmethod

@@ -139,7 +139,8 @@ async def _held(
     try:
         yield Grant(quota, granted)
     finally:
-        await asyncio.sleep(0)  # what the grant has to say leaves before the next `reserve`
+        # Let a settlement or a back-off be sent before the caller's next `reserve`.
+        await asyncio.sleep(0)
 
 
 def _checked(amounts: Mapping[str, float], *, or_zero: bool) -> dict[str, float]:

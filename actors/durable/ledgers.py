@@ -22,6 +22,8 @@ Then = Callable[[StoreError | None], None]
 
 
 class StoredLedgers:
+    """The ledgers of a domain that has a store."""
+
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._now = writer.lease.clock.now
@@ -41,6 +43,8 @@ class StoredLedgers:
 
 
 class MemoryLedgers:
+    """The ledgers of a domain with no store. They are lost with the process."""
+
     def __init__(self, home: Home) -> None:
         self._home = home
         self._kept: dict[str, tuple[Saved, float, float]] = {}

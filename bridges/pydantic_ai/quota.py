@@ -25,7 +25,7 @@ from unknot.actors.api.refs import ref_from_turn
 _OUTPUT_TOKENS: Final = 1024
 """The estimate of a reply, if the settings give no `max_tokens`."""
 _PAUSE_SECONDS: Final = 5.0
-"""After a 429 with no `Retry-After`."""
+"""How long the quota pauses after a 429 with no `Retry-After`."""
 
 
 class QuotaModel(WrapperModel):

@@ -22,7 +22,9 @@ MAX_TENANTS: Final = 10_000
 tenant with no name."""
 _MAX_REPORTED: Final = 20
 _SPARE: Final = 0.1
+"""The share of each limit that a paced tenant leaves to come free evenly."""
 _SPARE_IF_CONTENDED: Final = 0.8
+"""That share once the quota has been full in this window, and some tenant of it has no waiter."""
 _SURGE: Final = 2.0
 """A forecast allows for the other lanes to ask this many times as fast as they have of late."""
 _FORECAST_ROUNDS: Final = 4
@@ -52,6 +54,8 @@ class Saved(Struct, frozen=True, array_like=True):
 
 
 class QuotaPolicy:
+    """One quota's ledger and queue. It has no clock or I/O: each call is told the time."""
+
     def __init__(self, per: float, limits: Mapping[str, float]) -> None:
         self.per = per
         self.limits = limits
@@ -60,7 +64,7 @@ class QuotaPolicy:
         self._queued = [0.0] * len(limits)
         self._paused_until = self._was_full_at = -math.inf
         self._usual_hold = 0.0
-        """From a grant to its settlement, which a deadline must leave time for."""
+        """The usual seconds from a grant to its settlement, which a deadline must allow."""
         self._estimated = self._settled = 0.0
         self._granted = self._refused = 0
 
@@ -118,13 +122,14 @@ class QuotaPolicy:
         return granted, None
 
     def sent(self, now: float) -> None:
+        """The last grants have gone to their holders, so their window begins."""
         self._advance(now)
         self.ledger.is_unsent = False
 
     def settle(
         self, who: tuple[str, str], opened: float, counted: Amounts, used: Amounts, now: float
     ) -> None:
-        """A caller's word refunds no more than its own tenant has in the slot."""
+        """Replace a grant's estimate with its use. No more is refunded than its tenant has had."""
         self._advance(now)
         ledger, tenant = self.ledger, self._tenant(*who)
         less = [max(0.0, before - after) for before, after in zip(counted, used, strict=True)]
@@ -166,7 +171,7 @@ class QuotaPolicy:
         return Saved([*self.limits], slots, ledger.owed[:], max(0.0, self._paused_until - now))
 
     def restore(self, saved: Saved, saved_at: float) -> None:
-        """The limits may have changed since. No grant of that time can be refunded."""
+        """Take up a saved ledger, whose limits may differ. Its grants cannot be refunded."""
 
         def ours(amounts: Amounts) -> Amounts:
             return self.amounts_of(dict(zip(saved.names, amounts, strict=True)))
@@ -256,8 +261,8 @@ class QuotaPolicy:
             ahead = queue.cost_until(tenant, request.cost, _SURGE * wait / self.per) - request.cost
             ahead *= overuse if wait else 1.0
             work = [own + amount * ahead / queued for amount, own in each]
-            spare = self._spare(tenant, now, at_most=wait > 0)
-            spare *= not is_light or ahead > LIGHT  # by then it may no longer be light
+            stays_light = is_light and ahead <= LIGHT
+            spare = 0.0 if stays_light else self._spare(tenant, now, at_most=wait > 0)
             before, wait = wait, self.ledger.when(now, start, work, size, spare) - now
             if wait <= before + TINY * self.per:
                 return before

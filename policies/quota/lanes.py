@@ -65,6 +65,8 @@ class Lane:
 
 
 class Tenant(Lane):
+    """One tenant of a calling domain, with its waiters in the order of their arrival."""
+
     def __init__(self, name: str, domain: "CallingDomain", limits: int) -> None:
         super().__init__(name)
         self.domain = domain
@@ -87,6 +89,8 @@ class Tenant(Lane):
 
 
 class CallingDomain(Lane):
+    """A domain that asks for grants, with its tenants in their fair order."""
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.tenants: dict[str, Tenant] = {}
@@ -99,6 +103,8 @@ class CallingDomain(Lane):
 
 
 class FairQueue:
+    """All of a quota's waiters, by domain and then by tenant."""
+
     def __init__(self) -> None:
         self.domains: dict[str, CallingDomain] = {}
         self.waiting = 0
@@ -123,7 +129,7 @@ class FairQueue:
         self._count(request, -1)
 
     def serve(self, request: Request, *, in_turn: bool) -> None:
-        """One that overtakes moves no clock, so those that it passes keep their claim."""
+        """Remove a granted request. Out of turn it moves no clock, so others keep their claim."""
         tenant, domain = request.tenant, request.tenant.domain
         tags = domain.serve(request.cost), tenant.serve(request.cost)
         if in_turn:

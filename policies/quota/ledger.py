@@ -29,6 +29,8 @@ class Slot(Struct, eq=False):
 
 
 class Ledger:
+    """The grants of the last window, in slots, and the use that is still owed."""
+
     def __init__(self, per: float, limits: Amounts) -> None:
         self.limits = limits
         self.margin = min(per / _SLOTS, _MAX_MARGIN)

@@ -71,12 +71,12 @@ class Strain:
         return Strain(long, (*kept, (now, totals)))
 
     def backed_up(self, now: float) -> list[Queue]:
-        """A hosted kind stands for its actors."""
+        """The queues that have stayed long. A hosted kind stands for its actors."""
         lasting = {at: it for at, (since, it) in self._long.items() if now - since >= LONG_WAIT}
         return [it for at, it in lasting.items() if kind_of(at) not in lasting]
 
     def decided(self, now: float) -> Totals:
-        """Of the last minute, by address."""
+        """The requests of the last minute, by address."""
         if not (kept := self._since(now)):
             return {}
         recent = {}

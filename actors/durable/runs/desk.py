@@ -42,7 +42,7 @@ from unknot.storage.store import OutcomeUnknown
 MAX_OPEN_RUNS: Final = 1000
 """The most open runs of one actor. They run one after another, so more belong on more keys."""
 _MAX_RELOADS: Final = 100
-"""Past this many, each counts as a crash, so that a run which the store never takes is paused."""
+"""Further reloads count as crashes, so that a run which the store never takes is paused."""
 _STARTS: Final = ("on_start", "restart")
 _URGENT: Final = ("__run_cancel__", "__run_signal__")
 """A stop waits for the open step, which may end only by one of these."""
@@ -65,7 +65,7 @@ class Desk:
         """Whether a run that keeps the slot has been suspended."""
         self._paused: OpenRun | None = None
         self._reloads = 0
-        """Since a run last ended."""
+        """How often the instance has been replaced from the store since a run last ended."""
 
     # What the router asks.
 
@@ -188,7 +188,8 @@ class Desk:
 
     def on_gone(self, run: OpenRun, *, keeps_slot: bool) -> None:
         is_first = next(iter(self._open.values()), None) is run
-        self._reloads *= keeps_slot
+        if not keeps_slot:
+            self._reloads = 0
         if self._open.get(run.key) is run:
             del self._open[run.key]
         if keeps_slot and is_first:
